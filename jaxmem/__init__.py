@@ -1,0 +1,9 @@
+"""Find out why a JAX gradient needs so much memory, and make it fit in one line."""
+
+from jaxmem._src.diagnosis.inspect import inspect
+from jaxmem._src.diagnosis.report import Report
+from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.planning.shrink import shrink
+from jaxmem._src.transforms.forward import forward_mode
+
+__all__ = ["BudgetError", "JaxmemError", "Report", "forward_mode", "inspect", "shrink"]

@@ -1,0 +1,58 @@
+"""Parse the command line, and turn errors into one message and an exit status."""
+
+import argparse
+import importlib.metadata
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxmem._src.cli import report
+from jaxmem._src.errors import JaxmemError
+
+EXIT_ERROR = 2
+EXIT_INTERRUPTED = 130
+EXIT_CLOSED_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # source lines may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    options = _parser().parse_args(argv)
+    try:
+        return int(options.command(options))
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or the last flush fails too
+        return EXIT_CLOSED_PIPE
+    except Exception as error:
+        if options.debug:
+            sys.excepthook(type(error), error, error.__traceback__)
+        elif isinstance(error, JaxmemError):
+            print(f"jaxmem: {error}", file=sys.stderr)
+        else:
+            print(f"jaxmem: unexpected {type(error).__name__}: {error}", file=sys.stderr)
+            print("Run again with --debug for the traceback.", file=sys.stderr)
+        return EXIT_ERROR
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jaxmem",
+        description="Find out why a JAX gradient needs so much memory, and how to make it fit.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"jaxmem {_version()}")
+    report.register(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
+    return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jaxmem")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -1,0 +1,123 @@
+"""Find what to report on in a module, and its arguments."""
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import shlex
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from jaxmem._src.cli.loading import running_user_code
+from jaxmem._src.errors import JaxmemError
+
+_SUFFIX = "_args"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+    fn: Callable[..., Any]
+    make_args: Callable[[], tuple[Any, ...]]
+
+
+def select(
+    module: ModuleType, place: str, name: str | None, given: tuple[Any, ...] | None
+) -> list[Target]:
+    """The named function, or with no name all that have their arguments beside them."""
+    if name is None:
+        paired = [
+            n for n, fn in vars(module).items() if callable(fn) and hasattr(module, n + _SUFFIX)
+        ]
+        names = paired if given is None or len(paired) == 1 else _functions(module)
+        if not names or (given is not None and len(names) > 1):
+            problem = "Found nothing to report on" if given is None else "--args needs one function"
+            raise JaxmemError(f"{problem} in {place}.\n{_guidance(module, place)}")
+        return [target for n in names for target in select(module, place, n, given)]
+
+    fn = _look_up(module, place, name)
+    if given is not None:
+        return [Target(name, fn, lambda: given)]
+    # For prior.log_prob: prior.log_prob_args, prior_log_prob_args or log_prob_args.
+    for sibling in name, name.replace(".", "_"), name.rpartition(".")[2]:
+        found = functools.reduce(
+            lambda x, part: getattr(x, part, None), (sibling + _SUFFIX).split("."), module
+        )
+        if found is not None:
+            return [
+                Target(name, fn, functools.partial(_arguments, sibling + _SUFFIX, found, place))
+            ]
+    raise JaxmemError(f"{name} needs arguments.\n{_both_ways(place, name)}")
+
+
+def _look_up(module: ModuleType, place: str, name: str) -> Callable[..., Any]:
+    found: Any = module
+    owner = place
+    for part in name.split("."):
+        if not hasattr(found, part):
+            close = difflib.get_close_matches(part, dir(found), n=1)
+            hint = f"Did you mean {close[0]}?" if close else _candidates(module)
+            raise JaxmemError(f"{owner} has no {part}. {hint}")
+        if inspect.isclass(found) and inspect.isfunction(inspect.getattr_static(found, part, None)):
+            raise JaxmemError(
+                f"{owner} is a class. Make an object of it in {place}, and name that object's {part}."
+            )
+        found, owner = getattr(found, part), part
+    if not callable(found):
+        raise JaxmemError(
+            f"{name} is a {type(found).__name__}, not a function. {_candidates(module)}"
+        )
+    return found
+
+
+def _arguments(name: str, found: Any, place: str) -> tuple[Any, ...]:
+    if callable(found):
+        with running_user_code(f"{name}() failed", place):
+            found = found()
+    if not isinstance(found, tuple | list) or hasattr(found, "_fields"):
+        raise JaxmemError(
+            f"{name} must be a tuple of arguments, or a function that returns one, but it gives a "
+            f"{type(found).__name__}. For a single argument write (x,)."
+        )
+    return tuple(found)
+
+
+def _functions(module: ModuleType) -> list[str]:
+    """The public functions that the module defines, and the likely methods of its objects."""
+    names = []
+    for name, value in vars(module).items():
+        is_own = getattr(value, "__module__", None) == module.__name__
+        if (
+            name.startswith("_")
+            or name.endswith(_SUFFIX)
+            or name == "main"
+            or inspect.isclass(value)
+        ):
+            continue
+        if callable(value) and (is_own or isinstance(value, functools.partial)):
+            names.append(name)
+        elif is_own:
+            methods = vars(type(value)).items()
+            names += [f"{name}.{m}" for m, fn in methods if inspect.isfunction(fn) and m[0] != "_"]
+    return names
+
+
+def _candidates(module: ModuleType) -> str:
+    names = _functions(module)
+    return f"Candidates: {', '.join(names)}." if names else "It defines no public function."
+
+
+def _guidance(module: ModuleType, place: str) -> str:
+    example = next(iter(_functions(module)), "loss")
+    return f"{_candidates(module)}\n{_both_ways(place, example)}"
+
+
+def _both_ways(place: str, name: str) -> str:
+    is_method = "." in name
+    return (
+        "Either give the shapes of the arguments:\n"
+        f"  jaxmem report {shlex.quote(f'{place}:{name}')} --args 'f32[1000,3]'\n"
+        f"or put the arguments beside the function{', and name it' if is_method else ''}:\n"
+        f"  {name.rpartition('.')[2]}{_SUFFIX} = (jnp.zeros((1000, 3)),)"
+    )

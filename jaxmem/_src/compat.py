@@ -1,0 +1,176 @@
+"""Every private or version-dependent JAX name, behind helpers named for their meaning.
+
+Tested with JAX 0.10 and 0.12. What differs between them:
+
+- `ClosedJaxpr` is a class of its own on 0.10. Later, a `Jaxpr` carries its constants itself.
+- `scan` has `num_consts` and `num_carry` on 0.10, and `ft_in` from 0.11.
+- XLA counts closed-over constants among the arguments only where JAX passes them as such.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+from jax._src import config, core, source_info_util
+from jax._src.interpreters import batching, partial_eval
+from jax.extend.core import ClosedJaxpr
+
+from jaxmem._src.errors import JaxmemError
+
+# Open or closed: both have `constvars`, `invars`, `eqns`, `outvars` and `effects`.
+Jaxpr = Any
+Equation = core.JaxprEqn
+Aval = Any
+Traceback = Any
+
+_JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+VERSION: tuple[int, ...] = jax.__version_info__[:2]
+
+
+def is_jaxpr(value: object) -> bool:
+    return isinstance(value, _JAXPR_TYPES)
+
+
+def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def in_form_of(model: Jaxpr, closed: Jaxpr) -> Jaxpr:
+    """`closed`, made open if `model` is, so that it can take its place in an equation."""
+    return closed if hasattr(model, "consts") else closed.jaxpr
+
+
+def without_dead_code(closed: Jaxpr) -> Jaxpr:
+    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.outvars), instantiate=True)
+    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, closed.consts)
+
+
+def scan_layout(eqn: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carries."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    raise JaxmemError(f"jaxmem does not understand `scan` as JAX {jax.__version__} traces it.")
+
+
+def refuse_opaque_tracing() -> None:
+    """Raise if a flag hides loops and rules inside primitives that cannot be looked into."""
+    for flag in ("jax_scan3", "jax_remat3", "jax_custom_vjp3"):
+        if jax.config.values.get(flag):
+            raise JaxmemError(f"jaxmem cannot see inside programs traced with {flag}. Turn it off.")
+
+
+def has_side_effects(code: Jaxpr | Equation) -> bool:
+    """Whether it prints, calls out or touches a ref. The use of a named axis does not count."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in code.effects)
+
+
+def uses_outer_axis(jaxpr: Jaxpr) -> bool:
+    """Whether it only makes sense under a `vmap` or `shard_map` that lies outside it."""
+    return any(isinstance(effect, core.NamedAxisEffect) for effect in jaxpr.effects)
+
+
+def is_backward(name_stack: Any) -> bool | None:
+    """Whether the outermost derivative in a name stack is transposed. None where there is none."""
+    for entry in name_stack.stack:
+        if isinstance(entry, source_info_util.Transform) and entry.name in ("transpose", "jvp"):
+            return entry.name == "transpose"
+    return None
+
+
+def code_locations(traceback: Traceback) -> Iterator[tuple[Any, int]]:
+    """The code object and line number of each frame, innermost first."""
+    if traceback is not None:
+        for code, offset in zip(*traceback.raw_frames(), strict=True):
+            yield code, traceback.code_addr2line(code, offset)
+
+
+def call_site(traceback: Traceback) -> Hashable:
+    """The very instruction, outside JAX, that called into JAX. Finer than a line."""
+    frames = zip(*traceback.raw_frames(), strict=True) if traceback is not None else ()
+    return next(
+        (frame for frame in frames if not frame[0].co_filename.startswith(_JAX_FOLDER)), None
+    )
+
+
+def static_arguments(fn: Callable[..., Any]) -> tuple[Sequence[int], Sequence[str]]:
+    """The positions and names of the arguments that a jitted function holds static."""
+    info = getattr(fn, "_jit_info", None)
+    if info is None:
+        return (), ()
+    positions = info.static_argnums
+    if hasattr(fn, "__self__"):  # a method: `self` was counted, but is not passed
+        positions = [i - 1 if i > 0 else i for i in positions if i != 0]
+    return positions, info.static_argnames
+
+
+def trace_settings() -> Hashable:
+    """The flags and contexts that make `jax.jit` trace again when they change."""
+    return config.trace_context()
+
+
+def xla_counts_constants() -> bool:
+    return bool(config.use_simplified_jaxpr_constants.value)
+
+
+def checkpoint_stops_merging() -> bool:
+    """Whether XLA keeps straight-line code that `jax.checkpoint` recomputes apart from its twin."""
+    return VERSION >= (0, 11) or jax.default_backend() != "cpu"
+
+
+def erf_inv_scratch_copies() -> int:
+    """The arrays that XLA stores along the way when it draws from a normal distribution."""
+    return 6 if VERSION >= (0, 12) else 0
+
+
+def is_while_reversal_error(error: BaseException) -> bool:
+    return "Reverse-mode differentiation does not work for lax.while_loop" in str(error)
+
+
+def is_custom_vjp_error(error: BaseException) -> bool:
+    return "forward-mode autodiff (jvp) to a custom_vjp" in str(error)
+
+
+def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(args, axes, **params)` returns the results and their batch axes."""
+    batching.primitive_batchers[primitive] = rule
+
+
+_on_equation: ContextVar[Callable[[Traceback], None] | None] = ContextVar("observer", default=None)
+_observers_lock = threading.Lock()
+_observers = 0
+_add_equation = partial_eval.JaxprStackFrame.add_eqn
+
+
+def _add_observed_equation(frame: Any, eqn: Any) -> None:
+    _add_equation(frame, eqn)
+    if observer := _on_equation.get():
+        observer(eqn.source_info.traceback)
+
+
+@contextlib.contextmanager
+def observing_equations(observer: Callable[[Traceback], None]) -> Iterator[None]:
+    """Call `observer` for each equation that this thread traces, however deeply nested.
+
+    JAX has no hook for it, and nothing else can stop a trace that would take hours.
+    """
+    global _observers
+    token = _on_equation.set(observer)
+    with _observers_lock:
+        _observers += 1
+        partial_eval.JaxprStackFrame.add_eqn = _add_observed_equation  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        with _observers_lock:
+            _observers -= 1
+            if not _observers:
+                partial_eval.JaxprStackFrame.add_eqn = _add_equation  # type: ignore[method-assign]
+        _on_equation.reset(token)

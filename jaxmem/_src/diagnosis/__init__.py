@@ -1,0 +1,1 @@
+"""Explain the memory of a program to a person."""

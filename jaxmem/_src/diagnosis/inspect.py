@@ -1,0 +1,175 @@
+"""`jaxmem.inspect`: how much memory a gradient needs, who holds it, and what cures it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxmem._src import progress
+from jaxmem._src.diagnosis import findings, options, reading
+from jaxmem._src.diagnosis.report import Report
+from jaxmem._src.errors import UsageError
+from jaxmem._src.memory import device, xla
+from jaxmem._src.memory.estimate import Estimate, estimate
+from jaxmem._src.memory.holders import find_holders
+from jaxmem._src.planning.search import Search
+from jaxmem._src.program import arguments, avals, tracing
+from jaxmem._src.program.arguments import Argnums
+from jaxmem._src.program.gradient import Objective
+from jaxmem._src.program.tracing import Program
+from jaxmem._src.remedies.base import Baseline
+from jaxmem._src.sizes import Budget, format_size
+
+
+def inspect(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    grad: bool | None = None,
+    donate_argnums: Argnums = (),
+    budget: Budget | None = None,
+    confirm: bool = False,
+) -> Report:
+    """Report on the memory of the gradient of `fn(*args, **kwargs)`, without running it.
+
+    >>> import jax, jax.numpy as jnp
+    >>> def loss(w):
+    ...     return jax.lax.fori_loop(0, 10**6, lambda i, u: jnp.sin(u * w), w).sum()
+    >>> report = inspect(loss, (jax.ShapeDtypeStruct((10**7,), jnp.float32),))
+    >>> report.fits, round(report.peak_bytes / 1e12), report.findings[0].code
+    (False, 80, 'loop-residuals')
+
+    Args:
+      fn: a function that `jax.jit` could trace. An array that it returns counts as summed.
+      args: its arguments. Arrays, floats and `jax.ShapeDtypeStruct`s in them are traced, and
+        other leaves, ints included, stay as they are.
+      kwargs: its keyword arguments.
+      argnums: the arguments to differentiate with respect to.
+      has_aux: whether `fn` returns `(value, aux)`.
+      grad: whether to differentiate `fn`. By default it is, unless it already is a gradient or a
+        train step.
+      donate_argnums: the arguments whose memory the results may take over.
+      budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
+      confirm: also compile the program, and report XLA's own figure.
+
+    Raises:
+      JaxmemError: if `fn` cannot be traced, or differentiated for any reason but a while loop.
+    """
+    arguments.check_callable(fn, "inspect")
+    if not isinstance(args, tuple | list) or hasattr(args, "_fields"):
+        raise UsageError(
+            f"args is the tuple of all the arguments, not a {type(args).__name__}. For a single "
+            "argument write jaxmem.inspect(fn, (x,))."
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"kwargs is a dict of keyword arguments, not a {type(kwargs).__name__}.")
+    call = arguments.Call.of(fn, args, kwargs or {})
+    spelling = options.FunctionSpelling(options.variable_name(fn), argnums, has_aux)
+    return inspect_call(call, spelling, grad, donate_argnums, device.budget_bytes(budget), confirm)
+
+
+def inspect_call(
+    call: arguments.Call,
+    spelling: options.FunctionSpelling,
+    grad: bool | None,
+    donate_argnums: Argnums,
+    budget: int,
+    confirm: bool,
+) -> Report:
+    donated = call.arrays_of(donate_argnums, "donate_argnums")
+    program = tracing.trace(call)
+    if grad is None:
+        grad = reading.needs_differentiating(program, spelling.has_aux)
+    if not grad:
+        return _inspect_as_it_is(
+            program, donated or reading.own_donations(program), budget, confirm
+        )
+    objective = Objective.of(call, program, spelling.argnums, spelling.has_aux)
+    return inspect_gradient(Baseline.of(call, objective), spelling, budget, confirm, donated)
+
+
+def inspect_gradient(
+    baseline: Baseline,
+    spelling: options.Spelling,
+    budget: int,
+    confirm: bool,
+    donated: Sequence[int] = (),
+) -> Report:
+    program, plain = baseline.objective.program, baseline.plain
+    search, value = Search(baseline, budget), program.output_avals[0]
+    notes = (
+        [f"It returns {avals.describe(value)}; this is the gradient of the sum."]
+        if value.shape
+        else []
+    )
+    if plain is None:
+        fields: dict[str, Any] = {
+            "findings": (
+                *findings.irreversible_loops(program, baseline.irreversible),
+                *findings.accidental_broadcasts(program),
+            ),
+            "notes": tuple(notes),
+        }
+    else:
+        needs = estimate(plain.gradient, donated) if donated else plain.estimate
+        confirmed = _confirm(program, plain.gradient, needs, donated) if confirm else None
+        fields = _figures(program, needs, confirmed, budget, notes)
+        if confirmed is not None and not donated:
+            search.confirmed[plain] = confirmed
+    is_curable = any(finding.code in findings.CURABLE for finding in fields["findings"])
+    needs_advice = is_curable or not fields.get("fits")
+    return Report(
+        program.name,
+        "gradient",
+        value_peak_bytes=baseline.value.peak_bytes,
+        budget_bytes=budget,
+        options=tuple(options.advise(search, spelling)) if needs_advice else (),
+        **fields,
+    )
+
+
+def _inspect_as_it_is(program: Program, donated: list[int], budget: int, confirm: bool) -> Report:
+    needs = estimate(program.jaxpr, donated)
+    confirmed = _confirm(program, program.jaxpr, needs, donated) if confirm else None
+    fields = _figures(program, needs, confirmed, budget, [])
+    if not reading.holds_backward_pass(program):
+        fields["residual_bytes"] = None
+    elif any(finding.code in findings.CURABLE for finding in fields["findings"]):
+        fields["notes"] += ("For the options, inspect the loss that it takes the gradient of.",)
+    return Report(program.name, "program", budget_bytes=budget, **fields)
+
+
+def _confirm(
+    program: Program, jaxpr: Any, needs: Estimate, donated: Sequence[int]
+) -> xla.Confirmed:
+    if not xla.can_compile(jaxpr):
+        raise UsageError(
+            f"{program.name} cannot be compiled apart from the transformation that it is called "
+            "in. Inspect it outside, or leave out confirm=True."
+        )
+    progress.announce(f"Compiling {program.name}")
+    return xla.confirm(jaxpr, needs.constant_bytes, donated)
+
+
+def _figures(
+    program: Program,
+    needs: Estimate,
+    confirmed: xla.Confirmed | None,
+    budget: int,
+    notes: list[str],
+) -> dict[str, Any]:
+    """The fields of a report that come from one estimate."""
+    peak = (confirmed or needs).peak_bytes
+    if (free := device.free_bytes()) < peak <= budget:
+        notes = [*notes, f"Only {format_size(free)} is free right now."]
+    return {
+        "peak_bytes": needs.peak_bytes,
+        "temp_bytes": needs.temp_bytes,
+        "residual_bytes": needs.residual_bytes,
+        "fits": peak <= budget,
+        "confirmed": confirmed,
+        "holders": tuple(find_holders(needs, program)),
+        "findings": tuple(findings.diagnose(program, needs, budget)),
+        "notes": tuple(notes),
+    }

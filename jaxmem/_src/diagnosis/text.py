@@ -1,0 +1,161 @@
+"""A report for the terminal: the verdict, the cause in the user's own lines, and what to type.
+
+All strings go in as `Text`, so that nothing in a file name or a source line is taken for markup.
+"""
+
+import io
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from jaxmem._src.diagnosis.report import Option, Report
+from jaxmem._src.memory.holders import Holder
+from jaxmem._src.program.source import Frame, Stack
+from jaxmem._src.sizes import format_size
+
+WIDTH = 80
+
+_MOST_HOLDERS = 4
+_MOST_PARTS = 3
+_SMALLEST_SHARE = 0.02
+
+
+def plain(report: Report) -> str:
+    file = io.StringIO()
+    Console(file=file, width=WIDTH, color_system=None, force_jupyter=False).print(
+        report, crop=False
+    )
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def render(report: Report) -> RenderableType:
+    sections = [list(_verdict(report))]
+    if report.findings or report.fits is False:
+        sections += [list(_holders(report)), list(_findings(report)), list(_options(report))]
+    return Group(*[row for section in sections if section for row in (Text(), *section)][1:])
+
+
+def _verdict(report: Report) -> Iterator[Text]:
+    subject = "the gradient" if report.kind == "gradient" else "as it is, it"
+    line = Text.assemble((report.name, "bold"), ": ")
+    if report.peak_bytes is None:
+        line.append("reverse mode cannot take the gradient", "bold red")
+    else:
+        line.append(f"{subject} needs about ").append(format_size(report.peak_bytes), "bold")
+    if report.value_peak_bytes is not None:
+        line.append(f"; the value alone, {format_size(report.value_peak_bytes)}")
+    yield line.append(".")
+
+    line = Text()
+    if report.confirmed:
+        line.append(f"XLA's own figure is {format_size(report.confirmed.peak_bytes)}. ")
+    if report.fits is not None and report.budget_bytes is not None:
+        word, style = ("Fits", "green") if report.fits else ("Over", "bold red")
+        line.append(f"{word} the {format_size(report.budget_bytes)} budget.", style)
+        line.append(" Nothing to fix." if report.fits and not report.findings else "")
+    if line:
+        yield line
+    yield from map(Text, report.notes)
+
+
+def _holders(report: Report) -> Iterator[RenderableType]:
+    total = sum(holder.bytes for holder in report.holders)
+    if not total:
+        return
+    table = Table.grid(padding=(0, 2, 0, 0))
+    table.add_column(justify="right", min_width=10, no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(overflow="fold")
+    shown = _largest(report.holders, _MOST_HOLDERS, total)
+    for holder in shown:
+        size, share = Text(format_size(holder.bytes), "bold"), Text(f"{holder.bytes / total:.0%}")
+        table.add_row(size, share, Group(*_describe(holder, total)))
+    if (rest := total - sum(holder.bytes for holder in shown)) >= _SMALLEST_SHARE * total:
+        table.add_row(format_size(rest), f"{rest / total:.0%}", "all the rest", style="dim")
+    yield Text("Held at the peak", "bold")
+    yield table
+
+
+def _largest(holders: Sequence[Holder], most: int, total: int) -> list[Holder]:
+    return [holder for holder in holders[:most] if holder.bytes >= _SMALLEST_SHARE * total]
+
+
+def _describe(holder: Holder, total: int, loop: Holder | None = None) -> Iterator[RenderableType]:
+    """A holder, or a part of `loop`. Its source line is cut to the width, not wrapped."""
+    line = Text(f"{format_size(holder.bytes)}  " if loop else "")
+    is_elsewhere = holder.stack[:1] != (loop.stack[:1] if loop else ())
+    if holder.stack and is_elsewhere:
+        line.append(_place(holder.stack[0], loop.stack if loop else ()), "cyan")
+        if not loop and holder.stack[1:]:
+            line.append(f" from {_place(holder.stack[1], holder.stack)}", "dim")
+        line.append(f', site "{holder.site}"' if holder.site and not loop else "").append("  ")
+    if holder.parts:
+        name, _, detail = holder.label.partition(": ")
+        yield line.append(name)
+        yield _indented(Text(detail), 2 if loop else 0)
+        for part in _largest(holder.parts, _MOST_PARTS, total):
+            yield _indented(Group(*_describe(part, total, holder)), 2)
+    else:
+        yield line.append(holder.label)
+        if holder.stack and is_elsewhere and (quote := holder.stack[0].text):
+            yield _indented(_Cut(quote), 2)
+
+
+def _place(frame: Frame, context: Stack) -> str:
+    return f"line {frame.line}" if context and context[0].file == frame.file else str(frame)
+
+
+def _indented(content: RenderableType, columns: int) -> RenderableType:
+    return Padding(content, (0, 0, 0, columns), expand=False)
+
+
+class _Cut:
+    """One line of source, ending in three dots if it is too long. Rich's own dots are not ASCII."""
+
+    def __init__(self, line: str) -> None:
+        self._line = line
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        text = Text(self._line, "dim", no_wrap=True)
+        if text.cell_len > options.max_width:
+            text.truncate(options.max_width - 3, overflow="crop")
+            text.append("...")
+        yield text
+
+
+def _findings(report: Report) -> Iterator[RenderableType]:
+    if report.findings:
+        yield Text("Why", "bold")
+    for finding in report.findings:
+        line = Text.assemble((f"{finding.code}: ", "yellow"), finding.message)
+        yield _indented(line, 2)
+
+
+def _options(report: Report) -> Iterator[RenderableType]:
+    if not report.options:
+        return
+    width = max(len(option.summary) for option in report.options) + 2
+    yield Text(f"{'Options':{width}}  {'memory':>9}  time (predicted)", "bold")
+    for option in report.options:
+        memory = format_size(option.peak_bytes or 0)
+        summary = f"{'>' if option.recommended else ' '} {option.summary}"
+        style = "bold green" if option.recommended else "dim" if option.why_not else ""
+        figures = f"{memory:>9}  {_time(option)}" if option.peak_bytes is not None else ""
+        yield Text(f"{summary:{width}}  {figures or 'does not apply'}", style)
+        if option.why_not:
+            yield _indented(Text(option.why_not, "dim"), 4)
+        elif option.how:  # on one line however long, so that it can be copied
+            yield Text(f"    {option.how}", "cyan", no_wrap=True, overflow="ignore")
+
+
+def _time(option: Option) -> str:
+    ratio = option.relative_time
+    if ratio is None:
+        return "-"
+    if 0.7 <= ratio <= 1.4:
+        return "about the same"
+    times = max(ratio, 1 / ratio) if ratio else 1
+    return f"{times:,.{0 if times >= 3 else 1}f}x {'slower' if ratio > 1 else 'faster'}"

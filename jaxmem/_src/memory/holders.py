@@ -1,0 +1,162 @@
+"""Who holds the peak: the user's loops and lines, largest first."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+from jaxmem._src.memory import primitives
+from jaxmem._src.memory.estimate import Estimate
+from jaxmem._src.memory.graph import Node, Value
+from jaxmem._src.memory.shares import Share, at_peak
+from jaxmem._src.program import avals, walk
+from jaxmem._src.program.source import Stack, UserCode
+from jaxmem._src.program.tracing import Program
+from jaxmem._src.sizes import format_size, plural
+
+_MOST_PRODUCERS_SEARCHED = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Holder:
+    """A loop, a source line, an argument or a constant, and its part of the peak.
+
+    Attributes:
+      count: how many copies of the loop there are, or how many arrays the line holds.
+      steps: a loop's length, where it is known.
+      stack: the user's frames, innermost first.
+      parts: the lines and loops in a loop's body.
+    """
+
+    bytes: int
+    label: str
+    site: str | None = None
+    count: int = 1
+    steps: int | None = None
+    stack: Stack = ()
+    parts: tuple["Holder", ...] = ()
+
+
+def find_holders(estimate: Estimate, program: Program) -> list[Holder]:
+    holders = group(at_peak(estimate), program.user) + _inputs_and_outputs(estimate, program)
+    return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
+
+
+def group(shares: Sequence[Share], user: UserCode, depth: int = 0) -> list[Holder]:
+    """One holder for each loop at this depth of nesting, and one for each line outside them."""
+    loops, lines = collections.defaultdict(list), collections.defaultdict(list)
+    for share in shares:
+        around = _loops_around(share)
+        if depth < len(around):
+            node, trail = around[depth]
+            loops[stack_of(node, trail, user), node.origin.eqn.params.get("length")].append(share)
+        else:
+            lines[stack_of(share.value.node, share.trail, user)].append(share)
+    holders = [_loop(stack, held, user, depth) for (stack, _), held in loops.items()]
+    holders += [_line(stack, held) for stack, held in lines.items()]
+    return sorted(holders, key=lambda holder: -holder.bytes)
+
+
+def _loops_around(share: Share) -> list[tuple[Node, tuple[Node, ...]]]:
+    """Each loop that a share is in or comes out of, with what that loop is in."""
+    maker = share.value.node
+    path = share.trail
+    if maker is not None and (maker.op in primitives.LOOPS or maker.op == "blank"):
+        path = (*path, maker)
+    return [(node, path[:index]) for index, node in enumerate(path) if node.op != "cond"]
+
+
+def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Holder:
+    placed = [(share, _loops_around(share)[depth][0]) for share in shares]
+    eqn = placed[0][1].origin.eqn
+    name, steps = walk.loop_name(eqn), eqn.params.get("length")
+    stacks = [(share, loop) for share, loop in placed if loop in share.stacked_by]
+    if kept := [(share, loop) for share, loop in stacks if share.for_backward]:
+        stacks = kept
+    # JAX and libraries can split a small scan off the user's. That is no copy of it.
+    filled: collections.Counter[Node] = collections.Counter()
+    for share, loop in stacks:
+        filled[loop] += share.nbytes
+    count = sum(10 * nbytes >= max(filled.values()) for nbytes in filled.values()) or 1
+    if stacks:
+        # An outer loop's steps multiply the bytes too, but they are in its own label.
+        per_step = sum(share.nbytes / _steps_down_to(loop, share) for share, loop in stacks) / count
+        copies = f" x {count}" if count > 1 else ""
+        purpose = "kept for the backward pass" if kept else "stacked as its output"
+        label = f"{name}{copies}: {plural(steps, 'step')} x {format_size(per_step)}, {purpose}"
+    else:
+        label = f"{name}: its carry, and the work of one step"
+    parts = tuple(group(shares, user, depth + 1))
+    return Holder(_total(shares), label, None, count, steps, stack, parts)
+
+
+def _steps_down_to(loop: Node, share: Share) -> int:
+    steps = 1
+    for node in share.stacked_by[: share.stacked_by.index(loop) + 1]:
+        steps *= node.origin.eqn.params["length"]
+    return steps
+
+
+def _line(stack: Stack, shares: list[Share]) -> Holder:
+    kinds: dict[str, list[Share]] = collections.defaultdict(list)
+    for share in shares:
+        kinds[describe(share)].append(share)
+    largest = max(kinds, key=lambda kind: _total(kinds[kind]))
+    count = len(kinds[largest])
+    label = f"{largest} x {count:,}" if count > 1 else largest
+    if _total(kinds[largest]) < 0.95 * _total(shares):
+        label += f", and {len(shares) - count:,} more"
+    return Holder(_total(shares), label, count=len(shares), stack=stack)
+
+
+def describe(share: Share) -> str:
+    steps = [node.origin.eqn.params["length"] for node in share.stacked_by]
+    array = avals.describe(share.value.aval, steps)
+    if share.value.node is not None and share.value.node.op == "blank":
+        return f"XLA's blank {array}"
+    return f"the carry {array}" if share.is_carry else array
+
+
+def _total(shares: Sequence[Share]) -> int:
+    return sum(share.nbytes for share in shares)
+
+
+def stack_of(node: Node | None, trail: Sequence[Node], user: UserCode) -> Stack:
+    """The user's frames for a node. Where it has none: those of its nearest producer that has."""
+    outer = [each for loop in reversed(trail) for each in loop.origin.where.tracebacks()]
+    if node is None:
+        return user.stack(*outer)
+    queue, seen = [node], {node}
+    for each in queue:
+        if stack := user.stack(*each.origin.where.tracebacks(), *outer):
+            return stack
+        if len(queue) < _MOST_PRODUCERS_SEARCHED:
+            producers = [v.node for v in each.inputs if v.node is not None and v.node not in seen]
+            seen.update(producers)
+            queue += producers
+    return ()
+
+
+def first_use(value: Value, user: UserCode) -> Stack:
+    stacks = (user.stack(*node.origin.where.tracebacks()) for node in reversed(value.users))
+    return next(filter(None, stacks), ())
+
+
+def _inputs_and_outputs(estimate: Estimate, program: Program) -> list[Holder]:
+    used = set(estimate.arguments)
+    groups: dict[str, list[Value]] = collections.defaultdict(list)
+    for name, value in zip(program.input_names, estimate.main.graph.inputs, strict=True):
+        if value in used:
+            groups[f"argument {name}"].append(value)
+    groups["closed-over constants"] = estimate.constants
+    holders = []
+    for label, values in groups.items():
+        if values:
+            largest = max(values, key=lambda value: value.nbytes)
+            more = f", and {len(values) - 1:,} more" if len(values) > 1 else ""
+            text = f"{label}: {avals.describe(largest.aval)}{more}"
+            stack = first_use(largest, program.user)
+            holders.append(
+                Holder(sum(v.nbytes for v in values), text, count=len(values), stack=stack)
+            )
+    outputs = estimate.main.graph.outputs
+    return [*holders, Holder(estimate.output_bytes, "the results", count=len(outputs))]

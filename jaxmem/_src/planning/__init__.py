@@ -1,0 +1,1 @@
+"""Choose a rewrite under a budget, and apply it."""

@@ -1,0 +1,114 @@
+"""`jaxmem.shrink`: a function whose gradient fits a budget."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
+
+from jaxmem._src.errors import UsageError
+from jaxmem._src.memory import device
+from jaxmem._src.planning.plan import Plan, choose
+from jaxmem._src.planning.search import check_remedies
+from jaxmem._src.program import arguments, wrapping
+from jaxmem._src.program.arguments import Argnums, Call
+from jaxmem._src.program.gradient import Objective
+from jaxmem._src.program.tracing import Program
+from jaxmem._src.remedies.base import Baseline
+from jaxmem._src.sizes import Budget
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Shrunk(Protocol[P, R_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
+        """What is done for arguments of these shapes. Nothing is run."""
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    answer: Callable[[Call], Any]
+
+
+@overload
+def shrink(
+    fn: Callable[P, R_co],
+    budget: Budget | None = None,
+    *,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    remedies: Sequence[str] | None = None,
+) -> Shrunk[P, R_co]: ...
+
+
+@overload
+def shrink(
+    *,
+    budget: Budget | None = None,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    remedies: Sequence[str] | None = None,
+) -> Callable[[Callable[P, R_co]], Shrunk[P, R_co]]: ...
+
+
+def shrink(
+    fn: Callable[..., Any] | None = None,
+    budget: Budget | None = None,
+    *,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    remedies: Sequence[str] | None = None,
+) -> Any:
+    """`fn` with the same values and derivatives, and a gradient that fits in `budget`.
+
+    It takes the fastest rewrite that fits, and checks that with XLA. A function that already
+    fits is left alone. Also a decorator: `@shrink` or `@shrink(budget="2GiB")`.
+
+    >>> import jax, jax.numpy as jnp
+    >>> def loss(w):
+    ...     return jax.lax.fori_loop(0, 1000, lambda i, u: jnp.sin(u * w), w).sum()
+    >>> small = shrink(loss, "4MiB")
+    >>> small.plan(jnp.ones(4096)).remedies
+    ('checkpoint-loop',)
+
+    The budget is for one call of `jit(value_and_grad(small))`. An outer `vmap` multiplies it.
+
+    Args:
+      fn: a function that `jax.jit` could trace. As there, it is traced once for each shape of
+        its arguments. An array that it returns counts as summed.
+      budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
+        saving that costs little time, and stays within 80% of the device.
+      argnums: the arguments that the gradient will be taken with respect to.
+      has_aux: whether `fn` returns `(value, aux)`.
+      remedies: which rewrites it may use: "forward-mode", "checkpoint-loop". The default is all.
+
+    Raises:
+      BudgetError: on a call, before anything large is allocated, if no rewrite fits.
+    """
+    budget_bytes, names = device.budget_bytes(budget), check_remedies(remedies)
+    arguments.as_positions(argnums)
+    if fn is None:
+        return functools.partial(
+            shrink, budget=budget, argnums=argnums, has_aux=has_aux, remedies=remedies
+        )
+    if isinstance(fn, Budget):
+        raise UsageError(f"As a decorator, name the budget: @jaxmem.shrink(budget={fn!r}).")
+    arguments.check_callable(fn, "shrink")
+
+    def prepare(call: Call, program: Program) -> _Prepared:
+        baseline = Baseline.of(call, Objective.of(call, program, argnums, has_aux))
+        plan, chosen = choose(baseline, budget_bytes, budget is None, names)
+        if chosen is baseline.plain:
+            return _Prepared(plan, lambda call: call(*call.arrays))
+        return _Prepared(plan, wrapping.replacement(program, chosen.fn))
+
+    prepared = wrapping.PerSignature(prepare)
+
+    @wrapping.wraps(fn)
+    def small(*args: Any, **kwargs: Any) -> Any:
+        call = Call.of(fn, args, kwargs)
+        return prepared(call).answer(call)
+
+    small.plan = lambda *args, **kwargs: prepared(Call.of(fn, args, kwargs)).plan
+    return small

@@ -1,0 +1,1 @@
+"""Trace a call to a jaxpr, walk it, evaluate it again, and find its source lines."""

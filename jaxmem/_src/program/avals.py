@@ -1,0 +1,41 @@
+"""The size and the name of an abstract value."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmem._src.compat import Aval
+
+_SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+def elements(aval: Aval) -> int:
+    return math.prod(getattr(aval, "shape", ()))
+
+
+def nbytes(aval: Aval) -> int:
+    dtype = getattr(aval, "dtype", None)  # a token has none
+    return 0 if dtype is None else elements(aval) * dtype.itemsize
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether an array or an abstract value can have a derivative."""
+    dtype = getattr(value, "dtype", None)
+    return dtype is not None and jax.dtypes.issubdtype(dtype, jnp.inexact)
+
+
+def real_numbers(value: Any) -> int:
+    """How many directions an inexact array can move in."""
+    return elements(value) * (2 if jnp.issubdtype(value.dtype, jnp.complexfloating) else 1)
+
+
+def describe(aval: Aval, stacked: Sequence[int] = ()) -> str:
+    """As JAX prints it, with any `stacked` axes in front: "f32[2500,22000]"."""
+    name = str(getattr(aval, "dtype", "token"))
+    for long, short in _SHORT_NAMES.items():
+        name = name.replace(long, short)
+    shape = *stacked, *getattr(aval, "shape", ())
+    return f"{name}[{','.join(map(str, shape))}]"

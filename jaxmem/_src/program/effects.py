@@ -1,0 +1,26 @@
+"""Find what makes code unsafe to run a second time."""
+
+from jaxmem._src import compat
+from jaxmem._src.program import source, walk
+
+_DESCRIPTIONS = {
+    "debug_print": "the debug print",
+    "debug_callback": "the debug callback",
+    "io_callback": "the io_callback",
+    "rng_uniform": "the stateful random draw",
+    **dict.fromkeys(["new_ref", "get", "swap", "addupdate", "freeze"], "the use of a mutable ref"),
+}
+
+
+def describe_first(jaxpr: compat.Jaxpr, user: source.UserCode) -> str | None:
+    """The first side effect and its place, as the subject of a sentence. None if it has none."""
+    for found in walk.equations(jaxpr):
+        eqn = found.eqn
+        name = eqn.primitive.name
+        is_own = compat.has_side_effects(eqn) and not any(
+            map(compat.has_side_effects, walk.inner_jaxprs(eqn))
+        )
+        if is_own or name == "rng_uniform":
+            what = _DESCRIPTIONS.get(name, f"the side effect of {name}")
+            return f"{what} at {source.place(user.stack(*found.tracebacks()))}"
+    return None

@@ -1,0 +1,103 @@
+"""Run a jaxpr again, as it is or with some of its equations replaced."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.program import walk
+
+FlatFunction = Callable[..., Sequence[Any]]
+
+# Primitives that do nothing but run their jaxprs, so that equivalent ones can take their place.
+TRANSPARENT = frozenset(["jit", "closed_call", "eval_jaxpr", "remat2", "scan", "while", "cond"])
+
+
+def bind(eqn: Equation, *args: Any, **changes: Any) -> list[Any]:
+    """Apply an equation's primitive to `args`, with any `changes` to its parameters."""
+    params = eqn.primitive.get_bind_params(eqn.params | changes if changes else eqn.params)
+    result = eqn.primitive.bind(*args, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+@contextlib.contextmanager
+def context_of(eqn: Equation) -> Iterator[None]:
+    """What is traced in here has the equation's source lines, scopes and mesh."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def evaluate(
+    jaxpr: Jaxpr,
+    *args: Any,
+    consts: Sequence[Any] | None = None,
+    apply: Callable[..., Sequence[Any]] = bind,
+) -> list[Any]:
+    """Run `jaxpr`, computing each equation as `apply(eqn, *operands)`."""
+    consts = compat.consts_of(jaxpr) if consts is None else consts
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        with context_of(eqn):
+            results = apply(eqn, *map(read, eqn.invars))
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def retrace(fn: FlatFunction, avals: Sequence[compat.Aval]) -> Jaxpr:
+    # The fresh closure keeps `fn` and its jaxpr out of JAX's cache.
+    with jax.disable_jit(False):
+        return jax.make_jaxpr(lambda *args: list(fn(*args)))(*avals)
+
+
+def input_avals(jaxpr: Jaxpr) -> list[compat.Aval]:
+    return [var.aval for var in jaxpr.invars]
+
+
+class Rewriter(abc.ABC):
+    """Replaces chosen equations at any depth, and leaves all that surrounds them as it is."""
+
+    def __init__(self) -> None:
+        self._targets = walk.Tally(self.is_target)
+        self._rewritten: dict[int, Jaxpr] = {}
+
+    @abc.abstractmethod
+    def is_target(self, eqn: Equation) -> bool: ...
+
+    @abc.abstractmethod
+    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+        """Compute the results of a target."""
+
+    def function(self, jaxpr: Jaxpr) -> FlatFunction:
+        return functools.partial(evaluate, jaxpr, apply=self._apply)
+
+    def _apply(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+        if self.is_target(eqn):
+            return self.replace(eqn, *args)
+        if eqn.primitive.name not in TRANSPARENT:
+            return bind(eqn, *args)
+        changes = {k: self._jaxpr(v) for k, v in eqn.params.items() if compat.is_jaxpr(v)}
+        if "branches" in eqn.params:
+            changes["branches"] = tuple(map(self._jaxpr, eqn.params["branches"]))
+        return bind(eqn, *args, **changes)
+
+    def _jaxpr(self, jaxpr: Jaxpr) -> Jaxpr:
+        if not self._targets(jaxpr):
+            return jaxpr
+        if id(jaxpr) not in self._rewritten:
+            rewritten = retrace(self.function(jaxpr), input_avals(jaxpr))
+            self._rewritten[id(jaxpr)] = compat.in_form_of(jaxpr, rewritten)
+        return self._rewritten[id(jaxpr)]

@@ -1,0 +1,108 @@
+"""Trace a call to a program, without running it."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxmem._src import compat, progress
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.program import arguments, limit, source
+from jaxmem._src.program.evaluate import evaluate, input_avals, retrace
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A call as a jaxpr with no tracers among its constants.
+
+    Values that the function closed over, and that an outer transformation traces, are `captured`.
+    They follow the call's own arrays as inputs of the jaxpr.
+    """
+
+    name: str
+    jaxpr: compat.Jaxpr
+    captured: list[Any]
+    input_names: list[str]
+    outputs: arguments.Skeleton
+    user: source.UserCode
+
+    @property
+    def input_avals(self) -> list[compat.Aval]:
+        return input_avals(self.jaxpr)
+
+    @property
+    def output_avals(self) -> list[compat.Aval]:
+        return [atom.aval for atom in self.jaxpr.outvars]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return evaluate(self.jaxpr, *inputs)
+
+
+def trace(call: arguments.Call) -> Program:
+    compat.refuse_opaque_tracing()
+    name, user = call.name, source.UserCode(call.fn)
+    skeletons = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        outputs, skeleton = arguments.split(call(*arrays))
+        skeletons.append(skeleton)
+        return outputs
+
+    progress.announce(f"Tracing {name}")
+    try:
+        with limit.limiting_equations(name, user):
+            jaxpr = retrace(flat, call.arrays)
+    except JaxmemError:
+        raise
+    except Exception as error:
+        raise explain(error, f"Cannot trace {name}", call, user) from error
+    limit.check_inlined_length(jaxpr, name, user)
+    jaxpr, captured = _with_tracers_as_inputs(jaxpr)
+    names = call.argument_names() + ["(closed over)"] * len(captured)
+    return Program(name, jaxpr, captured, names, skeletons[0], user)
+
+
+def _with_tracers_as_inputs(jaxpr: compat.Jaxpr) -> tuple[compat.Jaxpr, list[Any]]:
+    consts: Sequence[Any] = compat.consts_of(jaxpr)
+    captured = [const for const in consts if isinstance(const, jax.core.Tracer)]
+    if not captured:
+        return jaxpr, []
+    own = len(jaxpr.invars)
+
+    def lifted(*inputs: Any) -> list[Any]:
+        supply = iter(inputs[own:])
+        filled = [next(supply) if isinstance(c, jax.core.Tracer) else c for c in consts]
+        return evaluate(jaxpr, *inputs[:own], consts=filled)
+
+    return retrace(lifted, input_avals(jaxpr) + [jax.typeof(c) for c in captured]), captured
+
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+def explain(
+    error: Exception, failure: str, call: arguments.Call, user: source.UserCode
+) -> JaxmemError:
+    """An exception from the user's code, as one short message that points at their line."""
+    stack = user.stack_of_error(error) or _definition(call.fn)
+    if isinstance(error, _NEEDS_VALUES):
+        reason = (
+            "This line needs an array's values, but jaxmem, like jax.jit, knows only shapes. "
+            "Use jnp.where or jax.lax.cond for a branch, jax.numpy in place of NumPy, and "
+            "Python ints for sizes."
+        )
+    else:
+        reason = source.summarise(error)
+    return JaxmemError(f"{failure}:{source.quote(stack)}\n{reason}")
+
+
+def _definition(fn: Any) -> source.Stack:
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return (source.Frame(code.co_filename, code.co_firstlineno, code.co_name),) if code else ()

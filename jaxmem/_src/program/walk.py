@@ -1,0 +1,87 @@
+"""Look inside jaxprs."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+
+
+class Located(NamedTuple):
+    """An equation, and the call, loop or branch whose jaxpr it stands in."""
+
+    eqn: Equation
+    parent: "Located | None"
+
+    def outwards(self) -> Iterator[Equation]:
+        here: Located | None = self
+        while here is not None:
+            yield here.eqn
+            here = here.parent
+
+    def tracebacks(self) -> list[compat.Traceback]:
+        return [eqn.source_info.traceback for eqn in self.outwards()]
+
+
+def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
+    if "branches" in eqn.params:
+        return list(eqn.params["branches"])
+    return [value for value in eqn.params.values() if compat.is_jaxpr(value)]
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[Located]:
+    """Every equation at any depth. A jaxpr that is called from many places is entered once."""
+    entered: set[int] = set()
+
+    def visit(jaxpr: Jaxpr, parent: Located | None) -> Iterator[Located]:
+        for eqn in jaxpr.eqns:
+            here = Located(eqn, parent)
+            yield here
+            for inner in inner_jaxprs(eqn):
+                if id(inner) not in entered:
+                    entered.add(id(inner))
+                    yield from visit(inner, here)
+
+    return visit(jaxpr, None)
+
+
+def find(jaxpr: Jaxpr, *primitives: str) -> list[Located]:
+    return [found for found in equations(jaxpr) if found.eqn.primitive.name in primitives]
+
+
+def holds_tracers(jaxpr: Jaxpr) -> bool:
+    """Whether a tracer is among its constants, or among those of a jaxpr within it."""
+    nested = (inner for found in equations(jaxpr) for inner in inner_jaxprs(found.eqn))
+    return any(
+        isinstance(const, jax.core.Tracer)
+        for each in itertools.chain([jaxpr], nested)
+        for const in compat.consts_of(each)
+    )
+
+
+class Tally:
+    """Counts the equations that pass a test, as if every call were inlined."""
+
+    def __init__(self, counts: Callable[[Equation], bool] = lambda eqn: True) -> None:
+        self._counts = counts
+        self._known: dict[int, tuple[Jaxpr, int]] = {}  # the jaxpr is kept so that its id is too
+
+    def __call__(self, jaxpr: Jaxpr) -> int:
+        if id(jaxpr) not in self._known:
+            self._known[id(jaxpr)] = jaxpr, sum(map(self.within, jaxpr.eqns))
+        return self._known[id(jaxpr)][1]
+
+    def within(self, eqn: Equation) -> int:
+        return self._counts(eqn) + sum(map(self, inner_jaxprs(eqn)))
+
+
+def loop_name(eqn: Equation) -> str:
+    """What the user called: a `fori_loop` and a `map` leave the same equation as a `scan`."""
+    name = "while_loop" if eqn.primitive.name == "while" else "scan"
+    for code, _ in compat.code_locations(eqn.source_info.traceback):
+        if "control_flow" in code.co_filename and code.co_name in ("fori_loop", "map"):
+            name = code.co_name
+    return name

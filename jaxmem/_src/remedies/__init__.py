@@ -1,0 +1,1 @@
+"""Rewrites of a whole program, one to a file."""

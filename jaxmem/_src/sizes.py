@@ -1,0 +1,76 @@
+"""Bytes to and from text."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable
+
+from jaxmem._src.errors import UsageError
+
+KIB = 2**10
+MIB = 2**20
+
+Budget = int | float | str
+
+_PREFIXES = "KMGTPE"
+_SIZE = re.compile(
+    rf"(?P<number>(\d+\.?\d*|\.\d+)(e[+-]?\d+)?)\s*"
+    rf"((?P<percent>%)|(?P<prefix>[{_PREFIXES}])(?P<suffix>B|iB?)?|B|bytes?)?",
+    re.IGNORECASE,
+)
+_EXAMPLES = 'Write a number of bytes, or text such as "512MiB", "2 GB" or "80%".'
+
+
+def parse_size(size: Budget, capacity: Callable[[], int]) -> int:
+    """The bytes that `size` stands for. A percentage is of `capacity()`."""
+    if isinstance(size, str):
+        count = _parse_text(size, capacity)
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+        count = size
+    else:
+        raise UsageError(f"{size!r} is not a size. {_EXAMPLES}")
+    if not (math.isfinite(count) and count >= 1):
+        raise UsageError(f"A size must be finite and at least one byte, not {size!r}. {_EXAMPLES}")
+    return int(count)
+
+
+def _parse_text(text: str, capacity: Callable[[], int]) -> float:
+    match = _SIZE.fullmatch(text.strip().replace("_", ""))
+    if match is None:
+        raise UsageError(f"Cannot read {text!r} as a size. {_EXAMPLES}")
+    number = float(match["number"])
+    if match["percent"]:
+        if number > 100:
+            raise UsageError(f"{text!r} is more than the whole device. Give at most 100%.")
+        return number / 100 * capacity()
+    if not match["prefix"]:
+        return number
+    base = 1000 if (match["suffix"] or "").upper() == "B" else 1024
+    return number * base ** (_PREFIXES.index(match["prefix"].upper()) + 1)
+
+
+def format_size(count: float) -> str:
+    """Two or three figures and a binary unit: "86 KiB", "1.7 GiB"."""
+    number, unit = _scaled(count)
+    return f"{number:.1f} {unit}" if number < 9.95 and unit != "B" else f"{number:,.0f} {unit}"
+
+
+def format_budget(count: float, round_up: bool = True) -> str:
+    """Text that a person would type for a budget of at least, or else at most, `count` bytes."""
+    number, unit = _scaled(count)
+    step = 0.1 if number < 10 else 1
+    rounding = math.ceil if round_up else math.floor
+    return f"{rounding(round(number / step, 9)) * step:g}{unit}"
+
+
+def _scaled(count: float) -> tuple[float, str]:
+    unit = "B"
+    for prefix in _PREFIXES:
+        if count < 999.5:
+            break
+        count, unit = count / 1024, f"{prefix}iB"
+    return count, unit
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Function transformations that trade time for the memory of a gradient."""
