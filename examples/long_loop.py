@@ -1,7 +1,7 @@
 """A log_prob whose value needs under a megabyte, and whose gradient needs gigabytes.
 
-    jaxmem report examples/long_loop.py     # names the line and the cure
-    python examples/long_loop.py            # applies the cure
+jaxmem report examples/long_loop.py     # names the line and the cure
+python examples/long_loop.py            # applies the cure
 """
 
 import jax

@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import config, core, source_info_util
@@ -23,7 +23,7 @@ from jaxmem._src.errors import JaxmemError
 
 # Open or closed: both have `constvars`, `invars`, `eqns`, `outvars` and `effects`.
 Jaxpr = Any
-Equation = core.JaxprEqn
+Equation = Any
 Aval = Any
 Traceback = Any
 
@@ -138,9 +138,24 @@ def is_custom_vjp_error(error: BaseException) -> bool:
     return "forward-mode autodiff (jvp) to a custom_vjp" in str(error)
 
 
+class Axis(NamedTuple):
+    """The axis of the `vmap` that a batching rule serves."""
+
+    name: Hashable
+    size: int
+
+
 def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """`rule(args, axes, **params)` returns the results and their batch axes."""
-    batching.primitive_batchers[primitive] = rule
+    """`rule(args, axes, axis, **params)` returns the results and their batch axes."""
+
+    def adapted(data: Any, args: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+        name = None if data.name is core.no_axis_name else data.name
+        if name is None and all(axis is None for axis in axes):
+            results = primitive.bind(*args, **params)
+            return results, [None] * len(results) if primitive.multiple_results else None
+        return rule(args, axes, Axis(name, data.size), **params)
+
+    batching.fancy_primitive_batchers[primitive] = adapted
 
 
 _on_equation: ContextVar[Callable[[Traceback], None] | None] = ContextVar("observer", default=None)

@@ -62,13 +62,11 @@ def _dtype(name: str, text: str) -> str:
     if short := _SHORT_TYPE.fullmatch(name):
         name = _LONG_NAMES[short[1]] + short[2]
     try:
-        if name == "key" or (len(name) > 3 and jnp.dtype(name).kind in "biufcV") or name == "int":
+        if name == "key" or (len(name) > 3 and jnp.dtype(name).kind in "biufcV"):
             return name
     except TypeError:
         pass
-    raise UsageError(
-        f"The argument {text!r} has an unknown type. There are f32, bf16, i32, bool, key and the like."
-    )
+    raise UsageError(f"The argument {text!r} has an unknown type. Try f32, bf16, i32, bool or key.")
 
 
 def _axes(axes: str, text: str) -> tuple[int, ...]:

@@ -41,9 +41,9 @@ def select(
         return [Target(name, fn, lambda: given)]
     # For prior.log_prob: prior.log_prob_args, prior_log_prob_args or log_prob_args.
     for sibling in name, name.replace(".", "_"), name.rpartition(".")[2]:
-        found = functools.reduce(
-            lambda x, part: getattr(x, part, None), (sibling + _SUFFIX).split("."), module
-        )
+        found: Any = module
+        for part in (sibling + _SUFFIX).split("."):
+            found = getattr(found, part, None)
         if found is not None:
             return [
                 Target(name, fn, functools.partial(_arguments, sibling + _SUFFIX, found, place))
@@ -61,7 +61,7 @@ def _look_up(module: ModuleType, place: str, name: str) -> Callable[..., Any]:
             raise JaxmemError(f"{owner} has no {part}. {hint}")
         if inspect.isclass(found) and inspect.isfunction(inspect.getattr_static(found, part, None)):
             raise JaxmemError(
-                f"{owner} is a class. Make an object of it in {place}, and name that object's {part}."
+                f"{owner} is a class. Make an object of it in {place}, and name its {part}."
             )
         found, owner = getattr(found, part), part
     if not callable(found):

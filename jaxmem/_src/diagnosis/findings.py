@@ -8,7 +8,7 @@ from jaxmem._src.diagnosis.report import Finding
 from jaxmem._src.memory import holders, shares
 from jaxmem._src.memory.estimate import Estimate
 from jaxmem._src.program import avals, walk
-from jaxmem._src.program.source import place
+from jaxmem._src.program.source import Stack, place
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.sizes import MIB, format_size, plural
 
@@ -53,23 +53,17 @@ def diagnose(program: Program, estimate: Estimate, budget: int) -> list[Finding]
 def irreversible_loops(program: Program, loops: Sequence[walk.Located]) -> Iterator[Finding]:
     names = {program.user.stack(*loop.tracebacks()): walk.loop_name(loop.eqn) for loop in loops}
     for stack, name in names.items():
-        cause, cure = {
-            "fori_loop": (
-                "a bound of the fori_loop at {} is traced",
-                "make its bounds Python ints",
-            ),
-        }.get(
-            name, ("the while_loop at {} has no fixed length", "write it as a scan of fixed length")
-        )
-        message = (
-            f"Reverse mode raises an error, because {cause.format(place(stack))}. Use forward mode, "
-            f"or {cure}."
-        )
+        cause = f"the while_loop at {place(stack)} has no fixed length"
+        cure = "write it as a scan of fixed length"
+        if name == "fori_loop":
+            cause = f"a bound of the fori_loop at {place(stack)} is traced"
+            cure = "make its bounds Python ints"
+        message = f"Reverse mode raises an error, because {cause}. Use forward mode, or {cure}."
         yield Finding("while-not-reversible", message, None, stack)
 
 
 def accidental_broadcasts(program: Program) -> Iterator[Finding]:
-    stacks = {}
+    stacks: dict[Stack, broadcasts.Accident] = {}
     for accident in broadcasts.find(program.jaxpr):
         stacks.setdefault(program.user.stack(*accident.where.tracebacks()), accident)
     for stack, (_, column, result) in list(stacks.items())[:_MOST_OF_A_KIND]:

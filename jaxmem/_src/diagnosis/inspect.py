@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxmem._src import progress
-from jaxmem._src.diagnosis import findings, options, reading
+from jaxmem._src.diagnosis import findings, options
 from jaxmem._src.diagnosis.report import Report
 from jaxmem._src.errors import UsageError
 from jaxmem._src.memory import device, xla
 from jaxmem._src.memory.estimate import Estimate, estimate
 from jaxmem._src.memory.holders import find_holders
 from jaxmem._src.planning.search import Search
-from jaxmem._src.program import arguments, avals, tracing
+from jaxmem._src.program import arguments, avals, reading, tracing
 from jaxmem._src.program.arguments import Argnums
 from jaxmem._src.program.gradient import Objective
 from jaxmem._src.program.tracing import Program

@@ -32,7 +32,7 @@ def plain(report: Report) -> str:
 
 
 def render(report: Report) -> RenderableType:
-    sections = [list(_verdict(report))]
+    sections: list[list[RenderableType]] = [list(_verdict(report))]
     if report.findings or report.fits is False:
         sections += [list(_holders(report)), list(_findings(report)), list(_options(report))]
     return Group(*[row for section in sections if section for row in (Text(), *section)][1:])

@@ -35,12 +35,16 @@ def fuse(graph: Graph) -> list[Kernel]:
     for node in reversed(graph.nodes):
         root = library.get(node, node)
         if root is not node:
-            homes[node] = homes[root]
+            (kernel,) = homes[root]
+            uses = node.outputs[0].users
+            homes[node] = {
+                kernel: all(homes[u][kernel] and u.op in primitives.POINTWISE for u in uses)
+            }
         else:
             hosts, stored = ({}, True) if node in library else _hosts(node, homes, library, depths)
             if stored:
                 kernels.append(Kernel(node, [], {}))
-                hosts[kernels[-1]] = node not in library
+                hosts[kernels[-1]] = True
             homes[node] = hosts
         for kernel in homes[node]:
             kernel.members.append(node)

@@ -25,6 +25,9 @@ class _Buffer:
     def nbytes(self) -> int:
         return self.tenants[0][1].nbytes
 
+    def overlaps(self, other: "_Buffer") -> bool:
+        return self.first <= other.last and other.first <= self.last
+
     def tenant_at(self, moment: int) -> Value:
         arrived = [value for since, value in self.tenants if since <= moment]
         return arrived[-1] if arrived else self.tenants[0][1]
@@ -188,7 +191,6 @@ def _lend(outputs: list[_Buffer], temporaries: list[_Buffer]) -> None:
             if len(guests) == _MOST_LENDERS:
                 break
             fits = buffer.nbytes <= output.nbytes and buffer.last < output.first
-            if fits and buffer.is_temporary:
-                if all(buffer.last < g.first or g.last < buffer.first for g in guests):
-                    buffer.is_temporary = False
-                    guests.append(buffer)
+            if fits and buffer.is_temporary and not any(map(buffer.overlaps, guests)):
+                buffer.is_temporary = False
+                guests.append(buffer)

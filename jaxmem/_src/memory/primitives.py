@@ -25,7 +25,7 @@ RESHAPING = _names("broadcast_in_dim broadcast_to slice concatenate stack pad ti
 # Their one jaxpr is inlined.
 CALLS = _names("""
     jit closed_call core_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call custom_vmap_call
-    composite shard_map
+    composite shard_map jaxmem_opaque_call
 """)
 LOOPS = _names("scan while")
 

@@ -28,8 +28,8 @@ def _as_written(builder: Builder, args: list[Value], origin: Origin) -> list[Val
     op = eqn.primitive.name
     avals = [var.aval for var in eqn.outvars]
     if op in primitives.POINTWISE:
-        details = tuple(eqn.params.values())
-        return [_pointwise(builder, op, _widened(builder, args, origin), origin, details)]
+        params = tuple(eqn.params.values())
+        return [_pointwise(builder, op, _widened(builder, args, origin), origin, params)]
     if op == "broadcast_in_dim" and elements(args[0].aval) == 1:
         return [_filled(builder, args[0], avals[0], origin)]
     if op in primitives.LIBRARY_REDUCTIONS and _is_broadcast(args[0]):
@@ -134,8 +134,12 @@ def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
     for term, other in (x, y), (y, x):
         if _uniform(term) == 0:
             return [other]
-        if (node := term.node) and node.op == "scatter-add" and _uniform(node.inputs[0]) == 0:
-            return [builder.one(node.op, [other, *node.inputs[1:]], aval, node.origin)]
+        if (node := term.node) and node.op == "scatter-add" and node.origin.backward:
+            base, *updates = node.inputs
+            total = (
+                other if _uniform(base) == 0 else _pointwise(builder, "add", [base, other], origin)
+            )
+            return [builder.one(node.op, [total, *updates], aval, node.origin)]
     return [_pointwise(builder, origin.eqn.primitive.name, [x, y], origin)]
 
 

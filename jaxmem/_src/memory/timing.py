@@ -5,12 +5,12 @@ from jaxmem._src.memory.fusion import Kernel
 from jaxmem._src.program.avals import nbytes
 from jaxmem._src.sizes import MIB
 
-# Fitted on a CPU: see benchmarks/predicted_time.py.
-_SECONDS_PER_KERNEL = 2e-7
+# Fitted to loop programs on a two-core CPU. benchmarks/predicted_time.py checks the outcome.
+_SECONDS_PER_KERNEL = 5e-7
 _SECONDS_PER_OPERATION = 1e-10
-_SECONDS_PER_CACHED_BYTE = 2e-11
-_SECONDS_PER_BYTE = 1e-10
-_SECONDS_PER_FRESH_BYTE = 5e-10  # the first touch of a page, which is why storing is often slower
+_SECONDS_PER_CACHED_BYTE = 1e-11
+_SECONDS_PER_BYTE = 1.4e-10
+_SECONDS_PER_FRESH_BYTE = 4e-10  # the first touch of a page, which is why storing is often slower
 _CACHE_BYTES = 2 * MIB
 
 ASSUMED_WHILE_STEPS = 100

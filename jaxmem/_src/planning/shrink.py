@@ -8,7 +8,7 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.memory import device
 from jaxmem._src.planning.plan import Plan, choose
 from jaxmem._src.planning.search import check_remedies
-from jaxmem._src.program import arguments, wrapping
+from jaxmem._src.program import arguments, reading, wrapping
 from jaxmem._src.program.arguments import Argnums, Call
 from jaxmem._src.program.gradient import Objective
 from jaxmem._src.program.tracing import Program
@@ -97,6 +97,11 @@ def shrink(
     arguments.check_callable(fn, "shrink")
 
     def prepare(call: Call, program: Program) -> _Prepared:
+        if not has_aux and reading.is_gradient_or_step(program):
+            raise UsageError(
+                f"{program.name} already takes a gradient. Instead, wrap the loss that it "
+                "differentiates: jax.grad(jaxmem.shrink(loss))."
+            )
         baseline = Baseline.of(call, Objective.of(call, program, argnums, has_aux))
         plan, chosen = choose(baseline, budget_bytes, budget is None, names)
         if chosen is baseline.plain:

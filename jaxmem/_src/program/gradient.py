@@ -13,7 +13,6 @@ from jaxmem._src.program import arguments, avals, walk
 from jaxmem._src.program.evaluate import FlatFunction, retrace
 from jaxmem._src.program.tracing import Program
 
-
 # Such a function can be differentiated, but not from its jaxpr: the rule holds a stale tracer.
 LEAKY_RULE = (
     "a custom derivative rule in it closes over one of its arguments, or over a value computed "
@@ -42,7 +41,7 @@ class Objective:
         return sum(avals.real_numbers(inputs[i]) for i in self.parameters)
 
     def value_and_grad(self, fn: FlatFunction) -> FlatFunction:
-        """The outputs of `fn`, which stands for the program, and the gradients of their first, summed."""
+        """The outputs of `fn`, a form of the program, and the gradients of the first one's sum."""
 
         def gradient(*inputs: Any) -> list[Any]:
             def loss(*parameters: Any) -> tuple[Any, list[Any]]:

@@ -64,7 +64,7 @@ class UserCode:
         return tuple(dict.fromkeys(frames))
 
     def stack_of_error(self, error: BaseException) -> Stack:
-        """The user's frames where `error` was raised, or where the code that raised it was traced."""
+        """The user's frames where `error` was raised, or where its cause was traced."""
         seen: BaseException | None = error
         while seen is not None:
             steps = [(f.f_code, line) for f, line in traceback.walk_tb(seen.__traceback__)]

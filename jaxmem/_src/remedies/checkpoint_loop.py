@@ -52,7 +52,7 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
 def _kept_by_loop(candidate: Candidate) -> dict[Traceback, tuple[int, shares.Share]]:
     """For each loop, the bytes that it keeps for the backward pass, and one example of them."""
     totals: collections.Counter[Traceback] = collections.Counter()
-    examples = {}
+    examples: dict[Traceback, shares.Share] = {}
     for share in shares.at_peak(candidate.estimate):
         if share.is_loop_residual:
             long_loops = [node for node in share.stacked_by if node.origin.eqn.params["length"] > 1]
@@ -111,7 +111,8 @@ class _Loops:
                 loop, share.trail[: share.trail.index(loop)], self._program.user
             )
             reason = self._blocked.get(key, "it is part of a custom derivative rule")
-            reason = f"the {walk.loop_name(loop.origin.eqn)} at {source.place(stack)} is left as it is: {reason}"
+            name = walk.loop_name(loop.origin.eqn)
+            reason = f"the {name} at {source.place(stack)} is left as it is: {reason}"
             if reason not in self._named:
                 self._named.add(reason)
                 yield Obstacle(NAME, "checkpoint the loop", reason)

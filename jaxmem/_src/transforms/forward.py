@@ -5,6 +5,7 @@ gives its whole Jacobian, and multiplies the incoming tangent by that. Reverse m
 that product to transpose.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from jaxmem._src.program import arguments, avals, effects, gradient, source, wal
 from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.gradient import Objective, restricted
 from jaxmem._src.program.tracing import Program
+from jaxmem._src.transforms.opaque import call_opaquely
 from jaxmem._src.transforms.singularities import GuardSingularities
 
 P = ParamSpec("P")
@@ -114,8 +116,7 @@ def forwards(objective: Objective, chunk: int) -> FlatFunction:
         floats = [k for k, aval in enumerate(program.output_avals) if avals.is_inexact(aval)]
         wanted = [k for k in floats if k < values]
         if chosen:
-            along = restricted(guarded, primals, chosen)
-            outputs, jacobians = _jacobians(along, [primals[i] for i in chosen], wanted, chunk)
+            outputs, jacobians = _jacobians(guarded, primals, chosen, wanted, chunk)
             direction = _flatten([tangents[i] for i in chosen])
             for k, jacobian in zip(wanted, jacobians, strict=True):
                 terms[k].append(_contract(jacobian, direction))
@@ -154,29 +155,35 @@ def _choose(objective: Objective, moving: list[int]) -> list[int]:
 
 
 def _jacobians(
-    fn: FlatFunction, point: list[Any], wanted: list[int], chunk: int
-) -> tuple[Sequence[Any], list[Any]]:
+    fn: FlatFunction, primals: Sequence[Any], chosen: list[int], wanted: list[int], chunk: int
+) -> tuple[list[Any], list[Any]]:
     """The outputs of `fn`, and for the `wanted` ones their derivative along each direction."""
-    count = sum(map(avals.real_numbers, point))
+    count = sum(avals.real_numbers(primals[i]) for i in chosen)
     passes = math.ceil(count / chunk)
     width = math.ceil(count / passes)
 
-    def push(direction: Any) -> tuple[Sequence[Any], list[Any]]:
-        outputs, tangents = jax.jvp(fn, point, _unit_tangents(point, direction))
-        return outputs, [tangents[k] for k in wanted]
+    def one_pass(first: Any, *primals: Any) -> list[Any]:
+        along, point = restricted(fn, primals, chosen), [primals[i] for i in chosen]
 
-    def one_pass(first: Any) -> tuple[Sequence[Any], list[Any]]:
+        def push(direction: Any) -> tuple[Sequence[Any], list[Any]]:
+            outputs, tangents = jax.jvp(along, point, _unit_tangents(point, direction))
+            return outputs if passes == 1 else [], [tangents[k] for k in wanted]
+
         try:
-            return jax.vmap(push, out_axes=(None, 0))(first + lax.iota(jnp.int32, width))
+            outputs, rows = jax.vmap(push, out_axes=(None, 0))(first + lax.iota(jnp.int32, width))
         except TypeError as error:
             if compat.is_custom_vjp_error(error):
                 raise JaxmemError("Forward mode cannot pass through a custom_vjp.") from error
             raise
+        return [*rows, *outputs]
 
     if passes == 1:
-        return one_pass(0)
-    blocks = lax.map(lambda first: one_pass(first)[1], width * lax.iota(jnp.int32, passes))
-    return fn(*point), [b.reshape(passes * width, *b.shape[2:])[:count] for b in blocks]
+        results = call_opaquely(functools.partial(one_pass, 0), *primals)
+        return results[len(wanted) :], results[: len(wanted)]
+    firsts = width * lax.iota(jnp.int32, passes)
+    blocks = lax.map(lambda first: call_opaquely(one_pass, first, *primals), firsts)
+    jacobians = [block.reshape(passes * width, *block.shape[2:])[:count] for block in blocks]
+    return call_opaquely(fn, *primals), jacobians
 
 
 def _unit_tangents(point: list[Any], direction: Any) -> list[Any]:

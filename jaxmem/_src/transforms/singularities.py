@@ -66,7 +66,9 @@ def _cleared_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, 
     )
 
 
-def _cleared_batched(args: Sequence[Any], axes: Sequence[int | None]) -> tuple[Any, int]:
+def _cleared_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
+    if all(i is None for i in axes):
+        return _clear_nan.bind(*args), None
     leading = [
         x[None] if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(args, axes, strict=True)
     ]

@@ -4,7 +4,6 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.errors import UsageError
-from jaxmem._src.memory import primitives
 from jaxmem._src.program import walk
 from jaxmem._src.program.tracing import Program
 
@@ -12,7 +11,7 @@ from jaxmem._src.program.tracing import Program
 def needs_differentiating(program: Program, has_aux: bool) -> bool:
     if has_aux or not holds_backward_pass(program):
         return True
-    if len(program.output_avals) > 1 or _ends_backwards(program.jaxpr, 0):
+    if is_gradient_or_step(program):
         return False
     if not program.output_avals[0].shape:
         return True  # a loss with a derivative in it, such as a gradient penalty
@@ -21,6 +20,12 @@ def needs_differentiating(program: Program, has_aux: bool) -> bool:
         "step or a batch of losses. Pass grad=False to inspect it as it is, or grad=True to "
         "inspect its gradient."
     )
+
+
+def is_gradient_or_step(program: Program) -> bool:
+    if len(program.output_avals) == 1:
+        return _ends_backwards(program.jaxpr, 0)
+    return holds_backward_pass(program)
 
 
 def holds_backward_pass(program: Program) -> bool:
@@ -39,7 +44,7 @@ def _ends_backwards(jaxpr: compat.Jaxpr, index: int) -> bool:
             continue
         if _is_backward(eqn):
             return True
-        if eqn.primitive.name in primitives.CALLS:
+        if eqn.primitive.name == "jit":
             return _ends_backwards(walk.inner_jaxprs(eqn)[0], eqn.outvars.index(output))
         if eqn.primitive.name not in ("transpose", "reshape", "convert_element_type", "add_any"):
             break

@@ -1,0 +1,59 @@
+"""The import rules of docs/design.md."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxmem
+
+PACKAGE = Path(jaxmem.__file__).parent
+SOURCES = sorted((PACKAGE / "_src").rglob("*.py"))
+ROOMS = "errors sizes progress compat program memory transforms remedies planning diagnosis cli"
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def room_of(path):
+    return path.relative_to(PACKAGE / "_src").parts[0].removesuffix(".py")
+
+
+def test_a_room_imports_only_from_the_rooms_above_it():
+    order = ["__init__", *ROOMS.split()]
+    for path in SOURCES:
+        for name in imports(path):
+            if name.split(".")[0] == "jaxmem":
+                _, private, room, *_ = name.split(".")
+                assert private == "_src"
+                assert order.index(room) <= order.index(room_of(path)), f"{path} imports {name}"
+
+
+def test_only_compat_knows_private_jax_names():
+    users = {path.name for path in SOURCES if "jax._src" in path.read_text()}
+    assert users == {"compat.py"}
+
+
+@pytest.mark.parametrize("path", sorted(PACKAGE.glob("*.py")), ids=lambda path: path.name)
+def test_public_modules_only_export(path):
+    definitions = (ast.FunctionDef, ast.ClassDef)
+    assert not [
+        node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, definitions)
+    ]
+
+
+def test_importing_jaxmem_loads_nothing_optional_and_starts_no_device():
+    script = (
+        "import sys, jax, jaxmem\n"
+        "assert not {'numpyro', 'equinox', 'rich'} & set(sys.modules)\n"
+        "jax.config.update('jax_num_cpu_devices', 2)\n"  # raises once a device is up
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

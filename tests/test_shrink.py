@@ -1,0 +1,284 @@
+import functools
+import pickle
+
+import awkward
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    KIB,
+    MIB,
+    THETA,
+    W,
+    assert_close,
+    f32,
+    few_parameters,
+    gradient_peak,
+    line_of,
+    rollout,
+)
+from jax import lax
+
+import jaxmem
+from jaxmem._src.memory.estimate import Estimate
+
+REMEDIES = ["forward-mode", "checkpoint-loop"]
+
+
+@pytest.mark.parametrize("name", sorted(set(awkward.CASES) - awkward.MAY_REFUSE))
+def test_awkward_loops_keep_their_gradient_within_the_budget(name):
+    fn, (first, *rest) = awkward.CASES[name]
+    small = jaxmem.shrink(fn, "1.5MiB")
+    tolerance = 0.1 if "bfloat16" in name else 1e-4  # any reordering moves bfloat16 that far
+    assert_close(
+        jax.value_and_grad(small)(first, *rest), jax.value_and_grad(fn)(first, *rest), tolerance
+    )
+    assert gradient_peak(lambda x: small(x, *rest), first) <= 1.5 * MIB
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("io_callback_in_body", r"io_callback at awkward.py:\d+ would be repeated"),
+        ("debug_callback_in_body", r"debug callback at awkward.py:\d+ would be repeated"),
+        ("mutable_counter", r"mutable ref at awkward.py:\d+ would be repeated"),
+        ("python_branch_on_value", r"awkward.py:\d+  if w.mean"),
+        ("custom_vjp_closing_over_argument", "closes over"),
+        ("scan_in_custom_vjp", "part of a custom derivative rule"),
+        ("scan_in_shard_map", "inside a shard_map"),
+    ],
+)
+def test_what_cannot_be_rewritten_safely_is_refused_by_name(name, reason):
+    fn, args = awkward.CASES[name]
+    with pytest.raises(jaxmem.JaxmemError, match=reason):
+        jax.grad(jaxmem.shrink(fn, "1.5MiB"))(*args)
+
+
+def test_a_loop_with_a_side_effect_is_left_alone_beside_one_that_is_rewritten():
+    def loss(w):
+        return awkward.debug_callback_in_body(w) + rollout(w)
+
+    small = jaxmem.shrink(loss, "5MiB")
+    assert "is left as it is: the debug callback" in str(small.plan(W))
+    awkward.LOG.clear()
+    gradient = jax.block_until_ready(jax.grad(small)(W))
+    jax.effects_barrier()
+    assert sorted(awkward.LOG) == list(range(100))
+    assert_close(gradient, jax.grad(loss)(W))
+
+
+TRANSFORMATIONS = {
+    "value": lambda f: f(THETA),
+    "jit of grad": lambda f: jax.jit(jax.grad(f))(THETA),
+    "grad of jit": lambda f: jax.grad(jax.jit(f))(THETA),
+    "vmap of grad": lambda f: jax.vmap(jax.grad(f))(jnp.stack([THETA, 2 * THETA])),
+    "grad of vmap": lambda f: jax.grad(lambda t: jax.vmap(f)(t) @ THETA)(
+        jnp.stack([THETA, 2 * THETA])
+    ),
+    "jvp": lambda f: jax.jvp(f, (THETA,), (THETA[::-1],)),
+    "hessian": lambda f: jax.hessian(f)(THETA),
+    "grad of grad": lambda f: jax.grad(lambda t: jax.grad(f)(t)[0])(THETA),
+    "in a scan": lambda f: jax.grad(
+        lambda t: lax.scan(lambda t, _: (t * f(t) ** 2, None), t, length=2)[0].sum()
+    )(THETA),
+    "in a checkpoint": lambda f: jax.grad(jax.checkpoint(f))(THETA),
+}
+
+
+@pytest.mark.parametrize("remedy", REMEDIES)
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_it_is_a_drop_in(transformation, remedy):
+    def loss(theta):
+        return jnp.log(few_parameters(jnp.sqrt(theta), 512, 101))
+
+    small = jaxmem.shrink(loss, "150KiB", remedies=[remedy])
+    assert small.plan(THETA).remedies == (remedy,)
+    assert_close(
+        TRANSFORMATIONS[transformation](small), TRANSFORMATIONS[transformation](loss), 1e-3
+    )
+
+
+@pytest.mark.parametrize("remedy", REMEDIES)
+def test_closed_over_tracers_are_differentiated_and_never_reused(remedy):
+    current = {}
+
+    def loss(theta):
+        return few_parameters(theta * current["scale"])
+
+    def outer(fn, scale):
+        current["scale"] = scale
+        return fn(THETA)
+
+    small = jaxmem.shrink(loss, "2MiB", remedies=[remedy])
+    for scale in 0.5, 2.0:
+        assert_close(jax.grad(outer, 1)(small, scale), jax.grad(outer, 1)(loss, scale))
+
+
+@pytest.mark.parametrize("remedy", REMEDIES)
+def test_auxiliary_data_and_other_argnums_come_through(remedy):
+    def loss(name, theta, *, key):
+        return few_parameters(theta), {
+            "name": name,
+            "key": jax.random.split(key),
+            "n": jnp.int32(3),
+        }
+
+    small = jaxmem.shrink(loss, "2MiB", argnums=1, has_aux=True, remedies=[remedy])
+    gradient, aux = jax.grad(small, 1, has_aux=True)("text", THETA, key=jax.random.key(0))
+    assert_close(gradient, jax.grad(few_parameters)(THETA))
+    assert (aux["name"], aux["n"], aux["key"].shape) == ("text", 3, (2,))
+
+
+def test_an_equinox_module_is_an_argument_like_any_other():
+    def loss(cell, xs):
+        return lax.scan(lambda h, x: (cell(jnp.concatenate([h, x])), None), jnp.zeros(64), xs)[
+            0
+        ].sum()
+
+    cell = eqx.nn.MLP(66, 64, 64, 1, jnp.tanh, key=jax.random.key(0))
+    xs = jnp.ones((2003, 2))
+    small = jaxmem.shrink(loss, "400KiB")
+    assert small.plan(cell, xs).remedies == ("checkpoint-loop",)
+    assert_close(eqx.filter_grad(small)(cell, xs), eqx.filter_grad(loss)(cell, xs))
+
+
+def test_it_works_in_float64():
+    with jax.enable_x64():
+        theta = jnp.array([0.7, 0.3])
+        for remedy in REMEDIES:
+            small = jaxmem.shrink(few_parameters, "4MiB", remedies=[remedy])
+            assert_close(jax.grad(small)(theta), jax.grad(few_parameters)(theta), 1e-12)
+
+
+def test_it_works_under_a_named_axis():
+    def loss(w):
+        return rollout(w - lax.pmean(w, "batch"))
+
+    def gradients(fn):
+        return jax.vmap(jax.grad(fn), axis_name="batch")(jnp.stack([W, 2 * W]))
+
+    assert_close(gradients(jaxmem.shrink(loss, "2MiB")), gradients(loss))
+
+
+def test_disable_jit_does_not_undo_the_plan():
+    small = jaxmem.shrink(rollout, "2MiB")
+    with jax.disable_jit():
+        assert small.plan(W).remedies == ("checkpoint-loop",)
+        gradient = jax.grad(small)(W)
+    assert_close(gradient, jax.grad(rollout)(W))
+
+
+def test_a_function_that_fits_comes_through_unchanged():
+    small = jaxmem.shrink(rollout, gradient_peak(rollout, W))
+    assert small.plan(W).remedies == ()
+    assert str(jax.make_jaxpr(jax.grad(small))(W)) == str(jax.make_jaxpr(jax.grad(rollout))(W))
+
+
+def test_with_no_budget_it_takes_a_large_cheap_saving_and_no_other():
+    assert gradient_peak(jaxmem.shrink(rollout), W) < gradient_peak(rollout, W) / 8
+    assert jaxmem.shrink(rollout).plan(W[:8]).remedies == ()
+
+
+def test_it_is_a_decorator_with_or_without_arguments():
+    for decorate in jaxmem.shrink, jaxmem.shrink(budget="2MiB"):
+        small = decorate(rollout)
+        assert (small.__name__, small.__doc__) == ("rollout", rollout.__doc__)
+        assert small.plan(W).remedies == ("checkpoint-loop",)
+
+
+def test_it_plans_once_for_each_shape():
+    chex.clear_trace_counter()
+    small = jaxmem.shrink(chex.assert_max_traces(lambda w: rollout(w), n=2), "2MiB")
+    for w in W, 2 * W, W[:4000], W:
+        assert_close(small(w), rollout(w))
+        jax.jit(jax.grad(small))(w)
+    with pytest.raises(jaxmem.JaxmemError, match="traced > 2 times"):
+        small(W[:3000])
+
+
+def test_a_changed_static_argument_is_never_answered_from_the_cache():
+    class Settings:
+        __hash__ = None
+        steps = 300
+
+    small, settings = (
+        jaxmem.shrink(lambda w, s: rollout(w, getattr(s, "steps", s)), "2MiB"),
+        Settings(),
+    )
+    for steps in 300, 310:
+        settings.steps = steps
+        assert_close([small(W, steps), small(W, settings)], [rollout(W, steps)] * 2)
+
+
+def test_the_plan_speaks_of_the_users_lines_and_gives_xlas_figure():
+    small = jaxmem.shrink(rollout, "2MiB")
+    plan = small.plan(f32(4096))
+    assert f"fori_loop at helpers.py:{line_of(rollout, 'fori_loop')}" in str(plan)
+    assert plan.confirmed
+    assert plan.peak_bytes == gradient_peak(small, W)
+
+
+def test_only_the_loop_that_holds_the_memory_is_rewritten():
+    def loss(w):
+        scale = lax.fori_loop(0, 50, lambda i, s: jnp.cos(s), w[0])
+        return rollout(w * scale)
+
+    (change,) = jaxmem.shrink(loss, "2MiB").plan(W).changes
+    assert "helpers.py" in change
+
+
+@pytest.mark.parametrize("steps", [997, 10_007, 1_000_003])
+def test_a_prime_length_needs_about_the_square_root(steps):
+    loss = functools.partial(rollout, steps=steps)
+    budget = int(5 * steps**0.5 * W.nbytes)
+    assert gradient_peak(jaxmem.shrink(loss, budget), W) <= budget
+
+
+def test_a_wrong_estimate_is_caught_by_xla(monkeypatch):
+    monkeypatch.setattr(Estimate, "peak_bytes", property(lambda self: self.temp_bytes // 20))
+    assert gradient_peak(jaxmem.shrink(rollout, "900KiB"), W) <= 900 * KIB
+
+
+def test_if_nothing_fits_the_error_gives_a_budget_that_does():
+    with pytest.raises(jaxmem.BudgetError, match=r"helpers\.py:\d+  fori_loop") as caught:
+        jaxmem.shrink(rollout, "100KiB")(W, 100)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert error.budget_bytes == 100 * KIB < error.smallest_bytes < MIB
+    assert (
+        jaxmem.shrink(rollout, error.smallest_bytes).plan(W, 100).peak_bytes == error.smallest_bytes
+    )
+
+
+def test_a_terabyte_is_refused_before_it_is_allocated():
+    def loss(x):
+        return jnp.linalg.norm(jnp.sin(jnp.outer(x, x)) @ jnp.cos(jnp.outer(x, x)))
+
+    with pytest.raises(jaxmem.BudgetError) as caught:
+        jax.grad(jaxmem.shrink(loss, "1GiB"))(np.ones(500_000, np.float32))
+    assert caught.value.smallest_bytes > 1e12
+
+
+def test_a_while_loop_gets_a_gradient():
+    def loss(theta):
+        return lax.while_loop(lambda x: x > 0.1, lambda x: x * theta[0], theta[1])
+
+    assert_close(jax.grad(jaxmem.shrink(loss))(THETA), jax.jacfwd(loss)(THETA))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jaxmem.shrink("2GiB"), "budget='2GiB'"),
+        (lambda: jaxmem.shrink(rollout(W)), "the function itself"),
+        (lambda: jaxmem.shrink(rollout, "2 elephants"), "as a size"),
+        (lambda: jaxmem.shrink(rollout, remedies=["checkpoint"]), "'checkpoint-loop'"),
+        (lambda: jaxmem.shrink(rollout, argnums="w"), "argnums"),
+        (lambda: jaxmem.shrink(jax.grad(rollout), "2MiB")(W), "wrap the loss"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(call, message):
+    with pytest.raises(jaxmem.JaxmemError, match=message):
+        call()
