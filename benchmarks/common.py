@@ -1,11 +1,15 @@
 """What the benchmarks share."""
 
 import importlib.util
+import multiprocessing
+import resource
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
+import psutil
 
 MIB = 2**20
 WORKLOADS = Path(__file__).parent / "workloads"
@@ -44,3 +48,18 @@ def best_seconds(functions, args, rounds=3):
     """The best time of each. They take turns, so that a busy moment hits them all."""
     runs = [[timed(function, *args)[1] for function in functions] for _ in range(rounds)]
     return [min(column) for column in zip(*runs, strict=True)]
+
+
+def in_fresh_process(action, *args):
+    """A process never gives all its memory back, so each peak needs one of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(action, *args).result()
+
+
+def rss():
+    return psutil.Process().memory_info().rss
+
+
+def peak_rss():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

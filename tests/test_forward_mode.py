@@ -146,3 +146,11 @@ def test_side_effects_are_refused():
 def test_a_bad_chunk_is_refused(chunk):
     with pytest.raises(jaxmem.JaxmemError, match="chunk"):
         jaxmem.forward_mode(rollout, chunk=chunk)
+
+
+def test_it_passes_through_a_table_lookup():
+    def loss(theta):
+        grid = jnp.linspace(0.0, 1.0, 8)
+        return jnp.interp(theta[0], grid, theta[1] * grid**2)
+
+    assert_close(jax.jit(jax.grad(jaxmem.forward_mode(loss)))(THETA), jax.grad(loss)(THETA))

@@ -11,7 +11,10 @@ import jaxmem
 
 PACKAGE = Path(jaxmem.__file__).parent
 SOURCES = sorted((PACKAGE / "_src").rglob("*.py"))
-ROOMS = "errors sizes progress compat program memory transforms remedies planning diagnosis cli"
+ROOMS = """
+    errors sizes progress lazy hooks compat numpyro_compat program memory transforms remedies
+    planning diagnosis inference cli
+"""
 
 
 def imports(path):

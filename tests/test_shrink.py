@@ -282,3 +282,12 @@ def test_a_while_loop_gets_a_gradient():
 def test_bad_input_gets_a_clear_error(call, message):
     with pytest.raises(jaxmem.JaxmemError, match=message):
         call()
+
+
+def test_a_dict_that_is_not_differentiated_keeps_its_order():
+    def loss(w, table):
+        first, second = table["inner"].values()
+        return rollout(w * first) - second
+
+    table = {"z": None, "inner": {"b": 0.5, "a": 2.0}}
+    assert_close(jax.grad(jaxmem.shrink(loss, MIB))(W, table), jax.grad(loss)(W, table))

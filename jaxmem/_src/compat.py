@@ -7,19 +7,18 @@ Tested with JAX 0.10 and 0.12. What differs between them:
 - XLA counts closed-over constants among the arguments only where JAX passes them as such.
 """
 
-import contextlib
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 from jax._src import config, core, source_info_util
-from jax._src.interpreters import batching, partial_eval
+from jax._src.interpreters import batching, mlir, partial_eval
 from jax.extend.core import ClosedJaxpr
 
 from jaxmem._src.errors import JaxmemError
+from jaxmem._src.hooks import Hook
 
 # Open or closed: both have `constvars`, `invars`, `eqns`, `outvars` and `effects`.
 Jaxpr = Any
@@ -85,6 +84,19 @@ def is_backward(name_stack: Any) -> bool | None:
     return None
 
 
+def scope_names(name_stack: Any) -> list[str]:
+    """The very objects that were given to `jax.named_scope`, outermost first."""
+    return [entry.name for entry in name_stack.stack if isinstance(entry, source_info_util.Scope)]
+
+
+def vmapped_size(value: Any) -> int:
+    """How many values this one stands for, under the `vmap`s that directly surround it."""
+    if not isinstance(value, batching.BatchTracer):
+        return 1
+    size = value.val.shape[value.batch_dim] if isinstance(value.batch_dim, int) else 1
+    return size * vmapped_size(value.val)
+
+
 def code_locations(traceback: Traceback) -> Iterator[tuple[Any, int]]:
     """The code object and line number of each frame, innermost first."""
     if traceback is not None:
@@ -116,6 +128,21 @@ def trace_settings() -> Hashable:
     return config.trace_context()
 
 
+def checks_varying_axes() -> bool:
+    """Whether the `shard_map` that is being traced tracks which values differ between devices."""
+    return bool(config._check_vma.value)
+
+
+def varying_axes(aval: Aval) -> frozenset[Hashable]:
+    return frozenset(aval.mat.varying)
+
+
+def as_varying_as(value: Any, aval: Aval) -> Any:
+    """`value`, marked to differ between the devices of a `shard_map` wherever `aval` does."""
+    missing = varying_axes(aval) - varying_axes(jax.typeof(value))
+    return jax.lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+
 def xla_counts_constants() -> bool:
     return bool(config.use_simplified_jaxpr_constants.value)
 
@@ -138,6 +165,14 @@ def is_custom_vjp_error(error: BaseException) -> bool:
     return "forward-mode autodiff (jvp) to a custom_vjp" in str(error)
 
 
+def register_expansion(primitive: core.Primitive, expand: Callable[..., Any]) -> None:
+    """Run and compile a primitive that has several results as the JAX function `expand`."""
+    primitive.def_impl(expand)
+    mlir.register_lowering(primitive, mlir.lower_fun(expand))
+    # From 0.12, a jaxpr that holds `searchsorted` or the like has to be expanded before that.
+    primitive.to_lojax = expand  # type: ignore[method-assign]
+
+
 class Axis(NamedTuple):
     """The axis of the `vmap` that a batching rule serves."""
 
@@ -158,34 +193,17 @@ def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> No
     batching.fancy_primitive_batchers[primitive] = adapted
 
 
-_on_equation: ContextVar[Callable[[Traceback], None] | None] = ContextVar("observer", default=None)
-_observers_lock = threading.Lock()
-_observers = 0
-_add_equation = partial_eval.JaxprStackFrame.add_eqn
+_adding_equation = Hook(partial_eval.JaxprStackFrame, "add_eqn")
 
 
-def _add_observed_equation(frame: Any, eqn: Any) -> None:
-    _add_equation(frame, eqn)
-    if observer := _on_equation.get():
-        observer(eqn.source_info.traceback)
-
-
-@contextlib.contextmanager
-def observing_equations(observer: Callable[[Traceback], None]) -> Iterator[None]:
+def observing_equations(observer: Callable[[Traceback], None]) -> AbstractContextManager[None]:
     """Call `observer` for each equation that this thread traces, however deeply nested.
 
-    JAX has no hook for it, and nothing else can stop a trace that would take hours.
+    Nothing else can stop a trace that would take hours.
     """
-    global _observers
-    token = _on_equation.set(observer)
-    with _observers_lock:
-        _observers += 1
-        partial_eval.JaxprStackFrame.add_eqn = _add_observed_equation  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        with _observers_lock:
-            _observers -= 1
-            if not _observers:
-                partial_eval.JaxprStackFrame.add_eqn = _add_equation  # type: ignore[method-assign]
-        _on_equation.reset(token)
+
+    def add(original: Callable[..., None], frame: Any, eqn: Any) -> None:
+        original(frame, eqn)
+        observer(eqn.source_info.traceback)
+
+    return _adding_equation.around(add)

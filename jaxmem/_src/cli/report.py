@@ -103,9 +103,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _inspect(target: targets.Target, options: argparse.Namespace) -> Report:
+    args = target.make_args()
+    if "numpyro" in sys.modules and options.grad is not False:
+        from jaxmem._src.inference import inspect, subjects
+
+        if targets.is_algorithm(target.fn) or subjects.is_model(target.fn, args):
+            return inspect.inspect(target.fn, args, budget=options.budget, confirm=options.confirm)
     argnums = options.argnums[0] if len(options.argnums) == 1 else tuple(options.argnums)
     return inspect_call(
-        Call.of(target.fn, target.make_args(), {}, target.name),
+        Call.of(target.fn, args, {}, target.name),
         FunctionSpelling(target.name, argnums, options.has_aux),
         options.grad,
         donate_argnums=(),

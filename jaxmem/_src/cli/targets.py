@@ -5,6 +5,7 @@ import difflib
 import functools
 import inspect
 import shlex
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -22,13 +23,28 @@ class Target:
     make_args: Callable[[], tuple[Any, ...]]
 
 
+def is_algorithm(value: object) -> bool:
+    """Whether it is a NumPyro kernel, MCMC or SVI."""
+    if "numpyro" not in sys.modules:
+        return False
+    from jaxmem._src.inference.subjects import ALGORITHMS
+
+    return isinstance(value, ALGORITHMS)
+
+
+def _is_reportable(value: object) -> bool:
+    return callable(value) or is_algorithm(value)
+
+
 def select(
     module: ModuleType, place: str, name: str | None, given: tuple[Any, ...] | None
 ) -> list[Target]:
     """The named function, or with no name all that have their arguments beside them."""
     if name is None:
         paired = [
-            n for n, fn in vars(module).items() if callable(fn) and hasattr(module, n + _SUFFIX)
+            n
+            for n, fn in vars(module).items()
+            if _is_reportable(fn) and hasattr(module, n + _SUFFIX)
         ]
         names = paired if given is None or len(paired) == 1 else _functions(module)
         if not names or (given is not None and len(names) > 1):
@@ -40,7 +56,12 @@ def select(
     if given is not None:
         return [Target(name, fn, lambda: given)]
     # For prior.log_prob: prior.log_prob_args, prior_log_prob_args or log_prob_args.
-    for sibling in name, name.replace(".", "_"), name.rpartition(".")[2]:
+    siblings = [name, name.replace(".", "_"), name.rpartition(".")[2]]
+    if is_algorithm(fn):
+        from jaxmem._src.inference.subjects import Subject
+
+        siblings.append(Subject.of(fn).name)  # its model's
+    for sibling in siblings:
         found: Any = module
         for part in (sibling + _SUFFIX).split("."):
             found = getattr(found, part, None)
@@ -64,7 +85,7 @@ def _look_up(module: ModuleType, place: str, name: str) -> Callable[..., Any]:
                 f"{owner} is a class. Make an object of it in {place}, and name its {part}."
             )
         found, owner = getattr(found, part), part
-    if not callable(found):
+    if not _is_reportable(found):
         raise JaxmemError(
             f"{name} is a {type(found).__name__}, not a function. {_candidates(module)}"
         )

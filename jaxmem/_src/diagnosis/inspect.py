@@ -10,6 +10,7 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.memory import device, xla
 from jaxmem._src.memory.estimate import Estimate, estimate
 from jaxmem._src.memory.holders import find_holders
+from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.search import Search
 from jaxmem._src.program import arguments, avals, reading, tracing
 from jaxmem._src.program.arguments import Argnums
@@ -57,16 +58,20 @@ def inspect(
       JaxmemError: if `fn` cannot be traced, or differentiated for any reason but a while loop.
     """
     arguments.check_callable(fn, "inspect")
-    if not isinstance(args, tuple | list) or hasattr(args, "_fields"):
-        raise UsageError(
-            f"args is the tuple of all the arguments, not a {type(args).__name__}. For a single "
-            "argument write jaxmem.inspect(fn, (x,))."
-        )
-    if not isinstance(kwargs, Mapping | None):
-        raise UsageError(f"kwargs is a dict of keyword arguments, not a {type(kwargs).__name__}.")
+    check_arguments(args, kwargs, "jaxmem.inspect(fn, (x,))")
     call = arguments.Call.of(fn, args, kwargs or {})
     spelling = options.FunctionSpelling(options.variable_name(fn), argnums, has_aux)
     return inspect_call(call, spelling, grad, donate_argnums, device.budget_bytes(budget), confirm)
+
+
+def check_arguments(args: object, kwargs: object, example: str) -> None:
+    if not isinstance(args, tuple | list) or hasattr(args, "_fields"):
+        raise UsageError(
+            f"args is the tuple of all the arguments, not a {type(args).__name__}. For a single "
+            f"argument write {example}."
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"kwargs is a dict of keyword arguments, not a {type(kwargs).__name__}.")
 
 
 def inspect_call(
@@ -97,7 +102,7 @@ def inspect_gradient(
     donated: Sequence[int] = (),
 ) -> Report:
     program, plain = baseline.objective.program, baseline.plain
-    search, value = Search(baseline, budget), program.output_avals[0]
+    search, value = Search(baseline, Allowance(budget)), program.output_avals[0]
     notes = (
         [f"It returns {avals.describe(value)}; this is the gradient of the sum."]
         if value.shape
@@ -113,7 +118,7 @@ def inspect_gradient(
         }
     else:
         needs = estimate(plain.gradient, donated) if donated else plain.estimate
-        confirmed = _confirm(program, plain.gradient, needs, donated) if confirm else None
+        confirmed = confirm_program(program, plain.gradient, needs, donated) if confirm else None
         fields = _figures(program, needs, confirmed, budget, notes)
         if confirmed is not None and not donated:
             search.confirmed[plain] = confirmed
@@ -131,7 +136,7 @@ def inspect_gradient(
 
 def _inspect_as_it_is(program: Program, donated: list[int], budget: int, confirm: bool) -> Report:
     needs = estimate(program.jaxpr, donated)
-    confirmed = _confirm(program, program.jaxpr, needs, donated) if confirm else None
+    confirmed = confirm_program(program, program.jaxpr, needs, donated) if confirm else None
     fields = _figures(program, needs, confirmed, budget, [])
     if not reading.holds_backward_pass(program):
         fields["residual_bytes"] = None
@@ -140,8 +145,8 @@ def _inspect_as_it_is(program: Program, donated: list[int], budget: int, confirm
     return Report(program.name, "program", budget_bytes=budget, **fields)
 
 
-def _confirm(
-    program: Program, jaxpr: Any, needs: Estimate, donated: Sequence[int]
+def confirm_program(
+    program: Program, jaxpr: Any, needs: Estimate, donated: Sequence[int] = ()
 ) -> xla.Confirmed:
     if not xla.can_compile(jaxpr):
         raise UsageError(
@@ -161,8 +166,6 @@ def _figures(
 ) -> dict[str, Any]:
     """The fields of a report that come from one estimate."""
     peak = (confirmed or needs).peak_bytes
-    if (free := device.free_bytes()) < peak <= budget:
-        notes = [*notes, f"Only {format_size(free)} is free right now."]
     return {
         "peak_bytes": needs.peak_bytes,
         "temp_bytes": needs.temp_bytes,
@@ -171,5 +174,10 @@ def _figures(
         "confirmed": confirmed,
         "holders": tuple(find_holders(needs, program)),
         "findings": tuple(findings.diagnose(program, needs, budget)),
-        "notes": tuple(notes),
+        "notes": (*notes, *free_memory_notes(peak, budget)),
     }
+
+
+def free_memory_notes(peak: int, budget: int) -> list[str]:
+    free = device.free_bytes()
+    return [f"Only {format_size(free)} is free right now."] if free < peak <= budget else []

@@ -20,7 +20,8 @@ class Spelling(Protocol):
 
     def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str: ...
 
-    def forward_mode(self, candidate: Candidate, parameters: int) -> str: ...
+    def forward_mode(self, candidate: Candidate, parameters: int) -> str | None:
+        """None if `shrink` is the way to it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,21 +72,22 @@ def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
 
 
 def _option(search: Search, candidate: Candidate, is_best: bool, spelling: Spelling) -> Option:
-    peak, plain = search.peak(candidate), search.baseline.plain
+    peak, plain = search.whole_peak(candidate), search.baseline.plain
     was_over = plain is None or not search.fits(plain)
     why_not = None
     if not search.saves_much(candidate) and not (was_over and search.fits(candidate)):
-        saves = plain is not None and peak < 0.8 * search.peak(plain)
+        saves = plain is not None and peak < 0.8 * search.whole_peak(plain)
         why_not = "saves little" if saves else "does not help"
         why_not += f": {candidate.weakness}" if candidate.weakness else ""
     elif not search.fits(candidate):
         why_not = "still over the budget"
 
-    if candidate.chunk is not None:
-        how = spelling.forward_mode(candidate, search.baseline.objective.parameter_count)
+    count = search.baseline.objective.parameter_count
+    if candidate.chunk is not None and (own_way := spelling.forward_mode(candidate, count)):
+        how = own_way
     elif is_best:
         how = spelling.shrink(
-            format_budget(search.budget, round_up=False) if was_over else None, None
+            format_budget(search.allowance.total, round_up=False) if was_over else None, None
         )
     else:
         how = spelling.shrink(format_budget(_MARGIN * peak), candidate.remedies)

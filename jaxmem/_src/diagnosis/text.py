@@ -21,6 +21,7 @@ WIDTH = 80
 _MOST_HOLDERS = 4
 _MOST_PARTS = 3
 _SMALLEST_SHARE = 0.02
+_SUBJECTS = {"gradient": "the gradient", "mcmc": "the run", "svi": "the fit"}
 
 
 def plain(report: Report) -> str:
@@ -39,7 +40,7 @@ def render(report: Report) -> RenderableType:
 
 
 def _verdict(report: Report) -> Iterator[Text]:
-    subject = "the gradient" if report.kind == "gradient" else "as it is, it"
+    subject = _SUBJECTS.get(report.kind, "as it is, it")
     line = Text.assemble((report.name, "bold"), ": ")
     if report.peak_bytes is None:
         line.append("reverse mode cannot take the gradient", "bold red")
@@ -87,11 +88,14 @@ def _describe(holder: Holder, total: int, loop: Holder | None = None) -> Iterato
     """A holder, or a part of `loop`. Its source line is cut to the width, not wrapped."""
     line = Text(f"{format_size(holder.bytes)}  " if loop else "")
     is_elsewhere = holder.stack[:1] != (loop.stack[:1] if loop else ())
+    has_site = holder.site is not None and not (loop and loop.site == holder.site)
     if holder.stack and is_elsewhere:
         line.append(_place(holder.stack[0], loop.stack if loop else ()), "cyan")
         if not loop and holder.stack[1:]:
             line.append(f" from {_place(holder.stack[1], holder.stack)}", "dim")
-        line.append(f', site "{holder.site}"' if holder.site and not loop else "").append("  ")
+        line.append(", " if has_site else "  ")
+    if has_site:
+        line.append(f'site "{holder.site}"  ')
     if holder.parts:
         name, _, detail = holder.label.partition(": ")
         yield line.append(name)

@@ -2,13 +2,13 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxmem._src.memory import primitives
 from jaxmem._src.memory.estimate import Estimate
 from jaxmem._src.memory.graph import Node, Value
 from jaxmem._src.memory.shares import Share, at_peak
-from jaxmem._src.program import avals, walk
+from jaxmem._src.program import avals, sites, walk
 from jaxmem._src.program.source import Stack, UserCode
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.sizes import format_size, plural
@@ -21,6 +21,7 @@ class Holder:
     """A loop, a source line, an argument or a constant, and its part of the peak.
 
     Attributes:
+      site: the NumPyro site that it serves.
       count: how many copies of the loop there are, or how many arrays the line holds.
       steps: a loop's length, where it is known.
       stack: the user's frames, innermost first.
@@ -34,6 +35,10 @@ class Holder:
     steps: int | None = None
     stack: Stack = ()
     parts: tuple["Holder", ...] = ()
+
+    def times(self, copies: int) -> "Holder":
+        parts = tuple(part.times(copies) for part in self.parts)
+        return dataclasses.replace(self, bytes=copies * self.bytes, parts=parts)
 
 
 def find_holders(estimate: Estimate, program: Program) -> list[Holder]:
@@ -52,7 +57,7 @@ def group(shares: Sequence[Share], user: UserCode, depth: int = 0) -> list[Holde
         else:
             lines[stack_of(share.value.node, share.trail, user)].append(share)
     holders = [_loop(stack, held, user, depth) for (stack, _), held in loops.items()]
-    holders += [_line(stack, held) for stack, held in lines.items()]
+    holders += [_line(stack, held, user) for stack, held in lines.items()]
     return sorted(holders, key=lambda holder: -holder.bytes)
 
 
@@ -86,7 +91,7 @@ def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Hold
     else:
         label = f"{name}: its carry, and the work of one step"
     parts = tuple(group(shares, user, depth + 1))
-    return Holder(_total(shares), label, None, count, steps, stack, parts)
+    return Holder(_total(shares), label, _site(shares, user), count, steps, stack, parts)
 
 
 def _steps_down_to(loop: Node, share: Share) -> int:
@@ -96,7 +101,7 @@ def _steps_down_to(loop: Node, share: Share) -> int:
     return steps
 
 
-def _line(stack: Stack, shares: list[Share]) -> Holder:
+def _line(stack: Stack, shares: list[Share], user: UserCode) -> Holder:
     kinds: dict[str, list[Share]] = collections.defaultdict(list)
     for share in shares:
         kinds[describe(share)].append(share)
@@ -105,7 +110,7 @@ def _line(stack: Stack, shares: list[Share]) -> Holder:
     label = f"{largest} x {count:,}" if count > 1 else largest
     if _total(kinds[largest]) < 0.95 * _total(shares):
         label += f", and {len(shares) - count:,} more"
-    return Holder(_total(shares), label, count=len(shares), stack=stack)
+    return Holder(_total(shares), label, _site(shares, user), len(shares), stack=stack)
 
 
 def describe(share: Share) -> str:
@@ -120,20 +125,46 @@ def _total(shares: Sequence[Share]) -> int:
     return sum(share.nbytes for share in shares)
 
 
+def _site(shares: Sequence[Share], user: UserCode) -> str | None:
+    """The site that most of these bytes serve."""
+    served: collections.Counter[str | None] = collections.Counter()
+    for share in shares:
+        maker = _nearest_of_user(share.value.node, share.trail, user)[0]
+        # NumPyro's scan stacks a site's parameters, and scores them after the loop.
+        readers = share.readers if share.stacked_by and not share.for_backward else ()
+        nodes = filter(None, [maker, *reversed(share.trail), *readers])
+        marks = (sites.of(eqn) for node in nodes for eqn in node.origin.where.outwards())
+        served[next((str(mark) for mark in marks if mark), None)] += share.nbytes
+    ((site, nbytes),) = served.most_common(1)
+    return site if 2 * nbytes > _total(shares) else None
+
+
 def stack_of(node: Node | None, trail: Sequence[Node], user: UserCode) -> Stack:
     """The user's frames for a node. Where it has none: those of its nearest producer that has."""
+    return _nearest_of_user(node, trail, user)[1]
+
+
+def _nearest_of_user(
+    node: Node | None, trail: Sequence[Node], user: UserCode
+) -> tuple[Node | None, Stack]:
     outer = [each for loop in reversed(trail) for each in loop.origin.where.tracebacks()]
     if node is None:
-        return user.stack(*outer)
+        return None, user.stack(*outer)
+    for each in _producers(node):
+        if stack := user.stack(*each.origin.where.tracebacks(), *outer):
+            return each, stack
+    return node, ()
+
+
+def _producers(node: Node) -> Iterator[Node]:
+    """The node itself, and then those before it, nearest first."""
     queue, seen = [node], {node}
     for each in queue:
-        if stack := user.stack(*each.origin.where.tracebacks(), *outer):
-            return stack
+        yield each
         if len(queue) < _MOST_PRODUCERS_SEARCHED:
             producers = [v.node for v in each.inputs if v.node is not None and v.node not in seen]
             seen.update(producers)
             queue += producers
-    return ()
 
 
 def first_use(value: Value, user: UserCode) -> Stack:

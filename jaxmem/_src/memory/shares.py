@@ -18,6 +18,7 @@ class Share:
       trail: the loops and branches that `value` is made in, outermost first.
       stacked_by: those of them that keep one such value for each of their steps.
       for_backward: whether only the backward pass has a use for it.
+      readers: the operations that read the whole array.
     """
 
     nbytes: int
@@ -25,6 +26,7 @@ class Share:
     trail: tuple[Node, ...] = ()
     stacked_by: tuple[Node, ...] = ()
     for_backward: bool = False
+    readers: tuple[Node, ...] = ()
     is_carry: bool = False
 
     @property
@@ -40,7 +42,8 @@ def _live_in(region: Region, trail: tuple[Node, ...]) -> Iterator[Share]:
     recomputing = any(node.origin.backward for node in trail)
     for value in region.peak.values:
         for_backward = recomputing or all(user.origin.backward for user in value.users)
-        yield _to_its_source(Share(value.nbytes, value, trail, (), for_backward), region)
+        share = Share(value.nbytes, value, trail, (), for_backward, tuple(value.users))
+        yield _to_its_source(share, region)
     running = region.peak.running
     if running in region.inner:
         busiest = max(region.inner[running], key=lambda inner: inner.peak.nbytes)

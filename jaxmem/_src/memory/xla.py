@@ -1,14 +1,19 @@
 """XLA's own figure for a program, from compiling it without running it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 
 from jaxmem._src import compat
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.program import walk
-from jaxmem._src.program.evaluate import evaluate, input_avals
+from jaxmem._src.program.evaluate import FlatFunction, evaluate, input_avals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +28,10 @@ def can_compile(jaxpr: compat.Jaxpr) -> bool:
 
 
 def confirm(jaxpr: compat.Jaxpr, constant_bytes: int, donated: Sequence[int] = ()) -> Confirmed:
-    jitted = jax.jit(lambda *inputs: evaluate(jaxpr, *inputs), donate_argnums=tuple(donated))
     try:
-        with jax.disable_jit(False):
-            memory = jitted.lower(*input_avals(jaxpr)).compile().memory_analysis()
+        with jax.disable_jit(False), _standing_alone(jaxpr) as (fn, inputs):
+            lowered = jax.jit(fn, donate_argnums=tuple(donated)).lower(*inputs)
+            memory = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         raise JaxmemError(f"XLA cannot compile this program: {error}") from error
     if memory is None:
@@ -41,3 +46,39 @@ def confirm(jaxpr: compat.Jaxpr, constant_bytes: int, donated: Sequence[int] = (
         + (0 if compat.xla_counts_constants() else constant_bytes)
     )
     return Confirmed(peak, memory.temp_size_in_bytes)
+
+
+@contextlib.contextmanager
+def _standing_alone(jaxpr: compat.Jaxpr) -> Iterator[tuple[FlatFunction, list[Any]]]:
+    """What was traced for one device, under `shard_map` or `pmap`, only compiles under another."""
+    mesh, inputs = jax.sharding.get_abstract_mesh(), input_avals(jaxpr)
+    if not mesh.manual_axes:
+        yield functools.partial(evaluate, jaxpr), inputs
+        return
+
+    def on_each_device(*args: Any) -> list[Any]:
+        return [x[None] for x in evaluate(jaxpr, *map(compat.as_varying_as, args, inputs))]
+
+    devices = np.reshape(jax.devices()[: mesh.size], mesh.axis_sizes)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        mapped = jax.shard_map(
+            on_each_device,
+            mesh=jax.sharding.Mesh(devices, mesh.axis_names),
+            in_specs=jax.P(),
+            out_specs=jax.P(mesh.axis_names),
+            check_vma=compat.checks_varying_axes(),
+        )
+        yield mapped, [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in inputs]
+
+
+class Confirmer:
+    """`confirm`, for a caller that traces the same program again and again."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[bytes, int], Confirmed] = {}
+
+    def __call__(self, jaxpr: compat.Jaxpr, constant_bytes: int) -> Confirmed:
+        key = hashlib.sha256(str(jaxpr).encode()).digest(), constant_bytes
+        if key not in self._known:
+            self._known[key] = confirm(jaxpr, constant_bytes)
+        return self._known[key]

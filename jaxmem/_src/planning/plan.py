@@ -7,7 +7,7 @@ from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.memory import holders
 from jaxmem._src.planning.search import Search
 from jaxmem._src.program import source
-from jaxmem._src.remedies.base import Baseline, Candidate
+from jaxmem._src.remedies.base import Candidate
 from jaxmem._src.sizes import format_budget, format_size
 
 # An estimate that is over the budget by less than this may be wrong, so XLA is asked.
@@ -51,22 +51,19 @@ class Plan:
         return "\n  ".join([headline, *self.changes, *self.notes])
 
 
-def choose(
-    baseline: Baseline, budget: int, is_default: bool, remedies: Sequence[str] | None
-) -> tuple[Plan, Candidate]:
+def choose(search: Search, is_default: bool) -> tuple[Plan, Candidate]:
     """Raises BudgetError if nothing fits.
 
     Args:
       is_default: whether the user gave no budget, and so wants every cheap saving.
     """
-    search = Search(baseline, budget, remedies)
 
     def holds(candidate: Candidate) -> bool:
-        if not (is_default and _FAR_BELOW * candidate.estimate.peak_bytes < budget):
+        if not (is_default and _FAR_BELOW * candidate.estimate.peak_bytes < search.budget):
             search.confirm(candidate)
         return search.fits(candidate)
 
-    plain = baseline.plain
+    plain = search.baseline.plain
     plain_fits = plain is not None and _is_close(search, plain) and holds(plain)
     if is_default or not plain_fits:
         search.extend()
@@ -103,10 +100,10 @@ def _plan(search: Search, chosen: Candidate) -> Plan:
     return Plan(
         name=search.baseline.objective.program.name,
         remedies=chosen.remedies,
-        peak_bytes=search.peak(chosen),
+        peak_bytes=search.whole_peak(chosen),
         confirmed=chosen in search.confirmed,
-        budget_bytes=search.budget,
-        plain_peak_bytes=None if plain is None else search.peak(plain),
+        budget_bytes=search.allowance.total,
+        plain_peak_bytes=None if plain is None else search.whole_peak(plain),
         relative_time=search.relative_time(chosen),
         changes=chosen.details,
         notes=_notes(search, chosen.remedies),
@@ -123,17 +120,19 @@ def _notes(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
 
 
 def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
-    program, least = search.baseline.objective.program, search.peak(smallest)
+    program, allowance = search.baseline.objective.program, search.allowance
+    subject, least = allowance.subject or "gradient", search.whole_peak(smallest)
     lines = [
-        f"The gradient of {program.name} does not fit in {format_size(search.budget)}. The least "
-        f"that it can be brought to is {format_size(least)} ({smallest.summary}), held by:"
+        f"The {subject} of {program.name} does not fit in {format_size(allowance.total)}. The "
+        f"least that it can be brought to is {format_size(least)} ({smallest.summary}), held by:"
     ]
-    for holder in holders.find_holders(smallest.estimate, program)[:3]:
+    for holder in allowance.holders(holders.find_holders(smallest.estimate, program))[:3]:
         place = f"{holder.stack[0]}  " if holder.stack else ""
-        lines.append(f"  {format_size(holder.bytes):>8}  {place}{holder.label}")
+        site = f'site "{holder.site}"  ' if holder.site else ""
+        lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")
     lines += _notes(search)
     lines.append(f'Raise the budget to "{format_budget(least)}", or make these smaller.')
-    return BudgetError("\n".join(lines), search.budget, least)
+    return BudgetError("\n".join(lines), allowance.total, least)
 
 
 def _no_gradient(search: Search) -> JaxmemError:

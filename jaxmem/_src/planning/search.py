@@ -1,10 +1,11 @@
 """Gather candidates from the remedies, and rank them against a budget."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from jaxmem._src import progress
+from jaxmem._src import compat, progress
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.memory import xla
+from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.program import source
 from jaxmem._src.program.gradient import LEAKY_RULE
 from jaxmem._src.remedies import checkpoint_loop, forward_mode
@@ -34,9 +35,17 @@ def check_remedies(names: Sequence[str] | str | None) -> tuple[str, ...] | None:
 class Search:
     """The candidates found so far. The report and `shrink` both choose through this."""
 
-    def __init__(self, baseline: Baseline, budget: int, names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        baseline: Baseline,
+        allowance: Allowance,
+        names: Sequence[str] | None = None,
+        confirm: Callable[[compat.Jaxpr, int], xla.Confirmed] = xla.confirm,
+    ) -> None:
         self.baseline = baseline
-        self.budget = budget
+        self.allowance = allowance
+        self.budget = allowance.for_gradient
+        self._confirm = confirm
         self.candidates: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
         self.confirmed: dict[Candidate, xla.Confirmed] = {}
@@ -80,6 +89,10 @@ class Search:
         """XLA's figure where it has been asked for, and otherwise the estimate."""
         return self.confirmed.get(candidate, candidate.estimate).peak_bytes
 
+    def whole_peak(self, candidate: Candidate) -> int:
+        """With all that shares the budget."""
+        return self.allowance.peak(self.peak(candidate))
+
     def fits(self, candidate: Candidate) -> bool:
         return self.peak(candidate) <= self.budget
 
@@ -87,7 +100,7 @@ class Search:
         if candidate not in self.confirmed and xla.can_compile(candidate.gradient):
             progress.announce(f"Compiling the gradient ({candidate.summary})")
             constant_bytes = candidate.estimate.constant_bytes
-            self.confirmed[candidate] = xla.confirm(candidate.gradient, constant_bytes)
+            self.confirmed[candidate] = self._confirm(candidate.gradient, constant_bytes)
 
     def relative_time(self, candidate: Candidate) -> float | None:
         plain = self.baseline.plain

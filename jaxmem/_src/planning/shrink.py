@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
 from jaxmem._src.errors import UsageError
 from jaxmem._src.memory import device
+from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import Plan, choose
-from jaxmem._src.planning.search import check_remedies
+from jaxmem._src.planning.search import Search, check_remedies
 from jaxmem._src.program import arguments, reading, wrapping
 from jaxmem._src.program.arguments import Argnums, Call
 from jaxmem._src.program.gradient import Objective
@@ -103,7 +104,7 @@ def shrink(
                 "differentiates: jax.grad(jaxmem.shrink(loss))."
             )
         baseline = Baseline.of(call, Objective.of(call, program, argnums, has_aux))
-        plan, chosen = choose(baseline, budget_bytes, budget is None, names)
+        plan, chosen = choose(Search(baseline, Allowance(budget_bytes), names), budget is None)
         if chosen is baseline.plain:
             return _Prepared(plan, lambda call: call(*call.arrays))
         return _Prepared(plan, wrapping.replacement(program, chosen.fn))

@@ -45,8 +45,34 @@ class Skeleton:
         return self.tree.unflatten(next(supply) if s is None else s.value for s in self.leaves)
 
 
+class _InOrder(dict[Any, Any]):
+    """Flattens as a dict does, but comes back as a dict with its keys in their own order.
+
+    JAX would sort them, and a function that stacks `table.values()` would get another result.
+    """
+
+
+def _is_unsorted(node: object) -> bool:
+    return type(node) is dict and list(node) != sorted(node)
+
+
+def _in_order(tree: Any) -> Any:
+    return jax.tree.map(lambda x: _InOrder(x) if _is_unsorted(x) else x, tree, is_leaf=_is_unsorted)
+
+
+def _rebuild(keys: Any, values: Any) -> Any:
+    return dict.fromkeys(keys) | dict(zip(sorted(keys), values, strict=True))
+
+
+jax.tree_util.register_pytree_node(
+    _InOrder, lambda table: ([_in_order(table[k]) for k in sorted(table)], tuple(table)), _rebuild
+)
+
+
 def split(tree: Any) -> tuple[list[Any], Skeleton]:
-    leaves, treedef = jax.tree.flatten(tree)
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_unsorted)
+    if any(map(_is_unsorted, leaves)):
+        leaves, treedef = jax.tree.flatten(_in_order(tree))
     rest = tuple(
         None if _is_traced(leaf) else leaf if isinstance(leaf, _Static) else _static(leaf)
         for leaf in leaves

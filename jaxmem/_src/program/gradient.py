@@ -27,6 +27,7 @@ class Objective:
     program: Program
     parameters: tuple[int, ...]  # indices of the program's inputs
     values: int = 1  # how many of its outputs come before the auxiliary data
+    batch: int = 1  # how many sets of parameters a `vmap` around the gradient takes at once
 
     @classmethod
     def of(
@@ -56,7 +57,13 @@ class Objective:
         return gradient
 
     def trace_gradient(self, fn: FlatFunction) -> compat.Jaxpr:
-        return retrace(self.value_and_grad(fn), self.program.input_avals)
+        gradient, inputs = self.value_and_grad(fn), self.program.input_avals
+        if self.batch > 1:
+            axes = tuple(0 if i in self.parameters else None for i in range(len(inputs)))
+            gradient = jax.vmap(gradient, axes)
+            for i in self.parameters:
+                inputs[i] = jax.ShapeDtypeStruct((self.batch, *inputs[i].shape), inputs[i].dtype)
+        return retrace(gradient, inputs)
 
     def trace_pushforward(self) -> compat.Jaxpr:
         """All that forward mode does to the program, whether it is needed or not."""

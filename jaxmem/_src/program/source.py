@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmem._src import compat
+from jaxmem._src.program.sites import Site
 
 _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -44,10 +45,8 @@ class UserCode:
     Installed packages are libraries, but for the one that the inspected function comes from.
     """
 
-    def __init__(self, fn: Callable[..., Any] | None = None) -> None:
-        while hasattr(fn, "func"):  # a partial
-            fn = fn.func  # type: ignore[union-attr]
-        self._package = str(getattr(fn, "__module__", "")).partition(".")[0]
+    def __init__(self, module: str = "") -> None:
+        self._package = module.partition(".")[0]
         self._stacks: dict[compat.Traceback, Stack] = {}
         self.owns = functools.cache(self._owns)
 
@@ -58,6 +57,10 @@ class UserCode:
         """
         frames: list[Frame] = []
         for each in tracebacks:
+            if isinstance(each, Site):
+                statement = self.stack(*each.tracebacks)
+                frames = [*(frame for frame in frames if frame not in statement), *statement]
+                continue
             if each not in self._stacks:
                 self._stacks[each] = self._select(compat.code_locations(each))
             frames += self._stacks[each]
@@ -88,6 +91,12 @@ class UserCode:
             if folder in parts:
                 return parts[parts.index(folder) + 1].removesuffix(".py") == self._package
         return not file.startswith(_STANDARD_LIBRARY)
+
+
+def module_of(fn: Callable[..., Any]) -> str:
+    while hasattr(fn, "func"):  # a partial
+        fn = fn.func
+    return str(getattr(fn, "__module__", ""))
 
 
 def _framework_folders() -> list[str]:

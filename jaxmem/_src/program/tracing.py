@@ -9,7 +9,7 @@ import jax
 
 from jaxmem._src import compat, progress
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.program import arguments, limit, source
+from jaxmem._src.program import arguments, limit, sites, source
 from jaxmem._src.program.evaluate import evaluate, input_avals, retrace
 
 
@@ -27,6 +27,7 @@ class Program:
     input_names: list[str]
     outputs: arguments.Skeleton
     user: source.UserCode
+    sites: dict[str, sites.Site]
 
     @property
     def input_avals(self) -> list[compat.Aval]:
@@ -40,9 +41,9 @@ class Program:
         return evaluate(self.jaxpr, *inputs)
 
 
-def trace(call: arguments.Call) -> Program:
+def trace(call: arguments.Call, user: source.UserCode | None = None) -> Program:
     compat.refuse_opaque_tracing()
-    name, user = call.name, source.UserCode(call.fn)
+    name, user = call.name, user or source.UserCode(source.module_of(call.fn))
     skeletons = []
 
     def flat(*arrays: Any) -> list[Any]:
@@ -52,7 +53,7 @@ def trace(call: arguments.Call) -> Program:
 
     progress.announce(f"Tracing {name}")
     try:
-        with limit.limiting_equations(name, user):
+        with limit.limiting_equations(name, user), sites.marking() as met:
             jaxpr = retrace(flat, call.arrays)
     except JaxmemError:
         raise
@@ -61,7 +62,7 @@ def trace(call: arguments.Call) -> Program:
     limit.check_inlined_length(jaxpr, name, user)
     jaxpr, captured = _with_tracers_as_inputs(jaxpr)
     names = call.argument_names() + ["(closed over)"] * len(captured)
-    return Program(name, jaxpr, captured, names, skeletons[0], user)
+    return Program(name, jaxpr, captured, names, skeletons[0], user, met)
 
 
 def _with_tracers_as_inputs(jaxpr: compat.Jaxpr) -> tuple[compat.Jaxpr, list[Any]]:
@@ -87,12 +88,17 @@ _NEEDS_VALUES = (
 )
 
 
+class NeedsValues(JaxmemError):
+    """The function cannot be traced with only the shapes of its arguments."""
+
+
 def explain(
     error: Exception, failure: str, call: arguments.Call, user: source.UserCode
 ) -> JaxmemError:
     """An exception from the user's code, as one short message that points at their line."""
-    stack = user.stack_of_error(error) or _definition(call.fn)
-    if isinstance(error, _NEEDS_VALUES):
+    stack = user.stack_of_error(error) or _definition(call.fn, user)
+    needs_values = isinstance(error, _NEEDS_VALUES)
+    if needs_values:
         reason = (
             "This line needs an array's values, but jaxmem, like jax.jit, knows only shapes. "
             "Use jnp.where or jax.lax.cond for a branch, jax.numpy in place of NumPy, and "
@@ -100,9 +106,12 @@ def explain(
         )
     else:
         reason = source.summarise(error)
-    return JaxmemError(f"{failure}:{source.quote(stack)}\n{reason}")
+    kind = NeedsValues if needs_values else JaxmemError
+    return kind(f"{failure}:{source.quote(stack)}\n{reason}")
 
 
-def _definition(fn: Any) -> source.Stack:
+def _definition(fn: Any, user: source.UserCode) -> source.Stack:
     code = getattr(inspect.unwrap(fn), "__code__", None)
-    return (source.Frame(code.co_filename, code.co_firstlineno, code.co_name),) if code else ()
+    if code is None or not user.owns(code.co_filename):
+        return ()
+    return (source.Frame(code.co_filename, code.co_firstlineno, code.co_name),)

@@ -8,6 +8,7 @@ import jax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.program import sites
 
 
 class Located(NamedTuple):
@@ -23,7 +24,9 @@ class Located(NamedTuple):
             here = here.parent
 
     def tracebacks(self) -> list[compat.Traceback]:
-        return [eqn.source_info.traceback for eqn in self.outwards()]
+        """For `UserCode.stack`. A site stands for the tracebacks of its statement."""
+        pairs = ((eqn.source_info.traceback, sites.of(eqn)) for eqn in self.outwards())
+        return [each for pair in pairs for each in pair if each is not None]
 
 
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:

@@ -45,14 +45,17 @@ class PerSignature(Generic[T]):
 
 def replacement(program: Program, fn: FlatFunction) -> Callable[[Call], Any]:
     """Answers a call with `fn`, which takes and returns what `program` does."""
+    run = jitted(program, fn)
+    return lambda call: program.outputs.fill(run(*call.arrays, *program.captured))
 
+
+def jitted(program: Program, fn: FlatFunction) -> FlatFunction:
     def run(*inputs: Any) -> Any:
         with jax.disable_jit(False):  # it would unroll the loops whose rewriting is the point
             return fn(*inputs)
 
     run.__name__ = run.__qualname__ = program.name
-    jitted = jax.jit(run)
-    return lambda call: program.outputs.fill(jitted(*call.arrays, *program.captured))
+    return jax.jit(run)
 
 
 def wraps(fn: Callable[..., Any]) -> Callable[[Any], Any]:

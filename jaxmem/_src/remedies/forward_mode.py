@@ -15,7 +15,6 @@ _MOST_SLOWDOWN = 30
 def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate | Obstacle]:
     objective = baseline.objective
     count = objective.parameter_count
-    title = f"forward mode, {plural(count, 'parameter')}"
     reason = forward.obstacle(objective) or (None if insist else _too_slow(baseline))
     if reason or not count:
         yield Obstacle(NAME, "forward mode", reason or "there are no parameters")
@@ -23,15 +22,7 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
 
     chunk = min(count, forward.DEFAULT_CHUNK)
     while True:
-        summary = title if chunk == count else f"{title}, {chunk} at a time"
-        candidate = baseline.measure(
-            NAME,
-            summary,
-            forward.forwards(objective, chunk),
-            details=(summary,),
-            weakness="each parameter needs its own copy of the large arrays",
-            chunk=chunk,
-        )
+        candidate = in_chunks(baseline, chunk)
         yield candidate
         if chunk == 1:
             return
@@ -39,6 +30,20 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
         fixed = baseline.value.peak_bytes
         affordable = chunk * (budget - fixed) // max(candidate.estimate.peak_bytes - fixed, 1)
         chunk = max(1, min(affordable, chunk * 3 // 4))
+
+
+def in_chunks(baseline: Baseline, chunk: int) -> Candidate:
+    count = baseline.objective.parameter_count
+    summary = f"forward mode, {plural(count, 'parameter')}"
+    summary += "" if chunk == count else f", {chunk} at a time"
+    return baseline.measure(
+        NAME,
+        summary,
+        forward.forwards(baseline.objective, chunk),
+        details=(summary,),
+        weakness="each parameter needs its own copy of the large arrays",
+        chunk=chunk,
+    )
 
 
 def _too_slow(baseline: Baseline) -> str | None:

@@ -18,6 +18,7 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 
 # Steps that are left over need their own copy of the body, and can cost a copy of `xs` and `ys`.
 _REMAINDER_PENALTY = 1.3
+_REACH = 40  # of the search for a block that divides the length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,8 @@ def best_nesting(
     innermost = ideal / weight
 
     def choices(around: float) -> range:
-        return range(max(2, int(around / 2)), max(3, int(around * 2) + 1))
+        least, most = max(around / 2, around - _REACH), min(around * 2, around + _REACH)
+        return range(max(2, int(least)), max(3, int(most) + 1))
 
     def cost(nesting: Nesting) -> float:
         penalty = _REMAINDER_PENALTY if length % math.prod(nesting.blocks) else 1

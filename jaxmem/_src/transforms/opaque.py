@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad
 
 from jaxmem._src import compat
 from jaxmem._src.program import avals
@@ -51,8 +51,7 @@ def _batched(
 
 _opaque_call = core.Primitive("jaxmem_opaque_call")
 _opaque_call.multiple_results = True
-_opaque_call.def_impl(_run)
 _opaque_call.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(_opaque_call, mlir.lower_fun(_run))
+compat.register_expansion(_opaque_call, _run)
 ad.primitive_jvps[_opaque_call] = _jvp
 compat.register_batching(_opaque_call, _batched)

@@ -1,0 +1,245 @@
+"""Every private or version-dependent NumPyro name, behind helpers named for their meaning.
+
+Tested with NumPyro 0.21 and 0.22. Importing this imports NumPyro.
+"""
+
+import contextlib
+import copy
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from numpyro import handlers, primitives
+from numpyro.distributions import Distribution
+from numpyro.infer import HMC, MCMC, NUTS, BarkerMH, autoguide, util
+from numpyro.infer.mcmc import MCMCKernel
+
+from jaxmem._src.hooks import Hook
+
+# Sites
+
+_settling_message = Hook(primitives, "default_process_message")
+
+
+def scoping_sites(
+    scope_for: Callable[[str, bool], Callable[[], Any]],
+) -> contextlib.AbstractContextManager[None]:
+    """Score and draw each site inside a context that `scope_for(name, is_replayed)` makes.
+
+    NumPyro's scan states each site twice: in its body, and replayed after the loop.
+    """
+
+    def settle(original: Callable[..., None], message: dict[str, Any]) -> None:
+        if message["type"] in ("sample", "deterministic"):
+            name = str(message["name"]).replace("_PREV_", "")  # an enumerated scan's first steps
+            scope = scope_for(name, message.get("_control_flow_done", False))
+            if isinstance(message.get("fn"), Distribution):
+                message["fn"] = _scoped(message["fn"], scope)
+        original(message)
+
+    return _settling_message.around(settle)
+
+
+def _scoped(distribution: Distribution, scope: Callable[[], Any]) -> Distribution:
+    """A twin of the same type, since `kl_divergence` and others dispatch on that."""
+
+    def call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with scope():
+            return method(*args, **kwargs)
+
+    twin = object.__new__(type(distribution))
+    vars(twin).update(vars(distribution))
+    for name in "log_prob", "sample_with_intermediates":
+        vars(twin)[name] = functools.partial(call, getattr(twin, name))
+    vars(twin)["__reduce_ex__"] = distribution.__reduce_ex__  # a copy must not answer for the twin
+    return twin
+
+
+def is_inference_under_way() -> bool:
+    """Whether a handler is giving the sites their values or recording them."""
+    kinds = handlers.trace, handlers.seed
+    return any(isinstance(handler, kinds) for handler in primitives._PYRO_STACK)
+
+
+# The potential
+
+stock_potential_energy = util.potential_energy
+_rebinding = threading.RLock()
+
+
+@contextlib.contextmanager
+def potential_energy_as(replacement: Callable[..., Any]) -> Iterator[None]:
+    """What is set up in this block keeps using `replacement`, which NumPyro binds into partials.
+
+    No other design covers the first gradient and also keeps the Jacobian terms and enumeration.
+    """
+    with _rebinding:
+        previous, util.potential_energy = util.potential_energy, replacement
+        try:
+            yield
+        finally:
+            util.potential_energy = previous
+
+
+# Kernels
+
+
+def fresh_copy(kernel: MCMCKernel, class_for: Callable[[type], type]) -> Any:
+    """A kernel with the same settings that shares no state, down to its inner kernels."""
+    copies: dict[int, Any] = {}
+
+    def detach(value: Any) -> Any:
+        if id(value) not in copies:
+            copies[id(value)] = rebuild(value)
+        return copies[id(value)]
+
+    def rebuild(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(detach, value))
+        if type(value) is functools.partial:
+            if not getattr(value.func, "__module__", "").startswith("numpyro."):
+                return value
+            keywords = {key: detach(item) for key, item in value.keywords.items()}
+            return functools.partial(value.func, *map(detach, value.args), **keywords)
+        # Of the handlers, only that of HMCECS is changed by a kernel.
+        if not isinstance(value, MCMCKernel) and type(value).__name__ != "estimate_likelihood":
+            return value
+        twin: Any = object.__new__(class_for(type(value)))
+        state: Any = value.__getstate__()  # which leaves out what `init` compiled
+        vars(twin).update({key: detach(item) for key, item in (state or {}).items()})
+        return twin
+
+    return detach(kernel)
+
+
+def kernels_in(kernel: MCMCKernel) -> list[MCMCKernel]:
+    """The kernel and those inside it, each once."""
+    found = [kernel]
+    for each in found:
+        inner = jax.tree.leaves([v for v in vars(each).values() if not isinstance(v, dict)])
+        found += dict.fromkeys(k for k in inner if isinstance(k, MCMCKernel) and k not in found)
+    return found
+
+
+def model_of(kernel: MCMCKernel) -> Callable[..., Any] | None:
+    return getattr(kernel, "model", None) or getattr(kernel, "_model", None)
+
+
+def potential_fn_of(kernel: MCMCKernel) -> Callable[..., Any] | None:
+    """The function of a kernel that was given one in place of a model."""
+    return None if model_of(kernel) else getattr(kernel, "_potential_fn", None)
+
+
+def set_potential_fn(kernel: Any, fn: Callable[..., Any]) -> None:
+    kernel._potential_fn = fn
+
+
+def use_reverse_mode(kernel: MCMCKernel) -> None:
+    for each in kernels_in(kernel):
+        if isinstance(each, HMC):
+            each._forward_mode_differentiation = False
+
+
+def has_proxy(kernel: MCMCKernel) -> bool:
+    return any(getattr(each, "_proxy", None) for each in kernels_in(kernel))
+
+
+class Sampler(NamedTuple):
+    """The settings of a kernel that takes gradients."""
+
+    algorithm: str  # "NUTS", "HMC" or "BarkerMH"
+    tree_depth: int
+    dense_mass: bool | list[tuple[str, ...]]
+    forward_mode: bool
+    heeds_forward_mode: bool  # whether the flag would cover each of its gradients
+
+
+def sampler_in(kernel: MCMCKernel) -> Sampler | None:
+    for each in kernels_in(kernel):
+        if isinstance(each, BarkerMH):
+            return Sampler("BarkerMH", 0, each._dense_mass, False, False)
+        if isinstance(each, HMC):
+            heeds = not each._find_heuristic_step_size and not has_proxy(kernel)
+            algorithm = "NUTS" if isinstance(each, NUTS) else "HMC"
+            depth = max(jax.tree.leaves(each._max_tree_depth)) if algorithm == "NUTS" else 0
+            forward = each._forward_mode_differentiation
+            return Sampler(algorithm, depth, each._dense_mass, forward, heeds)
+    return None
+
+
+# Runs
+
+
+def fresh_run(mcmc: MCMC, kind: type, kernel: MCMCKernel) -> Any:
+    """A `kind` with the settings, results and warm-up of `mcmc`, but none of its compiled code."""
+    twin: Any = object.__new__(kind)
+    vars(twin).update(vars(mcmc), sampler=kernel, _cache={}, _init_state_cache={})
+    twin._collection_params = dict(mcmc._collection_params)
+    return twin
+
+
+def draws_a_chain(mcmc: MCMC) -> int:
+    """How many draws the next `run` makes room for. `warmup` makes room too."""
+    size = mcmc._collection_params["collection_size"]
+    return (mcmc.num_samples if size is None else size) // mcmc.thinning
+
+
+def earlier_draws(mcmc: MCMC) -> Any:
+    """What the object holds until the next `run` has ended."""
+    return mcmc._states, mcmc._states_flat
+
+
+def drop_earlier_draws(mcmc: MCMC) -> None:
+    mcmc._states = mcmc._states_flat = None
+
+
+def drop_compiled_code(mcmc: MCMC) -> None:
+    mcmc._cache = {}
+
+
+def traces_model_args(mcmc: MCMC) -> bool:
+    return bool(mcmc._jit_model_args)
+
+
+def field_of(state: Any, path: str) -> Any:
+    """As `extra_fields` reads it: "adapt_state.step_size", or "z.mu"."""
+    for part in path.split("."):
+        state = state[part] if isinstance(state, dict) else operator.attrgetter(part)(state)
+    return state
+
+
+# SVI
+
+_setting_up_guide = Hook(autoguide.AutoGuide, "_setup_prototype")
+
+
+@contextlib.contextmanager
+def undoing_guide_setup() -> Iterator[None]:
+    """Put back each autoguide that is set up in this block, even one inside a closure."""
+    saved: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+    def set_up(original: Callable[..., None], guide: Any, *args: Any, **kwargs: Any) -> None:
+        state = dict(vars(guide))
+        saved.setdefault(id(guide), (guide, state))
+        vars(guide).update({k: copy.copy(v) for k, v in state.items() if type(v) in (dict, list)})
+        original(guide, *args, **kwargs)
+
+    try:
+        with _setting_up_guide.around(set_up):
+            yield
+    finally:
+        for guide, state in saved.values():
+            vars(guide).clear()
+            vars(guide).update(state)
+
+
+def with_particles_in_turn(loss: Any) -> Any | None:
+    """The same ELBO, with a loop over its particles. None if it does not vectorize them."""
+    if getattr(loss, "num_particles", 1) == 1 or loss.vectorize_particles is not True:
+        return None
+    twin = copy.copy(loss)
+    twin.vectorize_particles, twin.vectorize_particles_fn = False, jax.lax.map
+    return twin

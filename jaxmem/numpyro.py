@@ -1,0 +1,6 @@
+"""Diagnose a NumPyro model or a whole run, and make a kernel or an SVI fit in one line."""
+
+from jaxmem._src.inference.inspect import inspect
+from jaxmem._src.inference.shrink import shrink
+
+__all__ = ["inspect", "shrink"]

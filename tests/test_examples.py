@@ -1,0 +1,29 @@
+"""Each example runs, here on smaller data, and its report names what its docstring promises."""
+
+import importlib
+
+import pytest
+from helpers import recommended
+
+import jaxmem
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("numpyro_long_loop", {"steps": 400, "width": 8000}),
+        ("numpyro_state_space", {"days": 400, "cells": 8000}),
+        ("numpyro_svi", {"updates": 2, "points": 2000, "steps": 400}),
+    ],
+)
+def test_the_numpyro_examples_are_shrunk_and_run(name, sizes, capsys, caplog):
+    importlib.import_module(name).main(**sizes)
+    assert "down from" in caplog.text
+    assert "nan" not in capsys.readouterr().out
+
+
+def test_forward_mode_is_not_advised_for_thousands_of_latents():
+    example = importlib.import_module("numpyro_state_space")
+    report = jaxmem.numpyro.inspect(example.model, example.model_args(), budget="32MiB")
+    assert recommended(report).remedies == ("checkpoint-loop",)
+    assert "2,001 parameters" in str(report)
