@@ -26,11 +26,12 @@ def simulated(steps=0, latents=2, stored=0):
         numpyro.deterministic("stored", x[0] + jnp.zeros(stored))
 
 
-def factored(rows, columns):
+def factored(counts):
+    rows, columns = counts.shape
     score = numpyro.sample("score", dist.Normal().expand([rows, 4]).to_event())
     load = numpyro.sample("load", dist.Normal().expand([4, columns]).to_event())
     rate = jax.nn.softplus(score @ load) + 0.1
-    numpyro.sample("counts", dist.Poisson(rate).to_event(), obs=np.float32(2.0))
+    numpyro.sample("counts", dist.Poisson(rate).to_event(), obs=counts)
 
 
 def process(points):
@@ -38,6 +39,10 @@ def process(points):
     x = jnp.linspace(0.0, 10.0, points)
     kernel = jnp.exp(-(((x[:, None] - x) / length) ** 2)) + jnp.eye(points)
     numpyro.sample("y", dist.MultivariateNormal(0.0, kernel), obs=jnp.sin(x))
+
+
+def table(size):
+    return (jnp.asarray(np.random.default_rng(0).integers(5, size=(size, size), dtype=np.int8)),)
 
 
 def mcmc(kernel, chains=1, method="sequential", warmup=1, draws=2):
@@ -72,10 +77,10 @@ RUNS = {
     ),
     "the state of BarkerMH": lambda: (mcmc(BarkerMH(simulated)), (0, 2 * 10**7)),
     "dense mass": lambda: (mcmc(nuts(dense_mass=True), warmup=20), (0, 7000)),
-    "a table, no loop": lambda: (mcmc(nuts(factored)), (8000, 8000)),
+    "a table, no loop": lambda: (mcmc(nuts(factored)), table(8000)),
     "a Gaussian process": lambda: (mcmc(nuts(process), warmup=0, draws=1), (5000,)),
     "SVI, a loop, 4 particles": lambda: (svi(simulated, particles=4), (1000,)),
-    "SVI, a table, 32 particles": lambda: (svi(factored, particles=32), (2000, 2000)),
+    "SVI, a table, 32 particles": lambda: (svi(factored, particles=32), table(2000)),
     "SVI, Adam's state": lambda: (svi(simulated), (0, 3 * 10**7)),
     "SVI, a full-rank guide": lambda: (svi(simulated, autoguide.AutoMultivariateNormal), (0, 7000)),
 }

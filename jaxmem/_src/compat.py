@@ -112,6 +112,12 @@ def call_site(traceback: Traceback) -> Hashable:
     )
 
 
+def calling_line(traceback: Traceback) -> Hashable:
+    """The line, outside JAX, that called into JAX."""
+    places = code_locations(traceback)
+    return next((at for at in places if not at[0].co_filename.startswith(_JAX_FOLDER)), None)
+
+
 def static_arguments(fn: Callable[..., Any]) -> tuple[Sequence[int], Sequence[str]]:
     """The positions and names of the arguments that a jitted function holds static."""
     info = getattr(fn, "_jit_info", None)

@@ -10,7 +10,7 @@ from jaxmem._src.diagnosis.report import Finding, Option, Report
 from jaxmem._src.inference.fitter import Fitter
 from jaxmem._src.inference.spelling import AlgorithmSpelling
 from jaxmem._src.memory import xla
-from jaxmem._src.memory.eager import eagerly
+from jaxmem._src.memory.eager import Eager, eagerly
 from jaxmem._src.memory.estimate import Estimate
 from jaxmem._src.memory.holders import Holder, find_holders
 from jaxmem._src.planning.allowance import Allowance
@@ -21,7 +21,7 @@ from jaxmem._src.remedies.base import Baseline, Candidate
 from jaxmem._src.sizes import format_budget, format_size
 from jaxmem._src.transforms import forward
 
-_MUCH_MORE = 1.25
+_MORE, _MUCH_MORE = 1.05, 1.25
 _SMALL_SHARE = 0.2  # of a run: curing a smaller gradient would not help
 # The plain report's words, and a modeller's.
 _LABELS = {
@@ -70,11 +70,11 @@ class Case:
             return forward_mode.in_chunks(self.baseline, self.baseline.objective.parameter_count)
         return plain
 
-    def first_gradient(self) -> Estimate | None:
+    def first_gradient(self) -> Eager | None:
         """What it needs outside `jax.jit`, if that is much more."""
         if self._as_run is None:
             return None
-        first = eagerly(self._as_run.estimate)
+        first = eagerly(self._as_run.gradient)
         return first if first.peak_bytes > _MUCH_MORE * self._as_run.estimate.peak_bytes else None
 
     def shrink_line(self) -> str:
@@ -96,20 +96,22 @@ class Case:
 
         needs = as_run.estimate
         peak, holders = allowance.peak(needs.peak_bytes), find_holders(needs, program)
+        if allowance.copies > 1 and not self.fitter and (blanks := _blanks(needs)):
+            holders.append(Holder(blanks, "XLA's blanks, as set-up and sampling are one program"))
+            peak = allowance.peak(needs.peak_bytes + blanks)
         holders, gradient_bytes = allowance.holders(holders), allowance.copies * needs.peak_bytes
         if kind != "gradient" and self.takes_gradient:
             notes[0] += f" Each step takes a gradient, which needs {format_size(gradient_bytes)}."
         if self.fitter and as_run.remedies:
             notes.append(f"jaxmem has shrunk it: {'; '.join(as_run.details)}.")
         floor = 0
-        for start, baseline in self._uncompiled_gradients():
-            if (floor := max(floor, start.peak_bytes)) > peak:
-                if floor > _MUCH_MORE * peak:
-                    notes.append(
-                        "The peak is in the first gradient, which NumPyro does not compile."
-                    )
-                peak, gradient_bytes, program = floor, floor, baseline.objective.program
-                needs, holders = start, find_holders(start, program)
+        for start, baseline in self._uncompiled_gradients:
+            floor = max(floor, start.peak_bytes if start.peak_bytes > _MORE * peak else 0)
+            if floor > peak:
+                peak, gradient_bytes = floor, floor
+                holders = start.holders(baseline.objective.program.user)
+        if floor:
+            notes.append("The peak is in the first gradient, which NumPyro does not compile.")
 
         confirmed = None
         if confirm:
@@ -135,12 +137,13 @@ class Case:
             notes=(*notes, *free_memory_notes(peak, allowance.total)),
         )
 
-    def _uncompiled_gradients(self) -> list[tuple[Estimate, Baseline]]:
+    @functools.cached_property
+    def _uncompiled_gradients(self) -> list[tuple[Eager, Baseline]]:
         if self.fitter or not self.takes_gradient:
             return []
         taken = [(each.plain, each) for each in self.set_up]
         taken += [(self._as_run, self.baseline)] if self.starts_uncompiled else []
-        return [(eagerly(candidate.estimate), each) for candidate, each in taken if candidate]
+        return [(eagerly(candidate.gradient), each) for candidate, each in taken if candidate]
 
     def _advice(self) -> tuple[Option, ...]:
         if not self.takes_gradient:
@@ -151,7 +154,7 @@ class Case:
         if plain and search.fits(plain) and not any(option.recommended for option in advice):
             # What is over the budget is not the compiled gradient in reverse mode.
             peak, is_stuck = search.whole_peak(plain), any(not each.plain for each in self.set_up)
-            starts = [start.peak_bytes for start, _ in self._uncompiled_gradients()]
+            starts = [start.peak_bytes for start, _ in self._uncompiled_gradients]
             if self.has_flag:
                 line = "forward_mode_differentiation=False"
                 advice.insert(0, Option((), "reverse mode", peak, 1.0, True, line))
@@ -179,6 +182,16 @@ def _diagnose(
     found = findings.diagnose(program, needs, budget if fits else 0)
     # NumPyro itself closes over the data, so the user has nothing to change.
     return [finding for finding in found if finding.code != "large-constant"]
+
+
+def _blanks(needs: Estimate) -> int:
+    """Where several loops fill stacks of one shape, XLA keeps a blank one to copy from."""
+    live = [value for value in needs.main.peak.values if value.node is not None]
+    shapes = {
+        op: {v.aval: v.nbytes for v in live if v.node and v.node.op == op}
+        for op in ("scan", "blank")
+    }
+    return sum(size for aval, size in shapes["scan"].items() if aval not in shapes["blank"])
 
 
 def _in_a_modellers_words(holder: Holder) -> Holder:

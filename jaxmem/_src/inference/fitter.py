@@ -65,7 +65,7 @@ class Fitter:
         plan, chosen = self.choose(baseline, allowance)
         program = baseline.objective.program
         if chosen is baseline.plain:
-            fits_eagerly = is_loss or eagerly(chosen.estimate).peak_bytes <= allowance.for_gradient
+            fits_eagerly = is_loss or eagerly(chosen.gradient).peak_bytes <= allowance.for_gradient
             if fits_eagerly or not baseline.is_rewritable:
                 return Fitted(plan, program, None)
         rewritten = chosen.fn if is_loss else _in_one_piece(chosen.fn)

@@ -24,8 +24,8 @@ from jaxmem._src.program import avals
 from jaxmem._src.sizes import plural
 
 # Vectors of the size of the latent values. NUTS has two more for each level of its tree.
-_STATE_VECTORS = {"NUTS": 30, "HMC": 16, "BarkerMH": 20}
-_VECTORIZED_NUTS_VECTORS = 12  # a chain that has turned keeps its old tree beside the new one
+_STATE_VECTORS = {"NUTS": 30, "HMC": 17, "BarkerMH": 24}
+_VECTORIZED_NUTS_VECTORS = 16  # a chain that has turned keeps its old tree beside the new one
 _DENSE_MATRICES = 11
 
 DRAWS, DETERMINISTIC_DRAWS, DENSE_MASS = "draws", "draws, deterministic", "dense mass matrix"
@@ -132,8 +132,8 @@ def dense_blocks(sampler: Sampler, parameters: Any) -> list[int]:
 
 
 def of_svi(budget: int, state: Any, parameters: Any) -> Allowance:
-    """A step holds the old state and the new. The parameters are in the gradient's own peak."""
+    """`run` holds the first state, the old and the new. The gradient's peak has the parameters."""
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(parameters))
-    label = f"the optimiser's state, old and new, for {plural(count, 'parameter')}"
-    nbytes = max(2 * size_of(state) - size_of(parameters), 0)
+    label = f"the optimiser's state, three times over, for {plural(count, 'parameter')}"
+    nbytes = max(3 * size_of(state) - size_of(parameters), 0)
     return Allowance(budget, beside=(Holder(nbytes, label),), subject="fit")

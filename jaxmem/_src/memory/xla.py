@@ -68,7 +68,10 @@ def _standing_alone(jaxpr: compat.Jaxpr) -> Iterator[tuple[FlatFunction, list[An
             out_specs=jax.P(mesh.axis_names),
             check_vma=compat.checks_varying_axes(),
         )
-        yield mapped, [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in inputs]
+        yield (
+            mapped,
+            [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in inputs],
+        )
 
 
 class Confirmer:
