@@ -7,10 +7,26 @@ from jaxmem._src.diagnosis.report import Report
 from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.planning.shrink import shrink
 from jaxmem._src.transforms.forward import forward_mode
+from jaxmem._src.transforms.loops import fori_loop, scan, while_loop
+from jaxmem._src.transforms.maps import map, sum_map
+from jaxmem._src.transforms.pairwise import pairwise_sum
 
 if TYPE_CHECKING:
     from jaxmem import numpyro as numpyro
 else:
     from jaxmem._src.lazy import import_on_first_use as __getattr__  # noqa: F401
 
-__all__ = ["BudgetError", "JaxmemError", "Report", "forward_mode", "inspect", "shrink"]
+__all__ = [
+    "BudgetError",
+    "JaxmemError",
+    "Report",
+    "fori_loop",
+    "forward_mode",
+    "inspect",
+    "map",
+    "pairwise_sum",
+    "scan",
+    "shrink",
+    "sum_map",
+    "while_loop",
+]

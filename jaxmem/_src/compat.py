@@ -8,13 +8,13 @@ Tested with JAX 0.10 and 0.12. What differs between them:
 """
 
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, core, source_info_util
-from jax._src.interpreters import batching, mlir, partial_eval
+from jax._src import ad_util, config, core, debugging, source_info_util
+from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax.extend.core import ClosedJaxpr
 
 from jaxmem._src.errors import JaxmemError
@@ -49,6 +49,45 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
     return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, closed.consts)
 
 
+def inputs_used_for(jaxpr: Jaxpr, outputs: Collection[int]) -> list[int]:
+    wanted = [k in outputs for k in range(len(jaxpr.outvars))]
+    _, used = partial_eval.dce_jaxpr(jaxpr.jaxpr, wanted)
+    return [i for i, is_used in enumerate(used) if is_used]
+
+
+def moved_outputs(jaxpr: Jaxpr, moving: Collection[int]) -> tuple[int, ...]:
+    """The outputs that have a tangent, if these inputs have one."""
+    _, moved = ad.jvp_jaxpr(jaxpr, [i in moving for i in range(len(jaxpr.invars))], False)
+    has_tangent = (atom.aval.to_tangent_aval().dtype != jax.dtypes.float0 for atom in jaxpr.outvars)
+    return tuple(k for k, flags in enumerate(zip(moved, has_tangent, strict=True)) if all(flags))
+
+
+def jvp_with_zeros(
+    jaxpr: Jaxpr, primals: Sequence[Any], tangents: Mapping[int, Any]
+) -> tuple[list[Any], dict[int, Any]]:
+    """As `jax.jvp`, but only the inputs and outputs that move have a tangent."""
+    pushed, moved = ad.jvp_jaxpr(jaxpr, [i in tangents for i in range(len(primals))], False)
+    results = core.jaxpr_as_fun(pushed)(*primals, *(tangents[i] for i in sorted(tangents)))
+    indices = [k for k, is_moved in enumerate(moved) if is_moved]
+    return results[: len(moved)], dict(zip(indices, results[len(moved) :], strict=True))
+
+
+def row_aval(aval: Aval) -> Aval:
+    return core.mapped_aval(aval.shape[0], 0, aval)
+
+
+def function_name(jaxpr: Jaxpr) -> str:
+    return jaxpr.jaxpr.debug_info.func_name
+
+
+def stacked_aval(aval: Aval, rows: int) -> Aval:
+    return core.unmapped_aval(rows, 0, aval)
+
+
+def zeros_like_aval(aval: Aval) -> Any:
+    return ad_util.zeros_like_aval(aval)
+
+
 def scan_layout(eqn: Equation) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carries."""
     if "num_consts" in eqn.params:
@@ -69,6 +108,16 @@ def refuse_opaque_tracing() -> None:
 def has_side_effects(code: Jaxpr | Equation) -> bool:
     """Whether it prints, calls out or touches a ref. The use of a named axis does not count."""
     return any(not isinstance(effect, core.NamedAxisEffect) for effect in code.effects)
+
+
+def only_prints(code: Jaxpr | Equation) -> bool:
+    """Whether its side effects, if any, are those of `jax.debug`, which may be repeated."""
+    harmless = core.NamedAxisEffect, debugging.DebugEffect, debugging.OrderedDebugEffect
+    return all(isinstance(effect, harmless) for effect in code.effects)
+
+
+def without_axis(effects: Any, name: Hashable) -> Any:
+    return frozenset(effects) - {core.NamedAxisEffect(name)}
 
 
 def uses_outer_axis(jaxpr: Jaxpr) -> bool:

@@ -58,7 +58,7 @@ def irreversible_loops(program: Program, loops: Sequence[walk.Located]) -> Itera
         if name == "fori_loop":
             cause = f"a bound of the fori_loop at {place(stack)} is traced"
             cure = "make its bounds Python ints"
-        message = f"Reverse mode raises an error, because {cause}. Use forward mode, or {cure}."
+        message = f"Reverse mode raises an error, because {cause}. Use jaxmem.{name}, or {cure}."
         yield Finding("while-not-reversible", message, None, stack)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from jaxmem._src.inference.subjects import Subject
 from jaxmem._src.memory import xla
@@ -15,12 +14,13 @@ from jaxmem._src.memory.eager import eagerly
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import Plan, choose
 from jaxmem._src.planning.search import Search
-from jaxmem._src.program import avals, wrapping
+from jaxmem._src.program import wrapping
 from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.remedies.base import Baseline, Candidate
 from jaxmem._src.sizes import format_size
+from jaxmem._src.transforms.linear import moving_among
 
 logger = logging.getLogger("jaxmem")
 
@@ -97,11 +97,7 @@ def _in_one_piece(fn: FlatFunction) -> FlatFunction:
     """
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        moving = [
-            i
-            for i, t in enumerate(tangents)
-            if not isinstance(t, SymbolicZero) and avals.is_inexact(t)
-        ]
+        moving = moving_among(tangents)
         along = restricted(lambda *inputs: fn(*inputs)[0], primals, moving)
         value, grads = jax.value_and_grad(lambda xs: along(*xs))([primals[i] for i in moving])
         terms = [jnp.sum(g * tangents[i]).real for i, g in zip(moving, grads, strict=True)]

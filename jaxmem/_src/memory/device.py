@@ -28,6 +28,11 @@ def capacity() -> int:
     return min(limits)
 
 
+def working_set_bytes() -> int:
+    """How much work at once is enough to keep the device busy. On CPU more is slower."""
+    return (32 if jax.default_backend() == "cpu" else 1024) * sizes.MIB
+
+
 def free_bytes() -> int:
     stats = _accelerator_stats()
     if "bytes_limit" in stats:

@@ -149,5 +149,4 @@ class _Analysis:
 def _control_flow_seconds(node: Node, regions: list[Region]) -> float:
     if node.op == "cond":
         return max(region.seconds for region in regions)
-    steps: int = node.origin.eqn.params.get("length", timing.ASSUMED_WHILE_STEPS)
-    return steps * sum(region.seconds for region in regions)
+    return walk.steps_of(node.origin.eqn) * sum(region.seconds for region in regions)

@@ -82,7 +82,9 @@ def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Hold
     for share, loop in stacks:
         filled[loop] += share.nbytes
     count = sum(10 * nbytes >= max(filled.values()) for nbytes in filled.values()) or 1
-    if stacks:
+    if rows := walk.checkpoints_of(eqn):
+        label, steps = f"{name}: {rows:,} carries, and the work of one step", None
+    elif stacks:
         # An outer loop's steps multiply the bytes too, but they are in its own label.
         per_step = sum(share.nbytes / _steps_down_to(loop, share) for share, loop in stacks) / count
         copies = f" x {count}" if count > 1 else ""

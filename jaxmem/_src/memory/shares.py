@@ -7,6 +7,7 @@ from jaxmem._src import compat
 from jaxmem._src.memory import liveness, primitives
 from jaxmem._src.memory.estimate import Estimate, Region
 from jaxmem._src.memory.graph import Node, Value
+from jaxmem._src.program import walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,17 @@ class Share:
 
     @property
     def is_loop_residual(self) -> bool:
-        return bool(self.stacked_by) and self.for_backward
+        return self.keeper is not None and not walk.checkpoints_of(self.keeper.origin.eqn)
+
+    @property
+    def keeper(self) -> Node | None:
+        """The outermost loop that keeps it, step by step or as checkpoints, for going back."""
+        if self.stacked_by and self.for_backward:
+            long = [node for node in self.stacked_by if node.origin.eqn.params["length"] > 1]
+            return (long or self.stacked_by)[0]
+        maker = self.value.node
+        rows = maker is not None and walk.checkpoints_of(maker.origin.eqn)
+        return maker if rows and self.is_carry and self.value.aval.shape[:1] == (rows,) else None
 
 
 def at_peak(estimate: Estimate) -> list[Share]:

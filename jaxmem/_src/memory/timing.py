@@ -13,8 +13,6 @@ _SECONDS_PER_BYTE = 1.4e-10
 _SECONDS_PER_FRESH_BYTE = 4e-10  # the first touch of a page, which is why storing is often slower
 _CACHE_BYTES = 2 * MIB
 
-ASSUMED_WHILE_STEPS = 100
-
 
 def kernel_seconds(kernel: Kernel) -> float:
     operations = sum(map(primitives.work, kernel.members))

@@ -12,6 +12,10 @@ from jaxmem._src.compat import Aval
 _SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
+def of(values: Sequence[Any]) -> list[Aval]:
+    return [jax.typeof(value) for value in values]
+
+
 def elements(aval: Aval) -> int:
     return math.prod(getattr(aval, "shape", ()))
 

@@ -19,9 +19,9 @@ FlatFunction = Callable[..., Sequence[Any]]
 TRANSPARENT = frozenset(["jit", "closed_call", "eval_jaxpr", "remat2", "scan", "while", "cond"])
 
 
-def bind(eqn: Equation, *args: Any, **changes: Any) -> list[Any]:
-    """Apply an equation's primitive to `args`, with any `changes` to its parameters."""
-    params = eqn.primitive.get_bind_params(eqn.params | changes if changes else eqn.params)
+def bind(eqn: Equation, *args: Any) -> list[Any]:
+    """Apply an equation's primitive to `args`."""
+    params = eqn.primitive.get_bind_params(eqn.params)
     result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -41,6 +41,7 @@ def evaluate(
     jaxpr: Jaxpr,
     *args: Any,
     consts: Sequence[Any] | None = None,
+    eqns: Sequence[Equation] | None = None,
     apply: Callable[..., Sequence[Any]] = bind,
 ) -> list[Any]:
     """Run `jaxpr`, computing each equation as `apply(eqn, *operands)`."""
@@ -50,7 +51,7 @@ def evaluate(
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
-    for eqn in jaxpr.eqns:
+    for eqn in jaxpr.eqns if eqns is None else eqns:
         with context_of(eqn):
             results = apply(eqn, *map(read, eqn.invars))
         values.update(zip(eqn.outvars, results, strict=True))
@@ -82,17 +83,19 @@ class Rewriter(abc.ABC):
         """Compute the results of a target."""
 
     def function(self, jaxpr: Jaxpr) -> FlatFunction:
-        return functools.partial(evaluate, jaxpr, apply=self._apply)
+        return functools.partial(evaluate, jaxpr, apply=self.apply)
 
-    def _apply(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+    def apply(self, eqn: Equation, *args: Any) -> Sequence[Any]:
         if self.is_target(eqn):
             return self.replace(eqn, *args)
-        if eqn.primitive.name not in TRANSPARENT:
-            return bind(eqn, *args)
+        return bind(self.within(eqn) if eqn.primitive.name in TRANSPARENT else eqn, *args)
+
+    def within(self, eqn: Equation) -> Equation:
+        """The equation, with the targets in its jaxprs replaced."""
         changes = {k: self._jaxpr(v) for k, v in eqn.params.items() if compat.is_jaxpr(v)}
         if "branches" in eqn.params:
             changes["branches"] = tuple(map(self._jaxpr, eqn.params["branches"]))
-        return bind(eqn, *args, **changes)
+        return eqn.replace(params=eqn.params | changes)
 
     def _jaxpr(self, jaxpr: Jaxpr) -> Jaxpr:
         if not self._targets(jaxpr):

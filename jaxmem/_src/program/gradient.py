@@ -65,12 +65,12 @@ class Objective:
                 inputs[i] = jax.ShapeDtypeStruct((self.batch, *inputs[i].shape), inputs[i].dtype)
         return retrace(gradient, inputs)
 
-    def trace_pushforward(self) -> compat.Jaxpr:
-        """All that forward mode does to the program, whether it is needed or not."""
+    def trace_pushforward(self, fn: FlatFunction) -> compat.Jaxpr:
+        """All that forward mode does to a form of the program, whether it is needed or not."""
 
         def push(*inputs: Any) -> list[Any]:
             point = [inputs[i] for i in self.parameters]
-            return jax.jvp(restricted(self.program, inputs, self.parameters), point, point)[0]
+            return jax.jvp(restricted(fn, inputs, self.parameters), point, point)[0]
 
         return retrace(push, self.program.input_avals)
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
@@ -81,8 +82,45 @@ class Tally:
         return self._counts(eqn) + sum(map(self, inner_jaxprs(eqn)))
 
 
+ASSUMED_STEPS = 100  # of a `while` of which nothing is known
+
+
+class _About(str):
+    steps: float
+    checkpoints: int
+
+
+def about(steps: float, checkpoints: int = 0) -> AbstractContextManager[None]:
+    """Marks the loops that are traced in this block as parts of a checkpoint schedule.
+
+    Args:
+      steps: how many they take on average.
+      checkpoints: how many carries they keep.
+    """
+    mark = _About("schedule")
+    mark.steps, mark.checkpoints = max(steps, 0), checkpoints
+    return jax.named_scope(mark)
+
+
+def _mark(eqn: Equation) -> _About | None:
+    names = compat.scope_names(eqn.source_info.name_stack)
+    return next((name for name in reversed(names) if isinstance(name, _About)), None)
+
+
+def checkpoints_of(eqn: Equation) -> int:
+    mark = _mark(eqn)
+    return mark.checkpoints if mark else 0
+
+
+def steps_of(eqn: Equation) -> float:
+    mark = _mark(eqn)
+    return eqn.params.get("length", ASSUMED_STEPS if mark is None else mark.steps)
+
+
 def loop_name(eqn: Equation) -> str:
     """What the user called: a `fori_loop` and a `map` leave the same equation as a `scan`."""
+    if _mark(eqn):
+        return "checkpointed loop"
     name = "while_loop" if eqn.primitive.name == "while" else "scan"
     for code, _ in compat.code_locations(eqn.source_info.traceback):
         if "control_flow" in code.co_filename and code.co_name in ("fori_loop", "map"):

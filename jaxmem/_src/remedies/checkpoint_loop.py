@@ -4,72 +4,85 @@ import collections
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Traceback
 from jaxmem._src.memory import holders, shares
-from jaxmem._src.program import avals, effects, source, walk
+from jaxmem._src.memory.graph import Node
+from jaxmem._src.program import effects, source, walk
 from jaxmem._src.program.evaluate import TRANSPARENT
+from jaxmem._src.program.loop import Loop
 from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle
-from jaxmem._src.transforms import checkpointer
-from jaxmem._src.transforms.nested import Nesting, best_nesting
+from jaxmem._src.sizes import plural
+from jaxmem._src.transforms import checkpointer, reversal
+from jaxmem._src.transforms.checkpointer import Binomial, Schedule
+from jaxmem._src.transforms.linear import has_reversal
+from jaxmem._src.transforms.nested import EACH_STEP, Nesting, best_nesting
 
 NAME = "checkpoint-loop"
 ALWAYS_COMPARED = 2
 
-# Ever thriftier and slower: the levels of nesting, and whether each step is checkpointed too.
-_RUNGS = ((1, True), (2, False), (2, True), (3, True), (4, True), (5, True))
 _WORTH_A_RUNG = 0.85  # of the bytes of the rung before
 _MOST_ROUNDS = 16
 _SEALED = {"custom_vjp_call": "custom_vjp", "shard_map": "shard_map"}
 
 
+class _Held(NamedTuple):
+    """What a loop keeps for the backward pass."""
+
+    nbytes: int
+    loop: Node
+    trail: tuple[Node, ...]
+
+
 def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate | Obstacle]:
     """Each round takes the loops that hold the most at the peak one rung further."""
-    if baseline.plain is None:
-        yield Obstacle(NAME, "checkpoint the loop", "its number of steps is not known beforehand")
-        return
     loops = _Loops(baseline)
-    rungs: dict[Traceback, int] = {}
     current, stalls = baseline.plain, 0
-    for _ in range(_MOST_ROUNDS):
-        held = _kept_by_loop(current)
-        yield from loops.new_obstacles(held)
-        movable = {
-            key: n for key, (n, _) in held.items() if loops.has_rung(key, rungs.get(key, 0) + 1)
-        }
-        if not movable or stalls == 2 or sum(movable.values()) < current.estimate.peak_bytes / 50:
+    if current is None:
+        if obstacle := loops.reverse_whiles():
+            yield obstacle
             return
-        for key, nbytes in movable.items():
-            if nbytes >= max(movable.values()) / 4:
-                rungs[key] = rungs.get(key, 0) + 1
-        candidate = loops.measure(dict(rungs))
-        is_progress = candidate.estimate.peak_bytes < 0.97 * current.estimate.peak_bytes
-        stalls = 0 if is_progress else stalls + 1
-        yield (current := candidate)
+        yield (current := loops.measure())
+    for _ in range(_MOST_ROUNDS):
+        held, peak = _kept_by_loop(current), current.estimate.peak_bytes
+        yield from loops.new_obstacles(held)
+        movable = {key: each.nbytes for key, each in held.items() if loops.next_rung(key, 1.0)}
+        if not movable or stalls == 2 or sum(movable.values()) < peak / 50:
+            return
+        largest = {key: n for key, n in movable.items() if n >= max(movable.values()) / 4}
+        # If even that is not enough, the next round takes other loops.
+        fraction = max(1 - (peak - budget) / sum(largest.values()), 0.0) if peak > budget else 0.8
+        for key in largest:
+            loops.schedules[key] = loops.next_rung(key, fraction)  # type: ignore[assignment]
+        current = loops.measure()
+        stalls = 0 if current.estimate.peak_bytes < 0.97 * peak else stalls + 1
+        yield current
 
 
-def _kept_by_loop(candidate: Candidate) -> dict[Traceback, tuple[int, shares.Share]]:
-    """For each loop, the bytes that it keeps for the backward pass, and one example of them."""
+def _kept_by_loop(candidate: Candidate) -> dict[Traceback, _Held]:
     totals: collections.Counter[Traceback] = collections.Counter()
-    examples: dict[Traceback, shares.Share] = {}
+    examples = {}
     for share in shares.at_peak(candidate.estimate):
-        if share.is_loop_residual:
-            long_loops = [node for node in share.stacked_by if node.origin.eqn.params["length"] > 1]
-            key = (long_loops or share.stacked_by)[0].origin.eqn.source_info.traceback
+        if keeper := share.keeper:
+            key = keeper.origin.eqn.source_info.traceback
             totals[key] += share.nbytes
-            examples[key] = share
-    return {key: (nbytes, examples[key]) for key, nbytes in totals.most_common()}
+            depth = share.trail.index(keeper) if keeper in share.trail else None
+            examples[key] = keeper, share.trail[:depth]
+    return {key: _Held(nbytes, *examples[key]) for key, nbytes in totals.most_common()}
 
 
 class _Loops:
-    """The user's scans, known by their tracebacks, which survive every transformation."""
+    """The user's loops, known by their tracebacks, which survive every transformation."""
 
     def __init__(self, baseline: Baseline) -> None:
-        assert baseline.plain is not None
+        self.schedules: dict[Traceback, Schedule] = {}
         self._baseline = baseline
         self._program = baseline.objective.program
-        self._step_bytes = shares.stacked_per_step(baseline.plain.estimate.main)
+        self._step_bytes: dict[Traceback, int] = {}
+        if baseline.plain:
+            self._step_bytes = shares.stacked_per_step(baseline.plain.estimate.main)
         self._named: set[str] = set()
         self._found: dict[Traceback, walk.Located] = {}
         self._blocked: dict[Traceback, str] = {}
@@ -79,12 +92,12 @@ class _Loops:
         for found in walk.equations(jaxpr):
             eqn, key = found.eqn, found.eqn.source_info.traceback
             # A rule may call its own function, so the search has to stop somewhere.
-            if checkpointer.is_rule_over_a_loop(eqn) and depth < 2:
+            if checkpointer.is_rule_over_a_loop(eqn) and not has_reversal(eqn) and depth < 2:
                 # Some rules refuse a tangent for some operands. Their loops are then left alone.
                 with contextlib.suppress(Exception):
                     rule = checkpointer.trace_rule(eqn, checkpointer.float_operands(eqn))
                     self._survey(rule, depth + 1)
-            if eqn.primitive.name != "scan":
+            if eqn.primitive.name not in ("scan", "while"):
                 continue
             if reason := self._why_unsafe(found):
                 self._blocked[key] = reason
@@ -96,60 +109,99 @@ class _Loops:
             name = outer.primitive.name
             if name not in TRANSPARENT and name != "custom_jvp_call":
                 return f"it is inside a {_SEALED.get(name, name)}, which jaxmem does not rewrite"
-        if effect := effects.describe_first(found.eqn.params["jaxpr"], self._program.user):
-            return f"{effect} would be repeated"
+        for inner in walk.inner_jaxprs(found.eqn):
+            if effect := effects.describe_first(inner, self._program.user):
+                return f"{effect} would be repeated"
         return None
 
-    def new_obstacles(
-        self, held: Mapping[Traceback, tuple[int, shares.Share]]
-    ) -> Iterator[Obstacle]:
-        for key, (_, share) in held.items():
-            if key in self._found and key not in self._blocked:
-                continue
-            loop = share.stacked_by[0]
-            stack = holders.stack_of(
-                loop, share.trail[: share.trail.index(loop)], self._program.user
-            )
-            reason = self._blocked.get(key, "it is part of a custom derivative rule")
-            name = walk.loop_name(loop.origin.eqn)
-            reason = f"the {name} at {source.place(stack)} is left as it is: {reason}"
-            if reason not in self._named:
-                self._named.add(reason)
-                yield Obstacle(NAME, "checkpoint the loop", reason)
+    def _is_usable(self, key: Traceback) -> bool:
+        return key in self._found and key not in self._blocked
 
-    def has_rung(self, key: Traceback, rung: int) -> bool:
-        usable = key in self._found and key not in self._blocked
-        return usable and rung <= len(self._ladder(self._found[key].eqn))
+    def _obstacle(self, eqn: Equation, stack: source.Stack) -> Obstacle:
+        reason = self._blocked.get(
+            eqn.source_info.traceback, "it is part of a custom derivative rule"
+        )
+        reason = f"the {walk.loop_name(eqn)} at {source.place(stack)} is left as it is: {reason}"
+        return Obstacle(NAME, "checkpoint the loop", reason)
 
-    def _ladder(self, eqn: Equation) -> tuple[Nesting, ...]:
-        consts, carries = compat.scan_layout(eqn)
-        carry_bytes = sum(avals.nbytes(atom.aval) for atom in eqn.invars[consts : consts + carries])
-        step_bytes = self._step_bytes.get(eqn.source_info.traceback, carry_bytes)
-        return _ladder(eqn.params["length"], carry_bytes, step_bytes)
+    def reverse_whiles(self) -> Obstacle | None:
+        for found in self._baseline.irreversible:
+            key = found.eqn.source_info.traceback
+            if not self._is_usable(key) or any(map(_is_users_rule, self._found[key].outwards())):
+                return self._obstacle(found.eqn, self._program.user.stack(*found.tracebacks()))
+            self.schedules[key] = Binomial(reversal.WHILE_SLOTS)
+        return None
 
-    def measure(self, rungs: Mapping[Traceback, int]) -> Candidate:
-        def nesting_of(eqn: Equation) -> Nesting | None:
-            rung = rungs.get(eqn.source_info.traceback)
-            ladder = self._ladder(eqn) if rung and eqn.primitive.name == "scan" else ()
-            return ladder[min(rung, len(ladder)) - 1] if rung and ladder else None
+    def new_obstacles(self, held: Mapping[Traceback, _Held]) -> Iterator[Obstacle]:
+        for key, (_, loop, trail) in held.items():
+            if not self._is_usable(key):
+                stack = holders.stack_of(loop, trail, self._program.user)
+                obstacle = self._obstacle(loop.origin.eqn, stack)
+                if obstacle.reason not in self._named:
+                    self._named.add(obstacle.reason)
+                    yield obstacle
+
+    def next_rung(self, key: Traceback, fraction: float) -> Schedule | None:
+        """A thriftier schedule. Where there is a choice, it keeps this fraction of the bytes."""
+        if not self._is_usable(key):
+            return None
+        found, now = self._found[key], self.schedules.get(key)
+        loop = Loop.of(found.eqn)
+        least, usual = reversal.fewest_slots(loop.length), reversal.default_slots(loop.length)
+        if now is None and found.parent and has_reversal(found.parent.eqn):
+            now = Binomial(usual + 1)
+        if isinstance(now, Binomial):
+            slots = min(int(fraction * (now.slots + 1)) - 1, now.slots - 1)
+            return Binomial(max(slots, least)) if now.slots > least else None
+        if loop.length is None or loop.length < 2:
+            return None
+        carry = max(loop.carry_bytes, 1)
+        step = self._step_bytes.get(key, carry)
+        ladder = _nestings(loop.length, carry, step)
+        if (rung := ladder.index(now) + 1 if now in ladder else 0) < len(ladder):
+            return ladder[rung]
+        kept = ladder[-1].kept_bytes(loop.length, carry, step) / carry
+        slots = min(int(min(fraction, _WORTH_A_RUNG) * kept) - 1, 2 * usual)
+        return Binomial(max(slots, least)) if least + 1 < _WORTH_A_RUNG * kept else None
+
+    def measure(self) -> Candidate:
+        schedules = dict(self.schedules)
+
+        def schedule_of(eqn: Equation) -> Schedule | None:
+            schedule = schedules.get(key := eqn.source_info.traceback)
+            if schedule is None or (length := eqn.params.get("length")) in (0, 1):
+                return None
+            if (length is None) != (self._found[key].eqn.primitive.name == "while"):
+                return None
+            if (
+                isinstance(schedule, Nesting)
+                and schedule.block > 1
+                and length != _length(self._found[key])
+            ):
+                loop = Loop.of(eqn)  # the same line, with another length
+                sizes = loop.carry_bytes, self._step_bytes.get(key, loop.carry_bytes)
+                return best_nesting(length, *sizes)
+            return schedule
 
         summaries, details = [], []
-        for key in rungs:
+        for key, schedule in schedules.items():
             found = self._found[key]
-            nesting = nesting_of(found.eqn)
-            assert nesting is not None
-            summaries.append(_describe(nesting, _length(found)))
+            summaries.append(_describe(schedule, _length(found)))
             stack = self._program.user.stack(*found.tracebacks())
             details.append(f"{walk.loop_name(found.eqn)} at {source.place(stack)}, {summaries[-1]}")
-        is_steps_only = set(summaries) == {"checkpoint each step"}
-        summary = summaries[0] if len(set(summaries)) == 1 else f"checkpoint {len(rungs)} loops"
-        if is_steps_only and len(rungs) > 1:
-            summary += f" of {len(rungs)} loops"
-        elif len(rungs) == 1 and len(self._found) > 1 and stack:
+        is_steps_only, count = set(summaries) == {"checkpoint each step"}, len(schedules)
+        summary = summaries[0] if len(set(summaries)) == 1 else f"checkpoint {count} loops"
+        if is_steps_only and count > 1:
+            summary += f" of {count} loops"
+        elif count == 1 and len(self._found) > 1 and stack:
             summary += f" (line {stack[0].line})"
-        fn = checkpointer.Checkpointer(nesting_of).function(self._program.jaxpr)
+        fn = checkpointer.Checkpointer(schedule_of).function(self._program.jaxpr)
         candidate = self._baseline.measure(NAME, summary, fn, details=tuple(details))
-        kept = sum(nbytes for key, (nbytes, _) in _kept_by_loop(candidate).items() if key in rungs)
+        if self._baseline.plain is None and not self._step_bytes:
+            self._step_bytes = shares.stacked_per_step(candidate.estimate.main)
+        kept = sum(
+            held.nbytes for key, held in _kept_by_loop(candidate).items() if key in schedules
+        )
         if kept < candidate.estimate.peak_bytes / 2:
             candidate.weakness = "most of the memory is not in the steps of a loop"
         elif is_steps_only:
@@ -157,25 +209,26 @@ class _Loops:
         return candidate
 
 
+def _is_users_rule(eqn: Equation) -> bool:
+    return eqn.primitive.name == "custom_jvp_call" and not has_reversal(eqn)
+
+
 def _length(found: walk.Located) -> int:
-    return found.eqn.params["length"]
+    return found.eqn.params.get("length", 0)
 
 
 @functools.lru_cache(maxsize=1024)
-def _ladder(length: int, carry_bytes: int, step_bytes: int) -> tuple[Nesting, ...]:
-    """The rungs that promise a saving. The first is always there, since people will ask."""
-    ladder: list[Nesting] = []
-    kept = float("inf")
-    for levels, each_step in _RUNGS if length > 1 else ():
-        nesting = best_nesting(length, levels, each_step, carry_bytes, step_bytes)
-        if (promised := nesting.kept_bytes(length, carry_bytes, step_bytes)) < _WORTH_A_RUNG * kept:
-            ladder.append(nesting)
-            kept = promised
-    return tuple(ladder)
+def _nestings(length: int, carry_bytes: int, step_bytes: int) -> tuple[Nesting, ...]:
+    """The rungs before the binomial schedule. The first is always there, since people will ask."""
+    sizes = length, carry_bytes, step_bytes
+    blocks = best_nesting(*sizes)
+    is_worth_it = blocks.kept_bytes(*sizes) < _WORTH_A_RUNG * EACH_STEP.kept_bytes(*sizes)
+    return (EACH_STEP, blocks) if is_worth_it else (EACH_STEP,)
 
 
-def _describe(nesting: Nesting, length: int) -> str:
-    if not nesting.blocks:
+def _describe(schedule: Schedule, length: int) -> str:
+    if isinstance(schedule, Binomial):
+        return f"keep {plural(schedule.slots, 'checkpoint')}"
+    if schedule == EACH_STEP:
         return "checkpoint each step"
-    levels = " x ".join(f"{steps:,}" for steps in nesting.levels(length))
-    return f"checkpoint {'each step, ' if nesting.each_step else ''}in blocks: {levels}"
+    return f"checkpoint in blocks: {length // schedule.block:,} x {schedule.block:,}"

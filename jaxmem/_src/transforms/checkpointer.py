@@ -1,5 +1,6 @@
-"""Replace scans by checkpointed ones, wherever in a program they stand."""
+"""Replace loops by checkpointed ones, wherever in a program they stand."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,44 +10,68 @@ from jax.custom_derivatives import SymbolicZero
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation
 from jaxmem._src.program import avals, walk
-from jaxmem._src.program.evaluate import Rewriter, bind, retrace
+from jaxmem._src.program.evaluate import Rewriter, bind, evaluate, retrace
 from jaxmem._src.program.gradient import restricted
+from jaxmem._src.program.loop import Loop
+from jaxmem._src.transforms import reversal
+from jaxmem._src.transforms.linear import has_reversal, moving_among
 from jaxmem._src.transforms.nested import Nesting, nested_scan
 
 
+@dataclasses.dataclass(frozen=True)
+class Binomial:
+    slots: int
+
+
+Schedule = Nesting | Binomial
+
+
 class Checkpointer(Rewriter):
-    def __init__(self, nesting_of: Callable[[Equation], Nesting | None]) -> None:
+    def __init__(self, schedule_of: Callable[[Equation], Schedule | None]) -> None:
         super().__init__()
-        self._nesting_of = nesting_of
+        self._schedule_of = schedule_of
+        self._scheduled = walk.Tally(self._is_scheduled)
+
+    def _is_scheduled(self, eqn: Equation) -> bool:
+        is_loop = eqn.primitive.name in ("scan", "while")
+        # A rule is traced anew for each derivative, so its loops have not all been vetted.
+        return is_loop and self._schedule_of(eqn) is not None and not compat.has_side_effects(eqn)
 
     def is_target(self, eqn: Equation) -> bool:
-        if eqn.primitive.name == "scan":
-            # A rule is traced anew for each derivative, so its loops have not all been vetted.
-            return self._nesting_of(eqn) is not None and not compat.has_side_effects(eqn)
-        return is_rule_over_a_loop(eqn)
+        if has_reversal(eqn):
+            return bool(self._scheduled.within(eqn))
+        return self._is_scheduled(eqn) or is_rule_over_a_loop(eqn)
 
     def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
-        return (self._scan if eqn.primitive.name == "scan" else self._custom_jvp)(eqn, *args)
+        if has_reversal(eqn):  # its rule is only a schedule, which this one replaces
+            return evaluate(eqn.params["call_jaxpr"], *args, apply=self._reschedule)
+        if eqn.primitive.name == "custom_jvp_call":
+            return self._custom_jvp(eqn, *args)
+        schedule = self._schedule_of(eqn)
+        if isinstance(schedule, Nesting):
+            return self._nested(Loop.of(eqn), schedule, *args)
+        slots = schedule.slots if schedule else reversal.default_slots(Loop.of(eqn).length)
+        return reversal.reversible(self.within(eqn), slots)(*args)
 
-    def _scan(self, eqn: Equation, *args: Any) -> list[Any]:
-        consts, carries = compat.scan_layout(eqn)
-        body, nesting = self.function(eqn.params["jaxpr"]), self._nesting_of(eqn)
-        assert nesting is not None
+    def _reschedule(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+        return (self.replace if eqn.primitive.name in ("scan", "while") else self.apply)(eqn, *args)
+
+    def _nested(self, loop: Loop, nesting: Nesting, *args: Any) -> list[Any]:
+        body, (consts, init, xs) = self.function(loop.body), loop.split(args)
 
         def step(carry: Sequence[Any], row: Sequence[Any]) -> tuple[Any, Any]:
-            results = tuple(body(*args[:consts], *carry, *row))
-            return results[:carries], results[carries:]
+            results = list(body(*consts, *carry, *row))
+            return results[: loop.carries], results[loop.carries :]
 
-        init, xs = args[consts : consts + carries], args[consts + carries :]
-        length, reverse, unroll = (eqn.params[name] for name in ("length", "reverse", "unroll"))
-        carry, ys = nested_scan(step, init, xs, length, nesting, reverse, unroll)
+        assert loop.length is not None
+        carry, ys = nested_scan(step, init, xs, loop.length, nesting, loop.reverse, loop.unroll)
         return [*carry, *ys]
 
     def _custom_jvp(self, eqn: Equation, *args: Any) -> list[Any]:
         """The gradient comes from the rule, so the rule is what has to be rewritten."""
 
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            moving = [i for i in float_operands(eqn) if not isinstance(tangents[i], SymbolicZero)]
+            moving = moving_among(tangents)
             rewritten = self.function(trace_rule(eqn, moving))
             results = list(rewritten(*primals, *(tangents[i] for i in moving)))
             outputs, pushed = results[: len(eqn.outvars)], iter(results[len(eqn.outvars) :])

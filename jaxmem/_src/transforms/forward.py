@@ -22,6 +22,7 @@ from jaxmem._src.program import arguments, avals, effects, gradient, source, wal
 from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.gradient import Objective, restricted
 from jaxmem._src.program.tracing import Program
+from jaxmem._src.transforms.linear import moving_among
 from jaxmem._src.transforms.opaque import call_opaquely
 from jaxmem._src.transforms.singularities import GuardSingularities
 
@@ -88,7 +89,8 @@ def obstacle(objective: Objective) -> str | None:
     if effect := effects.describe_first(program.jaxpr, program.user):
         return f"{effect} would be repeated in each pass"
     if walk.find(program.jaxpr, "custom_vjp_call"):
-        for found in walk.find(objective.trace_pushforward(), "custom_lin"):
+        guarded = GuardSingularities().function(program.jaxpr)
+        for found in walk.find(objective.trace_pushforward(guarded), "custom_lin"):
             where = source.place(program.user.stack(*found.tracebacks()))
             return f"the custom_vjp at {where} has a rule for reverse mode only"
     return None
@@ -96,7 +98,7 @@ def obstacle(objective: Objective) -> str | None:
 
 def _leak(objective: Objective) -> str | None:
     has_rules = walk.find(objective.program.jaxpr, "custom_jvp_call")
-    leaks = has_rules and walk.holds_tracers(objective.trace_pushforward())
+    leaks = has_rules and walk.holds_tracers(objective.trace_pushforward(objective.program))
     return gradient.LEAKY_RULE if leaks else None
 
 
@@ -106,11 +108,7 @@ def forwards(objective: Objective, chunk: int) -> FlatFunction:
     guarded = GuardSingularities().function(program.jaxpr)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        moving = [
-            i
-            for i, t in enumerate(tangents)
-            if not isinstance(t, SymbolicZero) and avals.is_inexact(t)
-        ]
+        moving = list(moving_among(tangents))
         chosen = _choose(objective, moving)
         terms: list[list[Any]] = [[] for _ in program.output_avals]
         floats = [k for k, aval in enumerate(program.output_avals) if avals.is_inexact(aval)]

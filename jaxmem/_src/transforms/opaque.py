@@ -16,6 +16,7 @@ from jaxmem._src import compat
 from jaxmem._src.program import avals
 from jaxmem._src.program.evaluate import FlatFunction, evaluate, retrace
 from jaxmem._src.program.gradient import restricted
+from jaxmem._src.transforms.linear import moving_among
 
 
 def call_opaquely(fn: FlatFunction, *args: Any) -> list[Any]:
@@ -33,7 +34,7 @@ def _abstract(*args: Any, jaxpr: compat.Jaxpr) -> tuple[list[compat.Aval], Any]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: compat.Jaxpr) -> Any:
     """In the open, so that reverse mode can split it as usual."""
-    moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and avals.is_inexact(t)]
+    moving = moving_among(tangents)
     along = restricted(lambda *args: evaluate(jaxpr, *args), primals, moving)
     outputs, pushed = jax.jvp(along, [primals[i] for i in moving], [tangents[i] for i in moving])
     return outputs, [t if avals.is_inexact(t) else ad.Zero(jax.typeof(t)) for t in pushed]

@@ -21,6 +21,7 @@ from jaxmem._src.compat import Equation
 from jaxmem._src.program import avals
 from jaxmem._src.program.evaluate import Rewriter, bind
 from jaxmem._src.program.gradient import restricted
+from jaxmem._src.transforms.linear import has_reversal
 
 _SINGULAR = frozenset(
     "sqrt rsqrt cbrt log log2 log1p pow div asin acos acosh atanh atan2 erf_inv lgamma digamma "
@@ -31,6 +32,8 @@ _SINGULAR = frozenset(
 class GuardSingularities(Rewriter):
     def is_target(self, eqn: Equation) -> bool:
         name = eqn.primitive.name
+        if has_reversal(eqn):
+            return True
         if name == "integer_pow":
             return bool(eqn.params["y"] < 0)
         if name not in _SINGULAR or not avals.is_inexact(eqn.outvars[0].aval):
@@ -38,6 +41,9 @@ class GuardSingularities(Rewriter):
         return not (name == "div" and isinstance(eqn.invars[1], core.Literal))
 
     def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+        if has_reversal(eqn):  # forward mode needs no checkpoints, and has to guard what is inside
+            return self.function(eqn.params["call_jaxpr"])(*args)
+
         def operation(*args: Any) -> Any:
             return bind(eqn, *args)[0]
 

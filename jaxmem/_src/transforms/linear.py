@@ -1,0 +1,149 @@
+"""Give a function a backward pass of its own, and keep forward mode.
+
+A `custom_vjp` would lose `jvp`. Here the tangent is a linear primitive, which evaluates as the
+ordinary tangent and transposes to the backward pass.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad
+
+from jaxmem._src import compat
+from jaxmem._src.program import avals
+from jaxmem._src.program.evaluate import FlatFunction, evaluate, retrace
+from jaxmem._src.program.gradient import restricted
+
+Indices = tuple[int, ...]
+# From what was kept, and the cotangents of the outputs that have one, to those of `moving`.
+Backward = Callable[[Sequence[Any], dict[int, Any]], Sequence[Any]]
+
+
+class Reversal(Protocol):
+    def __call__(
+        self, args: Sequence[Any], moving: Indices, moved: Indices
+    ) -> tuple[Sequence[Any], Sequence[Any], Backward]:
+        """The outputs, what to keep, and the backward pass, which closes over no tracer.
+
+        Args:
+          moving: the inputs that are differentiated.
+          moved: the outputs that depend on them.
+        """
+
+
+def with_reversal(jaxpr: compat.Jaxpr, reversal: Reversal, lift: Callable[..., Any]) -> Any:
+    """The function of `jaxpr`, reversed by `reversal`.
+
+    Args:
+      lift: makes the tangent's own function fit for reverse mode, should that be asked of it.
+    """
+    fn = functools.partial(evaluate, jaxpr)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        moving = moving_among(tangents)
+        moved = compat.moved_outputs(jaxpr, moving)
+        outputs, kept, backward = reversal(primals, moving, moved)
+        count = len(primals)
+
+        def apply(known: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+            along, point = restricted(fn, known[:count], moving), [known[i] for i in moving]
+            pushed = jax.jvp(along, point, list(tangents))[1]
+            return [pushed[k] for k in moved]
+
+        def transpose(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
+            return backward(known, {moved[k]: ct for k, ct in cotangents.items()})
+
+        types = [jax.typeof(out).to_tangent_aval() for out in outputs]
+        linear = _Map(
+            apply, transpose, lift, count + len(kept), [types[k] for k in moved], jaxpr.effects
+        )
+        pushed = _linear.bind(*primals, *kept, *(tangents[i] for i in moving), linear=linear)
+        found = dict(zip(moved, pushed, strict=True))
+        return list(outputs), [found.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
+
+    def jaxmem_reversible(*args: Any) -> list[Any]:
+        return fn(*args)
+
+    custom = jax.custom_jvp(jaxmem_reversible)
+    custom.defjvp(rule, symbolic_zeros=True)
+    return custom
+
+
+def has_reversal(eqn: compat.Equation) -> bool:
+    """Whether `with_reversal` left it, so that forward mode can take its jaxpr as it is."""
+    is_rule = eqn.primitive.name == "custom_jvp_call"
+    return is_rule and compat.function_name(eqn.params["call_jaxpr"]) == "jaxmem_reversible"
+
+
+def moving_among(tangents: Sequence[Any]) -> Indices:
+    zeros = SymbolicZero, ad.Zero
+    return tuple(
+        i for i, t in enumerate(tangents) if not isinstance(t, zeros) and avals.is_inexact(t)
+    )
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Map:
+    apply: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+    transpose: Backward
+    lift: Callable[[compat.Jaxpr], FlatFunction]
+    known: int  # how many operands come before the tangents
+    outputs: Sequence[compat.Aval]
+    effects: Any
+
+    def __repr__(self) -> str:
+        return "tangent"
+
+
+def _apply(*args: Any, linear: _Map) -> list[Any]:
+    return list(linear.apply(args[: linear.known], args[linear.known :]))
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, linear: _Map) -> list[Any]:
+    given = {k: ct for k, ct in enumerate(cotangents) if type(ct) is not ad.Zero}
+    if not given:
+        return [None] * len(args)
+    results = [*[None] * linear.known, *linear.transpose(args[: linear.known], given)]
+    return [ct if ad.is_undefined_primal(x) else None for x, ct in zip(args, results, strict=True)]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, linear: _Map) -> Any:
+    moving = moving_among(tangents)
+    lifted = linear.lift(retrace(functools.partial(_apply, linear=linear), avals.of(primals)))
+    along = restricted(lifted, primals, moving)
+    _, pushed = jax.jvp(along, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return _linear.bind(*primals, linear=linear), pushed
+
+
+def _batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis, *, linear: _Map) -> Any:
+    over = functools.partial(
+        jax.vmap, in_axes=(list(axes[: linear.known]), 0), axis_name=axis.name, axis_size=axis.size
+    )
+    tangents = [
+        jnp.broadcast_to(x, (axis.size, *x.shape)) if i is None else jnp.moveaxis(x, i, 0)
+        for x, i in zip(args[linear.known :], axes[linear.known :], strict=True)
+    ]
+    mapped = dataclasses.replace(
+        linear,
+        apply=lambda known, tangents: over(linear.apply)(list(known), list(tangents)),
+        transpose=lambda known, cotangents: over(linear.transpose)(list(known), cotangents),
+        outputs=[compat.stacked_aval(aval, axis.size) for aval in linear.outputs],
+        effects=compat.without_axis(linear.effects, axis.name),
+    )
+    results = _linear.bind(*args[: linear.known], *tangents, linear=mapped)
+    return results, [0] * len(results)
+
+
+_linear = core.Primitive("jaxmem_tangent")
+_linear.multiple_results = True
+_linear.def_effectful_abstract_eval(lambda *args, linear: (list(linear.outputs), linear.effects))
+compat.register_expansion(_linear, _apply)
+compat.register_batching(_linear, _batched)
+ad.primitive_jvps[_linear] = _jvp
+ad.primitive_transposes[_linear] = _transpose

@@ -1,0 +1,166 @@
+"""`map` and `sum_map`: a function of each row, a batch of rows at a time."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.memory import device
+from jaxmem._src.program import arguments, avals, effects
+from jaxmem._src.program.evaluate import FlatFunction, evaluate
+from jaxmem._src.sizes import Budget
+from jaxmem._src.transforms import sizing
+from jaxmem._src.transforms.linear import Indices
+from jaxmem._src.transforms.loops import count_rows
+
+Arrays = Sequence[Any]
+
+
+def map(
+    f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None, budget: Budget | None = None
+) -> Any:
+    """The result of `jax.vmap(f)(xs)`, a batch of rows at a time, under reverse mode too.
+
+    >>> import jax.numpy as jnp
+    >>> map(lambda x: jnp.outer(x, x).max(), jnp.arange(6.0).reshape(3, 2), batch_size=2).tolist()
+    [1.0, 9.0, 25.0]
+
+    Args:
+      f: a function of one row.
+      xs: a pytree of arrays whose leading axes have the same length.
+      batch_size: how many rows to take at once. It need not divide their number.
+      budget: in place of `batch_size`, a bound on the peak of this call or of its gradient, with
+        its arguments and results: bytes, or text such as "2GiB". The default is 80% of the device.
+
+    Raises:
+      BudgetError: if the budget is too small even for one row at a time.
+    """
+    return _over_rows(stack_batches, "map", f, xs, batch_size, budget)
+
+
+def sum_map(
+    f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None, budget: Budget | None = None
+) -> Any:
+    """`sum(f(x) for x in xs)`, a batch of rows at a time, under reverse mode too.
+
+    >>> import jax.numpy as jnp
+    >>> float(sum_map(lambda row: row["x"] * row["y"], {"x": jnp.arange(4.0), "y": jnp.ones(4)}))
+    6.0
+
+    `f` may return a pytree of arrays. See `jaxmem.map` for the arguments.
+    """
+    return _over_rows(sum_batches, "sum_map", f, xs, batch_size, budget)
+
+
+class Traced:
+    """A function of rows as a jaxpr, with all that it closes over as explicit `consts`."""
+
+    def __init__(self, f: Callable[..., Any], trees: Sequence[Any], name: str) -> None:
+        arguments.check_callable(f, name)
+        rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), trees)
+        with jax.disable_jit(False):
+            self.jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*rows)
+        effects.refuse_unrepeatable(self.jaxpr, f"jaxmem.{name}", "jax.lax.map")
+        self.consts = list(compat.consts_of(self.jaxpr))
+        self.unflatten = jax.tree.structure(shapes).unflatten
+
+    def given(self, consts: Arrays) -> FlatFunction:
+        return functools.partial(evaluate, self.jaxpr, consts=consts)
+
+
+def _over_rows(
+    combine: Callable[[Callable[[Arrays], Arrays], Arrays, int], Arrays],
+    name: str,
+    f: Callable[[Any], Any],
+    xs: Any,
+    batch_size: int | None,
+    budget: Budget | None,
+) -> Any:
+    budget_bytes = sizing.check_choice("batch_size", batch_size, budget)
+    count, traced = count_rows(xs, "xs"), Traced(f, [xs], name)
+    args, shared = (
+        [*traced.consts, *jax.tree.map(jnp.asarray, jax.tree.leaves(xs))],
+        len(traced.consts),
+    )
+
+    def build(size: int) -> FlatFunction:
+        def run(*args: Any) -> Arrays:
+            return combine(lambda row: traced.given(args[:shared])(*row), args[shared:], size)
+
+        return run
+
+    if batch_size is not None:
+        return traced.unflatten(build(batch_size)(*args))
+
+    def size_for(moving: Indices) -> int:
+        limit = budget_bytes or device.budget_bytes(None)
+        sizer = sizing.Sizer(even, inputs, moving, limit, f"jaxmem.{name}", "one row at a time")
+        return sizer.batch(1, max(count, 1))
+
+    def even(size: int) -> FlatFunction:
+        return build(even_size(count, size))
+
+    inputs = avals.of(args)
+    return traced.unflatten(sizing.sized_on_use(even, size_for)(*args))
+
+
+def even_size(count: int, most: int) -> int:
+    """A divisor of `count` if one is near. A remainder is more to compile, and copies the rows."""
+    nearby = range(most, max(most // 2, most - 10_000), -1)
+    return next((size for size in nearby if count % size == 0), most)
+
+
+def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
+    if size >= len(xs[0]):
+        return jax.vmap(f)(xs)
+    batches, rest = _cut(xs, size)
+    batch = jax.checkpoint(jax.vmap(f), prevent_cse=False)
+    ys = [lax.collapse(y, 0, 2) for y in lax.map(batch, batches)]
+    if not len(rest[0]):
+        return ys
+    return [jnp.concatenate(pair) for pair in zip(ys, apart(jax.vmap(f), rest), strict=True)]
+
+
+def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
+    """Sums are kept in at least 32 bits until the end."""
+
+    def total(batch: Arrays) -> Arrays:
+        return [jnp.sum(widened(y), axis=0) for y in jax.vmap(f)(batch)]
+
+    types = jax.eval_shape(lambda: [jnp.sum(y, axis=0) for y in jax.vmap(f)([x[:0] for x in xs])])
+    if size >= len(xs[0]):
+        sums = total(xs)
+    else:
+        batches, rest = _cut(xs, size)
+        sums = add_up(total, batches)
+        if len(rest[0]):
+            sums = jax.tree.map(jnp.add, sums, apart(total, rest))
+    return [y.astype(like.dtype) for y, like in zip(sums, types, strict=True)]
+
+
+def widened(x: Any) -> Any:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32)) if avals.is_inexact(x) else x
+
+
+def add_up(f: Callable[[Any], Arrays], xs: Any) -> Arrays:
+    """The sum of `f` over the rows of `xs`, one at a time. Its gradient keeps only `xs`."""
+    step = jax.checkpoint(f, prevent_cse=False)
+    rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), xs)
+    zeros = [compat.zeros_like_aval(atom.aval) for atom in jax.make_jaxpr(step)(rows).outvars]
+    return lax.scan(lambda sums, x: (jax.tree.map(jnp.add, sums, step(x)), None), zeros, xs)[0]
+
+
+def apart(f: Callable[[Any], Arrays], x: Any) -> Arrays:
+    """`f(x)`, with nothing kept for its gradient."""
+    return jax.checkpoint(f)(x)
+
+
+def _cut(xs: Arrays, size: int) -> tuple[Arrays, Arrays]:
+    """Whole batches, and the rows left over. Padding those would put NaN into gradients."""
+    count = len(xs[0]) // size
+    batches = [x[: count * size].reshape(count, size, *x.shape[1:]) for x in xs]
+    return batches, [x[count * size :] for x in xs]

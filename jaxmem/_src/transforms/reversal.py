@@ -1,0 +1,165 @@
+"""Reverse a loop of any length, known or not, in a fixed number of carries, and to any order."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.program import avals, walk
+from jaxmem._src.program.evaluate import (
+    FlatFunction,
+    Rewriter,
+    bind,
+    evaluate,
+    input_avals,
+    retrace,
+)
+from jaxmem._src.program.gradient import restricted
+from jaxmem._src.program.loop import Loop
+from jaxmem._src.transforms import binomial
+from jaxmem._src.transforms.linear import Indices, has_reversal, with_reversal
+from jaxmem._src.transforms.sweeps import Sweeps
+
+WHILE_SLOTS = 32
+_LONG_WHILE = 100_000
+_MOST_REPEATS = 40
+
+
+def default_slots(length: int | None) -> int:
+    """For a scan, the fewest with which no step is computed again more than once."""
+    return WHILE_SLOTS if length is None else max(1, math.isqrt(2 * length))
+
+
+def fewest_slots(length: int | None) -> int:
+    """With fewer, the time grows out of all proportion to the saving."""
+    return binomial.fewest_slots(length or _LONG_WHILE, _MOST_REPEATS)
+
+
+def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunction:
+    """A loop's equation, with a backward pass that keeps `slots` carries.
+
+    Args:
+      slots: may depend on which operands are differentiated.
+    """
+    loop = Loop.of(eqn)
+    if loop.test is not None and loop.test.outvars[0].aval.shape:
+        return _lane_by_lane(loop, slots)
+
+    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
+        count = slots(moving) if callable(slots) else slots
+        count = min(count, max((loop.length or count + 1) - 1, 1))
+        carries = range(loop.consts, loop.consts + loop.carries)
+        moves = {*moving} - {*carries} | {carries[k] for k in moved if k < loop.carries}
+        sweeps = Sweeps(loop, count, _as_differentiated(loop, moves))
+        outputs = _differentiable(sweeps.forward, args)(*args)
+
+        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> list[Any]:
+            # What has no derivative is left out, since zero times an infinite slope is NaN.
+            active, given = sorted(moves & loop.reaching([*cotangents])), [*cotangents]
+            first = len(known)
+
+            def run(*args: Any) -> list[Any]:
+                seeds = dict(zip(given, args[first:], strict=True))
+                return sweeps.backward(active, args[:first], seeds)
+
+            inputs = [*known, *cotangents.values()]
+            found = dict(zip(active, _differentiable(run, inputs)(*inputs), strict=True))
+            return [found.get(i) for i in moving]
+
+        return outputs[: len(eqn.outvars)], outputs[len(eqn.outvars) :], backward
+
+    with source_info_util.user_context(eqn.source_info.traceback):
+        plain = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
+    return with_reversal(plain, reversal, _in_both_modes)
+
+
+def _as_differentiated(loop: Loop, moves: set[int]) -> Jaxpr:
+    """The body as it runs under a derivative, where a custom rule stands in for its function."""
+    rules = walk.find(loop.body, "custom_jvp_call", "custom_vjp_call")
+    if all(has_reversal(found.eqn) for found in rules):
+        return loop.body
+    moving = sorted(i - loop.test_consts for i in moves if i >= loop.test_consts)
+
+    def step(*args: Any) -> list[Any]:
+        along = restricted(functools.partial(evaluate, loop.body), args, moving)
+        return jax.vjp(along, *(args[i] for i in moving))[0]
+
+    return compat.without_dead_code(retrace(step, input_avals(loop.body)))
+
+
+def _lane_by_lane(loop: Loop, slots: Any) -> FlatFunction:
+    """A `while` that has been vmapped runs until its last lane ends, and selects for the rest."""
+
+    def run(*args: Any) -> list[Any]:
+        consts, init, _ = loop.split(args)
+
+        def test(carry: Any) -> Any:
+            return evaluate(loop.test, *consts[: loop.test_consts], *carry)[0]
+
+        def pick(is_live: Any, new: Any, old: Any) -> list[Any]:
+            axes = range(is_live.ndim)
+            return [
+                lax.select(lax.broadcast_in_dim(is_live, x.shape, axes), x, y)
+                for x, y in zip(new, old, strict=True)
+            ]
+
+        def step(state: Any) -> Any:
+            carry, safe = state
+            is_live = test(carry)
+            # A lane that has ended repeats its last step, since one more might make NaN.
+            safe = pick(is_live, carry, lax.stop_gradient(safe))
+            results = evaluate(loop.body, *consts[loop.test_consts :], *safe)
+            return pick(is_live, results, carry), safe
+
+        def plain() -> list[Any]:
+            return lax.while_loop(lambda state: test(state[0]).any(), step, (init, init))[0]
+
+        count = slots if isinstance(slots, int) else WHILE_SLOTS
+        return evaluate(retrace(plain, []), apply=functools.partial(_reversibly, count))
+
+    return run
+
+
+def _reversibly(slots: int, eqn: Equation, *args: Any) -> Sequence[Any]:
+    return reversible(eqn, slots)(*args) if eqn.primitive.name == "while" else bind(eqn, *args)
+
+
+# Derivatives of the schedule itself, for second and higher orders.
+
+
+def _differentiable(fn: FlatFunction, args: Sequence[Any]) -> FlatFunction:
+    return _in_both_modes(retrace(fn, avals.of(args)))
+
+
+def _in_both_modes(jaxpr: Jaxpr) -> FlatFunction:
+    """Forward mode takes `jaxpr` as it is. Reverse mode takes it with its loops made reversible."""
+
+    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
+        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
+            along = restricted(_EveryLoop().function(jaxpr), known, moving)
+
+            def wanted(*point: Any) -> dict[int, Any]:
+                outputs = along(*point)
+                return {k: outputs[k] for k in cotangents}
+
+            return jax.vjp(wanted, *(known[i] for i in moving))[1](cotangents)
+
+        return fn(*args), [], backward
+
+    fn: FlatFunction = with_reversal(jaxpr, reversal, _in_both_modes)
+    return fn
+
+
+class _EveryLoop(Rewriter):
+    def is_target(self, eqn: Equation) -> bool:
+        name = eqn.primitive.name
+        return name == "while" or (name == "scan" and eqn.params["length"] > 2 * WHILE_SLOTS)
+
+    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+        return reversible(self.within(eqn), default_slots(eqn.params.get("length")))(*args)
