@@ -25,9 +25,9 @@ def by_hand(step, init, xs, length):
 
 
 def build(body, scan):
-    loss, params = body(scan)
+    loss, args = body(scan)
     jax.clear_caches()
-    return timed(compile_gradient, loss, (params,))
+    return timed(compile_gradient, loss, args)
 
 
 def show(name, way, compiled, seconds, compiling):
@@ -45,7 +45,7 @@ def compare(body):
         ours = functools.partial(jaxmem.scan, budget=peak_bytes(compiled))
         built[f"jaxmem, as for {count or 'default'}"] = build(body, ours)
     programs, compiling = zip(*built.values(), strict=True)
-    times = best_seconds(programs, (body(lax.scan)[1],), rounds=5)
+    times = best_seconds(programs, body(lax.scan)[1], rounds=5)
     for row in zip(built, programs, times, compiling, strict=True):
         show(body.__name__, *row)
     return [[each[i + 1] / each[i] for i in (2, 4, 6)] for each in (times, compiling)]

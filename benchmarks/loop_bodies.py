@@ -1,4 +1,4 @@
-"""Three loops, each as a function of the scan that runs it: (loss, parameters)."""
+"""Three loops, each as a function of the scan that runs it: (loss, arguments)."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ def stencil(scan):
         return (scan(step, p["start"], None, 2500)[0] ** 2).mean()
 
     start = jax.nn.sigmoid(_normal(0, 22_000))
-    return loss, {"diffusion": jnp.float32(0.2), "growth": jnp.float32(1e-3), "start": start}
+    return loss, ({"diffusion": jnp.float32(0.2), "growth": jnp.float32(1e-3), "start": start},)
 
 
 def matmul(scan):
@@ -27,13 +27,11 @@ def matmul(scan):
 
         return (scan(step, p["start"], None, 1000)[0] ** 2).mean()
 
-    return loss, {"weights": _normal(0, 128, 128) / 128, "start": _normal(1, 128, 128)}
+    return loss, ({"weights": _normal(0, 128, 128) / 128, "start": _normal(1, 128, 128)},)
 
 
 def lstm(scan):
-    inputs = _normal(2, 1000, 64, 4)
-
-    def loss(p):
+    def loss(p, inputs):
         def step(carry, x):
             h, c = carry
             i, f, g, o = jnp.split(x @ p["in"] + h @ p["hidden"] + p["bias"], 4, axis=-1)
@@ -43,11 +41,14 @@ def lstm(scan):
 
         return (scan(step, (jnp.zeros((64, 128)),) * 2, inputs, 1000)[1] ** 2).sum()
 
-    return loss, {
-        "in": _normal(0, 4, 512),
-        "hidden": _normal(1, 128, 512) / 12,
-        "bias": jnp.zeros(512),
-    }
+    return loss, (
+        {
+            "in": _normal(0, 4, 512),
+            "hidden": _normal(1, 128, 512) / 12,
+            "bias": jnp.zeros(512),
+        },
+        _normal(2, 1000, 64, 4),
+    )
 
 
 BODIES = stencil, matmul, lstm

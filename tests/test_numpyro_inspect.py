@@ -228,7 +228,7 @@ def test_svi_is_not_offered_a_flag_that_misses_the_guides_setup():
 
 
 def test_a_full_rank_guide_is_named():
-    report = inspect(svi_of(models.hierarchy, autoguide.AutoMultivariateNormal), (20_000,))
+    report = inspect(svi_of(models.hierarchy, autoguide.AutoMultivariateNormal), (4000,))
     (finding,) = [finding for finding in report.findings if finding.code == "dense-mass"]
     assert "AutoLowRankMultivariateNormal" in finding.message
 

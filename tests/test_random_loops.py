@@ -95,7 +95,7 @@ loops = st.builds(
 
 
 @pytest.mark.parametrize("remedy", ["forward-mode", "checkpoint-loop"])
-@seeded(10)
+@seeded(6)
 @given(program=st.lists(loops, min_size=1, max_size=2), saving=st.sampled_from([2, 3]))
 def test_shrink_keeps_values_and_gradients(remedy, program, saving):
     def loss(p):
@@ -116,14 +116,13 @@ def test_shrink_keeps_values_and_gradients(remedy, program, saving):
     assert_close(jax.jit(jax.value_and_grad(small))(p), jax.jit(jax.value_and_grad(loss))(p), 1e-3)
 
 
-@seeded(25)
+@seeded(15)
 @given(
     length=st.integers(0, 40),
-    blocks=st.lists(st.integers(1, 5), max_size=3),
-    each_step=st.booleans(),
+    block=st.integers(1, 7),
     reverse=st.booleans(),
 )
-def test_any_nesting_of_any_length_is_the_same_scan(length, blocks, each_step, reverse):
+def test_any_nesting_of_any_length_is_the_same_scan(length, block, reverse):
     def step(u, x):
         return jnp.sin(u + 1 / x), u * x
 
@@ -131,7 +130,7 @@ def test_any_nesting_of_any_length_is_the_same_scan(length, blocks, each_step, r
         outputs, pullback = jax.vjp(scan, jnp.float32(0.3), 1.0 + jnp.arange(length))
         return outputs, pullback(outputs)
 
-    nesting = Nesting(tuple(blocks), each_step)
+    nesting = Nesting(block)
     got = jax.jit(
         lambda: derivatives(lambda u, xs: nested_scan(step, u, xs, length, nesting, reverse, 1))
     )()

@@ -243,7 +243,7 @@ def test_a_wrong_estimate_is_caught_by_xla(monkeypatch):
 
 
 def test_if_nothing_fits_the_error_gives_a_budget_that_does():
-    with pytest.raises(jaxmem.BudgetError, match=r"helpers\.py:\d+  fori_loop") as caught:
+    with pytest.raises(jaxmem.BudgetError, match=r"helpers\.py:\d+  checkpointed loop") as caught:
         jaxmem.shrink(rollout, "100KiB")(W, 100)
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.budget_bytes == 100 * KIB < error.smallest_bytes < MIB

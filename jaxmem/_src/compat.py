@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import ad_util, config, core, debugging, source_info_util
+from jax._src import ad_util, config, core, debugging, sharding_impls, source_info_util
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax.extend.core import ClosedJaxpr
 
@@ -49,6 +49,10 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
     return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, closed.consts)
 
 
+def without_weak_type(aval: Aval) -> Aval:
+    return aval.strip_weak_type()
+
+
 def inputs_used_for(jaxpr: Jaxpr, outputs: Collection[int]) -> list[int]:
     wanted = [k in outputs for k in range(len(jaxpr.outvars))]
     _, used = partial_eval.dce_jaxpr(jaxpr.jaxpr, wanted)
@@ -74,6 +78,23 @@ def jvp_with_zeros(
 
 def row_aval(aval: Aval) -> Aval:
     return core.mapped_aval(aval.shape[0], 0, aval)
+
+
+def is_plain_jit(eqn: Equation) -> bool:
+    """Whether it sets no sharding, so that inlining it loses nothing."""
+    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    return all(isinstance(each, sharding_impls.UnspecifiedValue) for each in shardings)
+
+
+def is_jaxs_own_rule(eqn: Equation) -> bool:
+    """Whether a `custom_jvp` is that of one of JAX's functions, such as `relu`."""
+    info = getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None)
+    folders = (os.path.join(_JAX_FOLDER, "_src", name) for name in ("nn", "numpy", "scipy"))
+    return any(folder in getattr(info, "func_src_info", "") for folder in folders)
+
+
+def empty_name_stack() -> Any:
+    return source_info_util.new_name_stack()
 
 
 def function_name(jaxpr: Jaxpr) -> str:

@@ -10,6 +10,7 @@ from jaxmem._src.memory.estimate import Estimate
 from jaxmem._src.program import avals, walk
 from jaxmem._src.program.source import Stack, place
 from jaxmem._src.program.tracing import Program
+from jaxmem._src.remedies.roll_loop import MANY_EQUATIONS
 from jaxmem._src.sizes import MIB, format_size, plural
 
 # The findings that a rewrite may cure.
@@ -19,8 +20,13 @@ _LARGE = 16 * MIB
 _LARGE_CONSTANT = 8 * MIB
 _HUGE_CONSTANT = 128 * MIB
 _LARGE_SHARE = 0.2  # of the peak
-_MANY_EQUATIONS = 2000  # compiling takes seconds from here on
 _MOST_OF_A_KIND = 3
+_IN_PLACE_OF = {
+    "triangle": 'jaxmem.pairwise_sum(term, xs, pairs="i<=j"), or with "i<j"',
+    "pairs": "jaxmem.pairwise_sum(term, xs, ys)",
+    "sum": "jaxmem.sum_map(term, xs), or as jaxmem.map to keep each result",
+    "recurrence": "jaxmem.scan(step, carry, xs)",
+}
 
 
 @dataclasses.dataclass
@@ -96,15 +102,15 @@ def _unrolled_loops(case: _Case) -> Iterator[Finding]:
     for loop in unrolled.find(case.program)[:_MOST_OF_A_KIND]:
         held = sum(line.bytes for line in lines if loop.lines.intersection(line.stack))
         costs = []
-        if loop.equations >= _MANY_EQUATIONS:
+        if loop.equations >= MANY_EQUATIONS:
             costs.append(f"XLA has {plural(loop.equations, 'operation')} to compile")
         if case.matters(held, times_the_data=8):
             costs.append(f"the arrays add up to {format_size(held)}")
         if costs:
             message = (
                 f"Tracing unrolls the Python loop at {loop.head} into {loop.repeats:,} copies of "
-                f"its body: {', and '.join(costs)}. Written as a jax.lax.scan, it compiles once "
-                "and jaxmem.shrink can checkpoint it."
+                f"its body: {', and '.join(costs)}. Written as {_IN_PLACE_OF[loop.pattern]}, "
+                "it compiles once and keeps little."
             )
             yield Finding("unrolled-loop", message, held, (loop.head,))
 
@@ -130,7 +136,7 @@ def _large_intermediates(case: _Case, explained: bool) -> Iterator[Finding]:
     elif largest.is_carry:
         advice = "If it is sized for the most steps that could be taken, lower that limit."
     else:
-        advice = "Work on a block of rows at a time, with jax.lax.map over a jax.checkpoint."
+        advice = "It fits if it is made a block of rows at a time, as jaxmem.map does."
     message = (
         f"At {place(holder.stack)}, {holders.describe(largest)} takes "
         f"{format_size(largest.nbytes)}{others}. {advice}"

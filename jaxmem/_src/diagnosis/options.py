@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from jaxmem._src.diagnosis.report import Option
 from jaxmem._src.planning.search import Search
 from jaxmem._src.program.arguments import Argnums, name_of
+from jaxmem._src.remedies import checkpoint_loop
 from jaxmem._src.remedies.base import Candidate
 from jaxmem._src.sizes import format_budget
 from jaxmem._src.transforms.forward import DEFAULT_CHUNK
@@ -65,8 +66,9 @@ def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
     shown = {best}
     for remedies in {candidate.remedies for candidate in search.candidates}:
         own = [candidate for candidate in search.candidates if candidate.remedies == remedies]
-        shown.add(min(own, key=search.peak))
-        if own[0].chunk is None:
+        if len(remedies) == 1 or search.fits(min(own, key=search.peak)) or best is None:
+            shown.add(best if best in own else min(own, key=search.peak))
+        if remedies == (checkpoint_loop.NAME,):
             shown.add(own[0])
     return [candidate for candidate in search.candidates if candidate in shown]
 
@@ -75,7 +77,8 @@ def _option(search: Search, candidate: Candidate, is_best: bool, spelling: Spell
     peak, plain = search.whole_peak(candidate), search.baseline.plain
     was_over = plain is None or not search.fits(plain)
     why_not = None
-    if not search.saves_much(candidate) and not (was_over and search.fits(candidate)):
+    helps = search.saves_much(candidate) or search.saves_compiling(candidate)
+    if not helps and not (was_over and search.fits(candidate)):
         saves = plain is not None and peak < 0.8 * search.whole_peak(plain)
         why_not = "saves little" if saves else "does not help"
         why_not += f": {candidate.weakness}" if candidate.weakness else ""

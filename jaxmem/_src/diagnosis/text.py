@@ -20,6 +20,7 @@ WIDTH = 80
 
 _MOST_HOLDERS = 4
 _MOST_PARTS = 3
+_WIDEST_SUMMARY = 50
 _SMALLEST_SHARE = 0.02
 _SUBJECTS = {"gradient": "the gradient", "mcmc": "the run", "svi": "the fit"}
 
@@ -141,13 +142,16 @@ def _findings(report: Report) -> Iterator[RenderableType]:
 def _options(report: Report) -> Iterator[RenderableType]:
     if not report.options:
         return
-    width = max(len(option.summary) for option in report.options) + 2
+    width = min(max(len(option.summary) for option in report.options) + 2, _WIDEST_SUMMARY)
     yield Text(f"{'Options':{width}}  {'memory':>9}  time (predicted)", "bold")
     for option in report.options:
         memory = format_size(option.peak_bytes or 0)
         summary = f"{'>' if option.recommended else ' '} {option.summary}"
         style = "bold green" if option.recommended else "dim" if option.why_not else ""
         figures = f"{memory:>9}  {_time(option)}" if option.peak_bytes is not None else ""
+        if len(summary) > width:
+            yield Text(summary, style)
+            summary = ""
         yield Text(f"{summary:{width}}  {figures or 'does not apply'}", style)
         if option.why_not:
             yield _indented(Text(option.why_not, "dim"), 4)

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from jaxmem._src.program import walk
-from jaxmem._src.program.python_loops import enclosing_loop
+from jaxmem._src.program.python_loops import enclosing_loop, pattern
 from jaxmem._src.program.source import Frame, Stack
 from jaxmem._src.program.tracing import Program
 
@@ -19,6 +19,7 @@ class Unrolled:
     repeats: int
     equations: int
     lines: set[Frame]  # those of its body, as they stand in stacks
+    pattern: str
 
 
 def find(program: Program) -> list[Unrolled]:
@@ -44,5 +45,6 @@ def find(program: Program) -> list[Unrolled]:
         repeats = min(counts, key=lambda count: (-counts[count], count))
         equations = sum(tally.within(found.eqn) for _, run in members for found in run)
         lines = {frame for stack, _ in members for frame in stack if frame[::2] == head[::2]}
-        result.append(Unrolled(head, repeats, equations, lines))
+        busiest = max(members, key=lambda member: len(member[1]))[0]
+        result.append(Unrolled(head, repeats, equations, lines, pattern(busiest)))
     return sorted(result, key=lambda loop: -loop.equations)

@@ -12,7 +12,7 @@ from jaxmem._src.inference.subjects import Subject
 from jaxmem._src.memory import xla
 from jaxmem._src.memory.eager import eagerly
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.planning.plan import Plan, choose
+from jaxmem._src.planning.plan import Plan, choose, starting_point
 from jaxmem._src.planning.search import Search
 from jaxmem._src.program import wrapping
 from jaxmem._src.program.evaluate import FlatFunction
@@ -61,10 +61,12 @@ class Fitter:
         Args:
           is_loss: whether it is SVI's, which has auxiliary data and only runs under `jax.jit`.
         """
-        baseline = subject.baseline(fn, params, is_loss, batch)
+        call, objective = subject.objective(fn, params, is_loss, batch)
+        budget = None if self.is_default else allowance.for_gradient
+        baseline = starting_point(call, objective, budget, self.remedies)
         plan, chosen = self.choose(baseline, allowance)
         program = baseline.objective.program
-        if chosen is baseline.plain:
+        if not chosen.remedies:
             fits_eagerly = is_loss or eagerly(chosen.gradient).peak_bytes <= allowance.for_gradient
             if fits_eagerly or not baseline.is_rewritable:
                 return Fitted(plan, program, None)

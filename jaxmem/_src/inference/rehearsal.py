@@ -52,7 +52,7 @@ class _Recorder:
         shapes = jax.tree.map(jax.typeof, params)
         key = jax.tree.structure(params)
         if self._is_wanted and key not in self.gradients:
-            baseline = self._subject.baseline(fn, params, has_aux, self._batch)
+            baseline = Baseline.of(*self._subject.objective(fn, params, has_aux, self._batch))
             self.gradients[key] = Gradient(baseline, shapes)
         return sum(map(jnp.sum, jax.tree.leaves(params)), jnp.zeros(()))
 

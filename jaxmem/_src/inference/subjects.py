@@ -14,7 +14,6 @@ from jaxmem._src import numpyro_compat
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.program import arguments, source, tracing
 from jaxmem._src.program.gradient import Objective
-from jaxmem._src.remedies.base import Baseline
 
 ALGORITHMS = MCMCKernel, MCMC, SVI
 IN_TURN = "one particle at a time"
@@ -43,9 +42,9 @@ class Subject:
             fn = fn.args[0]
         return cls(arguments.name_of(fn), source.module_of(fn))
 
-    def baseline(
+    def objective(
         self, fn: Callable[[Any], Any], params: Any, has_aux: bool, batch: int
-    ) -> Baseline:
+    ) -> tuple[arguments.Call, Objective]:
         call = arguments.Call.of(fn, [params], {}, self.name)
         if not call.arrays:
             raise UsageError(
@@ -53,7 +52,7 @@ class Subject:
                 "gradient to take."
             )
         objective = Objective.of(call, tracing.trace(call, self.user), 0, has_aux)
-        return Baseline.of(call, dataclasses.replace(objective, batch=batch))
+        return call, dataclasses.replace(objective, batch=batch)
 
 
 def _is_numpyros(fn: Any) -> bool:

@@ -31,7 +31,7 @@ def confirm(jaxpr: compat.Jaxpr, constant_bytes: int, donated: Sequence[int] = (
     try:
         with jax.disable_jit(False), _standing_alone(jaxpr) as (fn, inputs):
             lowered = jax.jit(fn, donate_argnums=tuple(donated)).lower(*inputs)
-            memory = lowered.compile().memory_analysis()
+            memory = lowered.compile(_quick_options()).memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         raise JaxmemError(f"XLA cannot compile this program: {error}") from error
     if memory is None:
@@ -46,6 +46,11 @@ def confirm(jaxpr: compat.Jaxpr, constant_bytes: int, donated: Sequence[int] = (
         + (0 if compat.xla_counts_constants() else constant_bytes)
     )
     return Confirmed(peak, memory.temp_size_in_bytes)
+
+
+def _quick_options() -> dict[str, Any]:
+    """Buffers are assigned before the machine code is polished, and this code never runs."""
+    return {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
 
 
 @contextlib.contextmanager

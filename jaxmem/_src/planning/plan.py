@@ -1,13 +1,17 @@
 """Choose how to compute a gradient within a budget, and hold the choice against XLA's figure."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 
 from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.memory import holders
 from jaxmem._src.planning.search import Search
-from jaxmem._src.program import source
-from jaxmem._src.remedies.base import Candidate
+from jaxmem._src.program import source, walk
+from jaxmem._src.program.arguments import Call
+from jaxmem._src.program.gradient import Objective
+from jaxmem._src.remedies import roll_loop
+from jaxmem._src.remedies.base import Baseline, Candidate
 from jaxmem._src.sizes import format_budget, format_size
 
 # An estimate that is over the budget by less than this may be wrong, so XLA is asked.
@@ -24,7 +28,8 @@ class Plan:
       remedies: the names of those applied. Empty if the function is unchanged.
       peak_bytes: the peak of the gradient under this plan.
       confirmed: whether `peak_bytes` is XLA's own figure, and not an estimate.
-      plain_peak_bytes: the peak as written, or None if that has no gradient.
+      plain_peak_bytes: the peak as written, or None if that has no gradient or was too long to
+        look at.
       relative_time: the predicted time, over that of the gradient as written.
       changes: what was done, in the user's own lines.
       notes: what could not be done, and why.
@@ -49,6 +54,26 @@ class Plan:
         budget = format_size(self.budget_bytes)
         headline = f"{self.name}: the gradient needs {figure}. It fits the {budget} budget."
         return "\n  ".join([headline, *self.changes, *self.notes])
+
+
+def starting_point(
+    call: Call, objective: Objective, budget: int | None, remedies: Sequence[str] | None
+) -> Baseline:
+    """The function as written or, if a long Python loop in it is bound to be rolled, after that.
+
+    Tracing the gradient of such a loop would take a good part of the time that rolling saves.
+    """
+    program, tally = objective.program, walk.Tally()
+    may_roll = remedies is None or roll_loop.NAME in remedies
+    if may_roll and tally(program.jaxpr) >= roll_loop.MANY_EQUATIONS:
+        # Whatever goes wrong here goes wrong again below, where it is explained.
+        with contextlib.suppress(Exception):
+            for rolled in roll_loop.candidates(Baseline(objective, None, [])):
+                is_shorter = 2 * tally(rolled.gradient) < tally(program.jaxpr)
+                is_needed = budget is None or rolled.estimate.peak_bytes > _NEAR_MISS * budget
+                if is_shorter and is_needed and not walk.holds_tracers(rolled.gradient):
+                    return Baseline(objective, None, []).after(rolled)
+    return Baseline.of(call, objective)
 
 
 def choose(search: Search, is_default: bool) -> tuple[Plan, Candidate]:
@@ -103,7 +128,7 @@ def _plan(search: Search, chosen: Candidate) -> Plan:
         peak_bytes=search.whole_peak(chosen),
         confirmed=chosen in search.confirmed,
         budget_bytes=search.allowance.total,
-        plain_peak_bytes=None if plain is None else search.whole_peak(plain),
+        plain_peak_bytes=None if plain is None or plain.remedies else search.whole_peak(plain),
         relative_time=search.relative_time(chosen),
         changes=chosen.details,
         notes=_notes(search, chosen.remedies),

@@ -1,18 +1,23 @@
 """Gather candidates from the remedies, and rank them against a budget."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxmem._src import compat, progress
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.memory import xla
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.program import source
+from jaxmem._src.program import source, walk
 from jaxmem._src.program.gradient import LEAKY_RULE
-from jaxmem._src.remedies import checkpoint_loop, forward_mode
+from jaxmem._src.remedies import checkpoint_loop, checkpoint_segments, forward_mode, roll_loop, tile
 from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle, Remedy
 from jaxmem._src.sizes import MIB
 
-REMEDIES: dict[str, Remedy] = {module.NAME: module for module in (forward_mode, checkpoint_loop)}
+REMEDIES: dict[str, Remedy] = {
+    module.NAME: module
+    for module in (forward_mode, checkpoint_loop, tile, checkpoint_segments, roll_loop)
+}
+_AFTER_ROLLING, _COMBINED = "after rolling", "combined"
 
 LARGE_SAVING = 2  # times less memory
 _SMALLEST_SAVING = MIB
@@ -32,6 +37,12 @@ def check_remedies(names: Sequence[str] | str | None) -> tuple[str, ...] | None:
     return tuple(name for name in REMEDIES if name in chosen)
 
 
+@dataclasses.dataclass
+class _Source:
+    proposals: Iterator[Candidate | Obstacle]
+    candidates: list[Candidate] = dataclasses.field(default_factory=list)
+
+
 class Search:
     """The candidates found so far. The report and `shrink` both choose through this."""
 
@@ -49,41 +60,83 @@ class Search:
         self.candidates: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
         self.confirmed: dict[Candidate, xla.Confirmed] = {}
-        insist = names is not None and len(names) == 1
-        self._proposals = {
-            name: self._propose(name, insist) for name in (REMEDIES if names is None else names)
-        }
+        self._names = tuple(REMEDIES if names is None else names)
+        self._insists = names is not None and len(names) == 1
+        self._sources: dict[str, _Source] = {}
 
-    def _propose(self, name: str, insist: bool) -> Iterator[Candidate | Obstacle]:
+    def extend(self) -> None:
+        """Ask each remedy for candidates until one is small enough or it has no more."""
+        for name in self._names:
+            if self._insists or REMEDIES[name].is_promising(self.baseline, self._goal()):
+                self._draw(name)
+        if self._sources.get(roll_loop.NAME, _Source(iter(()))).candidates:
+            self._draw(_AFTER_ROLLING)
+        for name in (*self._names, _AFTER_ROLLING, _COMBINED):
+            if not any(map(self.fits, filter(None, [self.baseline.plain, *self.candidates]))):
+                self._draw(name)
+
+    def _draw(self, name: str) -> None:
+        if name not in self._sources:
+            is_single = name in REMEDIES
+            proposals = self._propose(name, self.baseline) if is_single else self._combine(name)
+            self._sources[name] = _Source(proposals)
+        own, proposals = self._sources[name].candidates, self._sources[name].proposals
+        # A scan saves nothing by itself, so the remedies for loops are compared on it too.
+        fewest = REMEDIES.get(name, checkpoint_loop).ALWAYS_COMPARED
+        while len(own) < fewest or all(self.peak(each) > self._goal() for each in own):
+            if (proposal := next(proposals, None)) is None:
+                return
+            if isinstance(proposal, Obstacle):
+                self.obstacles.append(proposal)
+            else:
+                own.append(proposal)
+                self.candidates.append(proposal)
+
+    def _propose(self, name: str, baseline: Baseline) -> Iterator[Candidate | Obstacle]:
         title = name.replace("-", " ")
-        if not self.baseline.is_rewritable:
+        if not baseline.is_rewritable:
             yield Obstacle(name, title, LEAKY_RULE)
             return
         try:
-            yield from REMEDIES[name].propose(self.baseline, self._goal(), insist)
+            yield from REMEDIES[name].propose(baseline, self._goal(), self._insists)
         except JaxmemError as error:
             yield Obstacle(name, title, str(error))
         except Exception as error:  # a rule that is missing, in JAX or in a library's primitive
             yield Obstacle(name, title, f"JAX raised {source.summarise(error)}")
 
-    def extend(self) -> None:
-        """Ask each remedy for candidates until one is small enough or it has no more."""
-        for name, proposals in self._proposals.items():
-            while not self._has_enough(name) and (proposal := next(proposals, None)):
-                if isinstance(proposal, Obstacle):
-                    self.obstacles.append(proposal)
-                else:
-                    self.candidates.append(proposal)
+    def _combine(self, way: str) -> Iterator[Candidate]:
+        """Each remedy in turn starts from about the smallest that those before it reached."""
+        order = [tile.NAME, checkpoint_loop.NAME, checkpoint_segments.NAME]
+        if way == _AFTER_ROLLING:
+            order.insert(0, roll_loop.NAME)
+        elif self.baseline.plain is None:  # there is no gradient to improve before its loop has one
+            order[:2] = order[1::-1]
+        base: Baseline | None = None
+        for name in (name for name in order if name in self._names):
+            if base is None:
+                found = self._sources[name].candidates if name in self._sources else []
+            elif name == tile.NAME and not tile.is_promising(base, self._goal()):
+                continue
+            else:
+                found = []
+                for proposal in self._propose(name, base):
+                    if isinstance(proposal, Candidate):
+                        found.append(proposal)
+                        yield proposal
+            if base is None and way == _AFTER_ROLLING and (name != order[0] or not found):
+                return
+            before = (base or self.baseline).plain
+            least = min(map(self.peak, found), default=0)
+            if found and (
+                before is None or name == roll_loop.NAME or least < 0.9 * self.peak(before)
+            ):
+                close = [each for each in found if self.peak(each) <= 1.1 * least]
+                base = self.baseline.after(min(close, key=lambda each: each.estimate.seconds))
 
     def _goal(self) -> int:
         """The budget, or if the function fits as it is, a saving that is worth having."""
         plain = self.baseline.plain
         return self.peak(plain) // LARGE_SAVING if plain and self.fits(plain) else self.budget
-
-    def _has_enough(self, name: str) -> bool:
-        goal = self._goal()
-        own = [candidate for candidate in self.candidates if name in candidate.remedies]
-        return len(own) >= REMEDIES[name].ALWAYS_COMPARED and any(self.peak(c) <= goal for c in own)
 
     def peak(self, candidate: Candidate) -> int:
         """XLA's figure where it has been asked for, and otherwise the estimate."""
@@ -112,13 +165,25 @@ class Search:
         before, after = self.baseline.plain.estimate.peak_bytes, candidate.estimate.peak_bytes
         return before >= LARGE_SAVING * after and before - after >= _SMALLEST_SAVING
 
+    def saves_compiling(self, candidate: Candidate) -> bool:
+        plain = self.baseline.plain
+        if plain is None or roll_loop.NAME not in candidate.remedies:
+            return False
+        before, after = map(walk.Tally(), (plain.gradient, candidate.gradient))
+        return before >= max(2 * roll_loop.MANY_EQUATIONS, 4 * after)
+
     def best(self) -> Candidate | None:
         """The fastest that fits. If the function fits already: a large saving that costs little."""
         fitting = [candidate for candidate in self.candidates if self.fits(candidate)]
         plain = self.baseline.plain
-        if plain is not None and self.fits(plain):
+        if plain is None or not self.fits(plain):
+            # Compiling would cost more than any number of runs is likely to win back.
+            fitting = [c for c in fitting if self.saves_compiling(c)] or fitting
+        else:
             limit = _LITTLE_TIME * plain.estimate.seconds
-            fitting = [c for c in fitting if self.saves_much(c) and c.estimate.seconds <= limit]
+            fitting = [c for c in fitting if c.estimate.seconds <= limit]
+            rolled = [c for c in fitting if self.saves_compiling(c)]
+            fitting = [c for c in rolled or fitting if self.saves_much(c)] or rolled
             # Once nearly all the memory is gone, time matters more than the last few percent.
             least = min(map(self.peak, fitting), default=0)
             enough = max(LARGE_SAVING * least, self.peak(plain) / 20)

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 from jaxmem._src.errors import UsageError
 from jaxmem._src.memory import device
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.planning.plan import Plan, choose
+from jaxmem._src.planning.plan import Plan, choose, starting_point
 from jaxmem._src.planning.search import Search, check_remedies
 from jaxmem._src.program import arguments, reading, wrapping
 from jaxmem._src.program.arguments import Argnums, Call
 from jaxmem._src.program.gradient import Objective
 from jaxmem._src.program.tracing import Program
-from jaxmem._src.remedies.base import Baseline
 from jaxmem._src.sizes import Budget
 
 P = ParamSpec("P")
@@ -82,7 +81,8 @@ def shrink(
         saving that costs little time, and stays within 80% of the device.
       argnums: the arguments that the gradient will be taken with respect to.
       has_aux: whether `fn` returns `(value, aux)`.
-      remedies: which rewrites it may use: "forward-mode", "checkpoint-loop". The default is all.
+      remedies: which rewrites it may use: "forward-mode", "checkpoint-loop", "tile",
+        "checkpoint-segments" and "roll-loop". The default is all.
 
     Raises:
       BudgetError: on a call, before anything large is allocated, if no rewrite fits.
@@ -103,9 +103,10 @@ def shrink(
                 f"{program.name} already takes a gradient. Instead, wrap the loss that it "
                 "differentiates: jax.grad(jaxmem.shrink(loss))."
             )
-        baseline = Baseline.of(call, Objective.of(call, program, argnums, has_aux))
+        objective = Objective.of(call, program, argnums, has_aux)
+        baseline = starting_point(call, objective, None if budget is None else budget_bytes, names)
         plan, chosen = choose(Search(baseline, Allowance(budget_bytes), names), budget is None)
-        if chosen is baseline.plain:
+        if not chosen.remedies:
             return _Prepared(plan, lambda call: call(*call.arrays))
         return _Prepared(plan, wrapping.replacement(program, chosen.fn))
 

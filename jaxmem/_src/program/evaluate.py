@@ -68,6 +68,13 @@ def input_avals(jaxpr: Jaxpr) -> list[compat.Aval]:
     return [var.aval for var in jaxpr.invars]
 
 
+def with_jaxprs(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
+    changes = {key: change(value) for key, value in eqn.params.items() if compat.is_jaxpr(value)}
+    if "branches" in eqn.params:
+        changes["branches"] = tuple(map(change, eqn.params["branches"]))
+    return eqn.replace(params=eqn.params | changes)
+
+
 class Rewriter(abc.ABC):
     """Replaces chosen equations at any depth, and leaves all that surrounds them as it is."""
 
@@ -92,10 +99,7 @@ class Rewriter(abc.ABC):
 
     def within(self, eqn: Equation) -> Equation:
         """The equation, with the targets in its jaxprs replaced."""
-        changes = {k: self._jaxpr(v) for k, v in eqn.params.items() if compat.is_jaxpr(v)}
-        if "branches" in eqn.params:
-            changes["branches"] = tuple(map(self._jaxpr, eqn.params["branches"]))
-        return eqn.replace(params=eqn.params | changes)
+        return with_jaxprs(eqn, self._jaxpr)
 
     def _jaxpr(self, jaxpr: Jaxpr) -> Jaxpr:
         if not self._targets(jaxpr):

@@ -56,6 +56,16 @@ def find(jaxpr: Jaxpr, *primitives: str) -> list[Located]:
     return [found for found in equations(jaxpr) if found.eqn.primitive.name in primitives]
 
 
+def live_equations(jaxpr: Jaxpr) -> list[Equation]:
+    """Those that the outputs need, as they stand."""
+    needed, live = {id(atom) for atom in jaxpr.outvars}, []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(id(var) in needed for var in eqn.outvars):
+            needed.update(map(id, eqn.invars))
+            live.append(eqn)
+    return live[::-1]
+
+
 def holds_tracers(jaxpr: Jaxpr) -> bool:
     """Whether a tracer is among its constants, or among those of a jaxpr within it."""
     nested = (inner for found in equations(jaxpr) for inner in inner_jaxprs(found.eqn))

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from jaxmem._src import compat, progress
 from jaxmem._src.errors import JaxmemError
+from jaxmem._src.memory import shares
 from jaxmem._src.memory.estimate import Estimate, estimate
 from jaxmem._src.program import arguments, tracing, walk
-from jaxmem._src.program.evaluate import FlatFunction
+from jaxmem._src.program.evaluate import FlatFunction, retrace
 from jaxmem._src.program.gradient import Objective
 
 
@@ -84,7 +85,25 @@ class Baseline:
         """Estimate a rewrite in the same way as the original, so that advice and fix agree."""
         progress.announce(f"Trying: {summary}")
         gradient = self.objective.trace_gradient(fn)
-        return Candidate((remedy,), summary, fn, gradient, estimate(gradient), **notes)
+        candidate = Candidate((remedy,), summary, fn, gradient, estimate(gradient), **notes)
+        if self.plain and self.plain.remedies:
+            candidate.remedies = *self.plain.remedies, remedy
+            candidate.summary = f"{self.plain.summary}; {summary}"
+            candidate.details = *self.plain.details, *candidate.details
+        return candidate
+
+    def after(self, candidate: Candidate) -> "Baseline":
+        """A rewrite, as the start for another."""
+        program = self.objective.program
+        program = dataclasses.replace(program, jaxpr=retrace(candidate.fn, program.input_avals))
+        return Baseline(dataclasses.replace(self.objective, program=program), candidate, [])
+
+    def is_held_outside_loops(self) -> bool:
+        """Whether much of the peak is in arrays that no loop keeps for its steps."""
+        if self.plain is None:
+            return False
+        loose = sum(s.nbytes for s in shares.at_peak(self.plain.estimate) if s.keeper is None)
+        return loose >= self.plain.estimate.peak_bytes / 4
 
 
 def _as_written(fn: FlatFunction, gradient: compat.Jaxpr) -> Candidate:
@@ -97,6 +116,9 @@ class Remedy(Protocol):
     NAME: str
     # How many candidates are worth comparing even if the first one fits.
     ALWAYS_COMPARED: int
+
+    def is_promising(self, baseline: Baseline, budget: int) -> bool:
+        """If not, it is tried only when nothing else fits."""
 
     def propose(
         self, baseline: Baseline, budget: int, insist: bool

@@ -10,7 +10,7 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Traceback
 from jaxmem._src.memory import holders, shares
 from jaxmem._src.memory.graph import Node
-from jaxmem._src.program import effects, source, walk
+from jaxmem._src.program import effects, rules, source, walk
 from jaxmem._src.program.evaluate import TRANSPARENT
 from jaxmem._src.program.loop import Loop
 from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle
@@ -34,6 +34,10 @@ class _Held(NamedTuple):
     nbytes: int
     loop: Node
     trail: tuple[Node, ...]
+
+
+def is_promising(baseline: Baseline, budget: int) -> bool:
+    return True
 
 
 def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate | Obstacle]:
@@ -95,7 +99,7 @@ class _Loops:
             if checkpointer.is_rule_over_a_loop(eqn) and not has_reversal(eqn) and depth < 2:
                 # Some rules refuse a tangent for some operands. Their loops are then left alone.
                 with contextlib.suppress(Exception):
-                    rule = checkpointer.trace_rule(eqn, checkpointer.float_operands(eqn))
+                    rule = rules.trace_jvp(eqn, rules.float_operands(eqn))
                     self._survey(rule, depth + 1)
             if eqn.primitive.name not in ("scan", "while"):
                 continue

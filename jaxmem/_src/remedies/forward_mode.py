@@ -12,6 +12,10 @@ ALWAYS_COMPARED = 1
 _MOST_SLOWDOWN = 30
 
 
+def is_promising(baseline: Baseline, budget: int) -> bool:
+    return True
+
+
 def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate | Obstacle]:
     objective = baseline.objective
     count = objective.parameter_count

@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation
-from jaxmem._src.program import avals, walk
-from jaxmem._src.program.evaluate import Rewriter, bind, evaluate, retrace
-from jaxmem._src.program.gradient import restricted
+from jaxmem._src.program import rules, walk
+from jaxmem._src.program.evaluate import Rewriter, bind, evaluate
 from jaxmem._src.program.loop import Loop
 from jaxmem._src.transforms import reversal
 from jaxmem._src.transforms.linear import has_reversal, moving_among
@@ -72,13 +70,9 @@ class Checkpointer(Rewriter):
 
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
             moving = moving_among(tangents)
-            rewritten = self.function(trace_rule(eqn, moving))
-            results = list(rewritten(*primals, *(tangents[i] for i in moving)))
-            outputs, pushed = results[: len(eqn.outvars)], iter(results[len(eqn.outvars) :])
-            return outputs, [
-                next(pushed) if avals.is_inexact(aval) else SymbolicZero(aval.to_tangent_aval())
-                for aval in map(jax.typeof, outputs)
-            ]
+            rewritten = self.function(rules.trace_jvp(eqn, moving))
+            results = rewritten(*primals, *(tangents[i] for i in moving))
+            return rules.with_zeros(results[: len(eqn.outvars)], results[len(eqn.outvars) :])
 
         fn = jax.custom_jvp(lambda *args: bind(eqn, *args))
         fn.defjvp(rule, symbolic_zeros=True)
@@ -88,20 +82,3 @@ class Checkpointer(Rewriter):
 def is_rule_over_a_loop(eqn: Equation) -> bool:
     is_rule = eqn.primitive.name == "custom_jvp_call"
     return is_rule and bool(walk.find(eqn.params["call_jaxpr"], "scan", "while"))
-
-
-def float_operands(eqn: Equation) -> list[int]:
-    return [i for i, atom in enumerate(eqn.invars) if avals.is_inexact(atom.aval)]
-
-
-def trace_rule(eqn: Equation, moving: Sequence[int]) -> compat.Jaxpr:
-    """From the operands and the `moving` ones' tangents to the results and the floats' tangents."""
-    count = len(eqn.invars)
-
-    def push(*args: Any) -> list[Any]:
-        call = restricted(lambda *operands: bind(eqn, *operands), args[:count], moving)
-        outputs, tangents = jax.jvp(call, [args[i] for i in moving], list(args[count:]))
-        return [*outputs, *filter(avals.is_inexact, tangents)]
-
-    operands = [atom.aval for atom in eqn.invars]
-    return retrace(push, operands + [operands[i].to_tangent_aval() for i in moving])

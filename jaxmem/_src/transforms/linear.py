@@ -81,6 +81,18 @@ def has_reversal(eqn: compat.Equation) -> bool:
     return is_rule and compat.function_name(eqn.params["call_jaxpr"]) == "jaxmem_reversible"
 
 
+def pull_back(
+    fn: FlatFunction, args: Sequence[Any], moving: Indices, cotangents: dict[int, Any]
+) -> list[Any]:
+    """Ordinary reverse mode, from the outputs that have a cotangent."""
+
+    def wanted(*point: Any) -> dict[int, Any]:
+        outputs = restricted(fn, args, moving)(*point)
+        return {k: outputs[k] for k in cotangents}
+
+    return list(jax.vjp(wanted, *(args[i] for i in moving))[1](cotangents))
+
+
 def moving_among(tangents: Sequence[Any]) -> Indices:
     zeros = SymbolicZero, ad.Zero
     return tuple(

@@ -16,6 +16,7 @@ from jaxmem._src.sizes import Budget
 from jaxmem._src.transforms import sizing
 from jaxmem._src.transforms.linear import Indices
 from jaxmem._src.transforms.loops import count_rows
+from jaxmem._src.transforms.opaque import tie
 
 Arrays = Sequence[Any]
 
@@ -89,6 +90,7 @@ def _over_rows(
 
     def build(size: int) -> FlatFunction:
         def run(*args: Any) -> Arrays:
+            args = tie(*args)
             return combine(lambda row: traced.given(args[:shared])(*row), args[shared:], size)
 
         return run

@@ -56,3 +56,19 @@ _opaque_call.def_effectful_abstract_eval(_abstract)
 compat.register_expansion(_opaque_call, _run)
 ad.primitive_jvps[_opaque_call] = _jvp
 compat.register_batching(_opaque_call, _batched)
+
+
+def tie(*args: Any) -> tuple[Any, ...]:
+    """The same values, none of which JAX takes to be constant in a loop unless all are."""
+    return tuple(_tie.bind(*args))
+
+
+_tie = core.Primitive("jaxmem_tie")
+_tie.multiple_results = True
+_tie.def_abstract_eval(lambda *avals: avals)
+compat.register_expansion(_tie, lambda *args: args)
+compat.register_batching(_tie, lambda args, axes, _: (tie(*args), axes))
+ad.primitive_jvps[_tie] = lambda primals, tangents: (tie(*primals), tangents)
+ad.primitive_transposes[_tie] = lambda cotangents, *args: [
+    ct if ad.is_undefined_primal(x) else None for x, ct in zip(args, cotangents, strict=True)
+]

@@ -23,6 +23,7 @@ from jaxmem._src.transforms import sizing
 from jaxmem._src.transforms.linear import Indices
 from jaxmem._src.transforms.loops import count_rows
 from jaxmem._src.transforms.maps import Arrays, Traced, add_up, even_size, widened
+from jaxmem._src.transforms.opaque import tie
 
 Pairs = Literal["all", "i<=j", "i<j"]
 Term = Callable[[Arrays, Arrays], Arrays]
@@ -77,6 +78,8 @@ def pairwise_sum(
 
     def build(area: int) -> FlatFunction:
         def run(*args: Any) -> Arrays:
+            args = tie(*args)
+
             def term(x: Arrays, y: Arrays) -> Arrays:
                 return [widened(each) for each in traced.given(args[:first_x])(*x, *y)]
 

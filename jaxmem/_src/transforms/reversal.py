@@ -23,7 +23,7 @@ from jaxmem._src.program.evaluate import (
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.loop import Loop
 from jaxmem._src.transforms import binomial
-from jaxmem._src.transforms.linear import Indices, has_reversal, with_reversal
+from jaxmem._src.transforms.linear import Indices, has_reversal, pull_back, with_reversal
 from jaxmem._src.transforms.sweeps import Sweeps
 
 WHILE_SLOTS = 32
@@ -142,13 +142,7 @@ def _in_both_modes(jaxpr: Jaxpr) -> FlatFunction:
 
     def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
         def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
-            along = restricted(_EveryLoop().function(jaxpr), known, moving)
-
-            def wanted(*point: Any) -> dict[int, Any]:
-                outputs = along(*point)
-                return {k: outputs[k] for k in cotangents}
-
-            return jax.vjp(wanted, *(known[i] for i in moving))[1](cotangents)
+            return pull_back(_EveryLoop().function(jaxpr), known, moving, cotangents)
 
         return fn(*args), [], backward
 

@@ -1,0 +1,45 @@
+"""A program as one straight line of equations."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.program import avals, walk
+from jaxmem._src.program.evaluate import bind, evaluate, input_avals, retrace
+from jaxmem._src.program.source import UserCode
+
+
+def inlined(jaxpr: Jaxpr, user: UserCode) -> Jaxpr:
+    """Without dead code and plain calls. Custom rules, checkpoints and shardings stay."""
+
+    def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+        name = eqn.primitive.name
+        if name != "closed_call" and not (name == "jit" and compat.is_plain_jit(eqn)):
+            return bind(eqn, *args)
+        (inner,) = walk.inner_jaxprs(eqn)
+        eqns = [each if has_own_place(each) else _placed_at(eqn, each) for each in inner.eqns]
+        return evaluate(inner, *args, eqns=eqns, apply=apply)
+
+    def has_own_place(eqn: Equation) -> bool:
+        is_loop = eqn.primitive.name in ("scan", "while")  # which is known by its traceback
+        return is_loop or bool(user.stack(eqn.source_info.traceback))
+
+    flat = retrace(lambda *args: evaluate(jaxpr, *args, apply=apply), input_avals(jaxpr))
+    return compat.without_dead_code(flat)
+
+
+def _placed_at(caller: Equation, eqn: Equation) -> Equation:
+    return eqn.replace(source_info=eqn.source_info.replace(traceback=caller.source_info.traceback))
+
+
+def moving_variables(jaxpr: Jaxpr, inputs: Collection[int]) -> set[Any]:
+    """Those that may have a derivative, if these inputs have one."""
+    moves = {jaxpr.invars[i] for i in inputs if avals.is_inexact(jaxpr.invars[i].aval)}
+    for eqn in jaxpr.eqns:
+        operands = (atom for atom in eqn.invars if not isinstance(atom, core.Literal))
+        if eqn.primitive.name != "stop_gradient" and not moves.isdisjoint(operands):
+            moves.update(var for var in eqn.outvars if avals.is_inexact(var.aval))
+    return moves

@@ -1,0 +1,88 @@
+"""Compute large arrays a tile at a time, so that they are never whole."""
+
+from collections.abc import Iterator
+
+from jaxmem._src.memory import device, primitives
+from jaxmem._src.program import avals, source, walk
+from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle
+from jaxmem._src.sizes import KIB, plural
+from jaxmem._src.transforms.tiling.tiler import Tiler
+
+NAME = "tile"
+ALWAYS_COMPARED = 1
+
+_SMALLEST = 2 * KIB  # of a tile, and of an array that is worth tiling
+_NEGLIGIBLE = 64  # times less than the budget
+_MOST_THRESHOLDS = 3
+
+
+def _sizes(baseline: Baseline) -> list[int]:
+    """Of the arrays that the function makes, at four bytes an element, largest first."""
+    made = (
+        4 * avals.elements(var.aval)
+        for found in walk.equations(baseline.objective.program.jaxpr)
+        if found.eqn.primitive.name not in primitives.LOOPS
+        for var in found.eqn.outvars
+    )
+    return sorted({size for size in made if size >= _SMALLEST}, reverse=True)
+
+
+def is_promising(baseline: Baseline, budget: int) -> bool:
+    return any(size * baseline.objective.batch > budget / 16 for size in _sizes(baseline)[:1])
+
+
+def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate | Obstacle]:
+    """The largest arrays first, then smaller ones too, and then smaller tiles."""
+    if baseline.plain is None or not (sizes := _sizes(baseline)):
+        return
+    program, room = baseline.objective.program, budget // baseline.objective.batch
+    thresholds = [sizes[0] // 3]
+    for size in sizes:
+        if room / _NEGLIGIBLE < size < thresholds[-1] and len(thresholds) < _MOST_THRESHOLDS:
+            thresholds.append(size // 3)
+    most = max(room // 2, _SMALLEST)
+    rungs = [(large, most) for large in thresholds]
+    rungs += [
+        (thresholds[-1], most // 4),
+        (thresholds[-1], most // 16),
+        (thresholds[-1], _SMALLEST),
+    ]
+
+    seen, least, stalls = set(), baseline.plain.estimate.peak_bytes, 0
+    for large, most in rungs:
+        most = max(most, _SMALLEST)
+        tiler = Tiler(program.user, large, min(most, device.working_set_bytes()), most)
+        fn = tiler.function(program.jaxpr, baseline.objective.parameters)
+        places: dict[str, list[int]] = {}
+        for each in tiler.done:
+            where = source.place(program.user.stack(each.largest.source_info.traceback))
+            places.setdefault(f"{avals.describe(each.aval)} at {where}", []).append(each.tiles)
+        details = tuple(
+            f"{what}{f' x {len(tiles)}' if tiles[1:] else ''}, in {plural(max(tiles), 'tile')}"
+            for what, tiles in places.items()
+        )
+        if not details and large == thresholds[-1]:
+            yield Obstacle(NAME, "tile the large arrays", _why_not(baseline, tiler))
+            return
+        if not details or details in seen:
+            continue
+        seen.add(details)
+        first = tiler.done[0]
+        summary = (
+            f"tile {avals.describe(first.aval)}" if len(places) == 1 else "tile the large arrays"
+        )
+        weakness = "the rest is needed whole"
+        candidate = baseline.measure(NAME, summary, fn, details=details, weakness=weakness)
+        yield candidate
+        stalls += large == thresholds[-1] and candidate.estimate.peak_bytes > 0.97 * least
+        least = min(least, candidate.estimate.peak_bytes)
+        if stalls == 2:
+            return
+
+
+def _why_not(baseline: Baseline, tiler: Tiler) -> str:
+    user = baseline.objective.program.user
+    for eqn in tiler.splitter.coupled.values():
+        where = source.place(user.stack(eqn.source_info.traceback))
+        return f"the custom derivative rule at {where} needs its whole array at once"
+    return "what reads them needs them whole"

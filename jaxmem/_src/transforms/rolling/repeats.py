@@ -1,0 +1,126 @@
+"""Find the stretches of a jaxpr that repeat, and how each pass feeds the next."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend import core
+
+from jaxmem._src.compat import Equation
+from jaxmem._src.transforms.rolling.likeness import Likeness
+
+FEWEST_PASSES = 8
+_MOST_PERIODS = 24
+_LONGEST_LAG = 4
+
+
+class Earlier(NamedTuple):
+    """An operand that is made `lag` passes earlier, by the body's equation at `position`."""
+
+    position: int
+    result: int
+    lag: int
+    firsts: tuple[Any, ...]  # what stands in for it in the first `lag` passes
+
+
+class Outside(NamedTuple):
+    """An operand that comes from before the loop."""
+
+    atoms: tuple[Any, ...]  # one for each pass
+
+
+@dataclasses.dataclass
+class Repeat:
+    start: int
+    period: int
+    passes: int
+    operands: list[list[Earlier | Outside]]  # of each equation of the body
+
+    @property
+    def end(self) -> int:
+        return self.start + self.period * self.passes
+
+
+def find(eqns: Sequence[Equation]) -> list[Repeat]:
+    """Those that save the most equations and do not overlap, in their order."""
+    if len(eqns) < FEWEST_PASSES:
+        return []
+    tokens = np.array([*map(Likeness(with_rules=False), eqns)])
+    makers = {var: (i, k) for i, eqn in enumerate(eqns) for k, var in enumerate(eqn.outvars)}
+    runs = [run for period in _likely_periods(tokens) for run in _runs(tokens, period)]
+    exact, is_taken, found = Likeness(with_rules=True), np.zeros(len(eqns), bool), []
+    # An outer Python loop covers a little more than all the runs of its inner one together.
+    for start, end, period in sorted(runs, key=lambda run: (run[0] - run[1], run[2])):
+        free = np.flatnonzero(~is_taken[start:end])
+        if len(free) < FEWEST_PASSES * period or free[-1] - free[0] + 1 != len(free):
+            continue
+        repeat = _wired(eqns, makers, start + int(free[0]), period, len(free) // period)
+        if repeat and _is_uniform(eqns, repeat, exact):
+            is_taken[repeat.start : repeat.end] = True
+            found.append(repeat)
+    return sorted(found, key=lambda repeat: repeat.start)
+
+
+def _likely_periods(tokens: Any) -> list[int]:
+    gaps: collections.Counter[int] = collections.Counter()
+    last: dict[int, int] = {}
+    for index, token in enumerate(tokens.tolist()):
+        if token in last:
+            gaps[index - last[token]] += 1
+        last[token] = index
+    frequent = (gap for gap, count in gaps.items() if count >= FEWEST_PASSES - 1)
+    return sorted(frequent, key=lambda gap: -gap * gaps[gap])[:_MOST_PERIODS]
+
+
+def _runs(tokens: Any, period: int) -> Iterator[tuple[int, int, int]]:
+    matches = np.concatenate([[False], tokens[period:] == tokens[:-period], [False]])
+    for first, last in np.flatnonzero(matches[1:] != matches[:-1]).reshape(-1, 2).tolist():
+        if last - first >= (FEWEST_PASSES - 1) * period:
+            yield first, last + period, period
+
+
+def _wired(
+    eqns: Sequence[Equation], makers: dict[Any, Any], start: int, period: int, passes: int
+) -> Repeat | None:
+    """The first and last passes may be wired in their own way, and then stay outside."""
+    for head, tail in itertools.product(range(_LONGEST_LAG), range(2)):
+        repeat = Repeat(start + head * period, period, passes - head - tail, [])
+        if repeat.passes < FEWEST_PASSES - 1:
+            continue
+        for first in range(repeat.start, repeat.start + period):
+            columns = zip(*(eqn.invars for eqn in eqns[first : repeat.end : period]), strict=True)
+            wires = [_wire(atoms, makers, repeat) for atoms in columns]
+            if any(wire is None for wire in wires):
+                break
+            repeat.operands.append(wires)  # type: ignore[arg-type]
+        else:
+            return repeat
+    return None
+
+
+def _wire(
+    atoms: tuple[Any, ...], makers: dict[Any, Any], repeat: Repeat
+) -> Earlier | Outside | None:
+    sources = [(-1, 0) if isinstance(a, core.Literal) else makers.get(a, (-1, 0)) for a in atoms]
+    lag = next((t for t, (index, _) in enumerate(sources) if index >= repeat.start), None)
+    if lag is None:
+        return Outside(atoms)
+    index, result = sources[lag]
+    expected = [(index + t * repeat.period, result) for t in range(repeat.passes - lag)]
+    if lag > _LONGEST_LAG or index >= repeat.start + repeat.period or sources[lag:] != expected:
+        return None
+    return Earlier(index - repeat.start, result, lag, atoms[:lag])
+
+
+def _is_uniform(eqns: Sequence[Equation], repeat: Repeat, exact: Likeness) -> bool:
+    for first in range(repeat.start, repeat.start + repeat.period):
+        column = eqns[first : repeat.end : repeat.period]
+        strided = column[0].primitive.name == "slice" and column[0].params["strides"]
+        if strided and len({eqn.params["start_indices"] for eqn in column}) > 1:
+            return False
+        if len({*map(exact, column)}) > 1:
+            return False
+    return True

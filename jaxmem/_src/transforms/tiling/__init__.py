@@ -1,0 +1,1 @@
+"""Run the code around a large array one tile at a time."""

@@ -1,0 +1,58 @@
+"""Compute one tile of a primitive. Tiles keep their rank, so most parameters stay as they are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmem._src.compat import Equation
+from jaxmem._src.program.evaluate import bind
+from jaxmem._src.transforms.tiling.splits import Split, Window, index_axes
+
+# The parameter that spells out a shape, and whether it is the operand's.
+_SHAPES = {
+    "broadcast_in_dim": ("shape", False),
+    "iota": ("shape", False),
+    "reshape": ("new_sizes", False),
+    "slice": ("limit_indices", True),
+    "dynamic_slice": ("slice_sizes", True),
+    "gather": ("slice_sizes", True),
+}
+
+
+def of_primitive(eqn: Equation, split: Split, window: Window, args: Sequence[Any]) -> list[Any]:
+    name = eqn.primitive.name
+    if name == "gather" and split.merge:
+        return [_gather_from_tile(eqn, split.operands[0], window, *args)]
+    if name == "scatter-add" and split.merge:  # what it adds to must count only once
+        base = lax.select(jnp.equal(window.start, 0), args[0], jnp.zeros_like(args[0]))
+        return bind(eqn, base, *args[1:])
+    if name not in _SHAPES:
+        return bind(eqn, *args)
+
+    parameter, is_operands = _SHAPES[name]
+    axis, sizes = (split.operands if is_operands else split.results)[0], [*eqn.params[parameter]]
+    if axis is None or (name == "gather" and split.operands[1] is not None):
+        return bind(eqn, *args)
+    length = sizes[axis]
+    sizes[axis] = window.extent(length)
+    if name == "iota" and axis == eqn.params["dimension"]:
+        counted = lax.broadcasted_iota(jnp.int32, sizes, axis) + window.offset(length)
+        return [counted.astype(eqn.params["dtype"])]
+    return bind(eqn.replace(params=eqn.params | {parameter: tuple(sizes)}), *args)
+
+
+def _gather_from_tile(eqn: Equation, axis: Any, window: Window, table: Any, indices: Any) -> Any:
+    """Zero for an index that belongs to another tile. One out of bounds belongs to the nearest."""
+    length = eqn.invars[0].aval.shape[axis]
+    column = eqn.params["dimension_numbers"].start_index_map.index(axis)
+    indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
+    wanted, first = indices[..., column], window.offset(length)
+    nearest = jnp.clip(wanted, 0, length - 1) - first
+    is_here = (nearest >= 0) & (nearest < table.shape[axis])
+    local = indices.at[..., column].set(jnp.where(is_here, wanted - first, 0).astype(indices.dtype))
+    promises = {"unique_indices": False, "indices_are_sorted": False}
+    (found,) = bind(eqn.replace(params=eqn.params | promises), table, local)
+    is_here = lax.broadcast_in_dim(is_here, found.shape, index_axes(eqn))
+    return lax.select(is_here, found, jnp.zeros_like(found))

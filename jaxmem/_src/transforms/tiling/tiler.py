@@ -1,0 +1,249 @@
+"""Choose the regions of a program, and run each as a checkpointed loop over its tiles."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.program import avals, walk
+from jaxmem._src.program.avals import nbytes
+from jaxmem._src.program.evaluate import (
+    TRANSPARENT,
+    FlatFunction,
+    bind,
+    evaluate,
+    input_avals,
+    retrace,
+    with_jaxprs,
+)
+from jaxmem._src.program.inlining import inlined, moving_variables
+from jaxmem._src.program.source import UserCode
+from jaxmem._src.transforms.maps import even_size
+from jaxmem._src.transforms.opaque import tie
+from jaxmem._src.transforms.tiling import merging
+from jaxmem._src.transforms.tiling.calls import SUMMED, Splitter, read
+from jaxmem._src.transforms.tiling.regions import Code, Region
+from jaxmem._src.transforms.tiling.splits import Window
+
+_MOST_REGIONS = 64  # each is two loops to compile
+_MOST_ATTEMPTS = 400
+_FEWEST_TILES = 4
+_MOST_AXES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """What was done to one region."""
+
+    largest: Equation
+    aval: compat.Aval
+    tiles: int
+
+
+class Tiler:
+    """Args:
+    large_bytes: arrays from this size on, at four bytes an element, are to be tiled.
+    tile_bytes: what all the arrays of one tile should add up to.
+    most_tile_bytes: how far beyond that to go where tiles share large weights.
+    """
+
+    def __init__(
+        self, user: UserCode, large_bytes: int, tile_bytes: int, most_tile_bytes: int
+    ) -> None:
+        self.done: list[Tiling] = []
+        self.splitter = Splitter()
+        self._user, self._large_bytes = user, large_bytes
+        self._tile_bytes, self._most_tile_bytes = tile_bytes, most_tile_bytes
+        self._holds_large = walk.Tally(
+            lambda eqn: any(4 * avals.elements(var.aval) >= large_bytes for var in eqn.outvars)
+        )
+        self._inner: dict[int, Jaxpr] = {}
+
+    def function(self, jaxpr: Jaxpr, moving: Collection[int], depth: int = 1) -> FlatFunction:
+        """`moving` are the inputs that will be differentiated. It bears on speed alone."""
+        jaxpr = inlined(jaxpr, self._user)
+        large_bytes = (
+            self._large_bytes if depth == 1 else min(self._large_bytes, self._tile_bytes // 4)
+        )
+        code = Code(jaxpr.eqns, jaxpr.outvars, large_bytes, self.splitter)
+        moves = moving_variables(jaxpr, moving)
+        self._find_regions(code, moves)
+        nodes = [
+            _TiledLoop(node, self, moves, depth) if isinstance(node, Region) else self._within(node)
+            for node in code.nodes
+        ]
+
+        def apply(node: Any, *args: Any) -> Sequence[Any]:
+            return node(*args) if isinstance(node, _TiledLoop) else bind(node, *args)
+
+        return functools.partial(evaluate, jaxpr, eqns=nodes, apply=apply)
+
+    def _within(self, eqn: Equation) -> Equation:
+        def tiled(jaxpr: Jaxpr) -> Jaxpr:
+            if id(jaxpr) not in self._inner and self._holds_large(jaxpr):
+                fn = self.function(jaxpr, range(len(jaxpr.invars)))
+                self._inner[id(jaxpr)] = compat.in_form_of(jaxpr, retrace(fn, input_avals(jaxpr)))
+            return self._inner.get(id(jaxpr), jaxpr)
+
+        return with_jaxprs(eqn, tiled) if eqn.primitive.name in TRANSPARENT else eqn
+
+    def _find_regions(self, code: Code, moves: set[Any]) -> None:
+        failed: set[Any] = set()
+        for _ in range(_MOST_REGIONS):
+            for seed in code.seeds():
+                if seed in failed or len(failed) > _MOST_ATTEMPTS:
+                    continue
+                regions = [each for each in code.regions_around(seed) if _saves(each, code)]
+                if regions:
+                    code.insert(min(regions, key=lambda each: self._cost(each, code, moves)))
+                    break
+                failed.add(seed)
+            else:
+                return
+
+    def target_bytes(self, region: Region, moves: set[Any]) -> int:
+        """Each tile adds to the gradient of what all share, which must not be most of its work."""
+        shared = [var for var, axis in region.inputs if axis is None and var in moves]
+        shared += [var for var, axis in region.outputs if axis == SUMMED]
+        worthwhile = 16 * sum(nbytes(var.aval) for var in shared)
+        return min(max(self._tile_bytes, worthwhile), self._most_tile_bytes)
+
+    def _cost(self, region: Region, code: Code, moves: set[Any]) -> float:
+        """Mostly the bytes that still have to be stored."""
+        stored = [
+            *region.outvars,
+            *(v for v in region.invars if v in code.place and code.is_large(v)),
+        ]
+        excess = max(region.working_bytes / region.units - self._tile_bytes, 0)
+        shared = sum(nbytes(v.aval) for v, axis in region.inputs if axis is None and v in moves)
+        deferred = sum(nbytes(var.aval) for var in region.deferred)
+        return sum(nbytes(var.aval) for var in stored) + shared + deferred / 2 + excess / 8
+
+
+def _saves(region: Region, code: Code) -> bool:
+    """Whether some large array is used up inside, and is more than a view of what is stored."""
+    used_up = sum(
+        nbytes(var.aval)
+        for eqn, _ in region.steps
+        for var in eqn.outvars
+        if code.is_large(var) and var not in region.outvars and eqn.primitive.name not in _FREE
+    )
+    return used_up >= max(sum(nbytes(var.aval) for var in region.outvars), 1)
+
+
+_FREE = ("broadcast_in_dim", "reshape", "squeeze", "iota", "stop_gradient")
+
+
+class _TiledLoop:
+    """A region that can be run. It stands among equations, so it has their source and context."""
+
+    def __init__(self, region: Region, tiler: Tiler, moves: set[Any], depth: int) -> None:
+        self._region, self._tiler, self._moves, self._depth = region, tiler, moves, depth
+        self.invars, self.outvars = region.invars, region.outvars
+        self.ctx = region.seed.ctx
+        self.source_info = region.seed.source_info.replace(name_stack=compat.empty_name_stack())
+        self._merges = {eqn.outvars[0]: (eqn, split) for eqn, split in region.steps if split.merge}
+        target = tiler.target_bytes(region, moves)
+        fitting = min(region.units * target // region.working_bytes, region.units // _FEWEST_TILES)
+        self._size = even_size(region.units, max(fitting, 1))
+        self._needs_second_axis = region.working_bytes // region.units > 2 * target
+        count = -(-region.units // self._size)
+        tiler.done.append(
+            Tiling(region.seed, max((v.aval for v in region.seed.outvars), key=nbytes), count)
+        )
+
+    def _tile(self, size: int, cut: Sequence[bool], start: Any, *args: Any) -> list[Any]:
+        """Where `cut` is false the whole array is given, and the tile is taken from it."""
+        region, window = self._region, Window(start, size, self._region.units)
+        pairs = zip(region.inputs, cut, args, strict=True)
+        tiles = {(var, axis if is_cut else None): x for (var, axis), is_cut, x in pairs}
+        splitter = self._tiler.splitter
+        splitter.run(region.steps, tiles, window)
+        results: list[Any] = []
+        for var, axis in region.outputs:
+            if axis == SUMMED:
+                eqn, split = self._merges[var]
+                operand = read(tiles, eqn.invars[0], split.operands[0], window)
+                results += merging.partial(eqn, split.merge, tiles[var, axis], operand)
+            else:
+                results.append(tiles[var, axis])
+        return results
+
+    def _step(self, size: int, cut: Sequence[bool], whole: Sequence[Any]) -> Any:
+        """From the merged results so far and one tile's inputs, to those and its own results."""
+        region = self._region
+
+        def step(partials: dict[int, Any], row: Any) -> tuple[Any, Any]:
+            start, rows = row
+            args = tie(start, *(rows.get(i, x) for i, x in enumerate(whole)))
+            tile: FlatFunction = functools.partial(self._tile, size, cut)
+            if self._needs_second_axis and self._depth < _MOST_AXES:
+                tile = self._along_second_axis(tile, size, args)
+            results = iter(tile(*args))
+            merged, own = {}, {}
+            for k, (var, axis) in enumerate(region.outputs):
+                if axis == SUMMED:
+                    part = tuple(next(results) for _ in partials[k])
+                    merged[k] = merging.merged(self._merges[var][1].merge, partials[k], part)
+                else:
+                    own[k] = next(results)
+            return merged, own
+
+        return step
+
+    def _along_second_axis(
+        self, tile: FlatFunction, size: int, args: Sequence[Any]
+    ) -> FlatFunction:
+        if size not in (known := vars(self).setdefault("_second", {})):
+            moving = [1 + i for i, var in enumerate(self.invars) if var in self._moves]
+            known[size] = self._tiler.function(
+                retrace(tile, avals.of(args)), moving, self._depth + 1
+            )
+        return known[size]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        region, size = self._region, self._size
+        count, rest = divmod(region.units, size)
+        # A scan stacks the gradients of its rows. Of a slice, it would add up whole arrays.
+        cut = [axis is not None and var in self._moves for var, axis in region.inputs]
+        axes = {i: axis for i, (_, axis) in enumerate(region.inputs) if cut[i]}
+        halves = {
+            i: _in_tiles(args[i], axis, count, size, region.units) for i, axis in axes.items()
+        }
+        partials = {
+            k: merging.neutral(self._merges[var][1].merge, var.aval)
+            for k, (var, axis) in enumerate(region.outputs)
+            if axis == SUMMED
+        }
+
+        step = jax.checkpoint(self._step(size, cut, args), prevent_cse=False)
+        rows = size * lax.iota(np.int32, count), {i: pair[0] for i, pair in halves.items()}
+        partials, stacks = lax.scan(step, partials, rows)
+        results = {k: _joined(stack, region.outputs[k][1]) for k, stack in stacks.items()}
+        if rest:  # Padding it to a whole tile would put NaN into gradients.
+            row = np.int32(count * size), {i: pair[1] for i, pair in halves.items()}
+            partials, last = jax.checkpoint(self._step(rest, cut, args))(partials, row)
+            results = {
+                k: jnp.concatenate([x, last[k]], region.outputs[k][1]) for k, x in results.items()
+            }
+        results |= {k: each[0].astype(region.outvars[k].aval.dtype) for k, each in partials.items()}
+        return [results[k] for k in range(len(region.outputs))]
+
+
+def _in_tiles(x: Any, axis: Any, count: int, size: int, units: int) -> tuple[Any, Any]:
+    """The whole tiles, stacked, and what is left over."""
+    extent = size * x.shape[axis] // units
+    head = lax.slice_in_dim(x, 0, count * extent, axis=axis)
+    stacked = head.reshape(*x.shape[:axis], count, extent, *x.shape[axis + 1 :])
+    return jnp.moveaxis(stacked, axis, 0), lax.slice_in_dim(x, count * extent, None, axis=axis)
+
+
+def _joined(stack: Any, axis: Any) -> Any:
+    return lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)
