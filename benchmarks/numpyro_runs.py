@@ -1,6 +1,7 @@
 """The total that jaxmem.numpyro.inspect gives, against the peak of the real run.
 
-Each run has a fresh process. Its figure is how far the resident memory rose, compiler included.
+Each run has a fresh process, and its figure is how far the resident memory rose. jaxmem does not
+count the compiler, so the second ratio leaves out the rise in a run of two latent values.
 """
 
 import sys
@@ -88,7 +89,7 @@ RUNS = {
 
 def measure(name):
     numpyro.set_host_device_count(2)
-    subject, args = RUNS[name]()
+    subject, args = RUNS[name]() if name else (mcmc(nuts()), ())
     predicted, before = jaxmem.numpyro.inspect(subject, args).peak_bytes, rss()
     if isinstance(subject, SVI):
         jax.block_until_ready(subject.run(jax.random.key(0), 3, *args, progress_bar=False))
@@ -99,13 +100,15 @@ def measure(name):
 
 
 if __name__ == "__main__":
-    ratios = []
+    ratios, compiler = [], in_fresh_process(measure, None)[1]
+    print(f"a run of two latent values: {compiler / MIB:.0f} MiB")
     for name in sys.argv[1:] or RUNS:
         predicted, measured = in_fresh_process(measure, name)
-        ratios.append(predicted / measured)
+        ratios.append((predicted / measured, predicted / (measured - compiler)))
         print(
             f"{name:36} predicted {predicted / MIB:5.0f} MiB  measured {measured / MIB:5.0f} MiB  "
-            f"{ratios[-1]:.2f}x",
+            f"{ratios[-1][0]:.2f}x  {ratios[-1][1]:.2f}x",
             flush=True,
         )
-    print(f"jax {jax.__version__}: from {min(ratios):.2f}x to {max(ratios):.2f}x")
+    ranges = (f"{min(each):.2f}x to {max(each):.2f}x" for each in zip(*ratios, strict=True))
+    print(f"jax {jax.__version__}:", "; without the compiler, ".join(ranges))

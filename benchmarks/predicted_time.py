@@ -7,7 +7,7 @@ import jaxmem
 
 if __name__ == "__main__":
     regrets = []
-    for module in workloads("loops"):
+    for module in workloads():
         fn, args = module.build()
         report = jaxmem.inspect(
             lambda *args, fn=fn: fn(*args), args, budget=module.BUDGET_MIB * MIB
@@ -16,6 +16,8 @@ if __name__ == "__main__":
         if not options:
             continue
         cured = [eval(option.how, {"jaxmem": jaxmem, "fn": fn}) for option in options]
+        if len(options) == 1:
+            continue  # there is nothing to rank
         plain, *times = best_seconds([compile_gradient(f, args) for f in (fn, *cured)], args, 2)
         for option, seconds in zip(options, times, strict=True):
             print(

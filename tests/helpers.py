@@ -3,6 +3,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import HealthCheck, Phase, settings
 from jax import lax
 
 KIB, MIB = 2**10, 2**20
@@ -67,3 +68,14 @@ def codes(report):
 def recommended(report):
     (option,) = [option for option in report.options if option.recommended]
     return option
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],  # shrinking an example would take hours of compiling
+        suppress_health_check=list(HealthCheck),
+    )

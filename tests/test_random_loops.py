@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_close, gradient_peak
-from hypothesis import HealthCheck, Phase, given, settings
+from helpers import assert_close, gradient_peak, seeded
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
@@ -14,17 +14,6 @@ import jaxmem
 from jaxmem._src.transforms.nested import Nesting, nested_scan
 
 WIDTH = 256
-
-
-def seeded(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],  # shrinking an example would take hours of compiling
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 @jax.custom_jvp

@@ -89,8 +89,21 @@ def is_plain_jit(eqn: Equation) -> bool:
 def is_jaxs_own_rule(eqn: Equation) -> bool:
     """Whether a `custom_jvp` is that of one of JAX's functions, such as `relu`."""
     info = getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None)
-    folders = (os.path.join(_JAX_FOLDER, "_src", name) for name in ("nn", "numpy", "scipy"))
+    folders = (os.path.join(_JAX_FOLDER, "_src", name) for name in ("nn", "numpy", "ops", "scipy"))
     return any(folder in getattr(info, "func_src_info", "") for folder in folders)
+
+
+def is_normaliser(eqn: Equation) -> bool:
+    """Whether it is JAX's `logsumexp` or `softmax`, with no weights and no mask.
+
+    From 0.12 they have custom rules. Their bodies, with the maximum held constant, are what JAX
+    differentiated before, and have the same derivatives.
+    """
+    if eqn.primitive.name != "custom_jvp_call" or not is_jaxs_own_rule(eqn):
+        return False
+    types = [atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars)]
+    is_plain = len(types) == 2 and jax.dtypes.issubdtype(types[0], jax.numpy.floating)
+    return is_plain and function_name(eqn.params["call_jaxpr"]) in ("_logsumexp_impl", "_softmax")
 
 
 def empty_name_stack() -> Any:

@@ -1,8 +1,9 @@
 """A program as one straight line of equations."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend import core
 
 from jaxmem._src import compat
@@ -12,16 +13,34 @@ from jaxmem._src.program.evaluate import bind, evaluate, input_avals, retrace
 from jaxmem._src.program.source import UserCode
 
 
-def inlined(jaxpr: Jaxpr, user: UserCode) -> Jaxpr:
-    """Without dead code and plain calls. Custom rules, checkpoints and shardings stay."""
+def inlined(
+    jaxpr: Jaxpr, user: UserCode, opens: Callable[[Any], bool] = lambda atom: False
+) -> Jaxpr:
+    """Without dead code and plain calls. Custom rules, checkpoints and shardings stay.
+
+    Args:
+      opens: for which operands `logsumexp` and `softmax` are inlined too.
+    """
+
+    def with_constant_maximum(eqn: Equation, *args: Any) -> Sequence[Any]:
+        return apply(
+            eqn, *(lax.stop_gradient(args) if eqn.primitive.name == "reduce_max" else args)
+        )
 
     def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
         name = eqn.primitive.name
-        if name != "closed_call" and not (name == "jit" and compat.is_plain_jit(eqn)):
+        is_opened = compat.is_normaliser(eqn) and opens(eqn.invars[0])
+        if (
+            not is_opened
+            and name != "closed_call"
+            and not (name == "jit" and compat.is_plain_jit(eqn))
+        ):
             return bind(eqn, *args)
         (inner,) = walk.inner_jaxprs(eqn)
         eqns = [each if has_own_place(each) else _placed_at(eqn, each) for each in inner.eqns]
-        return evaluate(inner, *args, eqns=eqns, apply=apply)
+        return evaluate(
+            inner, *args, eqns=eqns, apply=with_constant_maximum if is_opened else apply
+        )
 
     def has_own_place(eqn: Equation) -> bool:
         is_loop = eqn.primitive.name in ("scan", "while")  # which is known by its traceback

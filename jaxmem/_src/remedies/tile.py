@@ -6,11 +6,12 @@ from jaxmem._src.memory import device, primitives
 from jaxmem._src.program import avals, source, walk
 from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle
 from jaxmem._src.sizes import KIB, plural
-from jaxmem._src.transforms.tiling.tiler import Tiler
+from jaxmem._src.transforms.tiling.tiler import Tiler, Tiling
 
 NAME = "tile"
 ALWAYS_COMPARED = 1
 
+_TITLE = "tile the large arrays"
 _SMALLEST = 2 * KIB  # of a tile, and of an array that is worth tiling
 _NEGLIGIBLE = 64  # times less than the budget
 _MOST_THRESHOLDS = 3
@@ -53,24 +54,19 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
         most = max(most, _SMALLEST)
         tiler = Tiler(program.user, large, min(most, device.working_set_bytes()), most)
         fn = tiler.function(program.jaxpr, baseline.objective.parameters)
-        places: dict[str, list[int]] = {}
-        for each in tiler.done:
-            where = source.place(program.user.stack(each.largest.source_info.traceback))
-            places.setdefault(f"{avals.describe(each.aval)} at {where}", []).append(each.tiles)
-        details = tuple(
-            f"{what}{f' x {len(tiles)}' if tiles[1:] else ''}, in {plural(max(tiles), 'tile')}"
-            for what, tiles in places.items()
-        )
+        details = _describe(tiler, program.user)
+        if not seen and (rule := _coupling_rule(tiler, program.user)):
+            yield Obstacle(NAME, _TITLE, rule)
+        elif not details and large == thresholds[-1]:
+            yield Obstacle(NAME, _TITLE, "what reads them needs them whole")
         if not details and large == thresholds[-1]:
-            yield Obstacle(NAME, "tile the large arrays", _why_not(baseline, tiler))
             return
-        if not details or details in seen:
-            continue
+        is_new = details not in seen
         seen.add(details)
-        first = tiler.done[0]
-        summary = (
-            f"tile {avals.describe(first.aval)}" if len(places) == 1 else "tile the large arrays"
-        )
+        if not details or not is_new:
+            continue
+        kinds = {avals.describe(each.aval) for each in tiler.done}
+        summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
         weakness = "the rest is needed whole"
         candidate = baseline.measure(NAME, summary, fn, details=details, weakness=weakness)
         yield candidate
@@ -80,9 +76,22 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
             return
 
 
-def _why_not(baseline: Baseline, tiler: Tiler) -> str:
-    user = baseline.objective.program.user
+def _describe(tiler: Tiler, user: source.UserCode) -> tuple[str, ...]:
+    places: dict[str, list[Tiling]] = {}
+    for each in tiler.done:
+        where = source.place(user.stack(each.largest.source_info.traceback))
+        places.setdefault(f"{avals.describe(each.aval)} at {where}", []).append(each)
+    return tuple(
+        f"{what}, in {plural(max(each.tiles for each in alike), 'tile')}"
+        + (", each tiled again" if any(each.has_second_axis for each in alike) else "")
+        + (f" ({len(alike)} loops)" if alike[1:] else "")
+        for what, alike in places.items()
+    )
+
+
+def _coupling_rule(tiler: Tiler, user: source.UserCode) -> str | None:
     for eqn in tiler.splitter.coupled.values():
-        where = source.place(user.stack(eqn.source_info.traceback))
-        return f"the custom derivative rule at {where} needs its whole array at once"
-    return "what reads them needs them whole"
+        if not tiler.splitter.splits(eqn):
+            where = source.place(user.stack(eqn.source_info.traceback))
+            return f"the custom derivative rule at {where} needs its whole array at once"
+    return None

@@ -166,8 +166,12 @@ def _apply(node: Any, *args: Any) -> Sequence[Any]:
 
 
 def recomputed(fn: FlatFunction, *args: Any) -> Sequence[Any]:
-    """`jax.checkpoint(fn)(*args)`, also where XLA would merge the two computations again."""
-    if compat.checkpoint_stops_merging():
+    """`jax.checkpoint(fn)(*args)`, in a form that XLA cannot undo.
+
+    On CPU it merges the two computations again (JAX 0.10), or fuses the gradients of all the
+    stretches into one sum that keeps their terms alive.
+    """
+    if jax.default_backend() != "cpu":
         return jax.checkpoint(fn)(*args)
     jaxpr = retrace(fn, avals.of(args))
 

@@ -1,69 +1,77 @@
 """Put together the results of a reduction whose axis has been cut into tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmem._src.compat import Aval, Equation
+from jaxmem._src.compat import Aval, Equation, Jaxpr
 from jaxmem._src.program import avals
+from jaxmem._src.program.evaluate import bind, evaluate, input_avals, retrace
+from jaxmem._src.program.inlining import moving_variables
 from jaxmem._src.transforms.maps import widened
-
-# A result so far. For the extreme of floats, also how many elements reach it.
-Partial = tuple[Any, ...]
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": jnp.add,
     "prod": jnp.multiply,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
+    "max": lambda a, b: lax.stop_gradient(jnp.maximum(a, b)),  # see `with_extremes_as_sums`
+    "min": lambda a, b: lax.stop_gradient(jnp.minimum(a, b)),
     "and": jnp.bitwise_and,
     "or": jnp.bitwise_or,
 }
 
 
-def _counts_ties(merge: str, value: Any) -> bool:
-    return merge in ("max", "min") and avals.is_inexact(value)
-
-
-def partial(eqn: Equation, merge: str, result: Any, operand: Any) -> Partial:
-    """Of one tile."""
-    if not _counts_ties(merge, result):
-        return (widened(result),)
-    axes = eqn.params["axes"]
-    return result, jnp.sum(operand == lax.expand_dims(result, axes), axes, jnp.float32)
-
-
-def neutral(merge: str, aval: Aval) -> Partial:
-    zero = jnp.zeros(aval.shape, aval.dtype)
-    if _counts_ties(merge, aval):
-        return zero + (-jnp.inf if merge == "max" else jnp.inf), zero.astype(jnp.float32)
+def neutral(merge: str, aval: Aval) -> Any:
+    zero = widened(jnp.zeros(aval.shape, aval.dtype))
     if merge in ("max", "min") and aval.dtype != bool:
-        limits = jnp.iinfo(aval.dtype)
-        return (jnp.full_like(zero, limits.min if merge == "max" else limits.max),)
-    return (~zero if merge in ("and", "min") else widened(zero + 1 if merge == "prod" else zero),)
+        is_float = avals.is_inexact(aval)
+        low, high = (-jnp.inf, jnp.inf) if is_float else (jnp.iinfo(zero).min, jnp.iinfo(zero).max)
+        return jnp.full_like(zero, low if merge == "max" else high)
+    return ~zero if merge in ("and", "min") else zero + 1 if merge == "prod" else zero
 
 
-def merged(merge: str, a: Partial, b: Partial) -> Partial:
-    operation = _OPERATIONS[merge]
-    if len(a) == 1:
-        return (operation(a[0], b[0]),)
-    best = lax.stop_gradient(operation(a[0], b[0]))
-    ties = [jnp.where(value == best, count, 0) for value, count in (a, b)]
-    total = ties[0] + ties[1]
-    return _extreme(
-        operation, a[0], b[0], *((each / total).astype(best.dtype) for each in ties)
-    ), total
+def merged(merge: str, so_far: Any, part: Any) -> Any:
+    return _OPERATIONS[merge](so_far, widened(part))
 
 
-def _extreme(operation: Callable[[Any, Any], Any], *args: Any) -> Any:
-    """JAX shares the derivative equally among tied elements, not among tied tiles."""
+def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxpr:
+    """Give each large maximum or minimum its derivative through a sum, which tiles can share.
 
-    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        return extreme(*primals), primals[2] * tangents[0] + primals[3] * tangents[1]
+    JAX divides that derivative equally among the tied elements. A maximum of the tiles' maxima
+    would divide it among the tied tiles.
+    """
+    moves, felt = moving_variables(jaxpr, range(len(jaxpr.invars))), set(map(id, jaxpr.outvars))
+    targets = set()
+    for eqn in reversed(jaxpr.eqns):
+        is_felt = eqn.effects or any(
+            id(v) in felt and avals.is_inexact(v.aval) for v in eqn.outvars
+        )
+        if is_felt and eqn.primitive.name != "stop_gradient":
+            felt.update(map(id, eqn.invars))
+            is_extreme = eqn.primitive.name in ("reduce_max", "reduce_min")
+            if is_extreme and eqn.outvars[0] in moves and is_large(eqn.invars[0]):
+                targets.add(id(eqn))
 
-    extreme = jax.custom_jvp(lambda a, b, *shares: operation(a, b))
-    extreme.defjvp(rule)
-    return extreme(*args)
+    def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+        if id(eqn) not in targets:
+            return bind(eqn, *args)
+        (x,), axes = args, eqn.params["axes"]
+        (best,) = bind(eqn, lax.stop_gradient(x))
+        is_tied = lax.eq(x, lax.expand_dims(best, axes))
+        slope = lax.reduce_sum(lax.select(is_tied, _only_slope(x), jnp.zeros_like(x)), axes)
+        return [best + slope / lax.reduce_sum(is_tied.astype(x.dtype), axes)]
+
+    if not targets:
+        return jaxpr
+    return retrace(lambda *args: evaluate(jaxpr, *args, apply=apply), input_avals(jaxpr))
+
+
+@jax.custom_jvp
+def _only_slope(x: Any) -> Any:
+    """Zero, with the derivative of `x`. `x - stop_gradient(x)` would be NaN at infinity."""
+    return lax.select(lax.eq(x, x), jnp.zeros_like(x), x)
+
+
+_only_slope.defjvp(lambda primals, tangents: (_only_slope(*primals), tangents[0]))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -57,9 +57,13 @@ class Code:
     """Straight-line code, in which regions take the place of more and more equations."""
 
     def __init__(
-        self, eqns: Sequence[Equation], outputs: Sequence[Any], large_bytes: int, splitter: Splitter
+        self,
+        eqns: Sequence[Equation],
+        outputs: Sequence[Any],
+        is_large: Callable[[Any], bool],
+        splitter: Splitter,
     ) -> None:
-        self.splitter, self._large_bytes = splitter, large_bytes
+        self.splitter, self.is_large = splitter, is_large
         self.outputs = set(variables(outputs))
         self._arrange(list(eqns))
 
@@ -75,9 +79,6 @@ class Code:
         for index, node in enumerate(self.nodes):
             for var in variables(node.invars):
                 self.readers.setdefault(var, []).append(index)
-
-    def is_large(self, atom: Any) -> bool:
-        return elements(atom.aval) > 1 and 4 * elements(atom.aval) >= self._large_bytes
 
     def maker(self, var: Any) -> Equation | None:
         node = self.nodes[self.place[var]] if var in self.place else None

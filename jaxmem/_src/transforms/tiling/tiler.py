@@ -28,7 +28,7 @@ from jaxmem._src.program.source import UserCode
 from jaxmem._src.transforms.maps import even_size
 from jaxmem._src.transforms.opaque import tie
 from jaxmem._src.transforms.tiling import merging
-from jaxmem._src.transforms.tiling.calls import SUMMED, Splitter, read
+from jaxmem._src.transforms.tiling.calls import SUMMED, Splitter
 from jaxmem._src.transforms.tiling.regions import Code, Region
 from jaxmem._src.transforms.tiling.splits import Window
 
@@ -45,6 +45,7 @@ class Tiling:
     largest: Equation
     aval: compat.Aval
     tiles: int
+    has_second_axis: bool
 
 
 class Tiler:
@@ -62,17 +63,18 @@ class Tiler:
         self._user, self._large_bytes = user, large_bytes
         self._tile_bytes, self._most_tile_bytes = tile_bytes, most_tile_bytes
         self._holds_large = walk.Tally(
-            lambda eqn: any(4 * avals.elements(var.aval) >= large_bytes for var in eqn.outvars)
+            lambda eqn: any(_is_large(large_bytes, var) for var in eqn.outvars)
         )
         self._inner: dict[int, Jaxpr] = {}
 
     def function(self, jaxpr: Jaxpr, moving: Collection[int], depth: int = 1) -> FlatFunction:
         """`moving` are the inputs that will be differentiated. It bears on speed alone."""
-        jaxpr = inlined(jaxpr, self._user)
         large_bytes = (
             self._large_bytes if depth == 1 else min(self._large_bytes, self._tile_bytes // 4)
         )
-        code = Code(jaxpr.eqns, jaxpr.outvars, large_bytes, self.splitter)
+        is_large = functools.partial(_is_large, large_bytes)
+        jaxpr = merging.with_extremes_as_sums(inlined(jaxpr, self._user, is_large), is_large)
+        code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter)
         moves = moving_variables(jaxpr, moving)
         self._find_regions(code, moves)
         nodes = [
@@ -127,6 +129,11 @@ class Tiler:
         return sum(nbytes(var.aval) for var in stored) + shared + deferred / 2 + excess / 8
 
 
+def _is_large(large_bytes: int, atom: Any) -> bool:
+    """By elements, so that a mask goes with the array that it masks."""
+    return 4 * avals.elements(atom.aval) >= max(large_bytes, 8)
+
+
 def _saves(region: Region, code: Code) -> bool:
     """Whether some large array is used up inside, and is more than a view of what is stored."""
     used_up = sum(
@@ -149,36 +156,30 @@ class _TiledLoop:
         self.invars, self.outvars = region.invars, region.outvars
         self.ctx = region.seed.ctx
         self.source_info = region.seed.source_info.replace(name_stack=compat.empty_name_stack())
-        self._merges = {eqn.outvars[0]: (eqn, split) for eqn, split in region.steps if split.merge}
+        merges = {eqn.outvars[0]: split.merge for eqn, split in region.steps if split.merge}
+        self._merges = {
+            k: merges[v] for k, (v, axis) in enumerate(region.outputs) if axis == SUMMED
+        }
         target = tiler.target_bytes(region, moves)
         fitting = min(region.units * target // region.working_bytes, region.units // _FEWEST_TILES)
         self._size = even_size(region.units, max(fitting, 1))
         self._needs_second_axis = region.working_bytes // region.units > 2 * target
+        made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
+        eqn, var = max(made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in moves))
         count = -(-region.units // self._size)
-        tiler.done.append(
-            Tiling(region.seed, max((v.aval for v in region.seed.outvars), key=nbytes), count)
-        )
+        tiler.done.append(Tiling(eqn, var.aval, count, self._needs_second_axis))
 
     def _tile(self, size: int, cut: Sequence[bool], start: Any, *args: Any) -> list[Any]:
         """Where `cut` is false the whole array is given, and the tile is taken from it."""
         region, window = self._region, Window(start, size, self._region.units)
         pairs = zip(region.inputs, cut, args, strict=True)
         tiles = {(var, axis if is_cut else None): x for (var, axis), is_cut, x in pairs}
-        splitter = self._tiler.splitter
-        splitter.run(region.steps, tiles, window)
-        results: list[Any] = []
-        for var, axis in region.outputs:
-            if axis == SUMMED:
-                eqn, split = self._merges[var]
-                operand = read(tiles, eqn.invars[0], split.operands[0], window)
-                results += merging.partial(eqn, split.merge, tiles[var, axis], operand)
-            else:
-                results.append(tiles[var, axis])
-        return results
+        self._tiler.splitter.run(region.steps, tiles, window)
+        return [tiles[key] for key in region.outputs]
 
     def _step(self, size: int, cut: Sequence[bool], whole: Sequence[Any]) -> Any:
         """From the merged results so far and one tile's inputs, to those and its own results."""
-        region = self._region
+        merges = self._merges
 
         def step(partials: dict[int, Any], row: Any) -> tuple[Any, Any]:
             start, rows = row
@@ -186,14 +187,8 @@ class _TiledLoop:
             tile: FlatFunction = functools.partial(self._tile, size, cut)
             if self._needs_second_axis and self._depth < _MOST_AXES:
                 tile = self._along_second_axis(tile, size, args)
-            results = iter(tile(*args))
-            merged, own = {}, {}
-            for k, (var, axis) in enumerate(region.outputs):
-                if axis == SUMMED:
-                    part = tuple(next(results) for _ in partials[k])
-                    merged[k] = merging.merged(self._merges[var][1].merge, partials[k], part)
-                else:
-                    own[k] = next(results)
+            own = dict(enumerate(tile(*args)))
+            merged = {k: merging.merged(how, partials[k], own.pop(k)) for k, how in merges.items()}
             return merged, own
 
         return step
@@ -218,9 +213,7 @@ class _TiledLoop:
             i: _in_tiles(args[i], axis, count, size, region.units) for i, axis in axes.items()
         }
         partials = {
-            k: merging.neutral(self._merges[var][1].merge, var.aval)
-            for k, (var, axis) in enumerate(region.outputs)
-            if axis == SUMMED
+            k: merging.neutral(how, self.outvars[k].aval) for k, how in self._merges.items()
         }
 
         step = jax.checkpoint(self._step(size, cut, args), prevent_cse=False)
@@ -233,7 +226,7 @@ class _TiledLoop:
             results = {
                 k: jnp.concatenate([x, last[k]], region.outputs[k][1]) for k, x in results.items()
             }
-        results |= {k: each[0].astype(region.outvars[k].aval.dtype) for k, each in partials.items()}
+        results |= {k: each.astype(region.outvars[k].aval.dtype) for k, each in partials.items()}
         return [results[k] for k in range(len(region.outputs))]
 
 

@@ -1,4 +1,4 @@
-"""Each loop workload under its budget, beside plain jax.grad."""
+"""Each workload under its budget, beside plain jax.grad."""
 
 import statistics
 
@@ -11,7 +11,7 @@ import jaxmem
 
 if __name__ == "__main__":
     ratios = []
-    for module in workloads("loops"):
+    for module in workloads():
         fn, args = module.build()
         try:
             small = compile_gradient(jaxmem.shrink(fn, module.BUDGET_MIB * MIB), args)
