@@ -1,4 +1,4 @@
-"""Planning and compiling the gradient of a 1,000-step Python loop, beside compiling it as written."""
+"""Planning and compiling the gradient of a 1,000-step Python loop, and compiling it as written."""
 
 import jax
 import jax.numpy as jnp

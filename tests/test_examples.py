@@ -27,3 +27,19 @@ def test_forward_mode_is_not_advised_for_thousands_of_latents():
     report = jaxmem.numpyro.inspect(example.model, example.model_args(), budget="32MiB")
     assert recommended(report).remedies == ("checkpoint-loop",)
     assert "2,001 parameters" in str(report)
+
+
+@pytest.mark.filterwarnings("ignore:jaxmem")
+@pytest.mark.parametrize(
+    ("name", "phrases"),
+    [
+        ("leaky_fit", ["growing-arrays", "recompilation", "mended: Watched 20 steps. Nothing grows"]),
+        ("small_cnn", ["optimiser state", "donate_argnums=(0, 1)", "45 steps. Nothing grows"]),
+        ("ranking_loss", ["Over the 1.0 GiB budget", "Fits the 1.0 GiB budget. Nothing to fix"]),
+        ("weight_penalty", ["Nothing to fix", "XLA never stores them"]),
+    ],
+)
+def test_the_training_examples_show_what_they_promise(name, phrases, capsys):
+    importlib.import_module(name).main()
+    output = " ".join(capsys.readouterr().out.split())
+    assert [phrase for phrase in phrases if phrase not in output] == []

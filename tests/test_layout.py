@@ -13,7 +13,7 @@ PACKAGE = Path(jaxmem.__file__).parent
 SOURCES = sorted((PACKAGE / "_src").rglob("*.py"))
 ROOMS = """
     errors sizes progress lazy hooks compat numpyro_compat program memory transforms remedies
-    planning diagnosis inference cli
+    planning diagnosis inference runtime cli
 """
 
 
@@ -56,7 +56,12 @@ def test_public_modules_only_export(path):
 def test_importing_jaxmem_loads_nothing_optional_and_starts_no_device():
     script = (
         "import sys, jax, jaxmem\n"
-        "assert not {'numpyro', 'equinox', 'rich'} & set(sys.modules)\n"
+        "[getattr(jaxmem, name) for name in [*jaxmem.__all__, 'testing']]\n"
+        "assert not {'numpyro', 'equinox', 'rich', 'jinja2'} & set(sys.modules)\n"
         "jax.config.update('jax_num_cpu_devices', 2)\n"  # raises once a device is up
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_names_that_load_lazily_are_those_that_are_exported():
+    assert dir(jaxmem) == sorted(jaxmem.__all__)

@@ -48,7 +48,6 @@ def test_awkward_loops_keep_their_gradient_within_the_budget(name):
         ("python_branch_on_value", r"awkward.py:\d+  if w.mean"),
         ("custom_vjp_closing_over_argument", "closes over"),
         ("scan_in_custom_vjp", "part of a custom derivative rule"),
-        ("scan_in_shard_map", "inside a shard_map"),
     ],
 )
 def test_what_cannot_be_rewritten_safely_is_refused_by_name(name, reason):

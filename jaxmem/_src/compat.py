@@ -13,7 +13,16 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import ad_util, config, core, debugging, sharding_impls, source_info_util
+from jax._src import (
+    ad_util,
+    config,
+    core,
+    debugging,
+    dispatch,
+    mesh,
+    sharding_impls,
+    source_info_util,
+)
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax.extend.core import ClosedJaxpr
 
@@ -29,6 +38,14 @@ Traceback = Any
 _JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 VERSION: tuple[int, ...] = jax.__version_info__[:2]
+
+
+# Tracing, lowering and compiling, as `jax.monitoring` names them.
+COMPILE_EVENTS = (
+    dispatch.JAXPR_TRACE_EVENT,
+    dispatch.JAXPR_TO_MLIR_MODULE_EVENT,
+    dispatch.BACKEND_COMPILE_EVENT,
+)
 
 
 def is_jaxpr(value: object) -> bool:
@@ -215,6 +232,27 @@ def static_arguments(fn: Callable[..., Any]) -> tuple[Sequence[int], Sequence[st
 def trace_settings() -> Hashable:
     """The flags and contexts that make `jax.jit` trace again when they change."""
     return config.trace_context()
+
+
+def current_mesh() -> Any:
+    """The one given to `jax.set_mesh`, also under `jax.jit`."""
+    return mesh.get_concrete_mesh()
+
+
+def shard_map_options(eqn: Equation) -> dict[str, Any]:
+    """The keywords with which `jax.shard_map` makes such an equation."""
+    options = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+    axes = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes"))
+    return options | {"axis_names": frozenset(axes)}
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def enters_derivative(code: Any) -> bool:
+    """Whether this is the frame in which JAX calls a function to linearize it."""
+    return code.co_name in ("_vjp", "vjp", "linearize") and code.co_filename.startswith(_JAX_FOLDER)
 
 
 def checks_varying_axes() -> bool:

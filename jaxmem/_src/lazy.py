@@ -1,10 +1,40 @@
-"""Make `jaxmem.numpyro` work after `import jaxmem`, without importing NumPyro until then."""
+"""Import each public name when it is first used.
+
+So NumPyro is only needed by those who use it, and the command line leaves JAX alone until the
+user's code has set its environment variables.
+"""
 
 import importlib
-from types import ModuleType
+import sys
+from typing import Any
+
+_MODULES = ("numpyro", "testing")
+_HOMES = {
+    "BudgetError": "errors",
+    "JaxmemError": "errors",
+    "Report": "diagnosis.report",
+    "fori_loop": "transforms.loops",
+    "forward_mode": "transforms.forward",
+    "inspect": "diagnosis.inspect",
+    "map": "transforms.maps",
+    "pairwise_sum": "transforms.pairwise",
+    "scan": "transforms.loops",
+    "shrink": "planning.shrink",
+    "sum_map": "transforms.maps",
+    "watch": "runtime.watch",
+    "while_loop": "transforms.loops",
+}
 
 
-def import_on_first_use(name: str) -> ModuleType:
-    if name != "numpyro":
+def import_on_first_use(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"jaxmem.{name}")
+    if name not in _HOMES:
         raise AttributeError(f"module 'jaxmem' has no attribute {name!r}")
-    return importlib.import_module("jaxmem.numpyro")
+    value = getattr(importlib.import_module(f"jaxmem._src.{_HOMES[name]}"), name)
+    setattr(sys.modules["jaxmem"], name, value)
+    return value
+
+
+def public_names() -> list[str]:
+    return sorted(_HOMES)

@@ -13,7 +13,6 @@ from types import ModuleType
 
 from jaxmem._src import progress
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.program import source
 
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
@@ -75,10 +74,13 @@ def running_user_code(failure: str, program: str) -> Iterator[None]:
     own_argv, sys.argv = sys.argv, [program]  # a script may parse its arguments on import
     try:
         yield
-    except SyntaxError as error:
-        stack = (source.Frame(error.filename, error.lineno or 1, ""),) if error.filename else ()
-        raise JaxmemError(f"{failure}:{source.quote(stack)}\nSyntaxError: {error.msg}") from error
     except (Exception, SystemExit) as error:
+        from jaxmem._src.program import source  # it imports JAX, so not before the user's code
+
+        if isinstance(error, SyntaxError):
+            stack = (source.Frame(error.filename, error.lineno or 1, ""),) if error.filename else ()
+            message = f"{failure}:{source.quote(stack)}\nSyntaxError: {error.msg}"
+            raise JaxmemError(message) from error
         where = source.quote(source.UserCode().stack_of_error(error))
         reason = source.summarise(error)
         if isinstance(error, SystemExit):

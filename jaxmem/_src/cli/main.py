@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jaxmem._src.cli import report
+from jaxmem._src.cli import report, run
 from jaxmem._src.errors import JaxmemError
 
 EXIT_ERROR = 2
@@ -47,7 +47,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"jaxmem {_version()}")
-    report.register(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    report.register(commands)
+    run.register(commands)
     return parser
 
 

@@ -6,20 +6,22 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
 
-from rich.console import Console
-
-from jaxmem._src.diagnosis.report import Report
 from jaxmem._src.errors import JaxmemError
 
-FORMATS = ("text", "json")
+if TYPE_CHECKING:
+    from jaxmem._src.diagnosis.report import Report
+
+FORMATS = ("text", "json", "html")
 
 _WIDEST = 110
 
 
-def check_writable(file: str | None) -> None:
+def check_writable(file: str | None) -> str | None:
+    """Returns the whole path, since the user's code may change the directory."""
     if file is None:
-        return
+        return None
     path = Path(file)
     if path.is_dir():
         raise JaxmemError(f"Cannot write to {file}: it is a folder.")
@@ -27,17 +29,36 @@ def check_writable(file: str | None) -> None:
         raise JaxmemError(f"Cannot write to {file}: there is no folder {path.parent}.")
     if path.suffix == ".py":
         raise JaxmemError(f"Will not write a report over the Python file {file}.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise JaxmemError(f"Cannot write to {file}: permission denied.")
+    return os.path.abspath(file)
 
 
-def write(reports: Sequence[Report], form: str, file: str | None) -> None:
-    if file is None and form == "text" and sys.stdout.isatty():
-        console = Console()
-        console.width = min(console.width, _WIDEST)
-        for index, report in enumerate(reports):
-            console.print(*(["\n"] if index else []), report, crop=False)
-        return
+def show(reports: "Sequence[Report]", stream: TextIO) -> None:
+    """As text, in colour on a terminal."""
+    for index, report in enumerate(reports):
+        print("\n\n" * bool(index), end="", file=stream)
+        if stream.isatty():
+            from rich.console import Console
+
+            console = Console(file=stream)
+            console.width = min(console.width, _WIDEST)
+            console.print(report, crop=False)
+        else:
+            print(report, file=stream, flush=True)
+
+
+def write(reports: "Sequence[Report]", form: str, file: str | None) -> None:
     if form == "json":
         text = json.dumps({"reports": [report.to_dict() for report in reports]}, indent=2)
+    elif form == "html":
+        from jaxmem._src.diagnosis import html
+
+        # Plain ASCII is right whatever the encoding of a pipe.
+        text = html.page(reports).encode("ascii", "xmlcharrefreplace").decode()
+    elif file is None:
+        show(reports, sys.stdout)
+        return
     else:
         text = "\n\n\n".join(map(str, reports))
     if file is None:

@@ -18,29 +18,23 @@ _HELP = (
 )
 
 
-class Shape:
-    """Stands for an array until the user's module is loaded, which may turn on 64-bit types."""
-
-    def __init__(self, dtype: str, axes: tuple[int, ...]) -> None:
-        self.dtype, self.axes = dtype, axes
-
-    def abstract(self) -> jax.ShapeDtypeStruct:
-        if self.dtype == "key":
-            return jax.ShapeDtypeStruct(self.axes, jax.eval_shape(jax.random.key, 0).dtype)
-        if jax.dtypes.canonicalize_dtype(self.dtype) != jnp.dtype(self.dtype):
-            raise UsageError(
-                f"JAX would turn {self.dtype} into 32 bits, and halve the figures. Set "
-                "JAX_ENABLE_X64=1, or ask for a 32-bit type."
-            )
-        return jax.ShapeDtypeStruct(self.axes, self.dtype)
+def _abstract(dtype: str, axes: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    if dtype == "key":
+        return jax.ShapeDtypeStruct(axes, jax.eval_shape(jax.random.key, 0).dtype)
+    if jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype):
+        raise UsageError(
+            f"JAX would turn {dtype} into 32 bits, and halve the figures. Set JAX_ENABLE_X64=1, "
+            "or ask for a 32-bit type."
+        )
+    return jax.ShapeDtypeStruct(axes, dtype)
 
 
 def parse(text: str) -> Any:
-    """A pytree of literals and `Shape`s."""
-    shapes: list[Shape] = []
+    """A pytree of literals and `jax.ShapeDtypeStruct`s."""
+    shapes: list[jax.ShapeDtypeStruct] = []
 
     def set_aside(match: re.Match[str]) -> str:
-        shapes.append(Shape(_dtype(match["dtype"], text), _axes(match["axes"], text)))
+        shapes.append(_abstract(_dtype(match["dtype"], text), _axes(match["axes"], text)))
         return repr(b"%d" % (len(shapes) - 1))
 
     literal = _SHAPE.sub(set_aside, text.strip())
@@ -52,10 +46,6 @@ def parse(text: str) -> Any:
         axes = ",".join(map(str, tree))
         raise UsageError(f"The shape {text!r} needs a type: write 'f32[{axes}]'.")
     return jax.tree.map(lambda x: shapes[int(x)] if isinstance(x, bytes) and shapes else x, tree)
-
-
-def abstract(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.abstract() if isinstance(leaf, Shape) else leaf, tree)
 
 
 def _dtype(name: str, text: str) -> str:

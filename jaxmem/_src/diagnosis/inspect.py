@@ -4,20 +4,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxmem._src import progress
-from jaxmem._src.diagnosis import findings, options
+from jaxmem._src.diagnosis import findings, options, train_steps
 from jaxmem._src.diagnosis.report import Report
 from jaxmem._src.errors import UsageError
 from jaxmem._src.memory import device, xla
 from jaxmem._src.memory.estimate import Estimate, estimate
-from jaxmem._src.memory.holders import find_holders
+from jaxmem._src.memory.holders import Holder, find_holders
+from jaxmem._src.memory.timeline import timeline
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.search import Search
-from jaxmem._src.program import arguments, avals, reading, tracing
+from jaxmem._src.program import arguments, avals, meshes, reading, tracing
 from jaxmem._src.program.arguments import Argnums
 from jaxmem._src.program.gradient import Objective
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.remedies.base import Baseline
-from jaxmem._src.sizes import Budget, format_size
+from jaxmem._src.sizes import MIB, Budget, format_size
+
+_MANY_RESIDUALS = 16 * MIB
+_AUTOMATIC_AXES = (
+    "Automatic axes are the compiler's to split, so jaxmem asked XLA. The figure is for each "
+    "device; the holders share it as they would on one."
+)
 
 
 def inspect(
@@ -87,22 +94,24 @@ def inspect_call(
     if grad is None:
         grad = reading.needs_differentiating(program, spelling.has_aux)
     if not grad:
-        return _inspect_as_it_is(
-            program, donated or reading.own_donations(program), budget, confirm
-        )
+        donated = donated or reading.own_donations(program)
+        return _inspect_as_it_is(call, program, donated, budget, confirm)
     objective = Objective.of(call, program, spelling.argnums, spelling.has_aux)
-    return inspect_gradient(Baseline.of(call, objective), spelling, budget, confirm, donated)
+    return inspect_gradient(
+        Baseline.of(call, objective), spelling, Allowance(budget), confirm, donated
+    )
 
 
 def inspect_gradient(
     baseline: Baseline,
     spelling: options.Spelling,
-    budget: int,
+    allowance: Allowance,
     confirm: bool,
     donated: Sequence[int] = (),
 ) -> Report:
     program, plain = baseline.objective.program, baseline.plain
-    search, value = Search(baseline, Allowance(budget)), program.output_avals[0]
+    search, value = Search(baseline, allowance), program.output_avals[0]
+    budget = allowance.for_gradient
     notes = (
         [f"It returns {avals.describe(value)}; this is the gradient of the sum."]
         if value.shape
@@ -118,31 +127,67 @@ def inspect_gradient(
         }
     else:
         needs = estimate(plain.gradient, donated) if donated else plain.estimate
-        confirmed = confirm_program(program, plain.gradient, needs, donated) if confirm else None
+        confirmed = _confirm_if(confirm, program, plain.gradient, needs, donated)
         fields = _figures(program, needs, confirmed, budget, notes)
         if confirmed is not None and not donated:
             search.confirmed[plain] = confirmed
+    if allowance.copies > 1 and plain is not None:
+        fields |= _times(fields, allowance.copies)
     is_curable = any(finding.code in findings.CURABLE for finding in fields["findings"])
     needs_advice = is_curable or not fields.get("fits")
     return Report(
         program.name,
         "gradient",
         value_peak_bytes=baseline.value.peak_bytes,
-        budget_bytes=budget,
+        budget_bytes=allowance.total,
         options=tuple(options.advise(search, spelling)) if needs_advice else (),
         **fields,
     )
 
 
-def _inspect_as_it_is(program: Program, donated: list[int], budget: int, confirm: bool) -> Report:
+def _times(fields: dict[str, Any], copies: int) -> dict[str, Any]:
+    confirmed = fields["confirmed"]
+    return {
+        **{name: copies * fields[name] for name in ("peak_bytes", "temp_bytes", "residual_bytes")},
+        "confirmed": confirmed
+        and xla.Confirmed(copies * confirmed.peak_bytes, copies * confirmed.temp_bytes),
+        "holders": tuple(holder.times(copies) for holder in fields["holders"]),
+        "notes": (*fields["notes"], f"It is under a vmap, so it is counted {copies:,} times."),
+        "timeline": (),
+    }
+
+
+def _inspect_as_it_is(
+    call: arguments.Call, program: Program, donated: list[int], budget: int, confirm: bool
+) -> Report:
     needs = estimate(program.jaxpr, donated)
-    confirmed = confirm_program(program, program.jaxpr, needs, donated) if confirm else None
+    confirmed = _confirm_if(confirm, program, program.jaxpr, needs, donated)
     fields = _figures(program, needs, confirmed, budget, [])
     if not reading.holds_backward_pass(program):
         fields["residual_bytes"] = None
-    elif any(finding.code in findings.CURABLE for finding in fields["findings"]):
-        fields["notes"] += ("For the options, inspect the loss that it takes the gradient of.",)
+        return Report(program.name, "program", budget_bytes=budget, **fields)
+    if not fields["fits"] or any(
+        finding.code in findings.CURABLE for finding in fields["findings"]
+    ):
+        fields["notes"] += (f"To shrink it, {reading.how_to_shrink_its_loss(program)}.",)
+    if train_steps.PARAMETERS in train_steps.roles_of_inputs(needs):
+        fields["roles"] = _on_one_device(train_steps.split_peak(call, needs), fields["peak_bytes"])
+        fields["findings"] += (
+            *train_steps.missing_donation(call, program, needs, donated, budget),
+        )
     return Report(program.name, "program", budget_bytes=budget, **fields)
+
+
+def _confirm_if(
+    is_asked: bool, program: Program, jaxpr: Any, needs: Estimate, donated: Sequence[int]
+) -> xla.Confirmed | None:
+    is_needed = program.automatic_devices > 1 and xla.can_compile(jaxpr)
+    return confirm_program(program, jaxpr, needs, donated) if is_asked or is_needed else None
+
+
+def _on_one_device(holders: Sequence[Holder], peak: int) -> tuple[Holder, ...]:
+    total = sum(holder.bytes for holder in holders)
+    return tuple(holder if total == peak else holder.times(peak / total) for holder in holders)
 
 
 def confirm_program(
@@ -154,7 +199,7 @@ def confirm_program(
             "in. Inspect it outside, or leave out confirm=True."
         )
     progress.announce(f"Compiling {program.name}")
-    return xla.confirm(jaxpr, needs.constant_bytes, donated)
+    return xla.confirm(jaxpr, needs.constant_bytes, program.shardings, donated)
 
 
 def _figures(
@@ -166,15 +211,28 @@ def _figures(
 ) -> dict[str, Any]:
     """The fields of a report that come from one estimate."""
     peak = (confirmed or needs).peak_bytes
+    figures: Estimate | xla.Confirmed = needs
+    if program.automatic_devices > 1 and confirmed:
+        figures = confirmed
+        notes = [*notes, _AUTOMATIC_AXES]
+    elif meshes.meshes_in(program.jaxpr):
+        notes = [*notes, "The figures are for each device."]
+    found = findings.diagnose(
+        program, needs, budget * needs.peak_bytes // max(figures.peak_bytes, 1)
+    )
+    if not found and needs.residual_bytes >= max(_MANY_RESIDUALS, 4 * needs.temp_bytes):
+        size = format_size(needs.residual_bytes)
+        notes = [*notes, f"Its jaxpr shows {size} of residuals, but XLA never stores them."]
     return {
-        "peak_bytes": needs.peak_bytes,
-        "temp_bytes": needs.temp_bytes,
+        "peak_bytes": figures.peak_bytes,
+        "temp_bytes": figures.temp_bytes,
         "residual_bytes": needs.residual_bytes,
         "fits": peak <= budget,
         "confirmed": confirmed,
-        "holders": tuple(find_holders(needs, program)),
-        "findings": tuple(findings.diagnose(program, needs, budget)),
+        "holders": _on_one_device(find_holders(needs, program), figures.peak_bytes),
+        "findings": tuple(found),
         "notes": (*notes, *free_memory_notes(peak, budget)),
+        "timeline": timeline(needs) if figures is needs else (),
     }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmem._src.errors import UsageError
 from jaxmem._src.memory.holders import Holder
+from jaxmem._src.memory.timeline import Moment
 from jaxmem._src.memory.xla import Confirmed
 from jaxmem._src.program.source import Frame, Stack
 
@@ -62,6 +63,8 @@ class Report:
     findings: tuple[Finding, ...] = ()
     options: tuple[Option, ...] = ()
     notes: tuple[str, ...] = ()
+    roles: tuple[Holder, ...] = ()
+    timeline: tuple[Moment, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data, which every later version of jaxmem can read."""
@@ -82,6 +85,17 @@ class Report:
             return _load(cls, {key: value for key, value in data.items() if key != "schema"})
         except (TypeError, AttributeError) as error:
             raise UsageError(f"This jaxmem report is damaged: {error}") from error
+
+    def to_html(self) -> str:
+        """The report as one page, which needs no network and no JavaScript."""
+        from jaxmem._src.diagnosis import html
+
+        return html.page([self])
+
+    def _repr_html_(self) -> str:
+        from jaxmem._src.diagnosis import html
+
+        return html.fragment([self])
 
     def __rich__(self) -> "RenderableType":
         from jaxmem._src.diagnosis import text  # rich is slow to import
@@ -108,6 +122,8 @@ _FIELD_TYPES: dict[str, type] = {
     "confirmed": Confirmed,
     "holders": Holder,
     "parts": Holder,
+    "roles": Holder,
+    "timeline": Moment,
     "stack": Frame,
     "findings": Finding,
     "options": Option,

@@ -35,14 +35,28 @@ def plain(report: Report) -> str:
 
 def render(report: Report) -> RenderableType:
     sections: list[list[RenderableType]] = [list(_verdict(report))]
-    if report.findings or report.fits is False:
-        sections += [list(_holders(report)), list(_findings(report)), list(_options(report))]
+    if not report.findings and report.fits is not False:
+        sections.append(list(_roles(report)))
+    else:
+        sections += [
+            list(_roles(report)),
+            list(_holders(report)),
+            list(_findings(report)),
+            list(_options(report)),
+        ]
     return Group(*[row for section in sections if section for row in (Text(), *section)][1:])
 
 
+def subject_of(report: Report) -> str:
+    return "the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
+
+
 def _verdict(report: Report) -> Iterator[Text]:
-    subject = _SUBJECTS.get(report.kind, "as it is, it")
+    subject = subject_of(report)
     line = Text.assemble((report.name, "bold"), ": ")
+    if report.kind == "watch":
+        yield Text(" ".join(report.notes), "bold")
+        return
     if report.peak_bytes is None:
         line.append("reverse mode cannot take the gradient", "bold red")
     else:
@@ -63,21 +77,36 @@ def _verdict(report: Report) -> Iterator[Text]:
     yield from map(Text, report.notes)
 
 
-def _holders(report: Report) -> Iterator[RenderableType]:
-    total = sum(holder.bytes for holder in report.holders)
-    if not total:
-        return
+def _roles(report: Report) -> Iterator[RenderableType]:
+    if report.roles:
+        table = _table()
+        for role in (role for role in report.roles if role.bytes):
+            share = role.bytes / (report.peak_bytes or 1)
+            table.add_row(Text(format_size(role.bytes), "bold"), f"{share:.0%}", Text(role.label))
+        yield Text("What it is for", "bold")
+        yield table
+
+
+def _table() -> Table:
     table = Table.grid(padding=(0, 2, 0, 0))
     table.add_column(justify="right", min_width=10, no_wrap=True)
     table.add_column(justify="right", no_wrap=True)
     table.add_column(overflow="fold")
+    return table
+
+
+def _holders(report: Report) -> Iterator[RenderableType]:
+    total = sum(holder.bytes for holder in report.holders)
+    if not total:
+        return
+    table = _table()
     shown = _largest(report.holders, _MOST_HOLDERS, total)
     for holder in shown:
         size, share = Text(format_size(holder.bytes), "bold"), Text(f"{holder.bytes / total:.0%}")
         table.add_row(size, share, Group(*_describe(holder, total)))
     if (rest := total - sum(holder.bytes for holder in shown)) >= _SMALLEST_SHARE * total:
         table.add_row(format_size(rest), f"{rest / total:.0%}", "all the rest", style="dim")
-    yield Text("Held at the peak", "bold")
+    yield Text("Growing" if report.kind == "watch" else "Held at the peak", "bold")
     yield table
 
 
@@ -148,7 +177,7 @@ def _options(report: Report) -> Iterator[RenderableType]:
         memory = format_size(option.peak_bytes or 0)
         summary = f"{'>' if option.recommended else ' '} {option.summary}"
         style = "bold green" if option.recommended else "dim" if option.why_not else ""
-        figures = f"{memory:>9}  {_time(option)}" if option.peak_bytes is not None else ""
+        figures = f"{memory:>9}  {time_of(option)}" if option.peak_bytes is not None else ""
         if len(summary) > width:
             yield Text(summary, style)
             summary = ""
@@ -159,7 +188,7 @@ def _options(report: Report) -> Iterator[RenderableType]:
             yield Text(f"    {option.how}", "cyan", no_wrap=True, overflow="ignore")
 
 
-def _time(option: Option) -> str:
+def time_of(option: Option) -> str:
     ratio = option.relative_time
     if ratio is None:
         return "-"

@@ -13,6 +13,7 @@ from jaxmem._src.memory import xla
 from jaxmem._src.memory.eager import Eager, eagerly
 from jaxmem._src.memory.estimate import Estimate
 from jaxmem._src.memory.holders import Holder, find_holders
+from jaxmem._src.memory.timeline import timeline
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.search import Search
 from jaxmem._src.program.tracing import Program
@@ -133,6 +134,7 @@ class Case:
             confirmed=confirmed,
             holders=tuple(map(_in_a_modellers_words, holders)),
             findings=found,
+            timeline=timeline(needs) if kind == "gradient" else (),
             options=self._advice() if matters and (is_curable or not fits) else (),
             notes=(*notes, *free_memory_notes(peak, allowance.total)),
         )

@@ -18,8 +18,12 @@ class Region:
 
     graph: Graph
     peak: liveness.Peak
-    seconds: float
+    durations: list[tuple[Node, float]]  # the predicted seconds of each kernel, in their order
     inner: "dict[Node, list[Region]]"  # of each loop and branch; a loop's body comes first
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return sum(seconds for _, seconds in self.durations)
 
 
 @dataclasses.dataclass
@@ -112,15 +116,14 @@ class _Analysis:
                 return max(region.peak.nbytes for region in inner[kernel.root])
             return max(map(primitives.scratch_bytes, kernel.members))
 
-        seconds = sum(
-            _control_flow_seconds(kernel.root, inner[kernel.root])
+        durations = [
+            (kernel.root, _control_flow_seconds(kernel.root, inner[kernel.root]))
             if kernel.root in inner
-            else timing.kernel_seconds(kernel)
+            else (kernel.root, timing.kernel_seconds(kernel))
             for kernel in order
-        )
-        return Region(
-            graph, liveness.find_peak(graph, order, overwrites, inner_bytes), seconds, inner
-        )
+        ]
+        peak = liveness.find_peak(graph, order, overwrites, inner_bytes)
+        return Region(graph, peak, durations, inner)
 
     def _inner_regions(self, node: Node) -> list[Region]:
         if node.op not in ("scan", "while", "cond"):

@@ -36,9 +36,9 @@ class Holder:
     stack: Stack = ()
     parts: tuple["Holder", ...] = ()
 
-    def times(self, copies: int) -> "Holder":
+    def times(self, copies: float) -> "Holder":
         parts = tuple(part.times(copies) for part in self.parts)
-        return dataclasses.replace(self, bytes=copies * self.bytes, parts=parts)
+        return dataclasses.replace(self, bytes=round(copies * self.bytes), parts=parts)
 
 
 def find_holders(estimate: Estimate, program: Program) -> list[Holder]:

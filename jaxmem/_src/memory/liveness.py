@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxmem._src import compat
@@ -37,6 +37,8 @@ class Peak(NamedTuple):
     nbytes: int  # of temporaries: neither inputs nor outputs
     values: list[Value]  # the temporaries that are live then
     running: Node | None
+    course: Sequence[int] = ()  # of temporaries, while each kernel runs
+    stacks: Sequence[tuple[int, int, Value]] = ()  # with their first and last moments
 
 
 def schedule(kernels: list[Kernel]) -> list[Kernel]:
@@ -101,7 +103,14 @@ def find_peak(
         for buffer in temporaries
         if buffer.is_temporary and buffer.first <= moment <= buffer.last
     ]
-    return Peak(totals[moment], values, order[moment].root)
+    firsts = ((buffer, buffer.tenants[0][1]) for buffer in temporaries if buffer.is_temporary)
+    stacks = [
+        (buffer.first, min(buffer.last, len(order) - 1), value)
+        for buffer, value in firsts
+        if value.node
+        and (value.node.op == "blank" or is_stack(value.node, value.node.outputs.index(value)))
+    ]
+    return Peak(totals[moment], values, order[moment].root, totals, stacks)
 
 
 def _assign(

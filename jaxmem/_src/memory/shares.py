@@ -31,6 +31,14 @@ class Share:
     is_carry: bool = False
 
     @property
+    def is_residual(self) -> bool:
+        maker = self.trail[0] if self.trail else self.value.node
+        is_read_later = any(reader.origin.backward for reader in self.readers)
+        return self.keeper is not None or bool(
+            maker and not maker.origin.backward and is_read_later
+        )
+
+    @property
     def is_loop_residual(self) -> bool:
         return self.keeper is not None and not walk.checkpoints_of(self.keeper.origin.eqn)
 

@@ -1,17 +1,34 @@
 """A rough model of run time, good for ranking the rewrites of one program."""
 
+from typing import NamedTuple
+
+import jax
+
 from jaxmem._src.memory import primitives
 from jaxmem._src.memory.fusion import Kernel
 from jaxmem._src.program.avals import nbytes
 from jaxmem._src.sizes import MIB
 
+
+class _Speeds(NamedTuple):
+    """In seconds."""
+
+    kernel: float
+    operation: float
+    cached_byte: float
+    byte: float
+    fresh_byte: float  # the first touch of a page, which is why storing is often slower on CPU
+    cache_bytes: int
+
+
 # Fitted to loop programs on a two-core CPU. benchmarks/predicted_time.py checks the outcome.
-_SECONDS_PER_KERNEL = 5e-7
-_SECONDS_PER_OPERATION = 1e-10
-_SECONDS_PER_CACHED_BYTE = 1e-11
-_SECONDS_PER_BYTE = 1.4e-10
-_SECONDS_PER_FRESH_BYTE = 4e-10  # the first touch of a page, which is why storing is often slower
-_CACHE_BYTES = 2 * MIB
+_CPU = _Speeds(5e-7, 1e-10, 1e-11, 1.4e-10, 4e-10, 2 * MIB)
+# Round figures for a data-centre GPU, not fitted: a 5 us launch, 20 TFLOP/s and 2 TB/s.
+_ACCELERATOR = _Speeds(5e-6, 5e-14, 2e-13, 5e-13, 0, 32 * MIB)
+
+
+def _speeds() -> _Speeds:
+    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
 
 
 def kernel_seconds(kernel: Kernel) -> float:
@@ -24,12 +41,12 @@ def kernel_seconds(kernel: Kernel) -> float:
         sliced = any(node.op in ("dynamic_slice", "slice", "gather") for node in kernel.members)
         most = max(moved, default=0) if sliced else float("inf")
         moved += [int(min(value.nbytes, most)) for value in kernel.reads]
+    speeds = _speeds()
     traffic = sum(
-        size * (_SECONDS_PER_CACHED_BYTE if size <= _CACHE_BYTES else _SECONDS_PER_BYTE)
-        for size in moved
+        n * (speeds.cached_byte if n <= speeds.cache_bytes else speeds.byte) for n in moved
     )
-    return _SECONDS_PER_KERNEL + operations * _SECONDS_PER_OPERATION + traffic
+    return speeds.kernel + operations * speeds.operation + traffic
 
 
 def allocation_seconds(temp_bytes: int) -> float:
-    return temp_bytes * _SECONDS_PER_FRESH_BYTE
+    return temp_bytes * _speeds().fresh_byte

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxmem._src import compat
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.program import walk
+from jaxmem._src.program import meshes, walk
 from jaxmem._src.program.evaluate import FlatFunction, evaluate, input_avals
 
 
@@ -27,9 +26,15 @@ def can_compile(jaxpr: compat.Jaxpr) -> bool:
     return not walk.holds_tracers(jaxpr) and not compat.uses_outer_axis(jaxpr)
 
 
-def confirm(jaxpr: compat.Jaxpr, constant_bytes: int, donated: Sequence[int] = ()) -> Confirmed:
+def confirm(
+    jaxpr: compat.Jaxpr,
+    constant_bytes: int,
+    shardings: Sequence[Any] = (),
+    donated: Sequence[int] = (),
+) -> Confirmed:
+    """On one device. `shardings` are those of its first inputs, where they are known."""
     try:
-        with jax.disable_jit(False), _standing_alone(jaxpr) as (fn, inputs):
+        with jax.disable_jit(False), _standing_alone(jaxpr, shardings) as (fn, inputs):
             lowered = jax.jit(fn, donate_argnums=tuple(donated)).lower(*inputs)
             memory = lowered.compile(_quick_options()).memory_analysis()
     except jax.errors.JaxRuntimeError as error:
@@ -54,21 +59,22 @@ def _quick_options() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _standing_alone(jaxpr: compat.Jaxpr) -> Iterator[tuple[FlatFunction, list[Any]]]:
+def _standing_alone(
+    jaxpr: compat.Jaxpr, shardings: Sequence[Any]
+) -> Iterator[tuple[FlatFunction, list[Any]]]:
     """What was traced for one device, under `shard_map` or `pmap`, only compiles under another."""
     mesh, inputs = jax.sharding.get_abstract_mesh(), input_avals(jaxpr)
     if not mesh.manual_axes:
-        yield functools.partial(evaluate, jaxpr), inputs
+        yield functools.partial(evaluate, jaxpr), meshes.placed_inputs(jaxpr, shardings)
         return
 
     def on_each_device(*args: Any) -> list[Any]:
         return [x[None] for x in evaluate(jaxpr, *map(compat.as_varying_as, args, inputs))]
 
-    devices = np.reshape(jax.devices()[: mesh.size], mesh.axis_sizes)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         mapped = jax.shard_map(
             on_each_device,
-            mesh=jax.sharding.Mesh(devices, mesh.axis_names),
+            mesh=meshes.on_devices(mesh, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)),
             in_specs=jax.P(),
             out_specs=jax.P(mesh.axis_names),
             check_vma=compat.checks_varying_axes(),
@@ -85,8 +91,10 @@ class Confirmer:
     def __init__(self) -> None:
         self._known: dict[tuple[bytes, int], Confirmed] = {}
 
-    def __call__(self, jaxpr: compat.Jaxpr, constant_bytes: int) -> Confirmed:
-        key = hashlib.sha256(str(jaxpr).encode()).digest(), constant_bytes
+    def __call__(
+        self, jaxpr: compat.Jaxpr, constant_bytes: int, shardings: Sequence[Any] = ()
+    ) -> Confirmed:
+        key = hashlib.sha256(f"{jaxpr}{shardings}".encode()).digest(), constant_bytes
         if key not in self._known:
-            self._known[key] = confirm(jaxpr, constant_bytes)
+            self._known[key] = confirm(jaxpr, constant_bytes, shardings)
         return self._known[key]

@@ -102,7 +102,7 @@ def choose(search: Search, is_default: bool) -> tuple[Plan, Candidate]:
 
 
 def _is_close(search: Search, candidate: Candidate) -> bool:
-    return candidate.estimate.peak_bytes <= _NEAR_MISS * search.budget
+    return min(candidate.estimate.peak_bytes, search.peak(candidate)) <= _NEAR_MISS * search.budget
 
 
 def _last_resort(search: Search) -> tuple[Plan, Candidate]:
@@ -156,6 +156,11 @@ def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
         site = f'site "{holder.site}"  ' if holder.site else ""
         lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")
     lines += _notes(search)
+    if program.automatic_devices > 1 and not any(program.shardings):
+        lines.append(
+            "Under jax.jit, how automatic axes are sharded is hidden, so this is for one device "
+            "doing it all. Call .plan(*args) with the sharded arrays first."
+        )
     lines.append(f'Raise the budget to "{format_budget(least)}", or make these smaller.')
     return BudgetError("\n".join(lines), allowance.total, least)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from jaxmem._src import compat, progress
 from jaxmem._src.errors import JaxmemError, UsageError
@@ -51,7 +52,7 @@ class Search:
         baseline: Baseline,
         allowance: Allowance,
         names: Sequence[str] | None = None,
-        confirm: Callable[[compat.Jaxpr, int], xla.Confirmed] = xla.confirm,
+        confirm: Callable[[compat.Jaxpr, int, Sequence[Any]], xla.Confirmed] = xla.confirm,
     ) -> None:
         self.baseline = baseline
         self.allowance = allowance
@@ -98,7 +99,7 @@ class Search:
             yield Obstacle(name, title, LEAKY_RULE)
             return
         try:
-            yield from REMEDIES[name].propose(baseline, self._goal(), self._insists)
+            yield from REMEDIES[name].propose(baseline, self._estimated_goal(), self._insists)
         except JaxmemError as error:
             yield Obstacle(name, title, str(error))
         except Exception as error:  # a rule that is missing, in JAX or in a library's primitive
@@ -138,8 +139,17 @@ class Search:
         plain = self.baseline.plain
         return self.peak(plain) // LARGE_SAVING if plain and self.fits(plain) else self.budget
 
+    def _estimated_goal(self) -> int:
+        """Remedies go by estimates, which do not know how automatic axes are split."""
+        plain = self.baseline.plain
+        if plain is None or self.baseline.objective.program.automatic_devices == 1:
+            return self._goal()
+        return self._goal() * plain.estimate.peak_bytes // self.peak(plain)
+
     def peak(self, candidate: Candidate) -> int:
         """XLA's figure where it has been asked for, and otherwise the estimate."""
+        if self.baseline.objective.program.automatic_devices > 1:  # only XLA knows how it is split
+            self.confirm(candidate)
         return self.confirmed.get(candidate, candidate.estimate).peak_bytes
 
     def whole_peak(self, candidate: Candidate) -> int:
@@ -153,7 +163,8 @@ class Search:
         if candidate not in self.confirmed and xla.can_compile(candidate.gradient):
             progress.announce(f"Compiling the gradient ({candidate.summary})")
             constant_bytes = candidate.estimate.constant_bytes
-            self.confirmed[candidate] = self._confirm(candidate.gradient, constant_bytes)
+            shardings = self.baseline.objective.program.shardings
+            self.confirmed[candidate] = self._confirm(candidate.gradient, constant_bytes, shardings)
 
     def relative_time(self, candidate: Candidate) -> float | None:
         plain = self.baseline.plain
@@ -162,7 +173,7 @@ class Search:
     def saves_much(self, candidate: Candidate) -> bool:
         if self.baseline.plain is None:
             return True
-        before, after = self.baseline.plain.estimate.peak_bytes, candidate.estimate.peak_bytes
+        before, after = self.peak(self.baseline.plain), self.peak(candidate)
         return before >= LARGE_SAVING * after and before - after >= _SMALLEST_SAVING
 
     def saves_compiling(self, candidate: Candidate) -> bool:

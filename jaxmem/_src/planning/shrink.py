@@ -100,8 +100,8 @@ def shrink(
     def prepare(call: Call, program: Program) -> _Prepared:
         if not has_aux and reading.is_gradient_or_step(program):
             raise UsageError(
-                f"{program.name} already takes a gradient. Instead, wrap the loss that it "
-                "differentiates: jax.grad(jaxmem.shrink(loss))."
+                f"{program.name} already takes a gradient. Instead, "
+                f"{reading.how_to_shrink_its_loss(program)}."
             )
         objective = Objective.of(call, program, argnums, has_aux)
         baseline = starting_point(call, objective, None if budget is None else budget_bytes, names)

@@ -115,6 +115,14 @@ class Call:
         args, kwargs = self.skeleton.fill(arrays)
         return self.fn(*args, **kwargs)
 
+    def with_updates(self, *arrays: Any) -> tuple[Any, list[Any]]:
+        """The result, and the arrays that it put into its arguments, as Flax NNX does."""
+        args, kwargs = self.skeleton.fill(arrays)
+        result = self.fn(*args, **kwargs)
+        after = split((args, kwargs))[0]
+        pairs = zip(arrays, after, strict=True) if len(after) == len(arrays) else ()
+        return result, [new for old, new in pairs if new is not old]
+
     def signature(self) -> Hashable | None:
         """What a trace of this call depends on, or None if a static leaf cannot be hashed."""
         key = self.skeleton, tuple(map(jax.typeof, self.arrays)), compat.trace_settings()
@@ -146,6 +154,19 @@ class Call:
         return [
             owner if isinstance(owner, str) else names[owner] if owner < len(names) else str(owner)
             for owner in self.owners
+        ]
+
+    def argument_paths(self) -> list[str]:
+        """For each array, as it would be written: params['dense'].kernel."""
+        args, kwargs = self.skeleton.fill(self.arrays)
+        trees = [arg for i, arg in enumerate(args) if i in self.owners]
+        trees += [kwargs[key] for key in sorted(kwargs) if key in self.owners]
+        paths = (
+            path for tree in trees for path, x in jax.tree.leaves_with_path(tree) if _is_traced(x)
+        )
+        return [
+            name + jax.tree_util.keystr(p)
+            for name, p in zip(self.argument_names(), paths, strict=True)
         ]
 
 

@@ -21,8 +21,13 @@ def elements(aval: Aval) -> int:
 
 
 def nbytes(aval: Aval) -> int:
+    """On one device, as far as its type says how it is sharded."""
     dtype = getattr(aval, "dtype", None)  # a token has none
-    return 0 if dtype is None else elements(aval) * dtype.itemsize
+    if dtype is None:
+        return 0
+    sharding: Any = getattr(aval, "sharding", None)
+    is_split = isinstance(sharding, jax.NamedSharding) and any(sharding.spec)
+    return math.prod(sharding.shard_shape(aval.shape) if is_split else aval.shape) * dtype.itemsize
 
 
 def is_inexact(value: Any) -> bool:

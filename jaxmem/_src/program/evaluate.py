@@ -16,7 +16,7 @@ from jaxmem._src.program import walk
 FlatFunction = Callable[..., Sequence[Any]]
 
 # Primitives that do nothing but run their jaxprs, so that equivalent ones can take their place.
-TRANSPARENT = frozenset(["jit", "closed_call", "eval_jaxpr", "remat2", "scan", "while", "cond"])
+TRANSPARENT = frozenset("jit closed_call eval_jaxpr remat2 scan while cond shard_map".split())
 
 
 def bind(eqn: Equation, *args: Any) -> list[Any]:
@@ -69,10 +69,26 @@ def input_avals(jaxpr: Jaxpr) -> list[compat.Aval]:
 
 
 def with_jaxprs(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
+    if eqn.primitive.name == "shard_map":
+        return _shard_map_with(eqn, change)
     changes = {key: change(value) for key, value in eqn.params.items() if compat.is_jaxpr(value)}
     if "branches" in eqn.params:
         changes["branches"] = tuple(map(change, eqn.params["branches"]))
     return eqn.replace(params=eqn.params | changes)
+
+
+def _shard_map_with(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
+    """Its body can only be traced under another. A `jit` around that holds any new constants."""
+    body, changed = eqn.params["jaxpr"], []
+
+    def on_each_device(*args: Any) -> tuple[Any, ...]:
+        changed.append(change(body))
+        return tuple(evaluate(changed[0], *args))
+
+    with context_of(eqn):
+        mapped = jax.jit(jax.shard_map(on_each_device, **compat.shard_map_options(eqn)))
+        (call,) = retrace(mapped, [atom.aval for atom in eqn.invars]).eqns
+    return eqn if changed[0] is body else eqn.replace(primitive=call.primitive, params=call.params)
 
 
 class Rewriter(abc.ABC):
@@ -95,7 +111,8 @@ class Rewriter(abc.ABC):
     def apply(self, eqn: Equation, *args: Any) -> Sequence[Any]:
         if self.is_target(eqn):
             return self.replace(eqn, *args)
-        return bind(self.within(eqn) if eqn.primitive.name in TRANSPARENT else eqn, *args)
+        is_open = eqn.primitive.name in TRANSPARENT and self._targets.within(eqn)
+        return bind(self.within(eqn) if is_open else eqn, *args)
 
     def within(self, eqn: Equation) -> Equation:
         """The equation, with the targets in its jaxprs replaced."""

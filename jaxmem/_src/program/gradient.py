@@ -116,7 +116,7 @@ def find_parameters(call: arguments.Call, argnums: arguments.Argnums) -> tuple[i
 def value_avals(program: Program, has_aux: bool) -> list[compat.Aval]:
     """The arrays that the program returns, less its auxiliary data."""
     if not has_aux:
-        return program.output_avals
+        return program.result_avals
     parts = program.outputs.tree.children()
     if len(parts) != 2 or not issubclass(program.outputs.tree.node_data()[0], tuple | list):
         raise UsageError(f"With has_aux=True, {program.name} must return a pair: (value, aux).")

@@ -63,4 +63,4 @@ class Loop:
 
     def row_at(self, step: Any) -> Any:
         """The index into `xs` and `ys` of a step."""
-        return self.length - 1 - step if self.reverse else step
+        return self.length - 1 - step if self.length and self.reverse else step

@@ -1,11 +1,16 @@
 """Decide whether to differentiate a function, or to read it as it is."""
 
+import itertools
+
 from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.errors import UsageError
 from jaxmem._src.program import walk
+from jaxmem._src.program.source import Frame
 from jaxmem._src.program.tracing import Program
+
+_MOST_EQUATIONS_SEARCHED = 2000
 
 
 def needs_differentiating(program: Program, has_aux: bool) -> bool:
@@ -54,9 +59,43 @@ def _ends_backwards(jaxpr: compat.Jaxpr, index: int) -> bool:
 
 def own_donations(program: Program) -> list[int]:
     """The inputs that a function donates because it was jitted so."""
-    if len(program.jaxpr.eqns) != 1:
-        return []
-    (eqn,) = program.jaxpr.eqns
-    flags = zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
-    donated = {id(var) for var, is_donated in flags if is_donated}
+    donated = {
+        id(var)
+        for eqn in program.jaxpr.eqns
+        for var, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
+        if is_donated
+    }
     return [index for index, var in enumerate(program.jaxpr.invars) if id(var) in donated]
+
+
+def how_to_shrink_its_loss(program: Program) -> str:
+    """For a function that takes a gradient: the line to write in its place."""
+    loss = _loss_of(program)
+    if loss is None or not loss.function.isidentifier():
+        where = f" (at {loss})" if loss else ""
+        return f"wrap the loss that it differentiates{where}: jax.grad(jaxmem.shrink(loss))"
+    return f"wrap the loss that it differentiates: jax.grad(jaxmem.shrink({loss.function}))"
+
+
+def _loss_of(program: Program) -> Frame | None:
+    """The user's outermost frame under the derivative, and one with a name if there is one."""
+    found = None
+    for located in itertools.islice(walk.equations(program.jaxpr), _MOST_EQUATIONS_SEARCHED):
+        tracebacks = (eqn.source_info.traceback for eqn in located.outwards())
+        frames = [at for each in tracebacks for at in compat.code_locations(each)]
+        entries = [i for i, (code, _) in enumerate(frames) if compat.enters_derivative(code)]
+        for code, line in reversed(frames[: entries[-1]] if entries else ()):
+            if program.user.owns(code.co_filename):
+                found = Frame(code.co_filename, line, code.co_name)
+                if code.co_name.isidentifier():
+                    return found
+    return found
+
+
+def outermost_function(program: Program) -> str | None:
+    """The name of the first function of the user's that the program enters."""
+    located = itertools.islice(walk.equations(program.jaxpr), _MOST_EQUATIONS_SEARCHED)
+    frames = (
+        frame for each in located for frame in reversed(program.user.stack(*each.tracebacks()))
+    )
+    return next((frame.function for frame in frames if frame.function.isidentifier()), None)

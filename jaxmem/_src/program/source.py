@@ -66,6 +66,11 @@ class UserCode:
             frames += self._stacks[each]
         return tuple(dict.fromkeys(frames))
 
+    def current_stack(self) -> Stack:
+        return self._select(
+            (frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())
+        )
+
     def stack_of_error(self, error: BaseException) -> Stack:
         """The user's frames where `error` was raised, or where its cause was traced."""
         seen: BaseException | None = error
@@ -84,6 +89,8 @@ class UserCode:
         )
 
     def _owns(self, file: str) -> bool:
+        if os.path.basename(file).removesuffix(".exe") == "jaxmem":  # the command's launcher
+            return False
         if file.startswith((_OWN_FOLDER, "<frozen", "<@beartype", *_framework_folders())):
             return False
         parts = Path(file).parts
@@ -91,6 +98,10 @@ class UserCode:
             if folder in parts:
                 return parts[parts.index(folder) + 1].removesuffix(".py") == self._package
         return not file.startswith(_STANDARD_LIBRARY)
+
+
+def is_own(file: str) -> bool:
+    return file.startswith(_OWN_FOLDER)
 
 
 def module_of(fn: Callable[..., Any]) -> str:

@@ -1,6 +1,7 @@
 """Trace a call to a program, without running it."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 
 from jaxmem._src import compat, progress
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.program import arguments, limit, sites, source
+from jaxmem._src.program import arguments, limit, meshes, sites, source
 from jaxmem._src.program.evaluate import evaluate, input_avals, retrace
 
 
@@ -18,7 +19,8 @@ class Program:
     """A call as a jaxpr with no tracers among its constants.
 
     Values that the function closed over, and that an outer transformation traces, are `captured`.
-    They follow the call's own arrays as inputs of the jaxpr.
+    They follow the call's own arrays as inputs of the jaxpr. Arrays that it put into its arguments
+    follow its results as outputs.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Program:
     outputs: arguments.Skeleton
     user: source.UserCode
     sites: dict[str, sites.Site]
+    shardings: list[Any]  # of its first inputs, where they are known
 
     @property
     def input_avals(self) -> list[compat.Aval]:
@@ -37,19 +40,31 @@ class Program:
     def output_avals(self) -> list[compat.Aval]:
         return [atom.aval for atom in self.jaxpr.outvars]
 
+    @property
+    def result_avals(self) -> list[compat.Aval]:
+        return self.output_avals[: self.outputs.leaves.count(None)]
+
+    @functools.cached_property
+    def automatic_devices(self) -> int:
+        return meshes.automatic_devices(self.jaxpr)
+
     def __call__(self, *inputs: Any) -> list[Any]:
         return evaluate(self.jaxpr, *inputs)
 
 
-def trace(call: arguments.Call, user: source.UserCode | None = None) -> Program:
+def trace(
+    call: arguments.Call, user: source.UserCode | None = None, captures_arrays: bool = False
+) -> Program:
+    """`captures_arrays` makes inputs of all that it closes over, and not only of the tracers."""
     compat.refuse_opaque_tracing()
     name, user = call.name, user or source.UserCode(source.module_of(call.fn))
     skeletons = []
 
     def flat(*arrays: Any) -> list[Any]:
-        outputs, skeleton = arguments.split(call(*arrays))
+        result, updates = call.with_updates(*arrays)
+        outputs, skeleton = arguments.split(result)
         skeletons.append(skeleton)
-        return outputs
+        return [*outputs, *updates]
 
     progress.announce(f"Tracing {name}")
     try:
@@ -60,21 +75,30 @@ def trace(call: arguments.Call, user: source.UserCode | None = None) -> Program:
     except Exception as error:
         raise explain(error, f"Cannot trace {name}", call, user) from error
     limit.check_inlined_length(jaxpr, name, user)
-    jaxpr, captured = _with_tracers_as_inputs(jaxpr)
+    jaxpr, captured = _with_consts_as_inputs(jaxpr, object if captures_arrays else jax.core.Tracer)
     names = call.argument_names() + ["(closed over)"] * len(captured)
-    return Program(name, jaxpr, captured, names, skeletons[0], user, met)
+    return Program(
+        name,
+        jaxpr,
+        captured,
+        names,
+        skeletons[0],
+        user,
+        met,
+        [*map(meshes.sharding_of, call.arrays)],
+    )
 
 
-def _with_tracers_as_inputs(jaxpr: compat.Jaxpr) -> tuple[compat.Jaxpr, list[Any]]:
+def _with_consts_as_inputs(jaxpr: compat.Jaxpr, kind: type) -> tuple[compat.Jaxpr, list[Any]]:
     consts: Sequence[Any] = compat.consts_of(jaxpr)
-    captured = [const for const in consts if isinstance(const, jax.core.Tracer)]
+    captured = [const for const in consts if isinstance(const, kind)]
     if not captured:
         return jaxpr, []
     own = len(jaxpr.invars)
 
     def lifted(*inputs: Any) -> list[Any]:
         supply = iter(inputs[own:])
-        filled = [next(supply) if isinstance(c, jax.core.Tracer) else c for c in consts]
+        filled = [next(supply) if isinstance(c, kind) else c for c in consts]
         return evaluate(jaxpr, *inputs[:own], consts=filled)
 
     return retrace(lifted, input_avals(jaxpr) + [jax.typeof(c) for c in captured]), captured

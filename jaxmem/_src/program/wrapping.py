@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
+from jaxmem._src.errors import JaxmemError
 from jaxmem._src.program import tracing
 from jaxmem._src.program.arguments import Call
 from jaxmem._src.program.evaluate import FlatFunction
@@ -45,8 +46,17 @@ class PerSignature(Generic[T]):
 
 def replacement(program: Program, fn: FlatFunction) -> Callable[[Call], Any]:
     """Answers a call with `fn`, which takes and returns what `program` does."""
+    refuse_updates(program)
     run = jitted(program, fn)
     return lambda call: program.outputs.fill(run(*call.arrays, *program.captured))
+
+
+def refuse_updates(program: Program) -> None:
+    if len(program.result_avals) < len(program.output_avals):
+        raise JaxmemError(
+            f"{program.name} changes its arguments in place, which a rewritten function would not "
+            "do. Return the new state with has_aux=True; for Flax NNX, use nnx.split and nnx.merge."
+        )
 
 
 def jitted(program: Program, fn: FlatFunction) -> FlatFunction:

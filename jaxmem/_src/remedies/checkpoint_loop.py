@@ -25,7 +25,7 @@ ALWAYS_COMPARED = 2
 
 _WORTH_A_RUNG = 0.85  # of the bytes of the rung before
 _MOST_ROUNDS = 16
-_SEALED = {"custom_vjp_call": "custom_vjp", "shard_map": "shard_map"}
+_SEALED = {"custom_vjp_call": "custom_vjp"}
 
 
 class _Held(NamedTuple):

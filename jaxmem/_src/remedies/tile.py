@@ -49,10 +49,12 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
         (thresholds[-1], _SMALLEST),
     ]
 
-    seen, least, stalls = set(), baseline.plain.estimate.peak_bytes, 0
+    devices = program.automatic_devices
+    seen: set[tuple[str, ...]] = set()
+    least, stalls = baseline.plain.estimate.peak_bytes, 0
     for large, most in rungs:
         most = max(most, _SMALLEST)
-        tiler = Tiler(program.user, large, min(most, device.working_set_bytes()), most)
+        tiler = Tiler(program.user, large, min(most, device.working_set_bytes()), most, devices)
         fn = tiler.function(program.jaxpr, baseline.objective.parameters)
         details = _describe(tiler, program.user)
         if not seen and (rule := _coupling_rule(tiler, program.user)):

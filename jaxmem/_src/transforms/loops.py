@@ -109,7 +109,7 @@ def while_loop(
 
 def count_rows(tree: Any, name: str, hint: str = "") -> int:
     """The length of the leading axis that all the arrays share."""
-    shapes = {
+    shapes: dict[str, tuple[int, ...]] = {
         name + jax.tree_util.keystr(path): getattr(leaf, "shape", ())
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
@@ -143,7 +143,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
 
     # The trace above cut the caller's frames off, and a report needs them.
     eqns = [eqn.replace(source_info=eqn.source_info.replace(traceback=here)) for eqn in jaxpr.eqns]
-    return jax.tree.structure(shapes).unflatten(evaluate(jaxpr, eqns=eqns, apply=apply))
+    return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(jaxpr, eqns=eqns, apply=apply))
 
 
 def _slots_within(eqn: Equation, budget: int, caller: str) -> Callable[[Indices], int]:

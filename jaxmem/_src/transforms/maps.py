@@ -67,7 +67,7 @@ class Traced:
             self.jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*rows)
         effects.refuse_unrepeatable(self.jaxpr, f"jaxmem.{name}", "jax.lax.map")
         self.consts = list(compat.consts_of(self.jaxpr))
-        self.unflatten = jax.tree.structure(shapes).unflatten
+        self.unflatten = functools.partial(jax.tree.unflatten, jax.tree.structure(shapes))
 
     def given(self, consts: Arrays) -> FlatFunction:
         return functools.partial(evaluate, self.jaxpr, consts=consts)

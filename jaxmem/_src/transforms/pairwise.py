@@ -172,7 +172,7 @@ def _triangle(term: Term, xs: Arrays, ys: Arrays, width: int, is_strict: bool) -
         tiles = left.take(jnp.minimum(own, other)), right.take(jnp.maximum(own, other))
         return add_up(lambda tile: _tile(term, *tile), tiles)
 
-    sums = add_up(lambda tile: _diagonal_tile(term, *tile, is_strict), (left, right))
+    sums = add_up(lambda tile: _diagonal_tile(term, tile[0], tile[1], is_strict), (left, right))
     if count == 1:
         return sums
     return jax.tree.map(jnp.add, sums, add_up(one_round, 1 + lax.iota(np.int32, count // 2)))

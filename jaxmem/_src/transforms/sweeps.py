@@ -59,7 +59,7 @@ class Sweeps:
         bounds = np.array([*places, *[loop.length] * (self.slots + 2 - len(places))], np.int32)
 
         def stretch(state: Any, ends: Any) -> Any:
-            with walk.about(loop.length / (self.slots + 1)):
+            with walk.about(bounds[-1] / (self.slots + 1)):
                 return lax.fori_loop(ends[0], ends[1], step, state), state[0]
 
         ys = [_zeros(atom.aval, loop.length) for atom in loop.body.outvars[loop.carries :]]

@@ -30,6 +30,9 @@ class Likeness:
         types = tuple(map(_type, (*eqn.invars, *eqn.outvars)))
         return self._number((eqn.source_info.traceback, types, self._operation(eqn, 0, skipped)))
 
+    def of_jaxpr(self, jaxpr: Jaxpr) -> int:
+        return self._jaxpr(jaxpr, 0)
+
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
@@ -63,7 +66,7 @@ class Likeness:
             hash(value)
         except TypeError:
             return id(value)
-        return type(value), value
+        return type(value).__name__, value
 
     def _jaxpr(self, jaxpr: Jaxpr, depth: int) -> int:
         if (id(jaxpr), depth) not in self._jaxprs:

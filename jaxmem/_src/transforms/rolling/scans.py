@@ -94,7 +94,8 @@ class Scan:
         self, read: Callable[[Any], Any]
     ) -> tuple[dict[Any, Any], dict[Any, Any], set[int]]:
         """The first carries, the rows, and the equations that only cut out such a row."""
-        init, xs, sliced = {}, {}, set()
+        init, sliced = {}, set()
+        xs: dict[Hashable, Any] = {}
         for position, wires in enumerate(self.repeat.operands):
             eqn, starts = self.body[position], self._starts(position)
             if starts is not None and (blocks := self._blocks(position, starts, read)) is not None:
@@ -142,7 +143,8 @@ class Scan:
 
     def _outputs(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         """The results that are read after the loop: of the last pass only, and of others too."""
-        lasts, stacks = [], []
+        lasts: list[tuple[int, int]] = []
+        stacks: list[tuple[int, int]] = []
         for position, eqn in enumerate(self.body):
             for k in range(len(eqn.outvars)):
                 column = (each.outvars[k] for each in self._column(position))

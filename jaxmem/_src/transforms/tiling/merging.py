@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Aval, Equation, Jaxpr
 from jaxmem._src.program import avals
 from jaxmem._src.program.evaluate import bind, evaluate, input_avals, retrace
@@ -24,7 +25,7 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def neutral(merge: str, aval: Aval) -> Any:
-    zero = widened(jnp.zeros(aval.shape, aval.dtype))
+    zero = widened(compat.zeros_like_aval(aval))
     if merge in ("max", "min") and aval.dtype != bool:
         is_float = avals.is_inexact(aval)
         low, high = (-jnp.inf, jnp.inf) if is_float else (jnp.iinfo(zero).min, jnp.iinfo(zero).max)

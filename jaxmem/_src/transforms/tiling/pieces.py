@@ -38,8 +38,10 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Sequence[Any
     length = sizes[axis]
     sizes[axis] = window.extent(length)
     if name == "iota" and axis == eqn.params["dimension"]:
-        counted = lax.broadcasted_iota(jnp.int32, sizes, axis) + window.offset(length)
-        return [counted.astype(eqn.params["dtype"])]
+        counted = bind(
+            eqn.replace(params=eqn.params | {"shape": tuple(sizes), "dtype": jnp.dtype("int32")})
+        )
+        return [window.position(counted[0], length).astype(eqn.params["dtype"])]
     return bind(eqn.replace(params=eqn.params | {parameter: tuple(sizes)}), *args)
 
 
@@ -48,10 +50,11 @@ def _gather_from_tile(eqn: Equation, axis: Any, window: Window, table: Any, indi
     length = eqn.invars[0].aval.shape[axis]
     column = eqn.params["dimension_numbers"].start_index_map.index(axis)
     indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
-    wanted, first = indices[..., column], window.offset(length)
-    nearest = jnp.clip(wanted, 0, length - 1) - first
-    is_here = (nearest >= 0) & (nearest < table.shape[axis])
-    local = indices.at[..., column].set(jnp.where(is_here, wanted - first, 0).astype(indices.dtype))
+    nearest = jnp.clip(wanted := indices[..., column], 0, length - 1)
+    place = jnp.clip(window.local(nearest, length), 0, table.shape[axis] - 1)
+    is_here = window.position(place, length) == nearest
+    place = jnp.where(is_here, place + wanted - nearest, 0)
+    local = indices.at[..., column].set(place.astype(indices.dtype))
     promises = {"unique_indices": False, "indices_are_sorted": False}
     (found,) = bind(eqn.replace(params=eqn.params | promises), table, local)
     is_here = lax.broadcast_in_dim(is_here, found.shape, index_axes(eqn))

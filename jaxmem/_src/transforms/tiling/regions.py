@@ -187,7 +187,8 @@ class _Growth:
         return split and (eqn, split)
 
     def _region(self) -> Region | None:
-        code, kept, feeds = self._code, {}, set()
+        code, kept = self._code, {}
+        feeds: set[Any] = set()
         # The small steps after the last large one gain nothing.
         for index, split in reversed(self._members):
             eqn = code.nodes[index]
@@ -195,7 +196,8 @@ class _Growth:
                 feeds.update(variables(eqn.invars))
                 kept[index] = split
 
-        outputs, deferred, inside = [], [], set(kept)
+        outputs: list[Key] = []
+        deferred, inside = [], set(kept)
         for index in kept:
             eqn = code.nodes[index]
             read = [

@@ -53,12 +53,19 @@ class Tiler:
     large_bytes: arrays from this size on, at four bytes an element, are to be tiled.
     tile_bytes: what all the arrays of one tile should add up to.
     most_tile_bytes: how far beyond that to go where tiles share large weights.
+    devices: how many the compiler may have spread any axis over.
     """
 
     def __init__(
-        self, user: UserCode, large_bytes: int, tile_bytes: int, most_tile_bytes: int
+        self,
+        user: UserCode,
+        large_bytes: int,
+        tile_bytes: int,
+        most_tile_bytes: int,
+        devices: int = 1,
     ) -> None:
         self.done: list[Tiling] = []
+        self.devices = devices
         self.splitter = Splitter()
         self._user, self._large_bytes = user, large_bytes
         self._tile_bytes, self._most_tile_bytes = tile_bytes, most_tile_bytes
@@ -103,12 +110,16 @@ class Tiler:
                 if seed in failed or len(failed) > _MOST_ATTEMPTS:
                     continue
                 regions = [each for each in code.regions_around(seed) if _saves(each, code)]
+                regions = [each for each in regions if self._divides(each.units)]
                 if regions:
                     code.insert(min(regions, key=lambda each: self._cost(each, code, moves)))
                     break
                 failed.add(seed)
             else:
                 return
+
+    def _divides(self, units: int) -> bool:
+        return units % self.devices == 0 and units > self.devices
 
     def target_bytes(self, region: Region, moves: set[Any]) -> int:
         """Each tile adds to the gradient of what all share, which must not be most of its work."""
@@ -163,15 +174,21 @@ class _TiledLoop:
         target = tiler.target_bytes(region, moves)
         fitting = min(region.units * target // region.working_bytes, region.units // _FEWEST_TILES)
         self._size = even_size(region.units, max(fitting, 1))
-        self._needs_second_axis = region.working_bytes // region.units > 2 * target
+        if tiler.devices > 1:
+            sizes = range(max(fitting // tiler.devices, 1) * tiler.devices, 0, -tiler.devices)
+            self._size = next(size for size in sizes if region.units % size == 0)
+        self._needs_second_axis = region.working_bytes * self._size // region.units > 2 * target
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
         eqn, var = max(made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in moves))
         count = -(-region.units // self._size)
         tiler.done.append(Tiling(eqn, var.aval, count, self._needs_second_axis))
 
+    def _window(self, start: Any, size: int) -> Window:
+        return Window(start, size, self._region.units, self._tiler.devices > 1)
+
     def _tile(self, size: int, cut: Sequence[bool], start: Any, *args: Any) -> list[Any]:
         """Where `cut` is false the whole array is given, and the tile is taken from it."""
-        region, window = self._region, Window(start, size, self._region.units)
+        region, window = self._region, self._window(start, size)
         pairs = zip(region.inputs, cut, args, strict=True)
         tiles = {(var, axis if is_cut else None): x for (var, axis), is_cut, x in pairs}
         self._tiler.splitter.run(region.steps, tiles, window)
@@ -208,35 +225,23 @@ class _TiledLoop:
         count, rest = divmod(region.units, size)
         # A scan stacks the gradients of its rows. Of a slice, it would add up whole arrays.
         cut = [axis is not None and var in self._moves for var, axis in region.inputs]
-        axes = {i: axis for i, (_, axis) in enumerate(region.inputs) if cut[i]}
-        halves = {
-            i: _in_tiles(args[i], axis, count, size, region.units) for i, axis in axes.items()
-        }
+        axes: dict[int, Any] = {i: axis for i, (_, axis) in enumerate(region.inputs) if cut[i]}
+        window = self._window(0, size)
         partials = {
             k: merging.neutral(how, self.outvars[k].aval) for k, how in self._merges.items()
         }
 
         step = jax.checkpoint(self._step(size, cut, args), prevent_cse=False)
-        rows = size * lax.iota(np.int32, count), {i: pair[0] for i, pair in halves.items()}
+        starts = lax.iota(np.int32, count) * (1 if window.is_strided else size)
+        rows = starts, {i: window.stack(args[i], axis) for i, axis in axes.items()}
         partials, stacks = lax.scan(step, partials, rows)
-        results = {k: _joined(stack, region.outputs[k][1]) for k, stack in stacks.items()}
+        results = {k: window.unstack(stack, region.outputs[k][1]) for k, stack in stacks.items()}
         if rest:  # Padding it to a whole tile would put NaN into gradients.
-            row = np.int32(count * size), {i: pair[1] for i, pair in halves.items()}
+            window = self._window(count * size, rest)
+            row = np.int32(window.start), {i: window.of(args[i], axis) for i, axis in axes.items()}
             partials, last = jax.checkpoint(self._step(rest, cut, args))(partials, row)
             results = {
                 k: jnp.concatenate([x, last[k]], region.outputs[k][1]) for k, x in results.items()
             }
         results |= {k: each.astype(region.outvars[k].aval.dtype) for k, each in partials.items()}
         return [results[k] for k in range(len(region.outputs))]
-
-
-def _in_tiles(x: Any, axis: Any, count: int, size: int, units: int) -> tuple[Any, Any]:
-    """The whole tiles, stacked, and what is left over."""
-    extent = size * x.shape[axis] // units
-    head = lax.slice_in_dim(x, 0, count * extent, axis=axis)
-    stacked = head.reshape(*x.shape[:axis], count, extent, *x.shape[axis + 1 :])
-    return jnp.moveaxis(stacked, axis, 0), lax.slice_in_dim(x, count * extent, None, axis=axis)
-
-
-def _joined(stack: Any, axis: Any) -> Any:
-    return lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)

@@ -1,0 +1,27 @@
+"""The flags and the exit status that the commands share."""
+
+import argparse
+import sys
+
+from jaxmem._src.cli import output
+from jaxmem._src.sizes import parse_size
+
+EXIT_OVER_BUDGET = 3
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--budget", metavar="SIZE", help="such as 2GiB or 50%% (default: 80%% of the device)")
+    add("--confirm", action="store_true", help="also compile, for XLA's own figure")
+    add("--format", choices=output.FORMATS, help="default: text, or as the output file's suffix")
+    add("-o", "--output", metavar="FILE", help="write the report there")
+    add("--debug", action="store_true", help="show tracebacks")
+
+
+def check_common(options: argparse.Namespace) -> None:
+    """Before the slow part, and without JAX, which the user's code may want to configure."""
+    if options.budget is not None:
+        parse_size(options.budget, capacity=lambda: sys.maxsize)
+    options.output = output.check_writable(options.output)
+    suffix = (options.output or "").rpartition(".")[2].lower()
+    options.format = options.format or (suffix if suffix in output.FORMATS else "text")

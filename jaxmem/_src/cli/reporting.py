@@ -1,0 +1,61 @@
+"""Inspect what `jaxmem report` has found in a module."""
+
+import argparse
+import sys
+from types import ModuleType
+
+from jaxmem._src.cli import shapes, targets
+from jaxmem._src.diagnosis.inspect import inspect_call
+from jaxmem._src.diagnosis.options import FunctionSpelling
+from jaxmem._src.diagnosis.report import Report
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.memory import device
+from jaxmem._src.program.arguments import Call
+
+# The library's errors name its keywords. Here the same things are flags.
+_FLAGS = {
+    "has_aux=True": "--has-aux",
+    "grad=False": "--no-grad",
+    "grad=True": "--grad",
+    "with argnums": "with --argnums",
+}
+
+
+def inspect_all(
+    module: ModuleType, place: str, name: str | None, options: argparse.Namespace
+) -> tuple[list[Report], list[str]]:
+    """The reports, and a message for each function that has none."""
+    given = None if options.args is None else tuple(map(shapes.parse, options.args))
+    reports, failures = [], []
+    for target in targets.select(module, place, name, given):
+        try:
+            reports.append(_inspect(target, options))
+        except JaxmemError as error:
+            if options.debug:
+                raise
+            failures.append(_with_flags(str(error)))
+    return reports, failures
+
+
+def _inspect(target: targets.Target, options: argparse.Namespace) -> Report:
+    args = target.make_args()
+    if "numpyro" in sys.modules and options.grad is not False:
+        from jaxmem._src.inference import inspect, subjects
+
+        if targets.is_algorithm(target.fn) or subjects.is_model(target.fn, args):
+            return inspect.inspect(target.fn, args, budget=options.budget, confirm=options.confirm)
+    argnums = options.argnums[0] if len(options.argnums) == 1 else tuple(options.argnums)
+    return inspect_call(
+        Call.of(target.fn, args, {}, target.name),
+        FunctionSpelling(target.name, argnums, options.has_aux),
+        options.grad,
+        donate_argnums=(),
+        budget=device.budget_bytes(options.budget),
+        confirm=options.confirm,
+    )
+
+
+def _with_flags(message: str) -> str:
+    for keyword, flag in _FLAGS.items():
+        message = message.replace(keyword, flag)
+    return message

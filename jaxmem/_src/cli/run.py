@@ -1,0 +1,115 @@
+"""`jaxmem run`: run a script as it is, and inspect each gradient before it is taken."""
+
+import argparse
+import contextlib
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from jaxmem._src.cli import flags, output, script
+from jaxmem._src.sizes import format_size
+
+if TYPE_CHECKING:
+    from jaxmem._src.diagnosis.report import Report
+    from jaxmem._src.runtime.guard import Guard
+    from jaxmem._src.runtime.watch import Watcher
+
+_EPILOG = """\
+examples:
+  jaxmem run train.py --epochs 3          stop before a gradient that would not fit
+  jaxmem run --shrink --budget 2GiB fit.py
+  jaxmem run --watch -m my_package.train
+
+exit status: the script's own, 2 wrong usage, 3 stopped as over the budget
+"""
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a script, and inspect each gradient before it is taken",
+        description="Run a script unchanged. Inspect each gradient, MCMC run and SVI fit first.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--shrink", action="store_true", help="apply the fix, instead of stopping")
+    add("--watch", action="store_true", help="also report what grows over time")
+    flags.add_common(parser)
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
+    add("script", metavar="SCRIPT", nargs=argparse.PARSER, help="the script, and its own arguments")
+    parser.set_defaults(command=run)
+
+
+class _Hooks:
+    """Set when the script imports JAX, and not before."""
+
+    def __init__(self, options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
+        self._options, self._cleanup = options, cleanup
+        self.guard: Guard | None = None
+        self.watcher: Watcher | None = None
+
+    def install(self) -> None:
+        from jaxmem._src.runtime import gradients, guard, stepping, watch
+
+        options = self._options
+        self.guard = guard.Guard(options.budget, options.shrink, options.confirm, options.debug)
+        self._on_call: Any = lambda: None
+        if options.watch:
+            self.watcher = self._cleanup.enter_context(watch.watch())
+            self._on_call = stepping.Stepper(self.watcher)
+            self._on_call.count_jitted_calls()
+        gradients.install(self.guard, self._on_call)
+
+    def install_for_numpyro(self) -> None:
+        from jaxmem._src.runtime import algorithms
+
+        assert self.guard is not None
+        algorithms.install(self.guard, self._on_call)
+
+
+def run(options: argparse.Namespace) -> int:
+    name, *arguments = options.script[options.script[0] == "--" :]
+    flags.check_common(options)
+    script.check(name, options.is_module)
+    error: BaseException | None = None
+    with contextlib.ExitStack() as cleanup:
+        hooks = _Hooks(options, cleanup)
+        script.after_import("jax", hooks.install)
+        script.after_import("numpyro", hooks.install_for_numpyro)
+        try:
+            script.execute(name, arguments, options.is_module)
+        except BaseException as raised:
+            error = raised
+    sys.stdout.flush()
+    if hooks.guard and (entry := hooks.guard.stopped_by):
+        status = flags.EXIT_OVER_BUDGET
+        print(f"jaxmem: stopped at {entry.where}, before the allocation.\n", file=sys.stderr)
+        output.show([entry.report] if entry.report else [], sys.stderr)
+        advice = "To apply the fix without an edit: jaxmem run --shrink"
+        has_fix = entry.report and any(option.recommended for option in entry.report.options)
+        if refusal := hooks.guard.refusal or (advice if has_fix else None):
+            print(f"\n{refusal}", file=sys.stderr)
+    else:
+        status = script.exit_status(error)
+    reports = _summarise(hooks)
+    has_failed = status and not (hooks.guard and hooks.guard.stopped_by)
+    if has_failed and options.output and os.path.isfile(options.output):
+        print(f"jaxmem: the script failed, so {options.output} is left as it was.", file=sys.stderr)
+    elif options.output or options.format != "text":
+        output.write(reports, options.format, options.output)
+    return status
+
+
+def _summarise(hooks: _Hooks) -> "list[Report]":
+    """On standard error, which leaves the script's own output as it is."""
+    entries = [*hooks.guard.entries.values()] if hooks.guard else []
+    if hooks.guard and entries:
+        heading = f"\njaxmem: summary, against a budget of {format_size(hooks.guard.budget_bytes)}"
+        print(heading, *dict.fromkeys(map(str, entries)), sep="\n  ", file=sys.stderr)
+    else:
+        print("\njaxmem: saw no jax.grad, MCMC run or SVI fit.", file=sys.stderr)
+    watched = [hooks.watcher.report()] if hooks.watcher else []
+    output.show(watched, sys.stderr)
+    return [*(entry.report for entry in entries if entry.report), *watched]

@@ -1,0 +1,87 @@
+"""Run a script as Python would, and act when it imports a library."""
+
+import builtins
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxmem._src.errors import JaxmemError
+
+
+def check(script: str, is_module: bool) -> None:
+    if not is_module and not os.path.isfile(script):
+        kind = (
+            "is a folder. Name a Python file in it" if os.path.isdir(script) else "does not exist"
+        )
+        raise JaxmemError(f"{script} {kind}.")
+
+
+def execute(script: str, arguments: Sequence[str], is_module: bool) -> None:
+    sys.argv = [script, *arguments]
+    first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))
+    sys.path[: 0 if sys.flags.safe_path else 1] = [first]
+    if is_module:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+        return
+    # Not `runpy.run_path`, which takes `__main__` away before threads and exit handlers are done.
+    path = os.path.abspath(script)
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    sys.modules["__main__"] = module = types.ModuleType("__main__")
+    vars(module).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
+
+
+def exit_status(error: BaseException | None) -> int:
+    """Prints what Python would print if this ended a script."""
+    if error is None or (isinstance(error, SystemExit) and error.code is None):
+        return 0
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return error.code
+        print(error.code, file=sys.stderr)
+        return 1
+    traceback, ours = error.__traceback__, (os.path.dirname(__file__), "<frozen runpy")
+    while traceback and traceback.tb_frame.f_code.co_filename.startswith(ours):
+        traceback = traceback.tb_next
+    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """The script imports it first, so that the environment variables which it sets count."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Finder(name, action))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action, self._is_looking = name, action, False
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
+        if fullname != self._name or self._is_looking:
+            return None
+        self._is_looking = True
+        try:
+            spec: Any = importlib.util.find_spec(fullname)
+        finally:
+            self._is_looking = False
+        if spec is None or spec.loader is None:
+            return None
+        load = spec.loader.exec_module
+
+        def exec_module(module: types.ModuleType) -> None:
+            del spec.loader.exec_module
+            load(module)
+            sys.meta_path.remove(self)
+            self._action()
+
+        spec.loader.exec_module = exec_module
+        return spec

@@ -1,0 +1,1 @@
+"""Watch a loop as it runs."""

@@ -1,0 +1,111 @@
+"""Who holds the device's arrays at one step, and whether that grows from sample to sample."""
+
+import collections
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from jaxmem._src.diagnosis.report import Finding
+from jaxmem._src.memory import device
+from jaxmem._src.memory.holders import Holder
+from jaxmem._src.program import avals
+from jaxmem._src.program.source import Stack, UserCode, place
+from jaxmem._src.sizes import KIB, MIB, format_size, plural
+
+WINDOW = 4  # samples, all of which have to show the growth
+
+_LEAST_ARRAY_BYTES = 256  # a step: a list of losses does no harm
+_LEAST_PROCESS_BYTES = KIB
+_LEAST_PROCESS_GROWTH = 4 * MIB  # over the window: an allocator's own swings are smaller
+_STEADY = 0.3  # the slowest growth in the window, over the fastest
+
+
+class Sample(NamedTuple):
+    """Numbers and source lines only, so that it keeps no array alive."""
+
+    step: int
+    by_line: collections.Counter[Stack]
+    arrays: collections.Counter[tuple[Stack, str]]
+    process: int  # resident bytes, less the arrays among them
+
+
+def take(step: int, user: UserCode) -> Sample:
+    live = jax.live_arrays()
+    # Steps that are queued hold memory too, which would look like growth.
+    with contextlib.suppress(Exception):  # a failed computation is the loop's own to report
+        jax.block_until_ready(live[:32] + live[-32:])
+    by_line: collections.Counter[Stack] = collections.Counter()
+    arrays: collections.Counter[tuple[Stack, str]] = collections.Counter()
+    # Counted in C first: a few lines make nearly all the arrays.
+    types = dict(
+        zip(map(id, kinds := [*map(operator.attrgetter("aval"), live)]), kinds, strict=True)
+    )
+    made = collections.Counter(
+        zip(map(operator.attrgetter("traceback"), live), map(id, kinds), strict=True)
+    )
+    for (traceback, kind), count in made.items():
+        stack = user.stack(traceback)[:2]
+        by_line[stack] += count * avals.nbytes(types[kind])
+        arrays[stack, avals.describe(types[kind])] += count
+    in_process = by_line.total() if jax.default_backend() == "cpu" else 0
+    return Sample(step, by_line, arrays, psutil.Process().memory_info().rss - in_process)
+
+
+def _steady_rate(window: Sequence[Sample], values: Sequence[int]) -> float:
+    """Bytes a step, or zero if it does not keep growing."""
+    pairs = itertools.pairwise(zip(window, values, strict=True))
+    rates = [(new - old) / (later.step - earlier.step) for (earlier, old), (later, new) in pairs]
+    is_steady = len(window) == WINDOW and min(rates) > 0 and rates[-1] >= _STEADY * max(rates)
+    return (values[-1] - values[0]) / (window[-1].step - window[0].step) if is_steady else 0
+
+
+def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]:
+    if not window or not _steady_rate(window, [each.by_line.total() for each in window]):
+        return
+    first, last = window[0], window[-1]
+    rates = {
+        stack: _steady_rate(window, [s.by_line[stack] for s in window]) for stack in last.by_line
+    }
+    total, gained = sum(rates.values()), last.arrays - first.arrays
+    for stack, rate in sorted(rates.items(), key=lambda item: -item[1])[:3]:
+        if rate < max(_LEAST_ARRAY_BYTES, total / 20):
+            return
+        own = [(kind, count) for (line, kind), count in gained.most_common() if line == stack]
+        kinds = ", ".join(kind for kind, _ in own[:3]) + (" and more" if own[3:] else "")
+        is_pullback = any(word in frame.text for frame in stack for word in ("vjp", "linearize"))
+        cure = "Keep float(x) or a summary of each, keep only the last few, or write them to disk."
+        if is_pullback:
+            cure = "A vjp function holds all its residuals: call it, and keep the result instead."
+        message = (
+            f"Arrays made at {place(stack)} ({kinds}) are never let go: {format_size(rate)} a "
+            f"step. {_time_left(device.free_bytes(), total)} {cure}"
+        )
+        count = sum(n for (line, _), n in last.arrays.items() if line == stack)
+        holder = Holder(
+            last.by_line[stack], f"{plural(count, 'array')}: {kinds}", count=count, stack=stack
+        )
+        yield holder, Finding("growing-arrays", message, round(rate), stack)
+
+
+def growing_process(window: Sequence[Sample]) -> Iterator[Finding]:
+    rate = _steady_rate(window, [each.process for each in window]) if window else 0
+    if rate < _LEAST_PROCESS_BYTES:
+        return
+    rises = [later.process - earlier.process for earlier, later in itertools.pairwise(window)]
+    of_arrays = window[-1].by_line.total() - window[0].by_line.total()
+    if sum(rises) >= max(_LEAST_PROCESS_GROWTH, of_arrays / 4) and min(rises) > sum(rises) / 20:
+        message = (
+            f"The process grows by {format_size(rate)} a step, and not in JAX arrays or compiled "
+            f"code. {_time_left(psutil.virtual_memory().available, rate)} Look for a list or a "
+            "cache of NumPy arrays, figures or log records; Python's tracemalloc finds the line."
+        )
+        yield Finding("growing-process", message, round(rate))
+
+
+def _time_left(free: int, rate: float) -> str:
+    return f"Memory is full in about {plural(int(float(f'{free / rate:.2g}')), 'step')}."

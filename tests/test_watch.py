@@ -1,0 +1,103 @@
+import collections
+import gc
+import warnings
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import codes, line_of
+
+import jaxmem
+
+X = jnp.ones(1024)
+advance = jax.jit(lambda x: jnp.sin(x) + 1)
+
+
+def watched(body, steps=20):
+    with warnings.catch_warnings(record=True) as caught, jaxmem.watch() as watcher:
+        warnings.simplefilter("always")
+        for step in range(steps):
+            body(step)
+            watcher.step()
+    return watcher.report(), [str(each.message) for each in caught]
+
+
+def test_a_history_of_arrays_is_named_with_its_line_and_its_rate():
+    history = []
+
+    def body(step):
+        history.append(advance(X))
+
+    report, warned = watched(body, 100)
+    (finding,) = report.findings
+    assert (report.kind, finding.code, finding.bytes) == ("watch", "growing-arrays", X.nbytes)
+    assert finding.stack[0].line == line_of(body, "history.append")
+    assert ["Memory is full in about" in message for message in warned] == [True]
+    assert "f32[1024]" in str(report)
+
+
+def test_a_history_of_pullbacks():
+    history = []
+    report, warned = watched(lambda step: history.append(jax.vjp(jnp.sin, X)[1]))
+    assert (codes(report), len(warned)) == (["growing-arrays"], 1)
+    assert "residuals" in report.findings[0].message
+
+
+def fresh_closure(step):
+    def shifted(x):
+        return x + step
+
+    jax.jit(shifted)(X)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (fresh_closure, ["shifted was compiled 20 times", "jax.jit once"]),
+        (lambda step: advance(np.ones(2000 + step)), ["<lambda> was compiled 20 times", "pad"]),
+    ],
+)
+def test_recompilation(body, words):
+    report, warned = watched(body)
+    assert (codes(report), len(warned)) == (["recompilation"], 1)
+    assert all(word in report.findings[0].message for word in words)
+
+
+def test_growth_outside_jax():
+    history = []
+    report, _ = watched(lambda step: history.append(np.ones(2**23)))
+    assert codes(report) == ["growing-process"]
+    assert report.findings[0].bytes == pytest.approx(2**26, rel=0.1)
+
+
+def test_warm_up_a_steady_loop_and_a_list_of_losses_raise_nothing():
+    recent, losses = collections.deque(maxlen=10), []
+
+    def body(step):
+        recent.append(advance(np.ones(5000 + min(step, 5), np.float32)))
+        losses.append(X.sum())
+
+    report, warned = watched(body, 300)
+    assert (report.findings, warned) == ((), [])
+
+
+def test_it_keeps_no_array_and_no_listener():
+    listeners = jax._src.monitoring.get_event_duration_listeners()
+    with pytest.raises(KeyError), jaxmem.watch() as watcher:
+        array = advance(X)
+        for _ in range(20):
+            watcher.step()
+        raise KeyError
+    reference = weakref.ref(array)
+    del array
+    gc.collect()
+    assert reference() is None
+    assert jax._src.monitoring.get_event_duration_listeners() == listeners
+    with pytest.raises(jaxmem.JaxmemError, match="inside the block"):
+        watcher.step()
+
+
+def test_too_few_steps_are_no_all_clear():
+    assert "It takes 20" in str(watched(lambda step: None, 5)[0])
