@@ -24,7 +24,9 @@ class Fit:
 
     def train_step(self, step, state):
         coefficients = self.get_params(state)
-        return self.update(step, jax.grad(self.loss)(coefficients), state), self.predict(coefficients)
+        return self.update(step, jax.grad(self.loss)(coefficients), state), self.predict(
+            coefficients
+        )
 
 
 def leaky(fit, watcher):

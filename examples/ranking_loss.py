@@ -36,7 +36,11 @@ def main():
     for loss in double_loop, table, tiled:
         print(f"{loss.__name__:12}", jax.grad(loss)(scores))
     for loss in table, tiled:
-        print("", jaxmem.inspect(loss, (jax.ShapeDtypeStruct((100_000,), "float32"),), budget="1GiB"), sep="\n")
+        print(
+            "",
+            jaxmem.inspect(loss, (jax.ShapeDtypeStruct((100_000,), "float32"),), budget="1GiB"),
+            sep="\n",
+        )
 
 
 if __name__ == "__main__":

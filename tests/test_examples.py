@@ -33,7 +33,10 @@ def test_forward_mode_is_not_advised_for_thousands_of_latents():
 @pytest.mark.parametrize(
     ("name", "phrases"),
     [
-        ("leaky_fit", ["growing-arrays", "recompilation", "mended: Watched 20 steps. Nothing grows"]),
+        (
+            "leaky_fit",
+            ["growing-arrays", "recompilation", "mended: Watched 20 steps. Nothing grows"],
+        ),
         ("small_cnn", ["optimiser state", "donate_argnums=(0, 1)", "45 steps. Nothing grows"]),
         ("ranking_loss", ["Over the 1.0 GiB budget", "Fits the 1.0 GiB budget. Nothing to fix"]),
         ("weight_penalty", ["Nothing to fix", "XLA never stores them"]),

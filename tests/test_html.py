@@ -77,7 +77,7 @@ def test_every_kind_of_report_has_a_page():
 
 PROBE = """<script>
 const card = document.querySelector(".jaxmem"), box = element => element.getBoundingClientRect();
-const outside = [...card.querySelectorAll("*")].filter(each => box(each).right > box(card).right + 1);
+const outside = [...card.querySelectorAll("*")].filter(e => box(e).right > box(card).right + 1);
 document.title = JSON.stringify([getComputedStyle(card).backgroundColor, outside.length]);
 </script>"""
 

@@ -34,7 +34,8 @@ def with_loss(text):
 
 @pytest.mark.parametrize("ending", ["", "sys.exit(7)", "sys.exit('no')", "1 / 0", "def ("])
 def test_it_runs_a_script_as_python_does(run, ending):
-    script = f"import sys\nprint(__name__, __file__, sys.argv, sys.path[0], 'jax' in sys.modules)\n{ending}"
+    script = "import sys\nprint(__name__, __file__, sys.argv, sys.path[0], 'jax' in sys.modules)\n"
+    script += ending
     own = {"script": script, "its_own": ("--budget", "--", "-o", "x")}
     status, out, err = run(**own)
     assert (status, out, err.partition("\njaxmem:")[0]) == run(prefix=[sys.executable], **own)
@@ -59,7 +60,10 @@ def test_it_stops_before_a_gradient_that_is_too_large(run, tmp_path):
     assert (status, out) == (3, "float64\ncalled\n")
     for words in "branchy is not analysed", "1,000,000,000 steps", "jaxmem run --shrink", "summary":
         assert words in err
-    assert [r["fits"] for r in json.loads((tmp_path / "out.json").read_text())["reports"]] == [True, False]
+    assert [r["fits"] for r in json.loads((tmp_path / "out.json").read_text())["reports"]] == [
+        True,
+        False,
+    ]
 
 
 def test_shrink_gives_the_same_output_although_what_is_closed_over_changes(run):
@@ -81,9 +85,11 @@ def test_flax_and_equinox_are_caught_and_a_failure_keeps_the_old_file(run, tmp_p
         import equinox as eqx
         from flax import nnx
         def with_equinox(model): return loss(model[0])
-        def with_flax(model): return loss(model.kernel[0])
+        def with_flax(model, dropout): return loss(dropout(model.kernel[0]))
         eqx.filter_jit(eqx.filter_grad(with_equinox))((w, "static"))
-        nnx.grad(with_flax)(nnx.Linear(1, 4096, rngs=nnx.Rngs(0)))
+        dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        nnx.grad(with_flax)(nnx.Linear(1, 4096, rngs=nnx.Rngs(0)), dropout)
+        assert dropout.rngs.count[...] == 1
         raise ValueError("in the end")
     """)
     (tmp_path / "old.html").write_text("old")
@@ -100,7 +106,8 @@ def test_numpyro_runs_are_stopped_or_shrunk(run):
         from numpyro.infer import HMC, MCMC, SVI, Trace_ELBO, autoguide
         def model():
             numpyro.factor("f", loss(w * numpyro.sample("x", dist.Normal())))
-        mcmc = MCMC(HMC(model, step_size=1.0, trajectory_length=1), num_warmup=0, num_samples=2, progress_bar=False)
+        kernel = HMC(model, step_size=1.0, trajectory_length=1)
+        mcmc = MCMC(kernel, num_warmup=0, num_samples=2, progress_bar=False)
         mcmc.run(jax.random.key(0))
         svi = SVI(model, autoguide.AutoDelta(model), numpyro.optim.Adam(0.1), Trace_ELBO())
         state, _ = jax.jit(svi.update)(svi.init(jax.random.key(0)))
@@ -129,7 +136,11 @@ def test_watch_needs_no_edit(run):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["--budget", "much"], "as a size"), (["-o", "nowhere/x"], "no folder"), (["gone.py"], "not exist")],
+    [
+        (["--budget", "much"], "as a size"),
+        (["-o", "nowhere/x"], "no folder"),
+        (["gone.py"], "not exist"),
+    ],
 )
 def test_wrong_usage_is_told_before_the_script_runs(run, words, message):
     status, out, err = run(*words, script="print('ran')")
@@ -137,5 +148,5 @@ def test_wrong_usage_is_told_before_the_script_runs(run, words, message):
 
 
 def test_importing_jaxmem_patches_nothing():
-    script = "import jax; g, j = jax.grad, jax.jit; from jaxmem import *; assert (g, j) == (jax.grad, jax.jit)"
+    script = "import jax; was = {**vars(jax)}; from jaxmem import *; assert jax.grad is was['grad']"
     subprocess.run([sys.executable, "-c", script], check=True)

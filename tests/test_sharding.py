@@ -80,7 +80,9 @@ def test_tiles_need_no_gather_where_jit_hides_the_sharding():
 
 def test_shrink_inside_pmap():
     ws = jnp.linspace(0.1, 0.9, 4 * 4096).reshape(4, -1)
-    assert_close(jax.pmap(jax.grad(jaxmem.shrink(rollout, MIB)))(ws), jax.vmap(jax.grad(rollout))(ws))
+    assert_close(
+        jax.pmap(jax.grad(jaxmem.shrink(rollout, MIB)))(ws), jax.vmap(jax.grad(rollout))(ws)
+    )
 
 
 def test_a_gpus_free_memory_is_its_allocators(monkeypatch):

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from jaxmem._src import compat
 from jaxmem._src.diagnosis.report import Finding

@@ -1,10 +1,8 @@
 """Send `jax.grad` and `jax.value_and_grad` through a guard. Flax and Equinox call them too."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -25,6 +23,7 @@ from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.gradient import Objective
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.remedies.base import Baseline
+from jaxmem._src.runtime import closures
 from jaxmem._src.runtime.guard import Entry, Guard, describe
 from jaxmem._src.sizes import format_size
 from jaxmem._src.transforms.rolling.likeness import Likeness
@@ -75,7 +74,9 @@ class _Gradients:
 
     def _key(self, task: "_Task") -> Hashable:
         """A loop makes a new closure in each pass, which is no new gradient."""
-        marks = describe((task.args, task.kwargs)) + _closed_over(task.fn)
+        # A list is more likely a history, which grows, than data.
+        reached = [value for value in closures.reached_by(task.fn) if not isinstance(value, list)]
+        marks = describe((task.args, task.kwargs, reached))
         place = self.guard.user.current_stack(), task.name, task.copies
         rough = (
             place,
@@ -135,7 +136,8 @@ class _Task:
 
     def inspect(self) -> Report:
         call = Call.of(self.fn, self.args, self.kwargs)
-        program, argnums, has_aux = tracing.trace(call), self.argnums, self.has_aux
+        with closures.restoring_lists(self.fn):
+            program, argnums, has_aux = tracing.trace(call), self.argnums, self.has_aux
         spelling = FunctionSpelling(variable_name(self.fn), argnums, has_aux)
         if own := _users_function(self.fn, program):
             program, spelling = (
@@ -143,7 +145,8 @@ class _Task:
                 FunctionSpelling(own, 0, False),
             )
         objective = Objective.of(call, program, argnums, has_aux)
-        baseline = Baseline.of(call, objective)
+        with closures.restoring_lists(self.fn):
+            baseline = Baseline.of(call, objective)
         return inspect_gradient(baseline, spelling, self.allowance, self.guard.confirms)
 
 
@@ -157,26 +160,6 @@ def _users_function(fn: Any, program: Program) -> str | None:
         if code is None or program.user.owns(code.co_filename)
         else reading.outermost_function(program)
     )
-
-
-def _closed_over(fn: Any, depth: int = 3) -> tuple[Hashable, ...]:
-    values = [
-        *getattr(fn, "args", ()),
-        getattr(fn, "keywords", None),
-        getattr(fn, "__defaults__", None),
-    ]
-    values += [getattr(fn, "func", None), getattr(fn, "__self__", None)]
-    for cell in getattr(fn, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # not yet assigned
-            values.append(cell.cell_contents)
-    if inspect.isfunction(fn):
-        values += [fn.__globals__.get(name) for name in fn.__code__.co_names]
-    # A list is more likely a history, which grows, than data.
-    values = [value for value in values if not isinstance(value, list)]
-    inner = [
-        v for v in values if depth and (inspect.isfunction(v) or isinstance(v, functools.partial))
-    ]
-    return (*describe(values), *(mark for each in inner for mark in _closed_over(each, depth - 1)))
 
 
 def _caller() -> str:

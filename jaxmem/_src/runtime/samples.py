@@ -29,43 +29,46 @@ class Sample(NamedTuple):
     """Numbers and source lines only, so that it keeps no array alive."""
 
     step: int
+    total: int  # of all the arrays
+    process: int  # resident bytes, less the arrays among them
+    # Slow to find, and so left empty unless the total has grown since the sample before.
     by_line: collections.Counter[Stack]
     arrays: collections.Counter[tuple[Stack, str]]
-    process: int  # resident bytes, less the arrays among them
 
 
-def take(step: int, user: UserCode) -> Sample:
+def take(step: int, before: Sample | None, user: UserCode) -> Sample:
     live = jax.live_arrays()
     # Steps that are queued hold memory too, which would look like growth.
     with contextlib.suppress(Exception):  # a failed computation is the loop's own to report
         jax.block_until_ready(live[:32] + live[-32:])
-    by_line: collections.Counter[Stack] = collections.Counter()
-    arrays: collections.Counter[tuple[Stack, str]] = collections.Counter()
-    # Counted in C first: a few lines make nearly all the arrays.
-    types = dict(
-        zip(map(id, kinds := [*map(operator.attrgetter("aval"), live)]), kinds, strict=True)
-    )
-    made = collections.Counter(
-        zip(map(operator.attrgetter("traceback"), live), map(id, kinds), strict=True)
-    )
-    for (traceback, kind), count in made.items():
-        stack = user.stack(traceback)[:2]
-        by_line[stack] += count * avals.nbytes(types[kind])
-        arrays[stack, avals.describe(types[kind])] += count
-    in_process = by_line.total() if jax.default_backend() == "cpu" else 0
-    return Sample(step, by_line, arrays, psutil.Process().memory_info().rss - in_process)
+    # Counted in C first: most arrays share a few types, and come from a few lines.
+    kinds = [*map(operator.attrgetter("aval"), live)]
+    ids = [*map(id, kinds)]
+    types = dict(zip(ids, kinds, strict=True))
+    total = sum(n * avals.nbytes(types[kind]) for kind, n in collections.Counter(ids).items())
+    in_process = total if jax.default_backend() == "cpu" else 0
+    process = psutil.Process().memory_info().rss - in_process
+    sample = Sample(step, total, process, collections.Counter(), collections.Counter())
+    if before and total - before.total >= _LEAST_ARRAY_BYTES:
+        tracebacks = map(operator.attrgetter("traceback"), live)
+        for (traceback, kind), n in collections.Counter(zip(tracebacks, ids, strict=True)).items():
+            stack = user.stack(traceback)[:2]
+            sample.by_line[stack] += n * avals.nbytes(types[kind])
+            sample.arrays[stack, avals.describe(types[kind])] += n
+    return sample
 
 
 def _steady_rate(window: Sequence[Sample], values: Sequence[int]) -> float:
     """Bytes a step, or zero if it does not keep growing."""
     pairs = itertools.pairwise(zip(window, values, strict=True))
     rates = [(new - old) / (later.step - earlier.step) for (earlier, old), (later, new) in pairs]
-    is_steady = len(window) == WINDOW and min(rates) > 0 and rates[-1] >= _STEADY * max(rates)
+    is_steady = min(rates) > 0 and rates[-1] >= _STEADY * max(rates)
     return (values[-1] - values[0]) / (window[-1].step - window[0].step) if is_steady else 0
 
 
 def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]:
-    if not window or not _steady_rate(window, [each.by_line.total() for each in window]):
+    is_growing = _steady_rate(window, [each.total for each in window])
+    if not is_growing or not all(each.by_line for each in (window := window[1:])):
         return
     first, last = window[0], window[-1]
     rates = {
@@ -93,11 +96,11 @@ def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]
 
 
 def growing_process(window: Sequence[Sample]) -> Iterator[Finding]:
-    rate = _steady_rate(window, [each.process for each in window]) if window else 0
+    rate = _steady_rate(window, [each.process for each in window])
     if rate < _LEAST_PROCESS_BYTES:
         return
     rises = [later.process - earlier.process for earlier, later in itertools.pairwise(window)]
-    of_arrays = window[-1].by_line.total() - window[0].by_line.total()
+    of_arrays = window[-1].total - window[0].total
     if sum(rises) >= max(_LEAST_PROCESS_GROWTH, of_arrays / 4) and min(rises) > sum(rises) / 20:
         message = (
             f"The process grows by {format_size(rate)} a step, and not in JAX arrays or compiled "

@@ -52,7 +52,8 @@ class Watcher:
         is_due = step >= self._next_step and time.perf_counter() >= self._next_time
         if step in _FIRST_SAMPLES or is_due:
             started = time.perf_counter()
-            self._window.append(samples.take(step, self._user))
+            before = self._window[-1] if self._window else None
+            self._window.append(samples.take(step, before, self._user))
             self._next_step = max(self._next_step, step * _SPACING)
             self._next_time = started + _WAIT * (time.perf_counter() - started)
         if (is_due or step == _ENOUGH_STEPS) and not self._has_warned:
@@ -67,11 +68,12 @@ class Watcher:
     def report(self) -> Report:
         """What has been growing lately. It can be asked for at any time, also after the block."""
         steps, window = self._compiles.step, [*self._window]
-        growing, recompiled = [*samples.growing_arrays(window)], [*self._compiles.findings()]
+        is_full, recompiled = len(window) == samples.WINDOW, [*self._compiles.findings()]
+        growing = [*samples.growing_arrays(window)] if is_full else []
         findings = [*(finding for _, finding in growing), *recompiled]
-        findings += [] if recompiled else samples.growing_process(window)
+        findings += samples.growing_process(window) if is_full and not recompiled else []
         note = f"Watched {plural(steps, 'step')}."
-        if len(window) < samples.WINDOW:
+        if not is_full:
             note += f" It takes {_ENOUGH_STEPS} to tell growth from a warm-up."
         elif not findings:
             note += " Nothing grows."

@@ -1,0 +1,38 @@
+"""What a function can reach beside its arguments."""
+
+import collections
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+_DEEPEST = 3  # functions within functions
+
+
+def reached_by(fn: Any, depth: int = _DEEPEST) -> list[Any]:
+    """The values that it is bound to, closes over or names as globals."""
+    values = [getattr(fn, name, None) for name in ("func", "__self__", "__defaults__")]
+    if isinstance(fn, functools.partial):
+        values += [*fn.args, *fn.keywords.values()]
+    for cell in getattr(fn, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # not yet assigned
+            values.append(cell.cell_contents)
+    if inspect.isfunction(fn):
+        values += [fn.__globals__.get(name) for name in fn.__code__.co_names]
+    inner = [v for v in values if inspect.isfunction(v) or isinstance(v, functools.partial)]
+    return values + [value for each in inner if depth for value in reached_by(each, depth - 1)]
+
+
+@contextlib.contextmanager
+def restoring_lists(fn: Any) -> Iterator[None]:
+    """Undo what an extra call adds to a history, or takes from a queue, as Flax's wrapper does."""
+    lists = (value for value in reached_by(fn) if type(value) in (list, collections.deque))
+    saved = [(each, list(each)) for each in lists]
+    try:
+        yield
+    finally:
+        for each, items in saved:
+            if len(each) != len(items):
+                each.clear()
+                each.extend(items)
