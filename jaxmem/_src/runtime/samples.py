@@ -68,7 +68,8 @@ def _steady_rate(window: Sequence[Sample], values: Sequence[int]) -> float:
 
 def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]:
     is_growing = _steady_rate(window, [each.total for each in window])
-    if not is_growing or not all(each.by_line for each in (window := window[1:])):
+    window = window[1:]  # the first may not know its lines
+    if not is_growing or not all(each.by_line for each in window):
         return
     first, last = window[0], window[-1]
     rates = {
