@@ -111,5 +111,7 @@ def _summarise(hooks: _Hooks) -> "list[Report]":
     else:
         print("\njaxmem: saw no jax.grad, MCMC run or SVI fit.", file=sys.stderr)
     watched = [hooks.watcher.report()] if hooks.watcher else []
-    output.show(watched, sys.stderr)
+    # JAX's own error does not say which loop it cannot reverse.
+    stuck = [e.report for e in entries if e.report and e.report.fits is None and not e.is_shrunk]
+    output.show([*stuck, *watched], sys.stderr)
     return [*(entry.report for entry in entries if entry.report), *watched]

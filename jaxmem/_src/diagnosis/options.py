@@ -8,12 +8,14 @@ from typing import Any, Protocol
 from jaxmem._src.diagnosis.report import Option
 from jaxmem._src.planning.search import Search
 from jaxmem._src.program.arguments import Argnums, name_of
-from jaxmem._src.remedies import checkpoint_loop
+from jaxmem._src.remedies import checkpoint_loop, forward_mode, tile
 from jaxmem._src.remedies.base import Candidate
 from jaxmem._src.sizes import format_budget
 from jaxmem._src.transforms.forward import DEFAULT_CHUNK
 
 _MARGIN = 1.2  # over an estimate, so that a budget that we suggest also holds by XLA's figure
+# People will wonder about these even where they do not help.
+_ASKED_ABOUT = [(module.NAME,) for module in (forward_mode, checkpoint_loop, tile)]
 
 
 class Spelling(Protocol):
@@ -66,8 +68,10 @@ def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
     shown = {best}
     for remedies in {candidate.remedies for candidate in search.candidates}:
         own = [candidate for candidate in search.candidates if candidate.remedies == remedies]
-        if len(remedies) == 1 or search.fits(min(own, key=search.peak)) or best is None:
-            shown.add(best if best in own else min(own, key=search.peak))
+        smallest = min(own, key=search.peak)
+        is_notable = search.saves_much(smallest) and (best is None or search.fits(smallest))
+        if is_notable or remedies in _ASKED_ABOUT:
+            shown.add(best if best in own else smallest)
         if remedies == (checkpoint_loop.NAME,):
             shown.add(own[0])
     return [candidate for candidate in search.candidates if candidate in shown]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from jaxmem._src.memory import device, primitives
 from jaxmem._src.program import avals, source, walk
+from jaxmem._src.program.evaluate import TRANSPARENT
 from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle
 from jaxmem._src.sizes import KIB, plural
 from jaxmem._src.transforms.tiling.tiler import Tiler, Tiling
@@ -60,7 +61,7 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
         if not seen and (rule := _coupling_rule(tiler, program.user)):
             yield Obstacle(NAME, _TITLE, rule)
         elif not details and large == thresholds[-1]:
-            yield Obstacle(NAME, _TITLE, "what reads them needs them whole")
+            yield Obstacle(NAME, _TITLE, _why_whole(baseline))
         if not details and large == thresholds[-1]:
             return
         is_new = details not in seen
@@ -89,6 +90,19 @@ def _describe(tiler: Tiler, user: source.UserCode) -> tuple[str, ...]:
         + (f" ({len(alike)} loops)" if alike[1:] else "")
         for what, alike in places.items()
     )
+
+
+def _why_whole(baseline: Baseline) -> str:
+    program = baseline.objective.program
+
+    def size(found: walk.Located) -> int:
+        return max((avals.elements(var.aval) for var in found.eqn.outvars), default=0)
+
+    _, *around = (largest := max(walk.equations(program.jaxpr), key=size)).outwards()
+    if all(eqn.primitive.name in TRANSPARENT for eqn in around):
+        return "what reads them needs them whole"
+    where = source.place(program.user.stack(*largest.tracebacks()))
+    return f"{where} is inside a custom derivative rule; write that line with jaxmem.map"
 
 
 def _coupling_rule(tiler: Tiler, user: source.UserCode) -> str | None:

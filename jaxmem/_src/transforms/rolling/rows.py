@@ -27,7 +27,8 @@ def array(value: Any) -> Any:
 
 def stacked(values: Sequence[Any], dtype: Any) -> Any:
     """`jnp.stack(values)`, as one slice wherever they are rows of one array."""
-    if not any(isinstance(value, Row | jax.Array) for value in values):
+    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
+    if not is_key and not any(isinstance(value, Row | jax.core.Tracer) for value in values):
         return np.stack([np.asarray(value, dtype) for value in values])
     pieces, start = [], 0
     while start < len(values):
