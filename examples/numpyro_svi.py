@@ -17,7 +17,7 @@ import jaxmem
 def model(readings, steps):
     """A rod cools by conduction and by radiation, and is measured at the end."""
     conduction = numpyro.sample("conduction", dist.Uniform(0.0, 0.4))
-    radiation = numpyro.sample("radiation", dist.LogNormal(-7.0, 0.5))
+    radiation = numpyro.sample("radiation", dist.Uniform(0.0, 0.002))
 
     def step(i, heat):
         flow = jnp.roll(heat, 1) - 2 * heat + jnp.roll(heat, -1)

@@ -1,6 +1,7 @@
 import dataclasses
 import html.parser
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -86,7 +87,8 @@ document.title = JSON.stringify([getComputedStyle(card).backgroundColor, outside
 @pytest.mark.parametrize(("scheme", "paper"), [(1, "rgb(255, 255, 255)"), (0, "rgb(23, 27, 34)")])
 def test_in_a_narrow_browser_nothing_sticks_out_in_light_or_dark(report, tmp_path, scheme, paper):
     (page := tmp_path / "page.html").write_text(report.to_html() + PROBE, encoding="utf-8")
-    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
+    flags = ["--headless", "--disable-background-networking", "--dump-dom"]
+    flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     flags += [f"--user-data-dir={tmp_path}", f"--blink-settings=preferredColorScheme={scheme}"]
     command = [BROWSER, *flags, "--window-size=500,900", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout

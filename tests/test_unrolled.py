@@ -229,4 +229,14 @@ def test_the_finding_shows_the_call_to_write(fn, call, monkeypatch):
 
 def test_the_report_recommends_rolling_for_compile_time_alone():
     report = jaxmem.inspect(rnn, (f32(8, 8), f32(700, 8)))
-    assert recommended(report).remedies[0] == "roll-loop"
+    assert [option.remedies for option in report.options] == [("roll-loop",)]
+    assert recommended(report).how == "jaxmem.shrink(rnn)"
+
+
+def test_segments_are_few_however_long_the_code():
+    def rows(x):
+        return sum(jnp.tanh(x * i).sum() for i in range(150))
+
+    small = jaxmem.shrink(rows, 4 * MIB, remedies=["checkpoint-segments"])
+    (change,) = small.plan(f32(20_000)).changes
+    assert 2 <= int(change.split()[1]) <= 64

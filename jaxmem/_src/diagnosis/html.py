@@ -12,7 +12,7 @@ from jaxmem._src.sizes import format_size
 
 
 def page(reports: Sequence[Report]) -> str:
-    return _template().render(reports=reports, is_page=True)
+    return _template().render(reports=reports, is_page=True).lstrip()
 
 
 def fragment(reports: Sequence[Report]) -> str:

@@ -48,7 +48,7 @@ def render(report: Report) -> RenderableType:
 
 
 def subject_of(report: Report) -> str:
-    return "the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
+    return "as it is, the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
 
 
 def _verdict(report: Report) -> Iterator[Text]:

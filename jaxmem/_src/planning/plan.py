@@ -65,7 +65,7 @@ def starting_point(
     """
     program, tally = objective.program, walk.Tally()
     may_roll = remedies is None or roll_loop.NAME in remedies
-    if may_roll and tally(program.jaxpr) >= roll_loop.MANY_EQUATIONS:
+    if may_roll and roll_loop.is_long(program):
         # Whatever goes wrong here goes wrong again below, where it is explained.
         with contextlib.suppress(Exception):
             for rolled in roll_loop.candidates(Baseline(objective, None, [])):

@@ -67,14 +67,26 @@ class Search:
 
     def extend(self) -> None:
         """Ask each remedy for candidates until one is small enough or it has no more."""
+        if roll_loop.NAME in self._names and roll_loop.is_long(self.baseline.objective.program):
+            self._draw(roll_loop.NAME)
+            if not any(map(self._is_negligible, self.candidates)):
+                self._draw(_AFTER_ROLLING)
+            if (best := self.best()) and self.saves_compiling(best):
+                return  # the others would be slow to try, and lose to it
+        plain = self.baseline.plain
+        if plain and self._is_negligible(plain):
+            return
         for name in self._names:
             if self._insists or REMEDIES[name].is_promising(self.baseline, self._goal()):
                 self._draw(name)
         if self._sources.get(roll_loop.NAME, _Source(iter(()))).candidates:
             self._draw(_AFTER_ROLLING)
         for name in (*self._names, _AFTER_ROLLING, _COMBINED):
-            if not any(map(self.fits, filter(None, [self.baseline.plain, *self.candidates]))):
+            if not any(map(self.fits, filter(None, [plain, *self.candidates]))):
                 self._draw(name)
+
+    def _is_negligible(self, candidate: Candidate) -> bool:
+        return self.fits(candidate) and self.peak(candidate) < _SMALLEST_SAVING
 
     def _draw(self, name: str) -> None:
         if name not in self._sources:
@@ -137,7 +149,9 @@ class Search:
     def _goal(self) -> int:
         """The budget, or if the function fits as it is, a saving that is worth having."""
         plain = self.baseline.plain
-        return self.peak(plain) // LARGE_SAVING if plain and self.fits(plain) else self.budget
+        if plain is None or not self.fits(plain):
+            return self.budget
+        return min(max(self.peak(plain) // LARGE_SAVING, _SMALLEST_SAVING // 2), self.budget)
 
     def _estimated_goal(self) -> int:
         """Remedies go by estimates, which do not know how automatic axes are split."""

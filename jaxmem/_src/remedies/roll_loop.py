@@ -7,6 +7,7 @@ from jaxmem._src.program import walk
 from jaxmem._src.program.evaluate import evaluate
 from jaxmem._src.program.python_loops import enclosing_loop
 from jaxmem._src.program.source import place
+from jaxmem._src.program.tracing import Program
 from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle
 from jaxmem._src.transforms.rolling.roller import Roller
 
@@ -17,9 +18,12 @@ SUMMARY = "roll the loop"
 MANY_EQUATIONS = 2000  # compiling takes seconds from here on
 
 
+def is_long(program: Program) -> bool:
+    return walk.Tally()(program.jaxpr) >= MANY_EQUATIONS
+
+
 def is_promising(baseline: Baseline, budget: int) -> bool:
-    is_long = walk.Tally()(baseline.objective.program.jaxpr) >= MANY_EQUATIONS
-    return is_long or baseline.is_held_outside_loops()
+    return baseline.is_held_outside_loops()
 
 
 def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate | Obstacle]:

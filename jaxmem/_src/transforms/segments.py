@@ -23,6 +23,8 @@ from jaxmem._src.transforms import linear
 
 _Cuts = Sequence[int]  # the equations that start a stretch, but for the first
 
+_MOST_CUTS = 64  # of one level, since each stretch is traced and compiled on its own
+
 
 @dataclasses.dataclass(frozen=True)
 class Cutting:
@@ -80,8 +82,10 @@ class Line:
         return float(np.max(np.cumsum(self.live[ends[:-1]]) + np.diff(self.before[ends])))
 
     def thriftiest(self) -> Cutting:
-        options = (self.cuts(self.before[-1] / 1.5**k) for k in range(1, 16))
-        return Cutting(tuple(min(options, key=self.peak)))
+        options = [self.cuts(self.before[-1] / 1.5**k) for k in range(1, 16)]
+        options = [cuts for cuts in options if len(cuts) <= _MOST_CUTS] or options[:1]
+        enough = 1.05 * min(map(self.peak, options))
+        return Cutting(tuple(next(cuts for cuts in options if self.peak(cuts) <= enough)))
 
     def within(self, room: float) -> Cutting:
         """As the thriftiest, but with as long an end left alone as there is room for."""

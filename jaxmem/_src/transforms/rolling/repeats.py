@@ -118,7 +118,8 @@ def _wire(
 def _is_uniform(eqns: Sequence[Equation], repeat: Repeat, exact: Likeness) -> bool:
     for first in range(repeat.start, repeat.start + repeat.period):
         column = eqns[first : repeat.end : repeat.period]
-        strided = column[0].primitive.name == "slice" and column[0].params["strides"]
+        strides = column[0].params["strides"] if column[0].primitive.name == "slice" else None
+        strided = any(stride != 1 for stride in strides or ())
         if strided and len({eqn.params["start_indices"] for eqn in column}) > 1:
             return False
         if len({*map(exact, column)}) > 1:
