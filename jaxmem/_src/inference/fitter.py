@@ -20,6 +20,7 @@ from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.remedies.base import Baseline, Candidate
 from jaxmem._src.sizes import format_size
+from jaxmem._src.transforms.custom import custom_jvp
 from jaxmem._src.transforms.linear import moving_among
 
 logger = logging.getLogger("jaxmem")
@@ -105,6 +106,4 @@ def _in_one_piece(fn: FlatFunction) -> FlatFunction:
         terms = [jnp.sum(g * tangents[i]).real for i, g in zip(moving, grads, strict=True)]
         return [value], [sum(terms, jnp.zeros(())).astype(value.dtype)]
 
-    whole = jax.custom_jvp(lambda *inputs: list(fn(*inputs)))
-    whole.defjvp(rule, symbolic_zeros=True)
-    return whole
+    return custom_jvp(lambda *inputs: fn(*inputs), rule)

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation
 from jaxmem._src.program import rules, walk
 from jaxmem._src.program.evaluate import Rewriter, bind, evaluate
 from jaxmem._src.program.loop import Loop
 from jaxmem._src.transforms import reversal
+from jaxmem._src.transforms.branches import ReverseInBranches
+from jaxmem._src.transforms.custom import custom_jvp
 from jaxmem._src.transforms.linear import has_reversal, moving_among
-from jaxmem._src.transforms.nested import Nesting, nested_scan
+from jaxmem._src.transforms.nested import EACH_STEP, Nesting, nested_scan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Checkpointer(Rewriter):
         super().__init__()
         self._schedule_of = schedule_of
         self._scheduled = walk.Tally(self._is_scheduled)
+        self._branches = ReverseInBranches()
 
     def _is_scheduled(self, eqn: Equation) -> bool:
         is_loop = eqn.primitive.name in ("scan", "while")
@@ -46,6 +47,8 @@ class Checkpointer(Rewriter):
         if eqn.primitive.name == "custom_jvp_call":
             return self._custom_jvp(eqn, *args)
         schedule = self._schedule_of(eqn)
+        if schedule == EACH_STEP or isinstance(schedule, Binomial):  # these reverse a step alone
+            eqn = self._branches.within(eqn)
         if isinstance(schedule, Nesting):
             return self._nested(Loop.of(eqn), schedule, *args)
         slots = schedule.slots if schedule else reversal.default_slots(Loop.of(eqn).length)
@@ -74,9 +77,7 @@ class Checkpointer(Rewriter):
             results = rewritten(*primals, *(tangents[i] for i in moving))
             return rules.with_zeros(results[: len(eqn.outvars)], results[len(eqn.outvars) :])
 
-        fn = jax.custom_jvp(lambda *args: bind(eqn, *args))
-        fn.defjvp(rule, symbolic_zeros=True)
-        return fn(*args)
+        return list(custom_jvp(lambda *args: bind(eqn, *args), rule)(*args))
 
 
 def is_rule_over_a_loop(eqn: Equation) -> bool:

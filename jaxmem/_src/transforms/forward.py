@@ -22,6 +22,7 @@ from jaxmem._src.program import arguments, avals, effects, gradient, source, wal
 from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.gradient import Objective, restricted
 from jaxmem._src.program.tracing import Program
+from jaxmem._src.transforms.custom import custom_jvp
 from jaxmem._src.transforms.linear import moving_among
 from jaxmem._src.transforms.opaque import call_opaquely
 from jaxmem._src.transforms.singularities import GuardSingularities
@@ -132,9 +133,7 @@ def forwards(objective: Objective, chunk: int) -> FlatFunction:
             for out, each in zip(outputs, terms, strict=True)
         ]
 
-    fn = jax.custom_jvp(lambda *inputs: program(*inputs))
-    fn.defjvp(rule, symbolic_zeros=True)
-    return fn
+    return custom_jvp(lambda *inputs: program(*inputs), rule, maps_integers=True)
 
 
 def _choose(objective: Objective, moving: list[int]) -> list[int]:

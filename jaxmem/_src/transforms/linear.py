@@ -16,9 +16,10 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.program import avals
-from jaxmem._src.program.evaluate import FlatFunction, evaluate, retrace
+from jaxmem._src.program import avals, walk
+from jaxmem._src.program.evaluate import FlatFunction, evaluate, input_avals, retrace
 from jaxmem._src.program.gradient import restricted
+from jaxmem._src.transforms.custom import custom_jvp
 
 Indices = tuple[int, ...]
 # From what was kept, and the cotangents of the outputs that have one, to those of `moving`.
@@ -70,15 +71,31 @@ def with_reversal(jaxpr: compat.Jaxpr, reversal: Reversal, lift: Callable[..., A
     def jaxmem_reversible(*args: Any) -> list[Any]:
         return fn(*args)
 
-    custom = jax.custom_jvp(jaxmem_reversible)
-    custom.defjvp(rule, symbolic_zeros=True)
-    return custom
+    return custom_jvp(jaxmem_reversible, rule)
+
+
+def as_it_is(jaxpr: compat.Jaxpr) -> FlatFunction:
+    """The `lift` for a function that JAX can reverse."""
+    return functools.partial(evaluate, jaxpr)
 
 
 def has_reversal(eqn: compat.Equation) -> bool:
     """Whether `with_reversal` left it, so that forward mode can take its jaxpr as it is."""
     is_rule = eqn.primitive.name == "custom_jvp_call"
     return is_rule and compat.function_name(eqn.params["call_jaxpr"]) == "jaxmem_reversible"
+
+
+def as_differentiated(jaxpr: compat.Jaxpr, moving: Sequence[int]) -> compat.Jaxpr:
+    """A jaxpr as it runs under a derivative, where a custom rule stands in for its function."""
+    rules = walk.find(jaxpr, "custom_jvp_call", "custom_vjp_call")
+    if all(has_reversal(found.eqn) for found in rules):
+        return jaxpr
+
+    def forwards(*args: Any) -> list[Any]:
+        along = restricted(as_it_is(jaxpr), args, moving)
+        return jax.vjp(along, *(args[i] for i in moving))[0]
+
+    return compat.without_dead_code(retrace(forwards, input_avals(jaxpr)))
 
 
 def pull_back(

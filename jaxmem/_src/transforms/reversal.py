@@ -5,25 +5,21 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend import source_info_util
 
-from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.program import avals, walk
+from jaxmem._src.program import avals
 from jaxmem._src.program.evaluate import (
     FlatFunction,
     Rewriter,
     bind,
     evaluate,
-    input_avals,
     retrace,
 )
-from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.loop import Loop
 from jaxmem._src.transforms import binomial
-from jaxmem._src.transforms.linear import Indices, has_reversal, pull_back, with_reversal
+from jaxmem._src.transforms.linear import Indices, as_differentiated, pull_back, with_reversal
 from jaxmem._src.transforms.sweeps import Sweeps
 
 WHILE_SLOTS = 32
@@ -56,7 +52,8 @@ def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
         count = min(count, max((loop.length or count + 1) - 1, 1))
         carries = range(loop.consts, loop.consts + loop.carries)
         moves = {*moving} - {*carries} | {carries[k] for k in moved if k < loop.carries}
-        sweeps = Sweeps(loop, count, _as_differentiated(loop, moves))
+        in_body = sorted(i - loop.test_consts for i in moves if i >= loop.test_consts)
+        sweeps = Sweeps(loop, count, as_differentiated(loop.body, in_body))
         outputs = _differentiable(sweeps.forward, args)(*args)
 
         def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> list[Any]:
@@ -77,20 +74,6 @@ def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
     with source_info_util.user_context(eqn.source_info.traceback):
         plain = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
     return with_reversal(plain, reversal, _in_both_modes)
-
-
-def _as_differentiated(loop: Loop, moves: set[int]) -> Jaxpr:
-    """The body as it runs under a derivative, where a custom rule stands in for its function."""
-    rules = walk.find(loop.body, "custom_jvp_call", "custom_vjp_call")
-    if all(has_reversal(found.eqn) for found in rules):
-        return loop.body
-    moving = sorted(i - loop.test_consts for i in moves if i >= loop.test_consts)
-
-    def step(*args: Any) -> list[Any]:
-        along = restricted(functools.partial(evaluate, loop.body), args, moving)
-        return jax.vjp(along, *(args[i] for i in moving))[0]
-
-    return compat.without_dead_code(retrace(step, input_avals(loop.body)))
 
 
 def _lane_by_lane(loop: Loop, slots: Any) -> FlatFunction:

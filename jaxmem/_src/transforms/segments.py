@@ -17,7 +17,6 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.memory import primitives
 from jaxmem._src.program import avals, walk
 from jaxmem._src.program.evaluate import FlatFunction, bind, evaluate, retrace
-from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.inlining import moving_variables
 from jaxmem._src.transforms import linear
 
@@ -58,6 +57,13 @@ class Line:
             for var in eqn.outvars:
                 changes[index + 1] += avals.nbytes(var.aval)
                 changes[last_read.get(var, index) + 1] -= avals.nbytes(var.aval)
+        # An input that several stretches read gets a cotangent from each, and XLA adds them last.
+        unread = moves & {*jaxpr.invars}
+        for index, eqn in enumerate(jaxpr.eqns):
+            for var in unread.intersection(a for a in eqn.invars if isinstance(a, core.Var)):
+                unread.remove(var)
+                changes[index + 1] += avals.nbytes(var.aval)
+                changes[last_read[var] + 1] -= avals.nbytes(var.aval)
         self.live = np.cumsum(changes)[:-1]
 
     def cuts(self, most: float, first: int = 0, last: int | None = None) -> list[int]:
@@ -188,10 +194,7 @@ def recomputed(fn: FlatFunction, *args: Any) -> Sequence[Any]:
                 lambda: [compat.zeros_like_aval(jax.typeof(known[i])) for i in moving],
             )
 
-        along = restricted(plain, args, moving)
-        return jax.vjp(along, *(args[i] for i in moving))[0], [], backward
+        return evaluate(linear.as_differentiated(jaxpr, moving), *args), [], backward
 
     plain = functools.partial(evaluate, jaxpr)
-    return linear.with_reversal(jaxpr, reversal, lambda jaxpr: functools.partial(evaluate, jaxpr))(
-        *args
-    )
+    return linear.with_reversal(jaxpr, reversal, linear.as_it_is)(*args)

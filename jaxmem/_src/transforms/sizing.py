@@ -16,6 +16,7 @@ from jaxmem._src.program import arguments, avals
 from jaxmem._src.program.evaluate import FlatFunction, retrace
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.sizes import Budget, format_budget, format_size
+from jaxmem._src.transforms.custom import custom_jvp
 from jaxmem._src.transforms.linear import Indices, moving_among
 
 _SAFETY = 3  # times the estimated temporaries: with that much room, XLA need not be asked
@@ -125,6 +126,4 @@ def sized_on_use(
         types = [jax.typeof(output).to_tangent_aval() for output in outputs]
         return outputs, [pushed.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
 
-    fn = jax.custom_jvp(lambda *args: list(build(size_for(()))(*args)))
-    fn.defjvp(rule, symbolic_zeros=True)
-    return fn
+    return custom_jvp(lambda *args: build(size_for(()))(*args), rule)

@@ -1,0 +1,45 @@
+"""Reverse a `cond` that can skip its work inside the branch that is taken.
+
+JAX passes the residuals of every branch out of a `cond`, so a branch that does nothing still has to
+fill those of the others with zeros. A scan that stands in for a while loop does little else.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation
+from jaxmem._src.program import avals, walk
+from jaxmem._src.program.evaluate import Rewriter, bind, evaluate, retrace
+from jaxmem._src.transforms import linear
+
+_LOPSIDED = 4  # times the equations of the shortest branch
+
+
+class ReverseInBranches(Rewriter):
+    def is_target(self, eqn: Equation) -> bool:
+        if eqn.primitive.name != "cond" or eqn.effects or eqn.params.get("branches_platforms"):
+            return False
+        lengths = [*map(walk.Tally(), eqn.params["branches"])]
+        return max(lengths) > _LOPSIDED * min(lengths)
+
+    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+        jaxpr = retrace(functools.partial(bind, eqn), avals.of(args))
+
+        def reversal(args: Sequence[Any], moving: linear.Indices, moved: linear.Indices) -> Any:
+            def pull_back(branch: compat.Jaxpr, known: Sequence[Any], cotangents: Any) -> Any:
+                def taken(index: Any, *operands: Any) -> list[Any]:
+                    return evaluate(branch, *operands)
+
+                return linear.pull_back(taken, known, moving, cotangents)
+
+            def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
+                branches = [functools.partial(pull_back, each) for each in eqn.params["branches"]]
+                return lax.switch(known[0], branches, known, cotangents)
+
+            return evaluate(linear.as_differentiated(jaxpr, moving), *args), [], backward
+
+        return linear.with_reversal(jaxpr, reversal, linear.as_it_is)(*args)
