@@ -36,11 +36,13 @@ _LABELS = {
 
 @dataclasses.dataclass
 class Case:
-    """Attributes:
-    fitter: that of a subject that has been shrunk.
-    has_flag: whether NumPyro's own forward mode is on.
-    starts_uncompiled: whether NumPyro takes this gradient once outside `jax.jit`.
-    set_up: other gradients that it takes once in that way.
+    """What is known about a subject and its gradient, for its report.
+
+    Attributes:
+      fitter: that of a subject that has been shrunk.
+      has_flag: whether NumPyro's own forward mode is on.
+      starts_uncompiled: whether NumPyro takes this gradient once outside `jax.jit`.
+      set_up: other gradients that it takes once in that way.
     """
 
     baseline: Baseline

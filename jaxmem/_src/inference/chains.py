@@ -12,10 +12,12 @@ from jaxmem._src import compat
 
 @dataclasses.dataclass(frozen=True)
 class Chains:
-    """Attributes:
-    batch: how many advance in one vectorized program.
-    programs: how many such programs run at once in the same memory.
-    stored: how many keep their draws in that memory.
+    """Counts of chains.
+
+    Attributes:
+      batch: how many advance in one vectorized program.
+      programs: how many such programs run at once in the same memory.
+      stored: how many keep their draws in that memory.
     """
 
     batch: int = 1

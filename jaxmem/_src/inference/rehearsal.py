@@ -27,11 +27,13 @@ class Gradient:
 
 @dataclasses.dataclass
 class Rehearsal:
-    """Attributes:
-    gradients: those that are taken at each step. Gibbs kernels can have several.
-    set_up: those that an autoguide takes once.
-    state: the shapes of the sampler's or the optimiser's state.
-    draw: the shapes of one draw, by site.
+    """What NumPyro would do, found by running its set-up on shapes.
+
+    Attributes:
+      gradients: those that are taken at each step. Gibbs kernels can have several.
+      set_up: those that an autoguide takes once.
+      state: the shapes of the sampler's or the optimiser's state.
+      draw: the shapes of one draw, by site.
     """
 
     gradients: list[Gradient]

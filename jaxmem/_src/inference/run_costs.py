@@ -37,9 +37,11 @@ def size_of(tree: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """Attributes:
-    collected: the buffers that this run fills.
-    earlier: what the MCMC object still holds from its last run.
+    """The draws that a run stores.
+
+    Attributes:
+      collected: the buffers that this run fills.
+      earlier: what the MCMC object still holds from its last run.
     """
 
     collected: tuple[Holder, ...] = ()

@@ -7,9 +7,11 @@ from jaxmem._src.remedies.base import Candidate
 
 @dataclasses.dataclass(frozen=True)
 class AlgorithmSpelling:
-    """Attributes:
-    subject: what to wrap, such as "NUTS(model)".
-    flag: the line that turns on NumPyro's own forward mode, if that would reach each gradient.
+    """How the cures are typed for NumPyro.
+
+    Attributes:
+      subject: what to wrap, such as "NUTS(model)".
+      flag: the line that turns on NumPyro's own forward mode, if that would reach each gradient.
     """
 
     subject: str

@@ -10,10 +10,12 @@ _MOST_MOMENTS = 160
 
 @dataclasses.dataclass(frozen=True)
 class Moment:
-    """Attributes:
-    position: from 0 to 1, by predicted time.
-    bytes: what is set aside then.
-    filled_bytes: what is in use. A loop's stacks are set aside before it starts to fill them.
+    """The memory at one point of a program.
+
+    Attributes:
+      position: from 0 to 1, by predicted time.
+      bytes: what is set aside then.
+      filled_bytes: what is in use. A loop's stacks are set aside before it starts to fill them.
     """
 
     position: float

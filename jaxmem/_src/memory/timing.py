@@ -21,8 +21,8 @@ class _Speeds(NamedTuple):
     cache_bytes: int
 
 
-# Fitted to loop programs on a two-core CPU. benchmarks/predicted_time.py checks the outcome.
-_CPU = _Speeds(5e-7, 1e-10, 1e-11, 1.4e-10, 4e-10, 2 * MIB)
+# Fitted to the programs in benchmarks/ on a two-core CPU. predicted_time.py checks the outcome.
+_CPU = _Speeds(1.2e-6, 8.5e-11, 1.2e-11, 8e-11, 4.5e-10, 8 * MIB)
 # Round figures for a data-centre GPU, not fitted: a 5 us launch, 20 TFLOP/s and 2 TB/s.
 _ACCELERATOR = _Speeds(5e-6, 5e-14, 2e-13, 5e-13, 0, 32 * MIB)
 

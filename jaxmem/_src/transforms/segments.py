@@ -27,9 +27,11 @@ _MOST_CUTS = 64  # of one level, since each stretch is traced and compiled on it
 
 @dataclasses.dataclass(frozen=True)
 class Cutting:
-    """Attributes:
-    cuts: the equations that begin a stretch. What follows the last is not computed again.
-    groups: those of the cuts that begin a stretch of stretches, if there are two levels.
+    """Where straight-line code is cut.
+
+    Attributes:
+      cuts: the equations that begin a stretch. What follows the last is not computed again.
+      groups: those of the cuts that begin a stretch of stretches, if there are two levels.
     """
 
     cuts: tuple[int, ...]

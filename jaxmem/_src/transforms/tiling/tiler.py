@@ -49,11 +49,13 @@ class Tiling:
 
 
 class Tiler:
-    """Args:
-    large_bytes: arrays from this size on, at four bytes an element, are to be tiled.
-    tile_bytes: what all the arrays of one tile should add up to.
-    most_tile_bytes: how far beyond that to go where tiles share large weights.
-    devices: how many the compiler may have spread any axis over.
+    """Rewrites a jaxpr, and records in `done` what it tiled.
+
+    Args:
+      large_bytes: arrays from this size on, at four bytes an element, are to be tiled.
+      tile_bytes: what all the arrays of one tile should add up to.
+      most_tile_bytes: how far beyond that to go where tiles share large weights.
+      devices: how many the compiler may have spread any axis over.
     """
 
     def __init__(
@@ -178,6 +180,7 @@ class _TiledLoop:
             sizes = range(max(fitting // tiler.devices, 1) * tiler.devices, 0, -tiler.devices)
             self._size = next(size for size in sizes if region.units % size == 0)
         self._needs_second_axis = region.working_bytes * self._size // region.units > 2 * target
+        self._tiled_again: dict[int, FlatFunction] = {}
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
         eqn, var = max(made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in moves))
         count = -(-region.units // self._size)
@@ -213,12 +216,12 @@ class _TiledLoop:
     def _along_second_axis(
         self, tile: FlatFunction, size: int, args: Sequence[Any]
     ) -> FlatFunction:
-        if size not in (known := vars(self).setdefault("_second", {})):
+        if size not in self._tiled_again:
             moving = [1 + i for i, var in enumerate(self.invars) if var in self._moves]
-            known[size] = self._tiler.function(
+            self._tiled_again[size] = self._tiler.function(
                 retrace(tile, avals.of(args)), moving, self._depth + 1
             )
-        return known[size]
+        return self._tiled_again[size]
 
     def __call__(self, *args: Any) -> list[Any]:
         region, size = self._region, self._size
