@@ -143,9 +143,10 @@ def test_a_report_survives_json(report):
 
 def test_a_stored_report_of_schema_1_opens_whole():
     data = json.loads((Path(__file__).parent / "data" / "report_schema_1.json").read_text())
-    for stored in data["reports"]:
-        assert jaxmem.Report.from_dict(stored).to_dict() == stored
-        assert "2,500 steps" in str(jaxmem.Report.from_dict(stored))
+    reports = [*map(jaxmem.Report.from_dict, data["reports"])]
+    assert [report.to_dict() for report in reports] == data["reports"]
+    assert [report.kind for report in reports] == ["gradient", "program", "watch", "mcmc", "svi"]
+    assert all(report.findings[0].code in str(report) for report in reports)
 
 
 @pytest.mark.parametrize(
