@@ -330,3 +330,15 @@ def test_shrink_reverses_a_while_loop_with_many_parameters_also_under_vmap():
     small = jaxmem.shrink(functools.partial(grown, lax.while_loop), "300KiB")
     assert_close(jax.grad(small)(W), want[1])
     assert gradient_peak(small, W) <= 300 * KIB
+
+
+def test_a_scan_may_stack_keys():
+    def loss(scan, w):
+        def step(carry, _):
+            key, subkey = jax.random.split(carry[0])
+            return (key, jnp.sin(carry[1] * w) + jax.random.normal(subkey)), subkey
+
+        (_, u), keys = scan(step, (jax.random.key(0), w), length=5)
+        return u * jax.random.normal(keys[2])
+
+    assert_close(jax.grad(loss, 1)(jaxmem.scan, 0.5), jax.grad(loss, 1)(lax.scan, 0.5))

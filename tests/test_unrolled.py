@@ -80,7 +80,7 @@ def with_keys(p):
     for t in range(STEPS):
         key, subkey = jax.random.split(key)
         h = jnp.tanh(h @ p[0]) + jax.random.normal(jax.random.fold_in(subkey, t), (3,))
-    return h.sum()
+    return h.sum() * jax.random.normal(subkey)
 
 
 def scaled_gradient(scale):

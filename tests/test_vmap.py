@@ -104,3 +104,71 @@ def test_a_linear_loop_can_be_transposed():
         return jaxmem.sum_map(lambda x: 3 * x, xs, budget="1MiB")
 
     assert_close(jax.linear_transpose(total, WEIGHTS)(1.0), (jnp.full(N, 3.0),))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_named_vmap_that_maps_none_of_its_arguments(case):
+    def gradient(fn):
+        def loss(start, rate):
+            lane = jax.jit(lambda weight: weight * fn(start, rate))
+            return jax.vmap(lane, axis_name="lanes")(WEIGHTS).sum()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(ROWS[0], 0.7)
+
+    plain, build = CASES[case]
+    assert_close(gradient(build()), gradient(plain), 1e-3)
+
+
+COLLECTIVES = {
+    "psum": lambda u: lax.pmean(u, "lanes"),
+    "ppermute": lambda u: lax.ppermute(u, "lanes", [(0, 1), (1, 0)]),
+}
+
+
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_forward_mode_is_not_used_across_lanes(name):
+    def loss(p):
+        def step(i, u):
+            return 0.99 * u + 0.01 * jnp.sin(p[0] * u + p[1] * COLLECTIVES[name](u))
+
+        return lax.fori_loop(0, 500, step, jnp.linspace(0, 1, 1000)).mean()
+
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda ps: jax.vmap(fn, axis_name="lanes")(ps)[0]))(ROWS[:2, :2])
+
+    assert_close(gradient(jaxmem.shrink(loss, "100KB")), gradient(loss))
+    with pytest.raises(jaxmem.JaxmemError, match=rf"the {name} at test_vmap.py:\d+ mixes"):
+        gradient(jaxmem.forward_mode(loss))
+
+
+def test_forward_mode_may_ask_for_its_lane():
+    def gradient(wrap):
+        lane = wrap(lambda x: jnp.sin(x * lax.axis_index("lanes")).sum())
+        return jax.grad(lambda rows: jax.vmap(lane, axis_name="lanes")(rows) @ WEIGHTS)(ROWS)
+
+    assert_close(gradient(jaxmem.forward_mode), gradient(jax.jit))
+
+
+@jax.custom_vjp
+def damped(x):
+    return jnp.sin(x)
+
+
+damped.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (0.9 * g * jnp.cos(x),))
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (lambda x: jaxmem.map(damped, x) @ WEIGHTS, lambda x: damped(x) @ WEIGHTS),
+        (
+            lambda x: jaxmem.pairwise_sum(lambda a, b: damped(a * b), x),
+            lambda x: damped(jnp.outer(x, x)).sum(),
+        ),
+    ],
+)
+def test_a_custom_vjp_in_a_map(ours, plain):
+    def gradient(fn):
+        return jax.jit(jax.value_and_grad(lambda rows: jax.vmap(fn)(rows) @ WEIGHTS))(ROWS)
+
+    assert_close(gradient(ours), gradient(plain))

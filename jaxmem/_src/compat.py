@@ -136,6 +136,8 @@ def stacked_aval(aval: Aval, rows: int) -> Aval:
 
 
 def zeros_like_aval(aval: Aval) -> Any:
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):  # JAX's would be a key's tangent
+        return as_varying_as(jax.numpy.zeros(aval.shape, aval.dtype), aval)
     return ad_util.zeros_like_aval(aval)
 
 
@@ -174,6 +176,19 @@ def without_axis(effects: Any, name: Hashable) -> Any:
 def uses_outer_axis(jaxpr: Jaxpr) -> bool:
     """Whether it only makes sense under a `vmap` or `shard_map` that lies outside it."""
     return any(isinstance(effect, core.NamedAxisEffect) for effect in jaxpr.effects)
+
+
+def outer_axes() -> set[Hashable]:
+    """The names of the `vmap`s and the `shard_map`s around what is being traced."""
+    return set(core.get_axis_env().axis_sizes)
+
+
+def axes_crossed(eqn: Equation) -> set[Hashable]:
+    """Those along which a collective passes values. Not every one has an effect that tells."""
+    if eqn.primitive.name in ("axis_index", "pvary"):
+        return set()
+    axes = eqn.params.get("axis_name", eqn.params.get("axes", ()))
+    return {axis for axis in (axes if isinstance(axes, tuple) else [axes]) if type(axis) is not int}
 
 
 def is_backward(name_stack: Any) -> bool | None:

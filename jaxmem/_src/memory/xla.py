@@ -23,6 +23,9 @@ class Confirmed:
 
 def can_compile(jaxpr: compat.Jaxpr) -> bool:
     """Whether the jaxpr stands alone, apart from any transformation that is under way."""
+    outer = compat.outer_axes()
+    if outer and any(outer & compat.axes_crossed(found.eqn) for found in walk.equations(jaxpr)):
+        return False
     return not walk.holds_tracers(jaxpr) and not compat.uses_outer_axis(jaxpr)
 
 

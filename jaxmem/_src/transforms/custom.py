@@ -23,19 +23,24 @@ from jaxmem._src.program.evaluate import FlatFunction
 Rule = Callable[[Sequence[Any], Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
 
 
-def custom_jvp(fn: FlatFunction, rule: Rule, *, maps_integers: bool = False) -> FlatFunction:
+def custom_jvp(
+    fn: FlatFunction, rule: Rule, *, maps_integers: bool = False, keeps_axes: bool = False
+) -> FlatFunction:
     """`fn`, with a rule that takes symbolic zeros.
 
-    Once any input is mapped, so is every result that can have a tangent, along its first axis.
+    Under a `vmap` that maps an input or has a name, every result that can have a tangent is mapped,
+    along its first axis.
 
     Args:
       maps_integers: the other results too. Needed if the rule may map one that `fn` does not.
+      keeps_axes: along whichever axis it is, which saves a copy. Only if the rule calls `fn`.
     """
 
     def aligned(results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         (witness,) = _witness.bind(*inputs)
+        align = functools.partial(_aligned.bind, keeps_axes=keeps_axes)
         return [
-            _aligned.bind(x, *[witness] * (maps_integers or avals.is_inexact(x)))[0]
+            (align(x, witness) if maps_integers or avals.is_inexact(x) else align(x))[0]
             for x in results
         ]
 
@@ -49,17 +54,18 @@ def custom_jvp(fn: FlatFunction, rule: Rule, *, maps_integers: bool = False) -> 
 
 
 def _witness_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
-    if all(i is None for i in axes):
-        return _witness.bind(*args), [None]
     return [lax.broadcast(_witness.bind(*args)[0], (axis.size,))], [0]
 
 
-def _aligned_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
-    x, *witness = args
-    if all(i is None for i in axes):
-        return _aligned.bind(*args), [None]
-    x = lax.broadcast(x, (axis.size,)) if axes[0] is None else jnp.moveaxis(x, axes[0], 0)
-    return _aligned.bind(x, *witness), [0]
+def _aligned_batched(
+    args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis, *, keeps_axes: bool
+) -> Any:
+    (x, *witness), place = args, axes[0]
+    if place is None and any(i is not None for i in axes):
+        x, place = lax.broadcast(x, (axis.size,)), 0
+    elif place is not None and not keeps_axes:
+        x, place = jnp.moveaxis(x, place, 0), 0
+    return _aligned.bind(x, *witness, keeps_axes=keeps_axes), [place]
 
 
 def _no_tangent(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -67,7 +73,7 @@ def _no_tangent(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     return [witness], [ad.Zero(jax.typeof(witness).to_tangent_aval())]
 
 
-# A flag that is mapped if any operand is.
+# A flag that is mapped wherever the other primitives of this package map their results.
 _witness = core.Primitive("jaxmem_witness")
 _witness.multiple_results = True
 _witness.def_abstract_eval(lambda *args: [jax.typeof(np.True_)])
@@ -79,11 +85,14 @@ ad.primitive_transposes[_witness] = lambda cotangents, *args: [None] * len(args)
 # Its first operand, mapped along the first axis if that or a witness is mapped.
 _aligned = core.Primitive("jaxmem_aligned")
 _aligned.multiple_results = True
-_aligned.def_abstract_eval(lambda x, *witness: [x])
-compat.register_expansion(_aligned, lambda x, *witness: [x])
+_aligned.def_abstract_eval(lambda x, *witness, keeps_axes: [x])
+compat.register_expansion(_aligned, lambda x, *witness, keeps_axes: [x])
 compat.register_batching(_aligned, _aligned_batched)
-ad.primitive_jvps[_aligned] = lambda primals, tangents: (_aligned.bind(*primals), tangents[:1])
-ad.primitive_transposes[_aligned] = lambda cotangents, x, *witness: [
+ad.primitive_jvps[_aligned] = lambda primals, tangents, **params: (
+    _aligned.bind(*primals, **params),
+    tangents[:1],
+)
+ad.primitive_transposes[_aligned] = lambda cotangents, x, *witness, keeps_axes: [
     cotangents[0] if ad.is_undefined_primal(x) else None,
     *[None] * len(witness),
 ]

@@ -59,8 +59,8 @@ def forward_mode(
       chunk: how many parameters to differentiate in one pass. The default is 32.
 
     Raises:
-      JaxmemError: on a call, if `fn` has side effects or its gradient passes through a
-        `custom_vjp`.
+      JaxmemError: on a call, if `fn` has side effects, a collective over an outer axis, or a
+        `custom_vjp` that its gradient passes through.
     """
     arguments.check_callable(fn, "forward_mode")
     arguments.as_positions(argnums)
@@ -89,12 +89,22 @@ def obstacle(objective: Objective) -> str | None:
     program = objective.program
     if effect := effects.describe_first(program.jaxpr, program.user):
         return f"{effect} would be repeated in each pass"
-    if walk.find(program.jaxpr, "custom_vjp_call"):
-        guarded = GuardSingularities().function(program.jaxpr)
-        for found in walk.find(objective.trace_pushforward(guarded), "custom_lin"):
-            where = source.place(program.user.stack(*found.tracebacks()))
-            return f"the custom_vjp at {where} has a rule for reverse mode only"
+    outer = compat.outer_axes()
+    if not outer and not walk.find(program.jaxpr, "custom_vjp_call"):
+        return None
+    guarded = GuardSingularities().function(program.jaxpr)
+    for found in walk.equations(objective.trace_pushforward(guarded)):
+        name = found.eqn.primitive.name
+        if name == "custom_lin":
+            return f"the custom_vjp at {_place(found, program)} has a rule for reverse mode only"
+        # A unit tangent goes into every lane at once, so each would get the others' derivatives.
+        if outer and outer & compat.axes_crossed(found.eqn):
+            return f"the {name} at {_place(found, program)} mixes the lanes of an outer axis"
     return None
+
+
+def _place(found: walk.Located, program: Program) -> str:
+    return source.place(program.user.stack(*found.tracebacks()))
 
 
 def _leak(objective: Objective) -> str | None:

@@ -38,11 +38,14 @@ class Reversal(Protocol):
         """
 
 
-def with_reversal(jaxpr: compat.Jaxpr, reversal: Reversal, lift: Callable[..., Any]) -> Any:
+def with_reversal(
+    jaxpr: compat.Jaxpr, reversal: Reversal, lift: Callable[..., Any], keeps_axes: bool = False
+) -> Any:
     """The function of `jaxpr`, reversed by `reversal`.
 
     Args:
       lift: makes the tangent's own function fit for reverse mode, should that be asked of it.
+      keeps_axes: as for `custom_jvp`.
     """
     fn = functools.partial(evaluate, jaxpr)
 
@@ -71,7 +74,19 @@ def with_reversal(jaxpr: compat.Jaxpr, reversal: Reversal, lift: Callable[..., A
     def jaxmem_reversible(*args: Any) -> list[Any]:
         return fn(*args)
 
-    return custom_jvp(jaxmem_reversible, rule)
+    return custom_jvp(jaxmem_reversible, rule, keeps_axes=keeps_axes)
+
+
+def reversed_in_one_piece(jaxpr: compat.Jaxpr) -> FlatFunction:
+    """Reverse mode runs it again. Its tangent can be mapped, unlike that of a `custom_vjp`."""
+
+    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
+        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
+            return pull_back(as_it_is(jaxpr), known, moving, cotangents)
+
+        return evaluate(as_differentiated(jaxpr, moving), *args), [], backward
+
+    return with_reversal(jaxpr, reversal, as_it_is)
 
 
 def as_it_is(jaxpr: compat.Jaxpr) -> FlatFunction:

@@ -129,7 +129,7 @@ def _in_both_modes(jaxpr: Jaxpr) -> FlatFunction:
 
         return fn(*args), [], backward
 
-    fn: FlatFunction = with_reversal(jaxpr, reversal, _in_both_modes)
+    fn: FlatFunction = with_reversal(jaxpr, reversal, _in_both_modes, keeps_axes=True)
     return fn
 
 

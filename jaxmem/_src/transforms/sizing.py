@@ -12,12 +12,12 @@ from jaxmem._src import compat
 from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.memory import device, xla
 from jaxmem._src.memory.estimate import estimate
-from jaxmem._src.program import arguments, avals
+from jaxmem._src.program import arguments, avals, walk
 from jaxmem._src.program.evaluate import FlatFunction, retrace
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.sizes import Budget, format_budget, format_size
 from jaxmem._src.transforms.custom import custom_jvp
-from jaxmem._src.transforms.linear import Indices, moving_among
+from jaxmem._src.transforms.linear import Indices, moving_among, reversed_in_one_piece
 
 _SAFETY = 3  # times the estimated temporaries: with that much room, XLA need not be asked
 _confirm = xla.Confirmer()
@@ -122,6 +122,8 @@ def sized_on_use(
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = moving_among(tangents)
         jaxpr = retrace(build(size_for(moving)), avals.of(primals))
+        if walk.find(jaxpr, "custom_vjp_call"):
+            jaxpr = retrace(reversed_in_one_piece(jaxpr), avals.of(primals))
         outputs, pushed = compat.jvp_with_zeros(jaxpr, primals, {i: tangents[i] for i in moving})
         types = [jax.typeof(output).to_tangent_aval() for output in outputs]
         return outputs, [pushed.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
