@@ -18,7 +18,9 @@ if __name__ == "__main__":
         cured = [eval(option.how, {"jaxmem": jaxmem, "fn": fn}) for option in options]
         if len(options) == 1:
             continue  # there is nothing to rank
-        plain, *times = best_seconds([compile_gradient(f, args) for f in (fn, *cured)], args, 2)
+        times = best_seconds([compile_gradient(f, args) for f in cured], args, 5)
+        # Apart, because whatever runs next pays for freeing its gigabytes.
+        (plain,) = best_seconds([compile_gradient(fn, args)], args, 2)
         for option, seconds in zip(options, times, strict=True):
             print(
                 f"{module.__name__:30} {'>' if option.recommended else ' '} {option.summary:46} "

@@ -5,6 +5,7 @@ Walther, "Algorithm 799: revolve", 2000). The slots form a stack. Where the next
 depends only on the steps and the slots that are left, so the program works it out as it runs.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -33,14 +34,15 @@ def fewest_slots(steps: int, most_repeats: int) -> int:
     return next(s for s in itertools.count(1) if math.comb(s + most_repeats, s) >= steps)
 
 
-def first_checkpoints(steps: int, slots: int) -> list[int]:
+@functools.lru_cache(maxsize=16)
+def first_checkpoints(steps: int, slots: int) -> tuple[int, ...]:
     """The steps whose carries the forward pass keeps: the first, the last and `slots - 1` more."""
     places = [0]
     while (left := steps - places[-1]) > 1:
         free = slots + 1 - len(places)
         r = repeats(left, free)
         places.append(places[-1] + min(_reach(free, r - 1), left - _reach(free - 1, r - 1)))
-    return places
+    return tuple(places)
 
 
 def _reach(slots: int, repeats: int) -> int:
@@ -51,8 +53,9 @@ def stride_rule(most_steps: int, slots: int) -> Callable[[Any, Any], Any]:
     """From two or more steps left and the slots for them, how far ahead the next checkpoint is."""
     width = repeats(most_steps, slots) + 1 if slots > 1 else 1
     table = np.ones((slots + 1, width), np.int64)
-    for row in range(1, slots + 1):
-        table[row] = np.minimum(np.cumsum(table[row - 1]), MOST_STEPS)
+    rows = min(table, table.T, key=len)  # the rule is the same along both axes
+    for row in range(1, len(rows)):
+        rows[row] = np.minimum(np.cumsum(rows[row - 1]), MOST_STEPS)
     reach = table.astype(np.int32)
 
     def stride(left: Any, free: Any) -> Any:

@@ -36,7 +36,7 @@ class Sweeps:
     def _places(self) -> list[int]:
         """The steps whose carries are on the stack when the backward pass begins."""
         length = self.loop.length
-        return [0] if length is None else binomial.first_checkpoints(length, self.slots)
+        return [0] if length is None else [*binomial.first_checkpoints(length, self.slots)]
 
     def forward(self, *args: Any) -> list[Any]:
         """The loop's results, and then its checkpoints or, for a `while`, its length."""
