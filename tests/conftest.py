@@ -4,5 +4,7 @@ import jax
 
 # For parallel chains and for sharding. Everything else runs on the first.
 jax.config.update("jax_num_cpu_devices", 4)
+# A bug in a remedy would otherwise show only as a remedy that does not apply.
+os.environ["JAXMEM_STRICT"] = "1"
 # Most of the time goes into polishing machine code, which changes no figure of memory.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0"

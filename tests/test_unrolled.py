@@ -101,7 +101,7 @@ def with_rules(scale_at):
 
 def rolled(fn):
     jaxpr = jax.make_jaxpr(fn)(P)
-    result = Roller()(jaxpr)
+    result = Roller(jaxpr, ["p"], 1).rolled()
     return (lambda p: jax.core.eval_jaxpr(result.jaxpr, result.consts, p)[0]), jaxpr, result
 
 

@@ -4,17 +4,19 @@ Tested with JAX 0.10 and 0.12. What differs between them:
 
 - `ClosedJaxpr` is a class of its own on 0.10. Later, a `Jaxpr` carries its constants itself.
 - `scan` has `num_consts` and `num_carry` on 0.10, and `ft_in` from 0.11.
+- `checkify`'s rules take a context before the error from 0.12.
 - XLA counts closed-over constants among the arguments only where JAX passes them as such.
 """
 
 import os
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 from jax._src import (
     ad_util,
+    checkify,
     config,
     core,
     debugging,
@@ -24,6 +26,8 @@ from jax._src import (
     source_info_util,
 )
 from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.lax import lax as lax_internal
+from jax._src.state import AbstractRef
 from jax.extend.core import ClosedJaxpr
 
 from jaxmem._src.errors import JaxmemError
@@ -70,27 +74,31 @@ def without_weak_type(aval: Aval) -> Aval:
     return aval.strip_weak_type()
 
 
+def as_weak_as(value: Any, aval: Aval) -> Any:
+    """`value`, weakly typed if and only if `aval` is."""
+    if getattr(aval, "weak_type", None) in (None, getattr(jax.typeof(value), "weak_type", None)):
+        return value
+    return lax_internal._convert_element_type(value, aval.dtype, aval.weak_type)
+
+
+def is_ref(aval: Aval) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+def is_transposable(primitive: core.Primitive) -> bool:
+    return primitive in ad.primitive_transposes or primitive in ad.fancy_transposes
+
+
 def inputs_used_for(jaxpr: Jaxpr, outputs: Collection[int]) -> list[int]:
     wanted = [k in outputs for k in range(len(jaxpr.outvars))]
     _, used = partial_eval.dce_jaxpr(jaxpr.jaxpr, wanted)
     return [i for i, is_used in enumerate(used) if is_used]
 
 
-def moved_outputs(jaxpr: Jaxpr, moving: Collection[int]) -> tuple[int, ...]:
-    """The outputs that have a tangent, if these inputs have one."""
-    _, moved = ad.jvp_jaxpr(jaxpr, [i in moving for i in range(len(jaxpr.invars))], False)
-    has_tangent = (atom.aval.to_tangent_aval().dtype != jax.dtypes.float0 for atom in jaxpr.outvars)
-    return tuple(k for k, flags in enumerate(zip(moved, has_tangent, strict=True)) if all(flags))
-
-
-def jvp_with_zeros(
-    jaxpr: Jaxpr, primals: Sequence[Any], tangents: Mapping[int, Any]
-) -> tuple[list[Any], dict[int, Any]]:
-    """As `jax.jvp`, but only the inputs and outputs that move have a tangent."""
-    pushed, moved = ad.jvp_jaxpr(jaxpr, [i in tangents for i in range(len(primals))], False)
-    results = core.jaxpr_as_fun(pushed)(*primals, *(tangents[i] for i in sorted(tangents)))
-    indices = [k for k, is_moved in enumerate(moved) if is_moved]
-    return results[: len(moved)], dict(zip(indices, results[len(moved) :], strict=True))
+def jvp_jaxpr(jaxpr: Jaxpr, moving: Collection[int]) -> tuple[Jaxpr, tuple[int, ...]]:
+    """The JVP for tangents of these inputs, and the outputs whose tangents it returns."""
+    pushed, moved = ad.jvp_jaxpr(jaxpr, [i in moving for i in range(len(jaxpr.invars))], False)
+    return pushed, tuple(k for k, is_moved in enumerate(moved) if is_moved)
 
 
 def row_aval(aval: Aval) -> Aval:
@@ -308,11 +316,19 @@ def is_custom_vjp_error(error: BaseException) -> bool:
 
 
 def register_expansion(primitive: core.Primitive, expand: Callable[..., Any]) -> None:
-    """Run and compile a primitive that has several results as the JAX function `expand`."""
+    """Run, compile and checkify a primitive with several results as the JAX function `expand`."""
     primitive.def_impl(expand)
     mlir.register_lowering(primitive, mlir.lower_fun(expand))
     # From 0.12, a jaxpr that holds `searchsorted` or the like has to be expanded before that.
     primitive.to_lojax = expand  # type: ignore[method-assign]
+
+    def check(*args: Any, **params: Any) -> Any:
+        at = next(i for i, arg in enumerate(args) if isinstance(arg, checkify.Error))
+        context, (error, checks, *operands) = args[:at], args[at:]
+        jaxpr = jax.make_jaxpr(lambda *operands: list(expand(*operands, **params)))(*operands)
+        return checkify.checkify_jaxpr(*context, jaxpr, checks, error, *operands)
+
+    checkify.error_checks[primitive] = check
 
 
 class Axis(NamedTuple):
@@ -320,6 +336,13 @@ class Axis(NamedTuple):
 
     name: Hashable
     size: int
+    data: Any
+
+
+def batch_jaxpr(jaxpr: Jaxpr, axes: Sequence[Any], axis: Axis) -> tuple[Jaxpr, list[Any]]:
+    """`jaxpr` under a `vmap`, and the batch axis of each output: None if it is not mapped."""
+    mapped, out_axes = batching.batch_jaxpr2(jaxpr, axis.data, tuple(axes))
+    return mapped, list(out_axes)
 
 
 def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
@@ -330,7 +353,7 @@ def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> No
         if name is None and all(axis is None for axis in axes):
             results = primitive.bind(*args, **params)
             return results, [None] * len(results) if primitive.multiple_results else None
-        return rule(args, axes, Axis(name, data.size), **params)
+        return rule(args, axes, Axis(name, data.size, data), **params)
 
     batching.fancy_primitive_batchers[primitive] = adapted
 

@@ -1,6 +1,14 @@
 """The exceptions that jaxmem raises."""
 
+import os
 from typing import Any
+
+STRICT = "JAXMEM_STRICT"
+
+
+def is_strict() -> bool:
+    """Whether an unexpected exception in a remedy is to be raised, and not passed over."""
+    return os.environ.get(STRICT, "0") not in ("", "0")
 
 
 class JaxmemError(Exception):

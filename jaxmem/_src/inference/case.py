@@ -69,8 +69,9 @@ class Case:
                 search.extend()
             known = [*filter(None, [plain]), *search.candidates]
             return search.best() or min(known, key=search.peak, default=None)
-        if self.has_flag and not forward.obstacle(self.baseline.objective):
-            return forward_mode.in_chunks(self.baseline, self.baseline.objective.parameter_count)
+        mode = forward.ForwardMode(self.baseline.objective)
+        if self.has_flag and not mode.obstacle():
+            return forward_mode.in_chunks(self.baseline, mode, mode.objective.parameter_count)
         return plain
 
     def first_gradient(self) -> Eager | None:
@@ -173,7 +174,9 @@ class Case:
         search.extend()
         chunked = [c for c in search.candidates if c.chunk is not None and c.chunk < count]
         if self.spelling.flag and chunked and search.fits(chunked[0]):
-            whole = forward_mode.in_chunks(self.baseline, count)
+            whole = forward_mode.in_chunks(
+                self.baseline, forward.ForwardMode(self.baseline.objective), count
+            )
             if search.fits(whole) and search.saves_much(whole):
                 search.candidates = [whole, *(c for c in search.candidates if c not in chunked)]
 

@@ -17,11 +17,11 @@ from jaxmem._src.planning.search import Search
 from jaxmem._src.program import wrapping
 from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.gradient import restricted
+from jaxmem._src.program.rules import moving_among
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.remedies.base import Baseline, Candidate
 from jaxmem._src.sizes import format_size
 from jaxmem._src.transforms.custom import custom_jvp
-from jaxmem._src.transforms.linear import moving_among
 
 logger = logging.getLogger("jaxmem")
 

@@ -35,7 +35,7 @@ _CHEAP_POINTWISE = _names("""
     add add_any sub mul neg abs sign max min clamp and or not xor eq ne lt le gt ge select_n
     convert_element_type bitcast_convert_type reduce_precision floor ceil round is_finite square
     integer_pow shift_left shift_right_logical shift_right_arithmetic real imag complex conj
-    sin cos fma fmuladd one_minus_square polynomial nextafter select_if_vmap jaxmem_clear_nan
+    sin cos fma fmuladd one_minus_square polynomial nextafter select_if_vmap
 """)
 _COSTLY_POINTWISE = _names("""
     div rem pow exp exp2 expm1 log log2 log1p sqrt rsqrt cbrt logistic tan tanh sinh cosh asin

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.errors import BudgetError, JaxmemError, is_strict
 from jaxmem._src.memory import holders
 from jaxmem._src.planning.search import Search
 from jaxmem._src.program import source, walk
@@ -67,7 +67,7 @@ def starting_point(
     may_roll = remedies is None or roll_loop.NAME in remedies
     if may_roll and roll_loop.is_long(program):
         # Whatever goes wrong here goes wrong again below, where it is explained.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(JaxmemError if is_strict() else Exception):
             for rolled in roll_loop.candidates(Baseline(objective, None, [])):
                 is_shorter = 2 * tally(rolled.gradient) < tally(program.jaxpr)
                 is_needed = budget is None or rolled.estimate.peak_bytes > _NEAR_MISS * budget
@@ -131,7 +131,7 @@ def _plan(search: Search, chosen: Candidate) -> Plan:
         plain_peak_bytes=None if plain is None or plain.remedies else search.whole_peak(plain),
         relative_time=search.relative_time(chosen),
         changes=chosen.details,
-        notes=_notes(search, chosen.remedies),
+        notes=(*_notes(search, chosen.remedies), *filter(None, [chosen.risk])),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxmem._src import compat, progress
-from jaxmem._src.errors import JaxmemError, UsageError
+from jaxmem._src.errors import STRICT, JaxmemError, UsageError, is_strict
 from jaxmem._src.memory import xla
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.program import source, walk
@@ -82,7 +82,9 @@ class Search:
         if self._sources.get(roll_loop.NAME, _Source(iter(()))).candidates:
             self._draw(_AFTER_ROLLING)
         for name in (*self._names, _AFTER_ROLLING, _COMBINED):
-            if not any(map(self.fits, filter(None, [plain, *self.candidates]))):
+            if not any(
+                self.fits(c) and not c.risk for c in filter(None, [plain, *self.candidates])
+            ):
                 self._draw(name)
 
     def _is_negligible(self, candidate: Candidate) -> bool:
@@ -114,8 +116,13 @@ class Search:
             yield from REMEDIES[name].propose(baseline, self._estimated_goal(), self._insists)
         except JaxmemError as error:
             yield Obstacle(name, title, str(error))
-        except Exception as error:  # a rule that is missing, in JAX or in a library's primitive
+        except NotImplementedError as error:  # a primitive lacks a rule, such as that for `vmap`
             yield Obstacle(name, title, f"JAX raised {source.summarise(error)}")
+        except Exception as error:
+            if is_strict():
+                raise
+            reason = f"it failed with {source.summarise(error)}, which may be a bug in jaxmem"
+            yield Obstacle(name, title, f"{reason}; set {STRICT}=1 for the traceback")
 
     def _combine(self, way: str) -> Iterator[Candidate]:
         """Each remedy in turn starts from about the smallest that those before it reached."""
@@ -199,9 +206,10 @@ class Search:
 
     def best(self) -> Candidate | None:
         """The fastest that fits. If the function fits already: a large saving that costs little."""
-        fitting = [candidate for candidate in self.candidates if self.fits(candidate)]
+        fitting = [c for c in self.candidates if self.fits(c) and not c.risk]
         plain = self.baseline.plain
         if plain is None or not self.fits(plain):
+            fitting = fitting or [c for c in self.candidates if self.fits(c)]
             # Compiling would cost more than any number of runs is likely to win back.
             fitting = [c for c in fitting if self.saves_compiling(c)] or fitting
         else:

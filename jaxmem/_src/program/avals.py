@@ -31,14 +31,17 @@ def nbytes(aval: Aval) -> int:
 
 
 def is_inexact(value: Any) -> bool:
-    """Whether an array or an abstract value can have a derivative."""
+    """Whether a number, an array or an abstract value can have a derivative."""
+    if isinstance(value, float | complex):
+        return True
     dtype = getattr(value, "dtype", None)
     return dtype is not None and jax.dtypes.issubdtype(dtype, jnp.inexact)
 
 
 def real_numbers(value: Any) -> int:
     """How many directions an inexact array can move in."""
-    return elements(value) * (2 if jnp.issubdtype(value.dtype, jnp.complexfloating) else 1)
+    dtype = getattr(value, "dtype", type(value))
+    return elements(value) * (2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1)
 
 
 def describe(aval: Aval, stacked: Sequence[int] = ()) -> str:

@@ -23,7 +23,9 @@ def describe_first(
         is_own = compat.has_side_effects(eqn) and not any(
             map(compat.has_side_effects, walk.inner_jaxprs(eqn))
         )
-        if (is_own and not (but_prints and compat.only_prints(eqn))) or name == "rng_uniform":
+        # A kernel's use of its own refs does not show outside it.
+        is_felt = is_own and all(map(compat.has_side_effects, found.outwards()))
+        if (is_felt and not (but_prints and compat.only_prints(eqn))) or name == "rng_uniform":
             what = _DESCRIPTIONS.get(name, f"the side effect of {name}")
             return f"{what} at {source.place(user.stack(*found.tracebacks()))}"
     return None

@@ -1,14 +1,13 @@
 """A program as one straight line of equations."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import lax
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.program import avals, walk
+from jaxmem._src.program import walk
 from jaxmem._src.program.evaluate import bind, evaluate, input_avals, retrace
 from jaxmem._src.program.source import UserCode
 
@@ -52,13 +51,3 @@ def inlined(
 
 def _placed_at(caller: Equation, eqn: Equation) -> Equation:
     return eqn.replace(source_info=eqn.source_info.replace(traceback=caller.source_info.traceback))
-
-
-def moving_variables(jaxpr: Jaxpr, inputs: Collection[int]) -> set[Any]:
-    """Those that may have a derivative, if these inputs have one."""
-    moves = {jaxpr.invars[i] for i in inputs if avals.is_inexact(jaxpr.invars[i].aval)}
-    for eqn in jaxpr.eqns:
-        operands = (atom for atom in eqn.invars if not isinstance(atom, core.Literal))
-        if eqn.primitive.name != "stop_gradient" and not moves.isdisjoint(operands):
-            moves.update(var for var in eqn.outvars if avals.is_inexact(var.aval))
-    return moves

@@ -41,7 +41,7 @@ def placed_inputs(jaxpr: compat.Jaxpr, shardings: Sequence[NamedSharding | None]
     real = [each.mesh for each in shardings if each] + meshes_in(jaxpr) + [compat.current_mesh()]
 
     def placed(aval: compat.Aval, sharding: NamedSharding | None) -> Any:
-        if sharding is None and (mesh := aval.sharding.mesh).size > 1:
+        if sharding is None and not (mesh := aval.sharding.mesh).empty:
             known = (m for m in real if isinstance(m, Mesh) and m.abstract_mesh == mesh)
             sharding = NamedSharding(next(known, None) or on_devices(mesh), aval.sharding.spec)
         if sharding is None:

@@ -52,6 +52,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[Located]:
     return visit(jaxpr, None)
 
 
+def equations_of(eqn: Equation) -> Iterator[Located]:
+    """The equation, and those at any depth inside it."""
+    return itertools.chain([Located(eqn, None)], *map(equations, inner_jaxprs(eqn)))
+
+
 def find(jaxpr: Jaxpr, *primitives: str) -> list[Located]:
     return [found for found in equations(jaxpr) if found.eqn.primitive.name in primitives]
 

@@ -26,6 +26,7 @@ class Candidate:
     details: tuple[str, ...] = ()  # what was done, in the user's own lines
     weakness: str | None = None  # the reason, should it turn out to save little
     chunk: int | None = None  # of forward mode
+    risk: str | None = None  # why it is chosen only if nothing else fits
 
 
 @dataclasses.dataclass(frozen=True)

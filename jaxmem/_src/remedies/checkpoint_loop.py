@@ -15,7 +15,7 @@ from jaxmem._src.program.evaluate import TRANSPARENT
 from jaxmem._src.program.loop import Loop
 from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle
 from jaxmem._src.sizes import plural
-from jaxmem._src.transforms import checkpointer, reversal
+from jaxmem._src.transforms import checkpointer, opaque, reversal
 from jaxmem._src.transforms.checkpointer import Binomial, Schedule
 from jaxmem._src.transforms.linear import has_reversal
 from jaxmem._src.transforms.nested import EACH_STEP, Nesting, best_nesting
@@ -25,7 +25,7 @@ ALWAYS_COMPARED = 2
 
 _WORTH_A_RUNG = 0.85  # of the bytes of the rung before
 _MOST_ROUNDS = 16
-_SEALED = {"custom_vjp_call": "custom_vjp"}
+_SEALED = {"custom_vjp_call": "custom_vjp", opaque.NAME: "jaxmem map"}
 
 
 class _Held(NamedTuple):
@@ -98,7 +98,7 @@ class _Loops:
             # A rule may call its own function, so the search has to stop somewhere.
             if checkpointer.is_rule_over_a_loop(eqn) and not has_reversal(eqn) and depth < 2:
                 # Some rules refuse a tangent for some operands. Their loops are then left alone.
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(rules.RuleFailed):
                     rule = rules.trace_jvp(eqn, rules.float_operands(eqn))
                     self._survey(rule, depth + 1)
             if eqn.primitive.name not in ("scan", "while"):
@@ -111,7 +111,7 @@ class _Loops:
     def _why_unsafe(self, found: walk.Located) -> str | None:
         for outer in found.outwards():
             name = outer.primitive.name
-            if name not in TRANSPARENT and name != "custom_jvp_call":
+            if name not in TRANSPARENT and name != "custom_jvp_call" and not has_reversal(outer):
                 return f"it is inside a {_SEALED.get(name, name)}, which jaxmem does not rewrite"
         for inner in walk.inner_jaxprs(found.eqn):
             if effect := effects.describe_first(inner, self._program.user):

@@ -19,14 +19,15 @@ def is_promising(baseline: Baseline, budget: int) -> bool:
 def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate | Obstacle]:
     objective = baseline.objective
     count = objective.parameter_count
-    reason = forward.obstacle(objective) or (None if insist else _too_slow(baseline))
+    mode = forward.ForwardMode(objective)
+    reason = mode.obstacle() or (None if insist else _too_slow(baseline))
     if reason or not count:
         yield Obstacle(NAME, "forward mode", reason or "there are no parameters")
         return
 
     chunk = min(count, forward.DEFAULT_CHUNK)
     while True:
-        candidate = in_chunks(baseline, chunk)
+        candidate = in_chunks(baseline, mode, chunk)
         yield candidate
         if chunk == 1:
             return
@@ -36,17 +37,18 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
         chunk = max(1, min(affordable, chunk * 3 // 4))
 
 
-def in_chunks(baseline: Baseline, chunk: int) -> Candidate:
+def in_chunks(baseline: Baseline, mode: forward.ForwardMode, chunk: int) -> Candidate:
     count = baseline.objective.parameter_count
     summary = f"forward mode, {plural(count, 'parameter')}"
     summary += "" if chunk == count else f", {chunk} at a time"
     return baseline.measure(
         NAME,
         summary,
-        forward.forwards(baseline.objective, chunk),
+        mode.function(chunk),
         details=(summary,),
         weakness="each parameter needs its own copy of the large arrays",
         chunk=chunk,
+        risk=mode.risk(),
     )
 
 

@@ -33,8 +33,8 @@ def propose(baseline: Baseline, budget: int, insist: bool) -> Iterator[Candidate
 def candidates(baseline: Baseline) -> Iterator[Candidate]:
     """One, or none if nothing repeats."""
     program = baseline.objective.program
-    roller = Roller()
-    jaxpr = roller(program.jaxpr)
+    roller = Roller(program.jaxpr, program.input_names, baseline.objective.values)
+    jaxpr = roller.rolled()
     passes: dict[str, int] = {}
     for example, count in roller.done:
         stack = program.user.stack(example.source_info.traceback)

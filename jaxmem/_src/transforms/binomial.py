@@ -62,7 +62,7 @@ def stride_rule(most_steps: int, slots: int) -> Callable[[Any, Any], Any]:
         own, fewer = (jnp.asarray(reach)[row] for row in (free, free - 1))
         # Each row grows, so this picks the column before the first that reaches far enough.
         short = own < left
-        ahead = jnp.minimum(jnp.max(own * short), left - jnp.max(fewer * short))
+        ahead = jnp.minimum(jnp.where(short, own, 0).max(), left - jnp.where(short, fewer, 0).max())
         return jnp.where(free == 1, left - 1, ahead)
 
     return stride

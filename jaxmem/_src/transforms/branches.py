@@ -14,6 +14,7 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Equation
 from jaxmem._src.program import avals, walk
 from jaxmem._src.program.evaluate import Rewriter, bind, evaluate, retrace
+from jaxmem._src.program.rules import Indices, holds_custom_vjp
 from jaxmem._src.transforms import linear
 
 _LOPSIDED = 4  # times the equations of the shortest branch
@@ -24,22 +25,20 @@ class ReverseInBranches(Rewriter):
         if eqn.primitive.name != "cond" or eqn.effects or eqn.params.get("branches_platforms"):
             return False
         lengths = [*map(walk.Tally(), eqn.params["branches"])]
-        return max(lengths) > _LOPSIDED * min(lengths)
+        # Under a `vmap`, a `custom_vjp` in our backward pass would see each lane apart.
+        return max(lengths) > _LOPSIDED * min(lengths) and not holds_custom_vjp(eqn)
 
     def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
         jaxpr = retrace(functools.partial(bind, eqn), avals.of(args))
 
-        def reversal(args: Sequence[Any], moving: linear.Indices, moved: linear.Indices) -> Any:
-            def pull_back(branch: compat.Jaxpr, known: Sequence[Any], cotangents: Any) -> Any:
+        def pull(known: Sequence[Any], moving: Indices, cotangents: dict[int, Any]) -> Any:
+            def in_branch(branch: compat.Jaxpr, known: Sequence[Any], cotangents: Any) -> Any:
                 def taken(index: Any, *operands: Any) -> list[Any]:
                     return evaluate(branch, *operands)
 
                 return linear.pull_back(taken, known, moving, cotangents)
 
-            def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
-                branches = [functools.partial(pull_back, each) for each in eqn.params["branches"]]
-                return lax.switch(known[0], branches, known, cotangents)
+            branches = [functools.partial(in_branch, each) for each in eqn.params["branches"]]
+            return lax.switch(known[0], branches, known, cotangents)
 
-            return evaluate(linear.as_differentiated(jaxpr, moving), *args), [], backward
-
-        return linear.with_reversal(jaxpr, reversal, linear.as_it_is)(*args)
+        return linear.reversed_by(jaxpr, pull)(*args)

@@ -12,7 +12,7 @@ from jaxmem._src.program.loop import Loop
 from jaxmem._src.transforms import reversal
 from jaxmem._src.transforms.branches import ReverseInBranches
 from jaxmem._src.transforms.custom import custom_jvp
-from jaxmem._src.transforms.linear import has_reversal, moving_among
+from jaxmem._src.transforms.linear import has_reversal
 from jaxmem._src.transforms.nested import EACH_STEP, Nesting, nested_scan
 
 
@@ -43,7 +43,7 @@ class Checkpointer(Rewriter):
 
     def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
         if has_reversal(eqn):  # its rule is only a schedule, which this one replaces
-            return evaluate(eqn.params["call_jaxpr"], *args, apply=self._reschedule)
+            return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=self._reschedule)
         if eqn.primitive.name == "custom_jvp_call":
             return self._custom_jvp(eqn, *args)
         schedule = self._schedule_of(eqn)
@@ -72,7 +72,7 @@ class Checkpointer(Rewriter):
         """The gradient comes from the rule, so the rule is what has to be rewritten."""
 
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            moving = moving_among(tangents)
+            moving = rules.moving_among(tangents)
             rewritten = self.function(rules.trace_jvp(eqn, moving))
             results = rewritten(*primals, *(tangents[i] for i in moving))
             return rules.with_zeros(results[: len(eqn.outvars)], results[len(eqn.outvars) :])

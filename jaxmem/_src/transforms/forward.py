@@ -8,7 +8,7 @@ that product to transpose.
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -19,13 +19,15 @@ from jax.custom_derivatives import SymbolicZero
 from jaxmem._src import compat
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.program import arguments, avals, effects, gradient, source, walk, wrapping
-from jaxmem._src.program.evaluate import FlatFunction
-from jaxmem._src.program.gradient import Objective, restricted
+from jaxmem._src.program.evaluate import FlatFunction, evaluate, retrace
+from jaxmem._src.program.gradient import Objective
+from jaxmem._src.program.rules import Indices, jvp_with_zeros, moving_among
 from jaxmem._src.program.tracing import Program
+from jaxmem._src.transforms import linear
 from jaxmem._src.transforms.custom import custom_jvp
-from jaxmem._src.transforms.linear import moving_among
-from jaxmem._src.transforms.opaque import call_opaquely
-from jaxmem._src.transforms.singularities import GuardSingularities
+from jaxmem._src.transforms.opaque import Derivative, call_opaquely
+from jaxmem._src.transforms.reversal import in_both_modes
+from jaxmem._src.transforms.singularities import guarded_jvp, pushforward
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -69,10 +71,10 @@ def forward_mode(
 
     def prepare(call: arguments.Call, program: Program) -> Callable[[arguments.Call], Any]:
         values = len(gradient.value_avals(program, has_aux))
-        objective = Objective(program, gradient.find_parameters(call, argnums), values)
-        if reason := obstacle(objective) or _leak(objective):
+        mode = ForwardMode(Objective(program, gradient.find_parameters(call, argnums), values))
+        if reason := _leak(mode.objective) or mode.obstacle():
             raise JaxmemError(f"Forward mode cannot differentiate {program.name}: {reason}.")
-        return wrapping.replacement(program, forwards(objective, chunk or DEFAULT_CHUNK))
+        return wrapping.replacement(program, mode.function(chunk or DEFAULT_CHUNK))
 
     prepared = wrapping.PerSignature(prepare)
 
@@ -84,129 +86,157 @@ def forward_mode(
     return wrapper
 
 
-def obstacle(objective: Objective) -> str | None:
-    """Why forward mode cannot stand in for reverse mode here, or None if it can."""
-    program = objective.program
-    if effect := effects.describe_first(program.jaxpr, program.user):
-        return f"{effect} would be repeated in each pass"
-    outer = compat.outer_axes()
-    if not outer and not walk.find(program.jaxpr, "custom_vjp_call"):
-        return None
-    guarded = GuardSingularities().function(program.jaxpr)
-    for found in walk.equations(objective.trace_pushforward(guarded)):
-        name = found.eqn.primitive.name
-        if name == "custom_lin":
-            return f"the custom_vjp at {_place(found, program)} has a rule for reverse mode only"
-        # A unit tangent goes into every lane at once, so each would get the others' derivatives.
-        if outer and outer & compat.axes_crossed(found.eqn):
-            return f"the {name} at {_place(found, program)} mixes the lanes of an outer axis"
-    return None
-
-
-def _place(found: walk.Located, program: Program) -> str:
-    return source.place(program.user.stack(*found.tracebacks()))
-
-
 def _leak(objective: Objective) -> str | None:
     has_rules = walk.find(objective.program.jaxpr, "custom_jvp_call")
     leaks = has_rules and walk.holds_tracers(objective.trace_pushforward(objective.program))
     return gradient.LEAKY_RULE if leaks else None
 
 
-def forwards(objective: Objective, chunk: int) -> FlatFunction:
-    """The objective's program, differentiated `chunk` directions at a time."""
-    program, values = objective.program, objective.values
-    guarded = GuardSingularities().function(program.jaxpr)
+class ForwardMode:
+    """An objective, as forward mode differentiates it."""
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        moving = list(moving_among(tangents))
-        chosen = _choose(objective, moving)
-        terms: list[list[Any]] = [[] for _ in program.output_avals]
-        floats = [k for k, aval in enumerate(program.output_avals) if avals.is_inexact(aval)]
-        wanted = [k for k in floats if k < values]
-        if chosen:
-            outputs, jacobians = _jacobians(guarded, primals, chosen, wanted, chunk)
-            direction = _flatten([tangents[i] for i in chosen])
-            for k, jacobian in zip(wanted, jacobians, strict=True):
-                terms[k].append(_contract(jacobian, direction))
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self._program = objective, objective.program
+        self._pushforward = functools.cache(functools.partial(pushforward, self._program.jaxpr))
+
+    def obstacle(self) -> str | None:
+        """Why it cannot stand in for reverse mode here, or None if it can."""
+        program = self._program
+        if effect := effects.describe_first(program.jaxpr, program.user):
+            return f"{effect} would be repeated in each pass"
+        return self._obstacle_for(self.objective.parameters)
+
+    def _obstacle_for(self, moving: Indices) -> str | None:
+        program, outer = self._program, compat.outer_axes()
+        if not outer and not walk.find(program.jaxpr, "custom_vjp_call"):
+            return None
+        for found in walk.equations(self._pushforward(moving).jaxpr):
+            name = found.eqn.primitive.name
+            if name == "custom_lin":
+                return f"the custom_vjp at {self._place(found)} has a rule for reverse mode only"
+            # A unit tangent goes into all lanes at once, so each would get the others' derivatives.
+            if outer and outer & compat.axes_crossed(found.eqn):
+                return f"the {name} at {self._place(found)} mixes the lanes of an outer axis"
+        return None
+
+    def _place(self, found: walk.Located) -> str:
+        return source.place(self._program.user.stack(*found.tracebacks()))
+
+    def risk(self) -> str | None:
+        """Why it might give NaN where reverse mode does not."""
+        if unknown := self._pushforward(self.objective.parameters).unknown:
+            return (
+                f"forward mode gives NaN if {min(unknown)} is singular in a part that is constant"
+            )
+        return None
+
+    def function(self, chunk: int) -> FlatFunction:
+        """The program, differentiated `chunk` directions at a time."""
+        program, types = self._program, self._program.output_avals
+        floats = [k for k, aval in enumerate(types) if avals.is_inexact(aval)]
+        wanted = [k for k in floats if k < self.objective.values]
+
+        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            moving = [i for i in moving_among(tangents) if avals.elements(program.input_avals[i])]
+            chosen = self._choose(moving)
+            terms: list[list[Any]] = [[] for _ in types]
+            if chosen:
+                outputs, jacobians = self._jacobians(primals, chosen, wanted, chunk)
+                direction = _flatten([tangents[i] for i in chosen])
+                for k, jacobian in jacobians.items():
+                    terms[k].append(_contract(jacobian, direction))
+            else:
+                outputs = program(*primals)
+            # Derivatives that nobody announced are still right: JAX takes them in its usual way.
+            others = [i for i in moving if i not in chosen]
+            for inputs, results in (others, floats), (chosen, floats[len(wanted) :]):
+                if inputs and results:
+                    usual = _usual_tangents(program, primals, {i: tangents[i] for i in inputs})
+                    for k in usual.keys() & results:
+                        terms[k].append(usual[k])
+            return [*map(compat.as_weak_as, outputs, types)], [
+                sum(each[1:], each[0]) if each else SymbolicZero(jax.typeof(out).to_tangent_aval())
+                for out, each in zip(outputs, terms, strict=True)
+            ]
+
+        return custom_jvp(lambda *inputs: program(*inputs), rule, maps_integers=True)
+
+    def _choose(self, moving: list[int]) -> Indices:
+        """The inputs to differentiate forwards: the parameters, and any others if they are few."""
+        objective, inputs = self.objective, self._program.input_avals
+        parameters = tuple(i for i in moving if i in objective.parameters)
+        others = sum(avals.real_numbers(inputs[i]) for i in moving if i not in parameters)
+        if others > max(_MOST_UNPLANNED_DIRECTIONS, objective.parameter_count):
+            warnings.warn(
+                f"{self._program.name} is differentiated with respect to {others:,} numbers that "
+                "its argnums did not name. In reverse mode, those take as much memory as without "
+                "jaxmem.",
+                stacklevel=2,
+            )
+            return parameters
+        return parameters if others and self._obstacle_for(tuple(moving)) else tuple(moving)
+
+    def _jacobians(
+        self, primals: Sequence[Any], chosen: Indices, wanted: list[int], chunk: int
+    ) -> tuple[list[Any], dict[int, Any]]:
+        """The outputs, and for the `wanted` ones their derivative along each direction."""
+        pushed, results = self._pushforward(chosen), len(self._program.output_avals)
+        wanted = [k for k in wanted if k in pushed.moved]
+        count = sum(avals.real_numbers(primals[i]) for i in chosen)
+        passes = math.ceil(count / chunk)
+        width = math.ceil(count / passes)
+        gives_outputs = passes == 1 and pushed.is_separable
+
+        def one_pass(first: Any, *primals: Any) -> list[Any]:
+            def push(direction: Any) -> tuple[Sequence[Any], list[Any]]:
+                units = _unit_tangents([primals[i] for i in chosen], direction)
+                both = evaluate(pushed.jaxpr, *primals, *units)
+                rows = [both[results + pushed.moved.index(k)] for k in wanted]
+                return both[:results] if gives_outputs else [], rows
+
+            directions = first + lax.iota(jnp.int32, width)
+            try:
+                outputs, rows = jax.vmap(push, out_axes=(None, 0))(directions)
+            except TypeError as error:
+                if compat.is_custom_vjp_error(error):
+                    raise JaxmemError("Forward mode cannot pass through a custom_vjp.") from error
+                raise
+            return [*rows, *outputs]
+
+        if passes == 1:
+            found = _in_one_piece(functools.partial(one_pass, 0), *primals)
+            jacobians, outputs = found[: len(wanted)], found[len(wanted) :]
         else:
-            outputs = program(*primals)
-        # Derivatives that nobody announced are still right: JAX takes them in its usual way.
-        others = [i for i in moving if i not in chosen]
-        for inputs, results in (others, wanted), (moving, floats[len(wanted) :]):
-            if inputs and results:
-                usual = _usual_tangents(program, primals, tangents, inputs, results)
-                for k, term in zip(results, usual, strict=True):
-                    terms[k].append(term)
-        return outputs, [
-            sum(each[1:], each[0]) if each else SymbolicZero(jax.typeof(out).to_tangent_aval())
-            for out, each in zip(outputs, terms, strict=True)
-        ]
-
-    return custom_jvp(lambda *inputs: program(*inputs), rule, maps_integers=True)
+            firsts = width * lax.iota(jnp.int32, passes)
+            blocks = lax.map(lambda first: _in_one_piece(one_pass, first, *primals), firsts)
+            jacobians = [lax.collapse(block, 0, 2)[:count] for block in blocks]
+        if not gives_outputs:
+            value = linear.as_differentiated(linear.without_reversals(self._program.jaxpr), chosen)
+            outputs = _in_one_piece(linear.as_it_is(value), *primals)
+        return outputs, dict(zip(wanted, jacobians, strict=True))
 
 
-def _choose(objective: Objective, moving: list[int]) -> list[int]:
-    """The inputs to differentiate forwards: the parameters, and any others if they are few."""
-    inputs = objective.program.input_avals
-    moving = [i for i in moving if avals.elements(inputs[i])]
-    others = sum(avals.real_numbers(inputs[i]) for i in moving if i not in objective.parameters)
-    if others <= max(_MOST_UNPLANNED_DIRECTIONS, objective.parameter_count):
-        return moving
-    warnings.warn(
-        f"{objective.program.name} is differentiated with respect to {others:,} numbers that its "
-        "argnums did not name. In reverse mode, those take as much memory as without jaxmem.",
-        stacklevel=2,
-    )
-    return [i for i in moving if i in objective.parameters]
-
-
-def _jacobians(
-    fn: FlatFunction, primals: Sequence[Any], chosen: list[int], wanted: list[int], chunk: int
-) -> tuple[list[Any], list[Any]]:
-    """The outputs of `fn`, and for the `wanted` ones their derivative along each direction."""
-    count = sum(avals.real_numbers(primals[i]) for i in chosen)
-    passes = math.ceil(count / chunk)
-    width = math.ceil(count / passes)
-
-    def one_pass(first: Any, *primals: Any) -> list[Any]:
-        along, point = restricted(fn, primals, chosen), [primals[i] for i in chosen]
-
-        def push(direction: Any) -> tuple[Sequence[Any], list[Any]]:
-            outputs, tangents = jax.jvp(along, point, _unit_tangents(point, direction))
-            return outputs if passes == 1 else [], [tangents[k] for k in wanted]
-
-        try:
-            outputs, rows = jax.vmap(push, out_axes=(None, 0))(first + lax.iota(jnp.int32, width))
-        except TypeError as error:
-            if compat.is_custom_vjp_error(error):
-                raise JaxmemError("Forward mode cannot pass through a custom_vjp.") from error
-            raise
-        return [*rows, *outputs]
-
-    if passes == 1:
-        results = call_opaquely(functools.partial(one_pass, 0), *primals)
-        return results[len(wanted) :], results[: len(wanted)]
-    firsts = width * lax.iota(jnp.int32, passes)
-    blocks = lax.map(lambda first: call_opaquely(one_pass, first, *primals), firsts)
-    jacobians = [block.reshape(passes * width, *block.shape[2:])[:count] for block in blocks]
-    return call_opaquely(fn, *primals), jacobians
+def _in_one_piece(fn: FlatFunction, *args: Any) -> list[Any]:
+    """`fn(*args)`. A higher derivative is guarded too, and can reverse any loop."""
+    lift = functools.partial(in_both_modes, jvp=guarded_jvp)
+    return call_opaquely(retrace(fn, avals.of(args)), Derivative(of_jaxpr=lift), *args)
 
 
 def _unit_tangents(point: list[Any], direction: Any) -> list[Any]:
     """Tangents that are one at this index of `_flatten`'s order, and zero elsewhere."""
     tangents = []
-    for x in point:
+    for x in avals.of(point):
         index = lax.iota(jnp.int32, x.size).reshape(x.shape)
         tangent = (index == direction).astype(x.dtype)
-        if jnp.iscomplexobj(x):
+        if jnp.issubdtype(x.dtype, jnp.complexfloating):
             tangent += 1j * (index + x.size == direction).astype(x.dtype)
-        tangents.append(tangent)
+        tangents.append(compat.as_varying_as(tangent, x))
         direction -= avals.real_numbers(x)
     return tangents
 
 
 def _flatten(arrays: list[Any]) -> Any:
+    arrays = [*map(jnp.asarray, arrays)]
     parts = [part for x in arrays for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
     widest = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
     return jnp.concatenate([jnp.ravel(part).astype(widest) for part in parts])
@@ -219,17 +249,10 @@ def _contract(jacobian: Any, direction: Any) -> Any:
 
 
 def _usual_tangents(
-    program: Program,
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
-    inputs: list[int],
-    results: list[int],
-) -> list[Any]:
-    @jax.checkpoint  # so that they cost nothing unless they are used
-    def push(primals: Sequence[Any], moving: list[Any]) -> list[Any]:
-        _, pushed = jax.jvp(
-            restricted(program, primals, inputs), [primals[i] for i in inputs], moving
-        )
-        return [pushed[k] for k in results]
-
-    return push(primals, [tangents[i] for i in inputs])
+    program: Program, primals: Sequence[Any], tangents: Mapping[int, Any]
+) -> dict[int, Any]:
+    """Of the outputs that have one. They cost nothing unless they are used."""
+    jaxpr = program.jaxpr
+    if walk.find(jaxpr, "while", "custom_vjp_call"):  # JAX could not reverse, or map, the tangent
+        jaxpr = retrace(in_both_modes(jaxpr), program.input_avals)
+    return jax.checkpoint(lambda *args: jvp_with_zeros(jaxpr, *args)[1])(primals, tangents)

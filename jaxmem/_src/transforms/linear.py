@@ -17,11 +17,12 @@ from jax.interpreters import ad
 
 from jaxmem._src import compat
 from jaxmem._src.program import avals, walk
-from jaxmem._src.program.evaluate import FlatFunction, evaluate, input_avals, retrace
+from jaxmem._src.program.evaluate import FlatFunction, Rewriter, evaluate, input_avals, retrace
 from jaxmem._src.program.gradient import restricted
+from jaxmem._src.program.rules import Indices, Jvp, jvp_with_zeros, moving_among
+from jaxmem._src.transforms import opaque
 from jaxmem._src.transforms.custom import custom_jvp
 
-Indices = tuple[int, ...]
 # From what was kept, and the cotangents of the outputs that have one, to those of `moving`.
 Backward = Callable[[Sequence[Any], dict[int, Any]], Sequence[Any]]
 
@@ -39,26 +40,32 @@ class Reversal(Protocol):
 
 
 def with_reversal(
-    jaxpr: compat.Jaxpr, reversal: Reversal, lift: Callable[..., Any], keeps_axes: bool = False
+    jaxpr: compat.Jaxpr,
+    reversal: Reversal,
+    lift: Callable[..., Any],
+    keeps_axes: bool = False,
+    jvp: Jvp = compat.jvp_jaxpr,
 ) -> Any:
     """The function of `jaxpr`, reversed by `reversal`.
 
     Args:
       lift: makes the tangent's own function fit for reverse mode, should that be asked of it.
       keeps_axes: as for `custom_jvp`.
+      jvp: how forward mode differentiates it.
     """
-    fn = functools.partial(evaluate, jaxpr)
+    fn, results = functools.partial(evaluate, jaxpr), [atom.aval for atom in jaxpr.outvars]
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = moving_among(tangents)
-        moved = compat.moved_outputs(jaxpr, moving)
+        moved = tuple(k for k in compat.jvp_jaxpr(jaxpr, moving)[1] if avals.is_inexact(results[k]))
         outputs, kept, backward = reversal(primals, moving, moved)
+        outputs = [*map(compat.as_weak_as, outputs, results)]
         count = len(primals)
 
         def apply(known: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-            along, point = restricted(fn, known[:count], moving), [known[i] for i in moving]
-            pushed = jax.jvp(along, point, list(tangents))[1]
-            return [pushed[k] for k in moved]
+            given = dict(zip(moving, tangents, strict=True))
+            pushed = jvp_with_zeros(jaxpr, known[:count], given, jvp)[1]
+            return [pushed[k] if k in pushed else compat.zeros_like_aval(results[k]) for k in moved]
 
         def transpose(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
             return backward(known, {moved[k]: ct for k, ct in cotangents.items()})
@@ -77,16 +84,21 @@ def with_reversal(
     return custom_jvp(jaxmem_reversible, rule, keeps_axes=keeps_axes)
 
 
-def reversed_in_one_piece(jaxpr: compat.Jaxpr) -> FlatFunction:
-    """Reverse mode runs it again. Its tangent can be mapped, unlike that of a `custom_vjp`."""
+def reversed_by(jaxpr: compat.Jaxpr, pull: Callable[..., Sequence[Any]]) -> FlatFunction:
+    """Nothing is kept. The backward pass is `pull(inputs, moving, cotangents)`."""
 
     def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
-        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
-            return pull_back(as_it_is(jaxpr), known, moving, cotangents)
-
-        return evaluate(as_differentiated(jaxpr, moving), *args), [], backward
+        outputs = evaluate(as_differentiated(jaxpr, moving), *args)
+        return outputs, [], lambda known, cotangents: pull(known, moving, cotangents)
 
     return with_reversal(jaxpr, reversal, as_it_is)
+
+
+def mapped_first(jaxpr: compat.Jaxpr, rewrite: Callable[[Any], FlatFunction]) -> FlatFunction:
+    """`rewrite(jaxpr)`, made after any `vmap` has been applied if a `custom_vjp` could tell."""
+    if not walk.find(jaxpr, "custom_vjp_call"):
+        return rewrite(jaxpr)
+    return functools.partial(opaque.call_opaquely, jaxpr, opaque.Derivative(of_jaxpr=rewrite))
 
 
 def as_it_is(jaxpr: compat.Jaxpr) -> FlatFunction:
@@ -96,8 +108,32 @@ def as_it_is(jaxpr: compat.Jaxpr) -> FlatFunction:
 
 def has_reversal(eqn: compat.Equation) -> bool:
     """Whether `with_reversal` left it, so that forward mode can take its jaxpr as it is."""
+    if eqn.primitive.name == opaque.NAME:
+        return eqn.params["derivative"].of_jaxpr is not None
     is_rule = eqn.primitive.name == "custom_jvp_call"
     return is_rule and compat.function_name(eqn.params["call_jaxpr"]) == "jaxmem_reversible"
+
+
+def without_reversals(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
+    """For forward mode, which needs no checkpoints."""
+    if not walk.Tally(has_reversal)(jaxpr):
+        return jaxpr
+    return retrace(_WithoutReversals().function(jaxpr), input_avals(jaxpr))
+
+
+class _WithoutReversals(Rewriter):
+    def is_target(self, eqn: compat.Equation) -> bool:
+        return has_reversal(eqn)
+
+    def replace(self, eqn: compat.Equation, *args: Any) -> Sequence[Any]:
+        return self.function(walk.inner_jaxprs(eqn)[0])(*args)
+
+
+def expansion_of(eqn: compat.Equation) -> compat.Jaxpr | None:
+    """What the tangent of a function with a reversal evaluates to. None for any other equation."""
+    if eqn.primitive is not _linear:
+        return None
+    return retrace(functools.partial(_apply, **eqn.params), [atom.aval for atom in eqn.invars])
 
 
 def as_differentiated(jaxpr: compat.Jaxpr, moving: Sequence[int]) -> compat.Jaxpr:
@@ -123,13 +159,6 @@ def pull_back(
         return {k: outputs[k] for k in cotangents}
 
     return list(jax.vjp(wanted, *(args[i] for i in moving))[1](cotangents))
-
-
-def moving_among(tangents: Sequence[Any]) -> Indices:
-    zeros = SymbolicZero, ad.Zero
-    return tuple(
-        i for i, t in enumerate(tangents) if not isinstance(t, zeros) and avals.is_inexact(t)
-    )
 
 
 @dataclasses.dataclass(eq=False, repr=False)

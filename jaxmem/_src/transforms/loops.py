@@ -8,14 +8,15 @@ import jax
 from jax import lax
 from jax.extend import source_info_util
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Equation
 from jaxmem._src.errors import UsageError
 from jaxmem._src.program import arguments, avals, effects
 from jaxmem._src.program.evaluate import bind, evaluate
 from jaxmem._src.program.loop import Loop
+from jaxmem._src.program.rules import Indices
 from jaxmem._src.sizes import Budget, plural
 from jaxmem._src.transforms import reversal, sizing
-from jaxmem._src.transforms.linear import Indices
 
 Carry = TypeVar("Carry")
 X = TypeVar("X")
@@ -133,7 +134,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     here = source_info_util.current().traceback
 
     def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
-        if eqn.primitive.name not in ("scan", "while") or eqn.params.get("length", 2) < 2:
+        if not _has_steps_to_drop(eqn):
             return bind(eqn, *args)
         if budget_bytes is None:
             slots: Any = checkpoints or reversal.default_slots(Loop.of(eqn).length)
@@ -143,7 +144,25 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
 
     # The trace above cut the caller's frames off, and a report needs them.
     eqns = [eqn.replace(source_info=eqn.source_info.replace(traceback=here)) for eqn in jaxpr.eqns]
-    return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(jaxpr, eqns=eqns, apply=apply))
+
+    def run(*consts: Any) -> list[Any]:
+        return evaluate(jaxpr, consts=consts, eqns=eqns, apply=apply)
+
+    consts = compat.consts_of(jaxpr)
+    if budget_bytes is None or any(map(_has_steps_to_drop, eqns)):
+        return jax.tree.unflatten(jax.tree.structure(shapes), run(*consts))
+
+    def check(moving: Indices) -> int:
+        sizer = sizing.Sizer(lambda _: run, inputs, moving, budget_bytes, caller, "no step to drop")
+        return sizer.check(1) if moving else 1
+
+    inputs = avals.of(consts)
+    results = sizing.sized_on_use(lambda _: run, check, consts, is_mapped_first=True)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _has_steps_to_drop(eqn: Equation) -> bool:
+    return eqn.primitive.name in ("scan", "while") and eqn.params.get("length", 2) >= 2
 
 
 def _slots_within(eqn: Equation, budget: int, caller: str) -> Callable[[Indices], int]:

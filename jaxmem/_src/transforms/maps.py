@@ -1,6 +1,6 @@
 """`map` and `sum_map`: a function of each row, a batch of rows at a time."""
 
-import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +10,14 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.memory import device
-from jaxmem._src.program import arguments, avals, effects
-from jaxmem._src.program.evaluate import FlatFunction, evaluate
+from jaxmem._src.program import avals
+from jaxmem._src.program.evaluate import FlatFunction
+from jaxmem._src.program.rules import Indices
 from jaxmem._src.sizes import Budget
 from jaxmem._src.transforms import sizing
-from jaxmem._src.transforms.linear import Indices
 from jaxmem._src.transforms.loops import count_rows
 from jaxmem._src.transforms.opaque import tie
+from jaxmem._src.transforms.row_function import RowFunction
 
 Arrays = Sequence[Any]
 
@@ -46,7 +47,7 @@ def map(
 def sum_map(
     f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None, budget: Budget | None = None
 ) -> Any:
-    """`sum(f(x) for x in xs)`, a batch of rows at a time, under reverse mode too.
+    """`jax.vmap(f)(xs).sum(0)`, a batch of rows at a time, under reverse mode too.
 
     >>> import jax.numpy as jnp
     >>> float(sum_map(lambda row: row["x"] * row["y"], {"x": jnp.arange(4.0), "y": jnp.ones(4)}))
@@ -55,22 +56,6 @@ def sum_map(
     `f` may return a pytree of arrays. See `jaxmem.map` for the arguments.
     """
     return _over_rows(sum_batches, "sum_map", f, xs, batch_size, budget)
-
-
-class Traced:
-    """A function of rows as a jaxpr, with all that it closes over as explicit `consts`."""
-
-    def __init__(self, f: Callable[..., Any], trees: Sequence[Any], name: str) -> None:
-        arguments.check_callable(f, name)
-        rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), trees)
-        with jax.disable_jit(False):
-            self.jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*rows)
-        effects.refuse_unrepeatable(self.jaxpr, f"jaxmem.{name}", "jax.lax.map")
-        self.consts = list(compat.consts_of(self.jaxpr))
-        self.unflatten = functools.partial(jax.tree.unflatten, jax.tree.structure(shapes))
-
-    def given(self, consts: Arrays) -> FlatFunction:
-        return functools.partial(evaluate, self.jaxpr, consts=consts)
 
 
 def _over_rows(
@@ -82,11 +67,12 @@ def _over_rows(
     budget: Budget | None,
 ) -> Any:
     budget_bytes = sizing.check_choice("batch_size", batch_size, budget)
-    count, traced = count_rows(xs, "xs"), Traced(f, [xs], name)
-    args, shared = (
-        [*traced.consts, *jax.tree.map(jnp.asarray, jax.tree.leaves(xs))],
-        len(traced.consts),
+    count, traced = (
+        count_rows(xs, "xs"),
+        RowFunction.trace(f, [xs], name).with_shared_rules_outside(),
     )
+    args = [*traced.consts, *jax.tree.map(jnp.asarray, jax.tree.leaves(xs))]
+    inputs, shared, caller = avals.of(args), len(traced.consts), f"jaxmem.{name}"
 
     def build(size: int) -> FlatFunction:
         def run(*args: Any) -> Arrays:
@@ -95,19 +81,30 @@ def _over_rows(
 
         return run
 
-    if batch_size is not None:
+    if batch_size is not None and not traced.rule_on_shared_values(range(shared)):
         return traced.unflatten(build(batch_size)(*args))
 
     def size_for(moving: Indices) -> int:
+        rule = traced.rule_on_shared_values(moving)
+        if batch_size is not None:
+            if rule and batch_size < count:
+                warnings.warn(f"The gradient of {caller} takes {_at_once(rule)}.", stacklevel=2)
+            return count if rule else batch_size
+        least = _at_once(rule) if rule else "one row at a time"
         limit = budget_bytes or device.budget_bytes(None)
-        sizer = sizing.Sizer(even, inputs, moving, limit, f"jaxmem.{name}", "one row at a time")
-        return sizer.batch(1, max(count, 1))
+        sizer = sizing.Sizer(even, inputs, moving, limit, caller, least)
+        return even_size(
+            count, sizer.check(max(count, 1)) if rule else sizer.batch(1, max(count, 1))
+        )
 
     def even(size: int) -> FlatFunction:
         return build(even_size(count, size))
 
-    inputs = avals.of(args)
-    return traced.unflatten(sizing.sized_on_use(even, size_for)(*args))
+    return traced.unflatten(sizing.sized_on_use(build, size_for, args, traced.has_custom_vjp))
+
+
+def _at_once(rule: str) -> str:
+    return f"all the rows at once, since the custom_vjp at {rule} needs the sum over them"
 
 
 def even_size(count: int, most: int) -> int:
@@ -121,10 +118,11 @@ def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Array
         return jax.vmap(f)(xs)
     batches, rest = _cut(xs, size)
     batch = jax.checkpoint(jax.vmap(f), prevent_cse=False)
-    ys = [lax.collapse(y, 0, 2) for y in lax.map(batch, batches)]
-    if not len(rest[0]):
-        return ys
-    return [jnp.concatenate(pair) for pair in zip(ys, apart(jax.vmap(f), rest), strict=True)]
+    stacks = lax.map(batch, batches)
+    ys = [lax.collapse(y, 0, 2) for y in stacks]
+    if len(rest[0]):
+        ys = [jnp.concatenate(pair) for pair in zip(ys, apart(jax.vmap(f), rest), strict=True)]
+    return [compat.as_weak_as(y, like) for y, like in zip(ys, avals.of(stacks), strict=True)]
 
 
 def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
@@ -145,7 +143,8 @@ def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
 
 
 def widened(x: Any) -> Any:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32)) if avals.is_inexact(x) else x
+    x = jnp.asarray(x)
+    return x.astype(jnp.float32) if avals.is_inexact(x) and x.dtype.itemsize < 4 else x
 
 
 def add_up(f: Callable[[Any], Arrays], xs: Any) -> Arrays:

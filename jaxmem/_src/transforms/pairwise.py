@@ -18,15 +18,16 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.memory import device
 from jaxmem._src.program import avals
 from jaxmem._src.program.evaluate import FlatFunction
+from jaxmem._src.program.rules import Indices
 from jaxmem._src.sizes import Budget
 from jaxmem._src.transforms import sizing
-from jaxmem._src.transforms.linear import Indices
 from jaxmem._src.transforms.loops import count_rows
-from jaxmem._src.transforms.maps import Arrays, Traced, add_up, even_size, widened
+from jaxmem._src.transforms.maps import Arrays, add_up, even_size, widened
 from jaxmem._src.transforms.opaque import tie
+from jaxmem._src.transforms.row_function import RowFunction
 
 Pairs = Literal["all", "i<=j", "i<j"]
-Term = Callable[[Arrays, Arrays], Arrays]
+Term = Callable[[Arrays, Arrays, Any], Arrays]  # of two rows, and whether the pair counts
 
 _NARROWEST = 2
 _WIDEST_ON_CPU = 512  # a wider tile of the simplest terms no longer stays in the cache
@@ -68,7 +69,7 @@ def pairwise_sum(
             f'pairs="{pairs}" needs as many ys as xs, but there are {columns:,} and {rows:,}. '
             'For a rectangle use pairs="all".'
         )
-    traced = Traced(f, [xs, xs if ys is None else ys], "pairwise_sum")
+    traced = RowFunction.trace(f, [xs, xs if ys is None else ys], "pairwise_sum")
     args = [*traced.consts, *map(jnp.asarray, jax.tree.leaves((xs, ys)))]
     first_x = len(traced.consts)
     first_y = first_x + len(jax.tree.leaves(xs))
@@ -80,8 +81,11 @@ def pairwise_sum(
         def run(*args: Any) -> Arrays:
             args = tie(*args)
 
-            def term(x: Arrays, y: Arrays) -> Arrays:
-                return [widened(each) for each in traced.given(args[:first_x])(*x, *y)]
+            def term(x: Arrays, y: Arrays, counts: Any) -> Arrays:
+                inputs = [*args[:first_x], *x, *y]
+                if traced.has_nonlinear_rule:
+                    inputs = [_own_copy(each, counts) for each in inputs]
+                return [widened(each) for each in traced.given(inputs[:first_x])(*inputs[first_x:])]
 
             left = args[first_x:first_y]
             right = args[first_y:] or left
@@ -101,7 +105,12 @@ def pairwise_sum(
         return sizer.batch(_NARROWEST**2, max(min(rows * columns, most), _NARROWEST**2))
 
     inputs = avals.of(args)
-    return traced.unflatten(sizing.sized_on_use(build, area_for)(*args))
+    return traced.unflatten(sizing.sized_on_use(build, area_for, args, traced.has_custom_vjp))
+
+
+def _own_copy(x: Any, counts: Any) -> Any:
+    """So that a `custom_vjp` sees each pair's cotangent alone, and a stand-in's is dropped."""
+    return jnp.where(counts, x, lax.stop_gradient(x)) if avals.is_inexact(x) else x
 
 
 @jax.tree_util.register_dataclass
@@ -129,6 +138,11 @@ class _Blocks:
         )
         return cls([cut(x) for x in xs], (block < wide_blocks) | (place < narrow))
 
+    @property
+    def flags(self) -> Any:
+        """Of one block, for each row."""
+        return jnp.ones(len(self.arrays[0]), bool) if self.is_real is None else self.is_real
+
     def take(self, indices: Any) -> "_Blocks":
         return jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), self)
 
@@ -146,10 +160,12 @@ def _where(flags: Any, x: Any, y: Any) -> Any:
 
 
 def _tile(term: Term, x: _Blocks, y: _Blocks) -> Arrays:
-    def row(one: Arrays) -> Arrays:
-        return _masked_sum(jax.vmap(lambda other: term(one, other))(y.arrays), y.is_real)
+    def row(one: Arrays, is_real: Any) -> Arrays:
+        return _masked_sum(
+            jax.vmap(term, (None, 0, 0))(one, y.arrays, is_real & y.flags), y.is_real
+        )
 
-    return _masked_sum(jax.vmap(row)(x.arrays), x.is_real)
+    return _masked_sum(jax.vmap(row)(x.arrays, x.flags), x.is_real)
 
 
 def _rectangle(term: Term, xs: Arrays, ys: Arrays, area: int) -> Arrays:
@@ -183,18 +199,20 @@ def _diagonal_tile(term: Term, x: _Blocks, y: _Blocks, is_strict: bool) -> Array
     places = lax.iota(np.int32, width)
     last = width - 1 if x.is_real is None else jnp.sum(x.is_real, dtype=np.int32) - 1
 
-    def row(one: Arrays, place: Any) -> Arrays:
-        counts = (places >= place + is_strict) & (places <= last)
+    def row(one: Arrays, place: Any, is_real: Any) -> Arrays:
+        counts = (places >= place + int(is_strict)) & (places <= last)
         # The last column pairs with every row but, in a strict triangle, the last.
         one = [_where(counts.any(), a, all[0]) for a, all in zip(one, x.arrays, strict=True)]
         others = [_where(counts, b, b[-1]) for b in y.arrays]
-        return _masked_sum(jax.vmap(lambda other: term(one, other))(others), counts)
+        return _masked_sum(jax.vmap(term, (None, 0, 0))(one, others, is_real & counts), counts)
 
     # Each row has its own copy of the columns here, so fewer rows go at once.
     copies = max(sum(b.size for b in y.arrays) // width, 1)
     strips = _Blocks.of([*x.arrays, places], min(copies, width))
 
     def strip(rows: _Blocks) -> Arrays:
-        return _masked_sum(jax.vmap(row)(rows.arrays[:-1], rows.arrays[-1]), rows.is_real)
+        return _masked_sum(
+            jax.vmap(row)(rows.arrays[:-1], rows.arrays[-1], rows.flags), rows.is_real
+        )
 
     return add_up(strip, strips)

@@ -8,6 +8,7 @@ from typing import Any
 from jax import lax
 from jax.extend import source_info_util
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.program import avals
 from jaxmem._src.program.evaluate import (
@@ -18,8 +19,9 @@ from jaxmem._src.program.evaluate import (
     retrace,
 )
 from jaxmem._src.program.loop import Loop
+from jaxmem._src.program.rules import Indices, Jvp
 from jaxmem._src.transforms import binomial
-from jaxmem._src.transforms.linear import Indices, as_differentiated, pull_back, with_reversal
+from jaxmem._src.transforms.linear import as_differentiated, mapped_first, pull_back, with_reversal
 from jaxmem._src.transforms.sweeps import Sweeps
 
 WHILE_SLOTS = 32
@@ -46,6 +48,18 @@ def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
     loop = Loop.of(eqn)
     if loop.test is not None and loop.test.outvars[0].aval.shape:
         return _lane_by_lane(loop, slots)
+    with source_info_util.user_context(eqn.source_info.traceback):
+        plain = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
+
+    def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+        is_loop = eqn.primitive.name in ("scan", "while")
+        return _scheduled(eqn, slots)(*args) if is_loop else bind(eqn, *args)
+
+    return mapped_first(plain, lambda jaxpr: functools.partial(evaluate, jaxpr, apply=apply))
+
+
+def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunction:
+    loop = Loop.of(eqn)
 
     def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
         count = slots(moving) if callable(slots) else slots
@@ -73,7 +87,7 @@ def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
 
     with source_info_util.user_context(eqn.source_info.traceback):
         plain = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
-    return with_reversal(plain, reversal, _in_both_modes)
+    return with_reversal(plain, reversal, in_both_modes)
 
 
 def _lane_by_lane(loop: Loop, slots: Any) -> FlatFunction:
@@ -117,10 +131,10 @@ def _reversibly(slots: int, eqn: Equation, *args: Any) -> Sequence[Any]:
 
 
 def _differentiable(fn: FlatFunction, args: Sequence[Any]) -> FlatFunction:
-    return _in_both_modes(retrace(fn, avals.of(args)))
+    return in_both_modes(retrace(fn, avals.of(args)))
 
 
-def _in_both_modes(jaxpr: Jaxpr) -> FlatFunction:
+def in_both_modes(jaxpr: Jaxpr, jvp: Jvp = compat.jvp_jaxpr) -> FlatFunction:
     """Forward mode takes `jaxpr` as it is. Reverse mode takes it with its loops made reversible."""
 
     def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
@@ -129,7 +143,8 @@ def _in_both_modes(jaxpr: Jaxpr) -> FlatFunction:
 
         return fn(*args), [], backward
 
-    fn: FlatFunction = with_reversal(jaxpr, reversal, _in_both_modes, keeps_axes=True)
+    lift = functools.partial(in_both_modes, jvp=jvp)
+    fn: FlatFunction = with_reversal(jaxpr, reversal, lift, keeps_axes=True, jvp=jvp)
     return fn
 
 

@@ -16,8 +16,9 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.memory import primitives
 from jaxmem._src.program import avals, walk
+from jaxmem._src.program.dependence import perturbed_variables
 from jaxmem._src.program.evaluate import FlatFunction, bind, evaluate, retrace
-from jaxmem._src.program.inlining import moving_variables
+from jaxmem._src.program.rules import Indices
 from jaxmem._src.transforms import linear
 
 _Cuts = Sequence[int]  # the equations that start a stretch, but for the first
@@ -43,7 +44,7 @@ class Line:
 
     def __init__(self, jaxpr: Jaxpr, moving: Collection[int], kept_bytes: int) -> None:
         """`kept_bytes` is the total as written, which the equations' own sizes only apportion."""
-        self.jaxpr, moves = jaxpr, moving_variables(jaxpr, moving)
+        self.jaxpr, moves = jaxpr, perturbed_variables(jaxpr, moving)
         weights = np.array(
             [_weight(eqn) * bool(moves & {*eqn.outvars}) for eqn in jaxpr.eqns], float
         )
@@ -185,18 +186,16 @@ def recomputed(fn: FlatFunction, *args: Any) -> Sequence[Any]:
     """
     if jax.default_backend() != "cpu":
         return jax.checkpoint(fn)(*args)
-    jaxpr = retrace(fn, avals.of(args))
+    return linear.mapped_first(retrace(fn, avals.of(args)), _recomputed_in_a_branch)(*args)
 
-    def reversal(args: Sequence[Any], moving: linear.Indices, moved: linear.Indices) -> Any:
-        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
-            # XLA merges nothing across a branch, and cannot tell that this one is always taken.
-            return lax.cond(
-                lax.optimization_barrier(np.True_),
-                lambda: linear.pull_back(plain, known, moving, cotangents),
-                lambda: [compat.zeros_like_aval(jax.typeof(known[i])) for i in moving],
-            )
 
-        return evaluate(linear.as_differentiated(jaxpr, moving), *args), [], backward
+def _recomputed_in_a_branch(jaxpr: Jaxpr) -> FlatFunction:
+    def pull(known: Sequence[Any], moving: Indices, cotangents: dict[int, Any]) -> Sequence[Any]:
+        # XLA merges nothing across a branch, and cannot tell that this one is always taken.
+        return lax.cond(
+            lax.optimization_barrier(np.True_),
+            lambda: linear.pull_back(linear.as_it_is(jaxpr), known, moving, cotangents),
+            lambda: [compat.zeros_like_aval(jax.typeof(known[i])) for i in moving],
+        )
 
-    plain = functools.partial(evaluate, jaxpr)
-    return linear.with_reversal(jaxpr, reversal, linear.as_it_is)(*args)
+    return linear.reversed_by(jaxpr, pull)

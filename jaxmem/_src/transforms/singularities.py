@@ -2,90 +2,184 @@
 
 Take a loop that starts from a constant zero and takes its square root. Reverse mode finds an
 infinite derivative for that constant and drops it. Forward mode multiplies the infinity by the
-constant's zero tangent, and the NaN spreads to the whole gradient. So at each operation that has
-such a singularity, an element that does not move is made to contribute nothing.
+constant's zero tangent, and the NaN spreads to the whole gradient.
+
+Whatever the primitive or the custom rule, that happens where its derivative combines a tangent with
+some other value. So the guard is put into the differentiated program: at each such place, a tangent
+that is zero contributes zero.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+import numpy as np
+from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, mlir
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation
-from jaxmem._src.program import avals
-from jaxmem._src.program.evaluate import Rewriter, bind
-from jaxmem._src.program.gradient import restricted
-from jaxmem._src.transforms.linear import has_reversal
-
-_SINGULAR = frozenset(
-    "sqrt rsqrt cbrt log log2 log1p pow div asin acos acosh atanh atan2 erf_inv lgamma digamma "
-    "igamma igammac".split()
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.program import avals, dependence
+from jaxmem._src.program.dependence import Marks
+from jaxmem._src.program.evaluate import (
+    TRANSPARENT,
+    bind,
+    evaluate,
+    input_avals,
+    retrace,
+    with_jaxprs,
 )
+from jaxmem._src.program.rules import ADDITIVE, Indices
+from jaxmem._src.transforms import linear
+from jaxmem._src.transforms.tiling import splits
 
 
-class GuardSingularities(Rewriter):
-    def is_target(self, eqn: Equation) -> bool:
-        name = eqn.primitive.name
-        if has_reversal(eqn):
-            return True
-        if name == "integer_pow":
-            return bool(eqn.params["y"] < 0)
-        if name not in _SINGULAR or not avals.is_inexact(eqn.outvars[0].aval):
-            return False
-        return not (name == "div" and isinstance(eqn.invars[1], core.Literal))
+@dataclasses.dataclass(frozen=True)
+class Pushforward:
+    """From the inputs and the tangents of some, to the outputs and the tangents of the `moved`.
 
-    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
-        if has_reversal(eqn):  # forward mode needs no checkpoints, and has to guard what is inside
-            return self.function(eqn.params["call_jaxpr"])(*args)
+    Attributes:
+      is_separable: whether the outputs are made apart from the tangents, so that no guard has
+        touched them.
+      unknown: linear primitives of which we do not know which elements they combine. They are
+        guarded only where their whole tangent is zero.
+    """
 
-        def operation(*args: Any) -> Any:
-            return bind(eqn, *args)[0]
-
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-            terms = []
-            for index, tangent in enumerate(tangents):
-                if not isinstance(tangent, SymbolicZero) and avals.is_inexact(tangent):
-                    along_one = restricted(operation, primals, [index])
-                    _, term = jax.jvp(along_one, [primals[index]], [tangent])
-                    terms.append(_clear_nan.bind(term, jnp.broadcast_to(tangent, term.shape)))
-            result = operation(*primals)
-            return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
-
-        guarded = jax.custom_jvp(operation)
-        guarded.defjvp(rule, symbolic_zeros=True)
-        return [guarded(*args)]
+    jaxpr: Jaxpr
+    moved: Indices
+    is_separable: bool
+    unknown: frozenset[str]
 
 
-def _cleared(term: Any, tangent: Any) -> Any:
-    return jnp.where(jnp.isnan(term) & (tangent == 0), jnp.zeros_like(term), term)
+def pushforward(jaxpr: Jaxpr, moving: Indices) -> Pushforward:
+    pushed, moved = compat.jvp_jaxpr(linear.without_reversals(jaxpr), moving)
+    guard, marks = _Guard(), (0,) * len(jaxpr.invars) + (1,) * len(moving)
+    is_separable = not any(guard.tangents.outputs(pushed, marks)[: len(jaxpr.outvars)])
+    guarded = guard.jaxpr(pushed, marks)
+    return Pushforward(guarded, moved, is_separable, frozenset(guard.unknown))
 
 
-def _cleared_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    return jax.jvp(
-        lambda term: _cleared(term, primals[1]), [primals[0]], [ad.instantiate_zeros(tangents[0])]
-    )
+def guarded_jvp(jaxpr: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
+    """As `compat.jvp_jaxpr`."""
+    pushed = pushforward(jaxpr, moving)
+    return pushed.jaxpr, pushed.moved
 
 
-def _cleared_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
-    if all(i is None for i in axes):
-        return _clear_nan.bind(*args), None
-    leading = [
-        x[None] if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(args, axes, strict=True)
-    ]
-    return _clear_nan.bind(*jnp.broadcast_arrays(*leading)), 0
+class _Guard:
+    def __init__(self) -> None:
+        self.tangents = dependence.Dependence()
+        self.unknown: set[str] = set()
+        self._guarded: dict[tuple[int, Marks], Jaxpr] = {}
+
+    def jaxpr(self, jaxpr: Jaxpr, inputs: Marks) -> Jaxpr:
+        """`inputs` marks those that are tangents."""
+        if any(inputs) and (id(jaxpr), inputs) not in self._guarded:
+            guarded = retrace(functools.partial(self._run, jaxpr, inputs), input_avals(jaxpr))
+            self._guarded[id(jaxpr), inputs] = compat.in_form_of(jaxpr, guarded)
+        return self._guarded.get((id(jaxpr), inputs), jaxpr)
+
+    def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
+        marks = self.tangents.variables(jaxpr, inputs)
+        finite = {eqn.outvars[0] for eqn in jaxpr.eqns if _spreads_a_number(eqn)}
+        factors = {
+            id(atom)
+            for eqn in jaxpr.eqns
+            if eqn.primitive.name == "dot_general" and not any(dependence.read(marks, eqn.invars))
+            for atom in eqn.invars
+        }
+
+        def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+            name, operands = eqn.primitive.name, dependence.read(marks, eqn.invars)
+            if not any(operands):
+                return bind(eqn, *args)
+            if name in TRANSPARENT:
+                inner = {id(each): pair for each, pair in self.tangents.inner(eqn, operands)}
+                return bind(with_jaxprs(eqn, lambda each: self.jaxpr(each, inner[id(each)])), *args)
+            if expansion := linear.expansion_of(eqn):
+                return self._run(expansion, operands, *args)
+            others = [
+                i
+                for i, atom in enumerate(eqn.invars)
+                if not operands[i] and avals.is_inexact(atom.aval)
+                if not (
+                    _is_ordinary_number(atom, name) or (name in ADDITIVE and _is_in(atom, finite))
+                )
+            ]
+            if not others or name == "select_and_gather_add":  # which only compares the other
+                return bind(eqn, *args)
+            if name in ADDITIVE:
+                # What is added to a tangent stands for zero. Reverse mode never computes it.
+                return bind(
+                    eqn, *(_unless_nan(x) if i in others else x for i, x in enumerate(args))
+                )
+            if name == "dot_general" and id(eqn.invars[others[0]]) not in factors:
+                return [_product_with_jacobian(eqn, args, others[0])]
+            return self._cleared(eqn, operands, args)
+
+        return evaluate(jaxpr, *args, apply=apply)
+
+    def _cleared(self, eqn: Equation, operands: Marks, args: Sequence[Any]) -> list[Any]:
+        """The results, with zero for each NaN that only tangents of zero went into."""
+        results, tangents = bind(eqn, *args), [i for i, mark in enumerate(operands) if mark]
+        if eqn.primitive.name in ("mul", "div"):
+            return [_unless_nan(results[0], _is_zero(args[tangents[0]]))]
+        if not splits.is_known(eqn):
+            self.unknown.add(eqn.primitive.name)
+        independent = [split for split in splits.of_primitive(eqn) if not split.merge]
+
+        def is_idle(i: int, k: int) -> Any:
+            pairs = ((split.operands[i], split.results[k]) for split in independent)
+            axes = dict(sorted(pair for pair in pairs if pair[0] is not None))
+            flags = jnp.all(_is_zero(args[i]), [d for d in range(args[i].ndim) if d not in axes])
+            flags = jnp.transpose(flags, np.argsort([*axes.values()]))
+            return jnp.expand_dims(
+                flags, [d for d in range(results[k].ndim) if d not in axes.values()]
+            )
+
+        return [
+            _unless_nan(x, functools.reduce(jnp.logical_and, (is_idle(i, k) for i in tangents)))
+            if avals.is_inexact(x)
+            else x
+            for k, x in enumerate(results)
+        ]
 
 
-# A primitive, because JAX has to take it for linear should a guard be differentiated in reverse.
-_clear_nan = core.Primitive("jaxmem_clear_nan")
-_clear_nan.def_impl(_cleared)
-_clear_nan.def_abstract_eval(lambda term, tangent: term)
-mlir.register_lowering(_clear_nan, mlir.lower_fun(_cleared, multiple_results=False))
-ad.primitive_jvps[_clear_nan] = _cleared_jvp
-ad.primitive_transposes[_clear_nan] = lambda cotangent, term, tangent: [cotangent, None]
-compat.register_batching(_clear_nan, _cleared_batched)
+def _product_with_jacobian(eqn: Equation, args: Sequence[Any], side: int) -> Any:
+    """A tangent times a matrix that a rule has made, which can be infinite in some columns only.
+
+    A matrix that the function itself multiplies by is spared the cost: the value would show it.
+    """
+    matrix, is_finite = args[side], jnp.isfinite(args[side])
+
+    def product(matrix: Any, tangent: Any) -> Any:
+        return bind(eqn, *((tangent, matrix) if side else (matrix, tangent)))[0]
+
+    tangent = args[1 - side]
+    met = product((~is_finite).astype(matrix.dtype), (~_is_zero(tangent)).astype(tangent.dtype))
+    result = product(jnp.where(is_finite, matrix, 0), tangent)
+    return jnp.where(_is_zero(met), result, np.nan)
+
+
+def _is_zero(x: Any) -> Any:
+    return lax.eq(x, lax.full_like(x, 0, shape=()))
+
+
+def _unless_nan(x: Any, where: Any = None) -> Any:
+    is_cleared = lax.ne(x, x) if where is None else lax.bitwise_and(lax.ne(x, x), where)
+    return lax.select(is_cleared, lax.full_like(x, 0), x)
+
+
+def _is_ordinary_number(atom: Any, primitive: str) -> bool:
+    is_number = isinstance(atom, core.Literal) and np.ndim(atom.val) == 0
+    return is_number and bool(np.isfinite(atom.val)) and (primitive != "div" or atom.val != 0)
+
+
+def _spreads_a_number(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    return name == "broadcast_in_dim" and _is_ordinary_number(eqn.invars[0], name)
+
+
+def _is_in(atom: Any, variables: set[Any]) -> bool:
+    return not isinstance(atom, core.Literal) and atom in variables

@@ -12,14 +12,15 @@ from jaxmem._src import compat
 from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.memory import device, xla
 from jaxmem._src.memory.estimate import estimate
-from jaxmem._src.program import arguments, avals, walk
+from jaxmem._src.program import arguments, avals
 from jaxmem._src.program.evaluate import FlatFunction, retrace
 from jaxmem._src.program.gradient import restricted
+from jaxmem._src.program.rules import Indices, jvp_with_zeros, moving_among
 from jaxmem._src.sizes import Budget, format_budget, format_size
+from jaxmem._src.transforms import opaque
 from jaxmem._src.transforms.custom import custom_jvp
-from jaxmem._src.transforms.linear import Indices, moving_among, reversed_in_one_piece
 
-_SAFETY = 3  # times the estimated temporaries: with that much room, XLA need not be asked
+_SAFETY = 8  # times the estimated temporaries: with that much room, XLA need not be asked
 _confirm = xla.Confirmer()
 
 
@@ -72,6 +73,10 @@ class Sizer:
             return needs.peak_bytes
         return _confirm(jaxpr, needs.constant_bytes).peak_bytes
 
+    def check(self, size: int) -> int:
+        """For a function that has no other size."""
+        return self.lower_until_it_fits(size, size, min)
+
     def lower_until_it_fits(self, size: int, least: int, lower: Callable[[int, int], int]) -> int:
         """`lower(size, excess_bytes)` is the next size to try."""
         while (excess := self.peak(size) - self.budget) > 0:
@@ -114,18 +119,27 @@ def _with_gradient(fn: FlatFunction, moving: Indices) -> FlatFunction:
 
 
 def sized_on_use(
-    build: Callable[[int], FlatFunction], size_for: Callable[[Indices], int]
-) -> FlatFunction:
-    """`build(size)`, where the size may depend on which inputs turn out to be differentiated."""
+    build: Callable[[int], FlatFunction],
+    size_for: Callable[[Indices], int],
+    args: Sequence[Any],
+    is_mapped_first: bool,
+) -> Sequence[Any]:
+    """`build(size)(*args)`, where the size depends on which inputs turn out to be differentiated.
+
+    Args:
+      is_mapped_first: whether a `vmap` has to be applied before the derivative, as it must be to a
+        `custom_vjp`. `shrink` then cannot reach what is inside.
+    """
     size_for = functools.cache(size_for)
+    if is_mapped_first:
+        derivative = opaque.Derivative(for_inputs=lambda moving: build(size_for(moving)))
+        return opaque.call_opaquely(retrace(build(size_for(())), avals.of(args)), derivative, *args)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = moving_among(tangents)
         jaxpr = retrace(build(size_for(moving)), avals.of(primals))
-        if walk.find(jaxpr, "custom_vjp_call"):
-            jaxpr = retrace(reversed_in_one_piece(jaxpr), avals.of(primals))
-        outputs, pushed = compat.jvp_with_zeros(jaxpr, primals, {i: tangents[i] for i in moving})
+        outputs, pushed = jvp_with_zeros(jaxpr, primals, {i: tangents[i] for i in moving})
         types = [jax.typeof(output).to_tangent_aval() for output in outputs]
         return outputs, [pushed.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
 
-    return custom_jvp(lambda *args: build(size_for(()))(*args), rule)
+    return custom_jvp(lambda *args: build(size_for(()))(*args), rule)(*args)

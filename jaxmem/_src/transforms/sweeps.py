@@ -1,7 +1,6 @@
 """The two passes of the binomial schedule. Their code does not grow with steps or slots."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,7 +79,7 @@ class Sweeps:
         stacked = [k for k in cotangents if k >= loop.carries]
         places = self._places()
         if loop.length is None:
-            steps = lanes.most(kept[0])
+            steps = _most_of_devices(lanes.most(kept[0]), frozenset())
             stack = [lax.broadcast(x, (slots + 1,)) for x in init]
         else:
             steps, stack = np.int32(loop.length), list(kept)
@@ -93,12 +92,20 @@ class Sweeps:
         def unless_ended(index: Any, new: Any, old: Any) -> Any:
             if loop.length is not None:
                 return new
-            is_live = lanes.true_unless_vmapped(index < kept[0])
-            return jax.tree.map(functools.partial(lax.select, is_live), new, old)
+
+            def pick(new: Any, old: Any) -> Any:
+                length = _most_of_devices(kept[0], compat.varying_axes(jax.typeof(new)))
+                is_live = index < length
+                if not compat.varying_axes(jax.typeof(length)):
+                    is_live = lanes.true_unless_vmapped(is_live)
+                return lax.select(is_live, new, old)
+
+            return jax.tree.map(pick, new, old)
 
         def advance(index: Any, carry: Any) -> Any:
             results = self._step(consts, carry, self._row(xs, index))
-            return unless_ended(index, results[: loop.carries], carry)
+            # A lane that has ended stays at its last step, since one more might make NaN.
+            return unless_ended(index + 1, results[: loop.carries], carry)
 
         def catch_up(index: Any, top: Any, places: Any, stack: Any) -> Any:
             """Run from the last checkpoint to step `index`, and set new ones on the way."""
@@ -130,6 +137,9 @@ class Sweeps:
 
             _, pull = jax.vjp(outputs, *(inputs[i] for i in active))
             seeds = [*flowing, *self._row([cotangents[k] for k in stacked], index)]
+            if loop.length is None and compat.varying_axes(jax.typeof(kept[0])):
+                # What the devices share gets the sum over all, in which some have ended.
+                seeds = unless_ended(index, seeds, [*map(jnp.zeros_like, seeds)])
             pulled = dict(zip(active, pull(seeds), strict=True))
             new = (
                 [total + pulled[i] for total, i in zip(totals, shared, strict=True)],
@@ -146,13 +156,21 @@ class Sweeps:
             for i, zero in zip(carried, zeros(carried), strict=True)
         ]
         padded = np.array(places + [0] * (slots + 1 - len(places)), np.int32)
-        top, padded = (
-            compat.as_varying_as(x, jax.typeof(steps)) for x in (np.int32(len(places) - 1), padded)
-        )
+        # Through an operation, so that they are typed as being on the current mesh.
+        top, padded = (jnp.add(x, 0) for x in (np.int32(len(places) - 1), padded))
         with walk.about(nominal, slots + 1):
             state = steps, top, padded, stack, (zeros(shared), last, zeros(sliced))
             totals, flowing, rows = lax.while_loop(lambda state: state[0] > 0, reverse, state)[-1]
         return [*totals, *flowing, *rows]
+
+
+def _most_of_devices(count: Any, but: frozenset[Any]) -> Any:
+    """The largest under a `shard_map`, along all its axes but these.
+
+    The devices go backwards in step, because the gradient of what they share is summed in each.
+    """
+    axes = compat.varying_axes(jax.typeof(count)) - but
+    return lax.pmax(count, tuple(axes)) if axes else count
 
 
 def _read(arrays: Sequence[Any], index: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from jaxmem._src.compat import Equation
 from jaxmem._src.transforms.rolling.likeness import Likeness
 
 FEWEST_PASSES = 8
+_FEWEST_LEFT = 4  # once those are set aside that differ in their zeros or in how they are wired
 _MOST_PERIODS = 24
 _LONGEST_LAG = 4
 
@@ -44,24 +45,44 @@ class Repeat:
         return self.start + self.period * self.passes
 
 
-def find(eqns: Sequence[Equation]) -> list[Repeat]:
-    """Those that save the most equations and do not overlap, in their order."""
+def find(
+    eqns: Sequence[Equation], kinds: Callable[[list[Sequence[Equation]]], Any]
+) -> list[Repeat]:
+    """Those that save the most equations and do not overlap, in their order.
+
+    Args:
+      kinds: from passes to an array of numbers, which are equal for those that may share a scan.
+    """
     if len(eqns) < FEWEST_PASSES:
         return []
     tokens = np.array([*map(Likeness(with_rules=False), eqns)])
     makers = {var: (i, k) for i, eqn in enumerate(eqns) for k, var in enumerate(eqn.outvars)}
-    runs = [run for period in _likely_periods(tokens) for run in _runs(tokens, period)]
+    runs = [
+        run for period in _likely_periods(tokens) for run in _runs(tokens, period, FEWEST_PASSES)
+    ]
     exact, is_taken, found = Likeness(with_rules=True), np.zeros(len(eqns), bool), []
     # An outer Python loop covers a little more than all the runs of its inner one together.
     for start, end, period in sorted(runs, key=lambda run: (run[0] - run[1], run[2])):
         free = np.flatnonzero(~is_taken[start:end])
         if len(free) < FEWEST_PASSES * period or free[-1] - free[0] + 1 != len(free):
             continue
-        repeat = _wired(eqns, makers, start + int(free[0]), period, len(free) // period)
-        if repeat and _is_uniform(eqns, repeat, exact):
-            is_taken[repeat.start : repeat.end] = True
-            found.append(repeat)
+        firsts = range(start + int(free[0]), start + int(free[-1]) - period + 2, period)
+        for first, last, group in steady(kinds([eqns[i : i + period] for i in firsts])):
+            if is_taken[firsts[first] : firsts[last - 1] + period].any():
+                continue
+            repeat = _wired(eqns, makers, firsts[first], group * period, (last - first) // group)
+            if repeat and _is_uniform(eqns, repeat, exact):
+                is_taken[repeat.start : repeat.end] = True
+                found.append(repeat)
     return sorted(found, key=lambda repeat: repeat.start)
+
+
+def steady(kinds: Any) -> list[tuple[int, int, int]]:
+    """The stretches of passes in which each, or each group of a few, is like the one before."""
+    runs = (
+        run for group in range(1, _LONGEST_LAG + 1) for run in _runs(kinds, group, _FEWEST_LEFT)
+    )
+    return sorted(runs, key=lambda run: (run[0] - run[1]) // run[2])
 
 
 def _likely_periods(tokens: Any) -> list[int]:
@@ -75,10 +96,10 @@ def _likely_periods(tokens: Any) -> list[int]:
     return sorted(frequent, key=lambda gap: -gap * gaps[gap])[:_MOST_PERIODS]
 
 
-def _runs(tokens: Any, period: int) -> Iterator[tuple[int, int, int]]:
+def _runs(tokens: Any, period: int, fewest: int) -> Iterator[tuple[int, int, int]]:
     matches = np.concatenate([[False], tokens[period:] == tokens[:-period], [False]])
     for first, last in np.flatnonzero(matches[1:] != matches[:-1]).reshape(-1, 2).tolist():
-        if last - first >= (FEWEST_PASSES - 1) * period:
+        if last - first >= (fewest - 1) * period:
             yield first, last + period, period
 
 
@@ -88,7 +109,7 @@ def _wired(
     """The first and last passes may be wired in their own way, and then stay outside."""
     for head, tail in itertools.product(range(_LONGEST_LAG), range(2)):
         repeat = Repeat(start + head * period, period, passes - head - tail, [])
-        if repeat.passes < FEWEST_PASSES - 1:
+        if repeat.passes < _FEWEST_LEFT:
             continue
         for first in range(repeat.start, repeat.start + period):
             columns = zip(*(eqn.invars for eqn in eqns[first : repeat.end : period]), strict=True)

@@ -1,9 +1,11 @@
 """Evaluate a jaxpr with a scan in the place of each stretch that repeats."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxmem._src import compat
@@ -17,9 +19,10 @@ from jaxmem._src.program.evaluate import (
     retrace,
     with_jaxprs,
 )
-from jaxmem._src.transforms.rolling import repeats, rows
+from jaxmem._src.transforms.rolling import repeats, rows, zeros
 from jaxmem._src.transforms.rolling.rows import Row
 from jaxmem._src.transforms.rolling.scans import Scan
+from jaxmem._src.transforms.rolling.zeros import Flow
 
 
 class Rolled(NamedTuple):
@@ -28,36 +31,88 @@ class Rolled(NamedTuple):
 
 
 class Roller:
-    def __init__(self) -> None:
+    """Rolls the loops of one program.
+
+    Args:
+      arguments: for each input, the argument that it is part of.
+      values: how many outputs come before the auxiliary data.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, arguments: Sequence[Hashable], values: int) -> None:
         self.done: list[Rolled] = []
-        self._known: dict[int, tuple[Jaxpr, Jaxpr]] = {}
+        self._jaxpr, self._values = jaxpr, values
+        self._groups = (
+            zeros.masks(arguments),
+            zeros.masks([k < values for k in range(len(jaxpr.outvars))]),
+        )
+        self._has_aux_of_each_pass = False
+        self._known: dict[Hashable, tuple[Jaxpr, Jaxpr]] = {}
 
-    def __call__(self, jaxpr: Jaxpr) -> Jaxpr:
+    def rolled(self) -> Jaxpr:
         """The same jaxpr if nothing in it repeats."""
-        if id(jaxpr) not in self._known:
-            self._known[id(jaxpr)] = jaxpr, self._roll(jaxpr)
-        return self._known[id(jaxpr)][1]
+        rolled = self._once(Flow.of_program(self._jaxpr))
+        if not (self.done and self._has_aux_of_each_pass):
+            return rolled
+        return retrace(
+            zeros.unrolled_for_some_aux(rolled, self._jaxpr, self._values), input_avals(rolled)
+        )
 
-    def _roll(self, jaxpr: Jaxpr) -> Jaxpr:
-        before = len(self.done)
-        # What is dead in one pass would get a zero cotangent in a scan, and 0 * inf is NaN.
+    def _once(self, flow: Flow) -> Jaxpr:
+        key = id(flow.jaxpr), flow.inputs, flow.outputs
+        if key not in self._known:
+            self._known[key] = flow.jaxpr, self._roll(flow)
+        return self._known[key][1]
+
+    def _kinds(self, flow: Flow, passes: list[Sequence[Equation]]) -> Any:
+        """Where each pass has parameters or results of its own, those of a group count as one."""
+        sides = []
+        for marks, groups in zip(
+            zip(*map(flow.of_pass, passes), strict=True), self._groups, strict=True
+        ):
+            covered = {
+                t for first, last, _ in repeats.steady(_numbered(marks)) for t in range(first, last)
+            }
+            if 2 * len(covered) <= len(passes):
+                self._has_aux_of_each_pass |= groups is self._groups[1]
+                marks = tuple(
+                    tuple(bool(m & group) for m in each for group in groups) for each in marks
+                )
+            sides.append(marks)
+        return _numbered([*zip(*sides, strict=True)])
+
+    def _roll(self, flow: Flow) -> Jaxpr:
+        jaxpr, before = flow.jaxpr, len(self.done)
         live = walk.live_equations(jaxpr)
-        found = {repeat.start: repeat for repeat in repeats.find(live)}
+        found = {
+            each.start: each for each in repeats.find(live, functools.partial(self._kinds, flow))
+        }
         plan: list[Equation | Scan] = []
         index, last_read = 0, _last_reads(live, jaxpr.outvars)
         while index < len(live):
             if repeat := found.get(index):
-                plan.append(scan := Scan(repeat, live, last_read, self))
+                plan.append(scan := Scan(repeat, live, last_read, flow, self._once))
                 self.done.append(Rolled(scan.example, repeat.passes))
                 index = repeat.end
             else:
                 eqn = live[index]
-                plan.append(with_jaxprs(eqn, self) if eqn.primitive.name in TRANSPARENT else eqn)
+                plan.append(self._within(flow, eqn) if eqn.primitive.name in TRANSPARENT else eqn)
                 index += 1
-        if len(self.done) == before:
+        if len(self.done) == before and all(map(_is_unchanged, plan, live)):
             return jaxpr
         rolled = retrace(lambda *args: _run(jaxpr, plan, args), input_avals(jaxpr))
         return compat.in_form_of(jaxpr, rolled)
+
+    def _within(self, flow: Flow, eqn: Equation) -> Equation:
+        return with_jaxprs(eqn, lambda jaxpr: self._once(flow.within(eqn, jaxpr)))
+
+
+def _is_unchanged(new: Equation, old: Equation) -> bool:
+    return [*map(id, walk.inner_jaxprs(new))] == [*map(id, walk.inner_jaxprs(old))]
+
+
+def _numbered(keys: Sequence[Hashable]) -> Any:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
 def _last_reads(eqns: Sequence[Equation], outputs: Sequence[Any]) -> dict[int, int]:

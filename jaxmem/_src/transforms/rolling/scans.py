@@ -12,6 +12,7 @@ from jax.extend import core, source_info_util
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.program import avals
 from jaxmem._src.program.evaluate import (
     bind,
     context_of,
@@ -22,6 +23,7 @@ from jaxmem._src.transforms.rolling import rows
 from jaxmem._src.transforms.rolling.likeness import constant_key
 from jaxmem._src.transforms.rolling.repeats import Earlier, Outside, Repeat
 from jaxmem._src.transforms.rolling.rows import Row
+from jaxmem._src.transforms.rolling.zeros import Flow
 
 
 def _identity(atom: Any) -> Hashable:
@@ -33,7 +35,8 @@ class Scan:
     repeat: Repeat
     eqns: Sequence[Equation]
     last_read: dict[int, int]
-    roll: Callable[[Jaxpr], Jaxpr]  # for the loops within its body
+    flow: Flow
+    roll: Callable[[Flow], Jaxpr]  # for the loops within its body
 
     def __post_init__(self) -> None:
         self.body = self._pass(0)
@@ -62,23 +65,32 @@ class Scan:
             carries, names = [*init], [*xs]
             wires = (wire for each in self.repeat.operands for wire in each)
             atoms = (w.atoms[0] for w in wires if isinstance(w, Outside) and not _rows_key(w))
-            shared = {_identity(atom): rows.array(read(atom)) for atom in atoms}
+            shared = {_identity(atom): atom for atom in atoms}
+            constants = {
+                key: atom.val for key, atom in shared.items() if isinstance(atom, core.Literal)
+            }
+            consts = {key: rows.array(read(key)) for key in shared if key not in constants}
 
             def step(*args: Any) -> list[Any]:
-                carry = dict(zip(carries, args, strict=False))
-                made = self._step(
-                    carry, dict(zip(names, args[len(carry) :], strict=True)), sliced, shared
+                given = iter(args)
+                carry, row, same = (
+                    dict(zip(keys, given, strict=False)) for keys in (carries, names, consts)
                 )
+                made = self._step(carry, row, sliced, constants | same)
                 # A value from several passes back moves up a queue of carries.
                 following = [made[k[:2]] if len(k) == 3 else carry[*k[:2], *k[3:]] for k in carries]
                 return [*following, *(made[source] for source in stacks)]
 
             types = [body[p].outvars[k].aval for p, k, *_ in carries]
             types += [compat.row_aval(jax.typeof(x)) for x in xs.values()]
-            inner = self.roll(retrace(step, types))
+            types += avals.of([*consts.values()])
+            kept = [body[p].outvars[k] for p, k, *_ in (*carries, *stacks)]
+            origins = [*kept[: len(carries)], *map(self._origin, names), *consts]
+            marks = self.flow.sources(origins), self.flow.sinks(kept)
+            inner = self.roll(Flow(self.flow.dependence, retrace(step, types), *marks))
 
             def scanned(carry: list[Any], row: list[Any]) -> tuple[Any, Any]:
-                results = evaluate(inner, *carry, *row)
+                results = evaluate(inner, *carry, *row, *consts.values())
                 return results[: len(carry)], results[len(carry) :]
 
             final, ys = lax.scan(scanned, [*init.values()], [*xs.values()], passes)
@@ -89,6 +101,12 @@ class Scan:
                 eqn.outvars[k]: Row(stack, t) for t, eqn in enumerate(self._column(position))
             }
         return results
+
+    def _origin(self, name: Any) -> Any:
+        """A variable that one of the scan's `xs` stands for, or None if it holds constants."""
+        if isinstance(name, int):
+            return self.body[name].outvars[0]
+        return next((key for key in name if isinstance(key, core.Var)), None)
 
     def _inputs(
         self, read: Callable[[Any], Any]

@@ -4,7 +4,9 @@ Inlining such a call would discard the rule. An axis that the rule couples is no
 """
 
 import collections
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,19 +19,26 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.program import rules, walk
 from jaxmem._src.program.evaluate import bind, context_of
-from jaxmem._src.transforms.linear import moving_among
+from jaxmem._src.program.rules import moving_among
 from jaxmem._src.transforms.tiling import pieces, splits
 from jaxmem._src.transforms.tiling.splits import Axis, Split, Window
 
 SUMMED = -1  # in place of an axis: the tiles' results add up to the whole
 
 Step = tuple[Equation, Split]
-Tiled = Callable[[Window, Sequence[Any]], list[Any]]
 
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 _ADDITIVE = frozenset(
     "add add_any sub neg reshape squeeze transpose broadcast_in_dim convert_element_type".split()
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiled:
+    """From a window and the inputs' tiles to the outputs' tiles."""
+
+    run: Callable[[Window, Sequence[Any]], list[Any]]
+    steps: list[Step]
 
 
 class Splitter:
@@ -80,26 +89,32 @@ class Splitter:
                 continue
             wanted = [recipe[1][var] for var in jaxpr.invars]
             split = Split(tuple(min(axes) if len(axes) == 1 else None for axes in wanted), results)
-            if self._rule_allows(eqn, split):
-                found.append(split)
-            else:
+            is_custom = eqn.primitive.name.startswith("custom_")
+            if not is_custom and (rule := _divided_rule(recipe[0])):
+                self.coupled[id(rule)] = rule
+            elif (of_rule := self._steps_of_rule(eqn, split) if is_custom else []) is None:
                 self.coupled[id(eqn)] = eqn
+            else:
+                inner = (n for step in (*recipe[0], *of_rule) for n in lengths(*step))
+                found.append(split._replace(inner_units=math.gcd(*inner)))
         return found
 
-    def _rule_allows(self, eqn: Equation, split: Split) -> bool:
-        """Rules call their own function, so those within a rule are checked only on use."""
-        if self._is_in_rule or not eqn.primitive.name.startswith("custom_"):
-            return True
+    def _steps_of_rule(self, eqn: Equation, split: Split) -> list[Step] | None:
+        """None if the rule couples the axis.
+
+        Rules call their own function, so those within a rule are checked only on use.
+        """
+        if self._is_in_rule:
+            return []
         self._is_in_rule = True
         try:
-            self._derivative(eqn, split, rules.float_operands(eqn))
+            return self._derivative(eqn, split, rules.differentiable_operands(eqn)).steps
+        except rules.RuleFailed:
+            return []
         except JaxmemError:
-            return False
-        except Exception:  # it refuses a tangent for some operand, and may never be given one
-            return True
+            return None
         finally:
             self._is_in_rule = False
-        return True
 
     def _recipe(self, jaxpr: Jaxpr, outputs: Sequence[Axis]) -> tuple[list[Step], Any] | None:
         """The steps that give these tiles of the outputs, and the axes that they need of each."""
@@ -153,7 +168,7 @@ class Splitter:
             self.run(recipe[0], tiles, window)
             return [read(tiles, *key, window) for key in zip(jaxpr.outvars, outputs, strict=True)]
 
-        return run
+        return Tiled(run, recipe[0])
 
     def _derivative(self, eqn: Equation, split: Split, moving: Sequence[int]) -> Tiled:
         """From the operands and some tangents or cotangents to the results and the others."""
@@ -170,10 +185,10 @@ class Splitter:
         return self._tiled(jaxpr, [*split.operands, *of_results], [*split.results, *of_inputs])
 
     def _call(self, eqn: Equation, split: Split, window: Window, args: Sequence[Any]) -> list[Any]:
-        value = self._tiled(walk.inner_jaxprs(eqn)[0], split.operands, split.results)
+        value = self._tiled(walk.inner_jaxprs(eqn)[0], split.operands, split.results).run
         if not eqn.primitive.name.startswith("custom_"):
             return value(window, args)
-        derivative = functools.cache(functools.partial(self._derivative, eqn, split))
+        derivative = functools.cache(lambda moving: self._derivative(eqn, split, moving).run)
         count, floats = len(eqn.outvars), rules.float_results(eqn)
 
         def at(start: Any) -> Window:
@@ -220,7 +235,16 @@ def read(tiles: dict[Any, Any], atom: Any, axis: Axis, window: Window) -> Any:
 def lengths(eqn: Equation, split: Split) -> list[int]:
     """Of the axes that it cuts."""
     pairs = zip((*eqn.invars, *eqn.outvars), (*split.operands, *split.results), strict=True)
-    return [atom.aval.shape[axis] for atom, axis in pairs if axis is not None]
+    own = [atom.aval.shape[axis] for atom, axis in pairs if axis not in (None, SUMMED)]
+    return [*own, split.inner_units] if split.inner_units else own
+
+
+def _divided_rule(steps: Sequence[Step]) -> Equation | None:
+    """A `custom_vjp` that runs whole in each tile, or twice, and so gets its cotangent in parts."""
+    runs = collections.Counter(id(eqn) for eqn, _ in steps)
+    divided = (eqn for eqn, split in steps if None in split.results or runs[id(eqn)] > 1)
+    inner = (found.eqn for eqn in divided for found in walk.equations_of(eqn))
+    return next(filter(rules.may_be_nonlinear, inner), None)
 
 
 def _length(eqn: Equation, split: Split) -> int:

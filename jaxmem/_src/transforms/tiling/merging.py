@@ -10,8 +10,8 @@ from jax import lax
 from jaxmem._src import compat
 from jaxmem._src.compat import Aval, Equation, Jaxpr
 from jaxmem._src.program import avals
+from jaxmem._src.program.dependence import perturbed_variables
 from jaxmem._src.program.evaluate import bind, evaluate, input_avals, retrace
-from jaxmem._src.program.inlining import moving_variables
 from jaxmem._src.transforms.maps import widened
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -30,7 +30,9 @@ def neutral(merge: str, aval: Aval) -> Any:
         is_float = avals.is_inexact(aval)
         low, high = (-jnp.inf, jnp.inf) if is_float else (jnp.iinfo(zero).min, jnp.iinfo(zero).max)
         return jnp.full_like(zero, low if merge == "max" else high)
-    return ~zero if merge in ("and", "min") else zero + 1 if merge == "prod" else zero
+    if merge == "sum" and avals.is_inexact(aval):
+        return -zero  # to which even -0.0 can be added
+    return ~zero if merge in ("and", "min") else jnp.ones_like(zero) if merge == "prod" else zero
 
 
 def merged(merge: str, so_far: Any, part: Any) -> Any:
@@ -43,7 +45,7 @@ def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxp
     JAX divides that derivative equally among the tied elements. A maximum of the tiles' maxima
     would divide it among the tied tiles.
     """
-    moves, felt = moving_variables(jaxpr, range(len(jaxpr.invars))), set(map(id, jaxpr.outvars))
+    moves, felt = perturbed_variables(jaxpr, range(len(jaxpr.invars))), set(map(id, jaxpr.outvars))
     targets = set()
     for eqn in reversed(jaxpr.eqns):
         is_felt = eqn.effects or any(
@@ -61,8 +63,9 @@ def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxp
         (x,), axes = args, eqn.params["axes"]
         (best,) = bind(eqn, lax.stop_gradient(x))
         is_tied = lax.eq(x, lax.expand_dims(best, axes))
-        slope = lax.reduce_sum(lax.select(is_tied, _only_slope(x), jnp.zeros_like(x)), axes)
-        return [best + slope / lax.reduce_sum(is_tied.astype(x.dtype), axes)]
+        slope = lax.reduce_sum(lax.select(is_tied, _only_slope(-x), jnp.zeros_like(x)), axes)
+        # Adding a zero would lose the sign of -0.0.
+        return [best - slope / lax.reduce_sum(is_tied.astype(x.dtype), axes)]
 
     if not targets:
         return jaxpr

@@ -26,7 +26,7 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Sequence[Any
     if name == "gather" and split.merge:
         return [_gather_from_tile(eqn, split.operands[0], window, *args)]
     if name == "scatter-add" and split.merge:  # what it adds to must count only once
-        base = lax.select(jnp.equal(window.start, 0), args[0], jnp.zeros_like(args[0]))
+        base = lax.select(jnp.equal(window.start, 0), args[0], _nothing(args[0]))
         return bind(eqn, base, *args[1:])
     if name not in _SHAPES:
         return bind(eqn, *args)
@@ -58,4 +58,9 @@ def _gather_from_tile(eqn: Equation, axis: Any, window: Window, table: Any, indi
     promises = {"unique_indices": False, "indices_are_sorted": False}
     (found,) = bind(eqn.replace(params=eqn.params | promises), table, local)
     is_here = lax.broadcast_in_dim(is_here, found.shape, index_axes(eqn))
-    return lax.select(is_here, found, jnp.zeros_like(found))
+    return lax.select(is_here, found, _nothing(found))
+
+
+def _nothing(x: Any) -> Any:
+    """What leaves any number as it is when it is added, -0.0 too."""
+    return jnp.full_like(x, -0.0)

@@ -8,8 +8,8 @@ from typing import Any
 from jax.extend import core
 
 from jaxmem._src.compat import Equation
-from jaxmem._src.program import walk
 from jaxmem._src.program.avals import elements, nbytes
+from jaxmem._src.program.rules import holds_custom_vjp
 from jaxmem._src.transforms.tiling.calls import SUMMED, Splitter, Step, lengths
 from jaxmem._src.transforms.tiling.splits import Axis, Split
 
@@ -252,7 +252,4 @@ class _Growth:
 
 def _may_run_twice(eqn: Equation) -> bool:
     """Each copy of a `custom_vjp` would see a part of the cotangent, and it need not be linear."""
-    inner = (
-        found for jaxpr in walk.inner_jaxprs(eqn) for found in walk.find(jaxpr, "custom_vjp_call")
-    )
-    return eqn.primitive.name != "custom_vjp_call" and not any(inner)
+    return not holds_custom_vjp(eqn)

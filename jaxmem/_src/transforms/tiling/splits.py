@@ -18,11 +18,13 @@ class Split(NamedTuple):
 
     Attributes:
       merge: if the result has no such axis, how the tiles' results make up the whole.
+      inner_units: for a call, into how many equal parts the axes inside it can all be cut.
     """
 
     operands: tuple[Axis, ...]
     results: tuple[Axis, ...]
     merge: str | None = None
+    inner_units: int = 0
 
 
 class Window(NamedTuple):
@@ -83,6 +85,11 @@ def of_primitive(eqn: Equation) -> Iterable[Split]:
     if name in primitives.POINTWISE or name in _ALSO_POINTWISE:
         return _pointwise(eqn)
     return _RULES[name](eqn) if name in _RULES else ()
+
+
+def is_known(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    return name in primitives.POINTWISE or name in _ALSO_POINTWISE or name in _RULES
 
 
 def _shape(atom: Any) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.program import avals, walk
 from jaxmem._src.program.avals import nbytes
+from jaxmem._src.program.dependence import perturbed_variables
 from jaxmem._src.program.evaluate import (
     TRANSPARENT,
     FlatFunction,
@@ -23,7 +24,7 @@ from jaxmem._src.program.evaluate import (
     retrace,
     with_jaxprs,
 )
-from jaxmem._src.program.inlining import inlined, moving_variables
+from jaxmem._src.program.inlining import inlined
 from jaxmem._src.program.source import UserCode
 from jaxmem._src.transforms.maps import even_size
 from jaxmem._src.transforms.opaque import tie
@@ -84,7 +85,7 @@ class Tiler:
         is_large = functools.partial(_is_large, large_bytes)
         jaxpr = merging.with_extremes_as_sums(inlined(jaxpr, self._user, is_large), is_large)
         code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter)
-        moves = moving_variables(jaxpr, moving)
+        moves = perturbed_variables(jaxpr, moving)
         self._find_regions(code, moves)
         nodes = [
             _TiledLoop(node, self, moves, depth) if isinstance(node, Region) else self._within(node)

@@ -1,0 +1,144 @@
+"""Run one case with plain JAX and with jaxmem, and say whether they agree."""
+
+import linecache
+import re
+import traceback
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import jaxmem
+from generator import grammar, prelude
+
+_TOLERANCE = 1e-7  # of the largest entry
+_SAVING = 0.7  # the budget, over the peak as written
+
+
+class Outcome(NamedTuple):
+    """`kind` is "agrees", "skipped", or what was found: "wrong", "not finite", "crash", ..."""
+
+    kind: str
+    detail: str = ""
+
+    @property
+    def is_finding(self):
+        return self.kind not in ("agrees", "skipped")
+
+
+class _NotRewritten(Exception):
+    pass
+
+
+def check(case):
+    with jax.enable_x64(True), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        script = _load(case)
+        with script["configuration"]():
+            return _compare(case, script)
+
+
+def _load(case):
+    source, names = case.script(), dict(prelude.NAMES)
+    file = f"generated_{hash(source) % 10**8}.py"
+    linecache.cache[file] = len(source), None, source.splitlines(True), file
+    exec(compile(source, file, "exec"), names)
+    return names
+
+
+def _compare(case, script):
+    p, s = script["P"], script["S"]
+    try:
+        ours = _rewritten(case, script)
+    except _NotRewritten:
+        return Outcome("skipped", "nothing was rewritten")
+    except Exception as error:
+        ours = error
+    reference = script["transformed"](script["program"](prelude.reference_loops()))
+    try:
+        want = np.asarray(reference(p, s))
+    except Exception as error:
+        return Outcome("skipped", f"plain JAX raises {_last_words(error)}")
+    if not np.isfinite(want).all():
+        return Outcome("skipped", "plain JAX is not finite")
+    try:
+        if isinstance(ours, Exception):
+            raise ours
+        got = np.asarray(script["transformed"](ours)(p, s))
+    except jaxmem.JaxmemError as error:
+        return Outcome("skipped" if _may_refuse(case, error) else "refused", _last_words(error))
+    except Exception as error:
+        return Outcome("crash", _last_words(error))
+
+    if _is_close(got, want):
+        return Outcome("agrees")
+    detail = f"plain JAX gives {want.ravel()[:8]}, and jaxmem {got.ravel()[:8]}"
+    if not np.isfinite(got).all():
+        return Outcome("not finite", detail)
+    nearby = (reference(p * (1 + nudge), s * (1 + nudge)) for nudge in (2**-48, -(2**-48)))
+    if not all(_is_close(np.asarray(each), want) for each in nearby):
+        return Outcome("skipped", "rounding decides plain JAX's result")
+    return Outcome("wrong", detail)
+
+
+def _is_close(got, want):
+    is_alike = (got.shape, got.dtype) == (want.shape, want.dtype)
+    return is_alike and np.all(np.abs(got - want) <= _TOLERANCE * max(np.abs(want).max(), 1e-3))
+
+
+def _rewritten(case, script):
+    loss = script["program"](script["loops"])
+    if case.chunk:
+        return jaxmem.forward_mode(loss, has_aux=True, chunk=case.chunk)
+    if case.remedies:
+        return _shrunk(case, loss, lambda: (script["P"], script["S"], script["make_extra"](0.5)))
+    if case.names().isdisjoint(grammar.LOOPS | grammar.WHILE_LOOPS | grammar.MAPS):
+        raise _NotRewritten
+    return loss
+
+
+def _shrunk(case, loss, args):
+    def within(budget, remedies=case.remedies):
+        small = jaxmem.shrink(loss, budget, has_aux=True, remedies=remedies)
+        return small, small.plan(*args())
+
+    if case.names().isdisjoint(grammar.WHILE_LOOPS):
+        peak = within(None, [])[1].peak_bytes
+    else:
+        peak = 2**24  # it has no gradient as written, so any plan is a rewrite
+    try:
+        small, plan = within(int(_SAVING * peak))
+    except jaxmem.BudgetError as error:
+        if error.smallest_bytes > 0.95 * peak:
+            raise _NotRewritten from None
+        small, plan = within(error.smallest_bytes)
+    if not plan.remedies:
+        raise _NotRewritten
+    return small
+
+
+def _may_refuse(case, error):
+    """Whether the manual says that this is refused."""
+    if isinstance(error, jaxmem.BudgetError):  # another transformation can make the call larger
+        return "JAX raised" not in str(error)
+    is_in_rule = "custom_jvp" in case.names() and not case.names().isdisjoint(grammar.WHILE_LOOPS)
+    return is_in_rule and bool(re.search("has no gradient", str(error)))
+
+
+def _last_words(error):
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if "/jaxmem/" in frame.filename][-1:]
+    where = "".join(f" ({frame.filename.split('/')[-1]}:{frame.lineno})" for frame in own)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}{where}"
+
+
+def smallest(case, outcome, attempts=60):
+    """Drop one piece after another, for as long as the case fails in the same way."""
+    candidates = case.smaller()
+    for _ in range(attempts):
+        if (candidate := next(candidates, None)) is None:
+            break
+        if (found := check(candidate)).kind == outcome.kind:
+            case, outcome, candidates = candidate, found, candidate.smaller()
+    return case, outcome

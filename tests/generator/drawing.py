@@ -1,0 +1,141 @@
+"""From a seed to a case. The program is given a shape that its rewrite can work on."""
+
+import random
+
+from generator import grammar
+from generator.cases import Case, Node
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    stack = _stack(rng)
+    # JAX has no forward mode for a custom_vjp, unless a gradient has been taken first.
+    derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
+    rewrite = rng.choices([*REWRITES], [weight for weight, _ in REWRITES.values()])[0]
+    has_vjps = "forward" not in rewrite and not any(n.startswith("jvp") for n in derivatives[:1])
+    return Case(
+        **REWRITES[rewrite][1](_Nodes(rng, has_vjps)),
+        size=rng.choice([24, 26, 32]),
+        stack=stack,
+        start=rng.choice([*grammar.STARTS]),
+        form=_rarely(rng, grammar.FORMS, 0.4),
+        reading=_rarely(rng, grammar.READINGS, 0.3),
+        configuration=_rarely(rng, grammar.CONFIGURATIONS, 0.35),
+        is_eager=rng.random() < 0.05,
+    )
+
+
+def _rarely(rng, table, chance):
+    usual, *others = table
+    return rng.choice(others) if rng.random() < chance else usual
+
+
+def _stack(rng):
+    """Up to three, and at most two derivatives: a third takes minutes to compile."""
+    derivatives = [name for name in grammar.TRANSFORMATIONS if name.startswith(("grad", "jvp"))]
+    others = [name for name in grammar.TRANSFORMATIONS if name not in derivatives]
+    order = rng.choices([0, 1, 2], [1, 26, 3])[0]
+    stack = rng.choices(derivatives, [4, 3, 1, 2, 2], k=order)
+    stack += rng.sample(others, rng.randint(0, 3 - order) % 3)
+    rng.shuffle(stack)
+    return tuple(stack)
+
+
+class _Nodes:
+    def __init__(self, rng, has_vjps):
+        self.rng, self._has_vjps = rng, has_vjps
+
+    def pick(self, table):
+        return self.rng.choice([*table])
+
+    def step(self):
+        tables = grammar.SMOOTH, grammar.SINGULAR, grammar.REVERSE_ONLY
+        return Node(self.pick(self.rng.choices(tables, [5, 3, 3 * self._has_vjps])[0]))
+
+    def steps(self):
+        """What stands in the body of a loop."""
+        nodes = tuple(self.step() for _ in range(self.rng.choice([1, 1, 2])))
+        if self.rng.random() < 0.1:
+            return (Node(self.pick(grammar.LOOPS), 3, nodes),)
+        return (self.maybe_called(nodes[0]), *nodes[1:])
+
+    def maybe_called(self, node, chance=0.25):
+        return Node(self.pick(grammar.CALLS), 0, (node,)) if self.rng.random() < chance else node
+
+    def around(self, node):
+        """`node`, perhaps in a call, and perhaps with something before it."""
+        before = self.rng.choices([(), (self.step(),), (Node("ref"),)], [6, 2, 1])[0]
+        return (*before, self.maybe_called(node))
+
+    def block(self, table, lengths, inside=None):
+        return Node(self.pick(table), self.rng.choice(lengths), inside or self.steps())
+
+    def long_loop(self, inside=None):
+        table = grammar.WHILE_LOOPS if self.rng.random() < 0.2 else grammar.LOOPS
+        return self.block(table, range(40, 90), inside)
+
+    def python_loop(self, inside=None):
+        return self.block(grammar.PYTHON_LOOPS, range(11, 15), inside)
+
+    def table(self):
+        def step():
+            is_vjp = self._has_vjps and self.rng.random() < 0.3
+            return Node(
+                self.pick(grammar.REVERSE_ONLY_TABLE_STEPS if is_vjp else grammar.TABLE_STEPS)
+            )
+
+        nodes = tuple(step() for _ in range(self.rng.randint(1, 3)))
+        if self.rng.random() < 0.4:
+            nodes = (Node(self.pick(grammar.TABLE_CALLS), 0, nodes),)
+        return Node(self.pick(grammar.TABLE_ENDINGS), 0, nodes)
+
+    def our_loops(self):
+        return (
+            f"our_loops({self.rng.choice(['', 'count=1', 'count=2', 'count=3', 'budget=2**20'])})"
+        )
+
+
+def _loops(nodes):
+    loop = nodes.block(grammar.LOOPS | grammar.WHILE_LOOPS, [2, 5, 7, 13])
+    return {"body": nodes.around(loop), "loops": nodes.our_loops()}
+
+
+def _maps(nodes):
+    return {"body": nodes.around(nodes.block(grammar.MAPS, [4, 5, 7])), "loops": nodes.our_loops()}
+
+
+def _forward_mode(nodes):
+    loop = nodes.block(grammar.LOOPS | grammar.WHILE_LOOPS | grammar.MAPS, [3, 5])
+    loops = nodes.our_loops() if nodes.rng.random() < 0.2 else Case.loops
+    return {"body": (nodes.maybe_called(loop),), "loops": loops, "chunk": nodes.rng.choice([3, 32])}
+
+
+def _shrunk(body, *remedies):
+    return lambda nodes: {"body": body(nodes), "remedies": remedies}
+
+
+# Each has a weight, and draws the fields of a case. A new rewrite joins here.
+REWRITES = {
+    "loops": (5, _loops),
+    "maps": (5, _maps),
+    "forward_mode": (4, _forward_mode),
+    "forward-mode": (1, _shrunk(lambda n: (n.maybe_called(n.long_loop()),), "forward-mode")),
+    "checkpoint-loop": (3, _shrunk(lambda n: n.around(n.long_loop()), "checkpoint-loop")),
+    "tile": (5, _shrunk(lambda n: n.around(n.table()), "tile")),
+    "segments": (
+        1,
+        _shrunk(lambda n: (*n.around(n.table()), n.table(), n.table()), "checkpoint-segments"),
+    ),
+    "roll-loop": (2, _shrunk(lambda n: n.around(n.python_loop()), "roll-loop", "checkpoint-loop")),
+    "tile in a loop": (
+        0.5,
+        _shrunk(lambda n: (n.long_loop((n.table(),)),), "tile", "checkpoint-loop"),
+    ),
+    "any": (
+        0.5,
+        _shrunk(
+            lambda n: (n.long_loop(), n.table()),
+            *"forward-mode checkpoint-loop tile checkpoint-segments roll-loop".split(),
+        ),
+    ),
+}

@@ -1,0 +1,216 @@
+"""What can be drawn, as Python source. To cover something new, add a line to one of these tables.
+
+A program changes a vector `u`. `w` is made from the parameters, `s` is a scalar parameter, `d` is
+data with zeros and ties, and `t` tells the steps of a loop apart. Every line keeps `u` bounded and
+is valid under strict dtype and rank promotion.
+"""
+
+STARTS = {
+    "parameters": "w",
+    "zeros": "jnp.zeros(N)",
+    "data": "d",
+    "partly constant": "jnp.zeros(N).at[:4].set(p)",
+}
+
+SMOOTH = {
+    "sine": "u = jnp.sin(u * w + t)",
+    "stencil": "u = u + 0.1 * s * (jnp.roll(u, 1) - u) + 0.01 * jnp.cos(u + w)",
+    "forced": "u = 0.5 * jnp.tanh(u) + s * d",
+    "relu": "u = 0.5 * jax.nn.relu(u - d) + 0.5 * w",
+    "maximum": "u = 0.5 * jnp.maximum(u, w) - 0.25 * jnp.abs(u)",
+    "stop": "u = 0.5 * lax.stop_gradient(u) * jnp.cos(u * w) + 0.25 * w",
+    "matrix": "u = jnp.tanh(u.reshape(-1, 2) @ w[:4].reshape(2, 2)).ravel() + 0.1",
+    "softmax": "u = jax.nn.softmax(u * w) + 0.1 * special.logsumexp(u)",
+    "scatter": "u = jnp.sin(u.at[np.array([0, 3, 3])].add(w[:3] * u[5]))",
+    "complex": "u = 0.1 * jnp.sin(jnp.fft.fft(u * w).real)",
+    "key": "u = jnp.sin(u + s * jax.random.normal(jax.random.fold_in(KEY, jnp.int32(9 * t)), [N]))",
+    "straight through": "u = 0.5 * straight_through(u * w) + 0.1 * s",
+    "coupled rule": "u = jnp.sin(centred(u) + w)",
+}
+# Each has no slope where `u` is zero, which plain JAX survives if that zero is a constant.
+SINGULAR = {
+    "root": "u = 0.5 * jnp.sqrt(jnp.abs(u)) + w**2 + 0.1",
+    "masked root": "u = 0.5 * jnp.sqrt(jnp.where(d > 0, jnp.sin(u) + 2, 0)) + 0.1 * w + 0.2",
+    "hypot": "u = 0.25 * jnp.hypot(u, jnp.roll(u, 1)) + w**2 + 0.1",
+    "norm": "u = jnp.sin(jnp.linalg.norm(u) / 5 + w) + 2",
+    "xlogy": "u = jnp.sin(special.xlogy(u**2, u**2) + w) + 2",
+    "constant xlogy": "u = jnp.sin(special.xlogy(u**2 * d**2, d**2) + w) + 2",
+    "through infinity": "u = 1 / (1 / (1 / u) ** 2 + w**2 + 1) + 0.1",
+    "eigh": "u = jnp.sin(w + jnp.linalg.eigh(jnp.diag(u[:2]) + u[2] * (1 - jnp.eye(2)))[1][0, 0] ** 2) + 2",
+    "qr": "u = jnp.sin(w + jnp.linalg.qr(u[:4].reshape(2, 2) * np.array([[3.0, 1], [1, -3]]))[1][1, 1] ** 2 / 50) + 2",
+    "rule with a matrix": "u = 0.5 * root_by_matrix(jnp.abs(u)) + w**2 + 0.1",
+    "unknown primitive": "u = 0.5 * fourth_root(u**2) + w**2 + 0.1",
+}
+REVERSE_ONLY = {
+    "linear custom_vjp": "u = jnp.tanh(damped(u) + w)",
+    "nonlinear custom_vjp": "u = jnp.sin(squashed(u) * w + s)",
+    "custom_vjp on shared values": "u = jnp.sin(u + squashed(w))",
+    "coupled custom_vjp": "u = jnp.sin(normalised(u + w) + s)",
+    "pallas": "u = kernel_sine(u + w)",
+}
+REFS = {
+    "ref": "ref = jax.new_ref(jnp.zeros_like(u + w)); ref[...] = u + w; u = ref[...]",
+}
+
+# From two square tables, `x` and the one before it, to the next.
+TABLE_STEPS = {
+    "mix": "x * w[None] - old",
+    "transpose": "x + old.T",
+    "relu table": "jax.nn.relu(x)",
+    "abs": "jnp.abs(x) - jnp.maximum(old, 0)",
+    "row maximum": "x - x.max(1, keepdims=True)",
+    "column minimum": "old + x.min(0)[None]",
+    "largest": "old * x.max()",
+    "triangle": "jnp.tril(x, 1) + jnp.eye(N)",
+    "running sum": "jnp.cumsum(jnp.tanh(x), 0) / 8",
+    "shift": "jnp.roll(x, 1, 1)[::-1]",
+    "look up": "old + x[3 * np.arange(N) % N, 1][None]",
+    "diagonal": "old * jnp.diag(x)[None]",
+    "out of bounds": "old + x.at[np.array([99, 2]), 0].get(mode='clip').sum()",
+    "product": "jnp.outer(x @ w, w) / 8 + old",
+    "stop table": "lax.stop_gradient(x) * old",
+    "regroup": "jnp.cumsum(x.reshape(N // 2, 2, N), 1).reshape(N, N)",
+    "flatten": "(x.reshape(-1) * s).reshape(N, N)",
+    "masked table root": "jnp.sqrt(jnp.where(d[None] > 0, x**2 + 1, 0))",
+    "coupled table rule": "centred(x)",
+    "table straight through": "straight_through(x)",
+}
+REVERSE_ONLY_TABLE_STEPS = {
+    "table custom_vjp": "squashed(x)",
+    "read twice": "(lambda y: y + y.T)(squashed(x))",
+    "shared weights": "x * squashed(w)[None]",
+    "coupled table custom_vjp": "normalised(x)",
+}
+TABLE_CALLS = {"table checkpoint": "jax.checkpoint", "table jit": "jax.jit"}
+TABLE_ENDINGS = {
+    "mean": "jnp.sin(x).mean(1)",
+    "maxima": "jnp.tanh(x.max(0) / 4)",
+    "one maximum": "jnp.sin(u + x.max())",
+    "signed zero": "jnp.copysign(u, (-jax.nn.relu(x - 1)).max())",
+    "logsumexp": "jnp.sin(u + special.logsumexp(jnp.tanh(x)))",
+    "weights": "(jax.nn.softmax(jnp.tanh(x), 0) ** 2).sum(1)",
+    "factors": "jnp.prod(1 + jnp.sin(x) / 99, 1)",
+}
+
+# Each of these runs `{f}(u, w, s, d, t)`, which is the code inside it. `{n}` is a length.
+LOOPS = {
+    "scan": "u = loops.scan(lambda u, t: ({f}(u, w, s, d, t), None), like(u, w), jnp.linspace(0, 1, {n}))[0]",
+    "scan with outputs": """
+        def step(carry, x):
+            u = {f}(carry["u"], w, s, d, x)
+            return dict(u=u, count=carry["count"] + 1), (u[:2] * x, carry["count"])
+        carry, (ys, counts) = loops.scan(step, dict(u=like(u, w), count=0), s * jnp.linspace(0, 1, {n}), reverse=True, unroll=2)
+        u = carry["u"] + jnp.sum(ys[:, 0] * counts.astype(float)) / ({n} + 1) ** 2
+    """,
+    "scan with an unused output": """
+        def step(u, t):
+            new = {f}(u, w, s, d, t)
+            return new, jnp.sqrt(0 * new)
+        u = loops.scan(step, like(u, w), jnp.linspace(0, 1, {n}))[0]
+    """,
+    "fori_loop": "u = loops.fori_loop(0, {n}, lambda i, u: {f}(u, w, s, d, t), like(u, w))",
+}
+WHILE_LOOPS = {
+    "while_loop": "u = loops.while_loop(lambda c: c[0] < 5, lambda c: (c[0] + 1, {f}(c[1], w, s, d, t)), (0, like(u, w)))[1]",
+    "while_loop by lane": "u = loops.while_loop(lambda c: c[0] < 4 + 4 * w[0], lambda c: (c[0] + 1, {f}(c[1], w, s, d, t)), (0.0, like(u, w)))[1]",
+}
+MAPS = {
+    "map": "u = loops.map(lambda x: {f}(u * x, w, s, d, t), s + jnp.linspace(0, 1, {n})).mean(0)",
+    "sum_map": "u = loops.sum_map(lambda x: {f}(u, w, s, d, x), jnp.linspace(0, 1, {n})) / {n}",
+    "pairwise_sum": "u = loops.pairwise_sum(lambda a, b: {f}(u * a, w, s, d, b), s + jnp.linspace(0, 1, {n}), pairs='all') / {n} ** 2",
+    "triangle of pairs": "u = loops.pairwise_sum(lambda a, b: {f}(u, w, s, d, jnp.sqrt(b - a)), s * jnp.linspace(0, 1, {n}), pairs='i<j') / {n} ** 2",
+}
+PYTHON_LOOPS = {
+    "for": """
+        for i in range({n}):
+            u = {f}(u, w, s, d, i / 8)
+    """,
+    "for with a history": """
+        changes = []
+        for i in range({n}):  # the first step has no length
+            new = u + i / {n} * ({f}(u, w, s, d, t) - u)
+            changes.append(jnp.linalg.norm(new - u))
+            u = new
+        u, logs = u + changes[-1], [*logs, *changes[:-1]]
+    """,
+    "for over a jitted step": """
+        @jax.jit
+        def step(u, size):
+            new = u + size * ({f}(u, w, s, d, t) - u)
+            return new, jnp.linalg.norm(new - u)
+        for i in range({n}):
+            u, change = step(u, i / {n})
+        u = u + change
+    """,
+    "for over rows": """
+        older = u
+        for row in jnp.outer(jnp.linspace(0, 1, {n}), w):
+            older, u = u, {f}(0.75 * u + 0.25 * older, row, s, d, t)
+    """,
+}
+CALLS = {
+    "jit": "u = jax.jit({f})(u, w, s, d, t)",
+    "checkpoint": "u = jax.checkpoint({f})(u, w, s, d, t)",
+    "cond": "u = lax.cond(t < 0.5, lambda u: like({f}(u, w, s, d, t), w), lambda u: u, like(u, w))",
+    "cond by lane": "u = lax.cond(w[0] < 0.6, lambda u: like({f}(u, w, s, d, t), w), jnp.sin, like(u, w))",
+    "vmap": "u = jax.vmap(lambda u: {f}(u, w, s, d, t))(jnp.stack([u, u / 2])).mean(0)",
+    "custom_jvp": "u = with_halved_tangent({f})(u, w, s, d, t)",
+}
+
+# How `extra`, the third argument, is made; how the function reads it; what the function does to it;
+# and what the caller then does with `value`.
+FORMS = {
+    "array": ("DATA", "extra", "", ""),
+    "NumPy array": ("np.asarray(DATA)", "jnp.asarray(extra)", "", ""),
+    "traced": ("DATA * s", "extra", "", ""),
+    "named tuple": ("Pair(DATA, 0.5)", "extra.data * extra.scale", "", ""),
+    "unsorted dict": ("dict(b=DATA, a=2 * DATA)", "next(iter(extra.values()))", "", ""),
+    "defaultdict": (
+        "collections.defaultdict(float, b=DATA, a=2 * DATA)",
+        "next(iter(extra.values()))",
+        "",
+        "",
+    ),
+    "keys that do not sort": ("{1: DATA, 'a': 0.5}", "extra[1] * extra['a']", "", ""),
+    "object that changes": (
+        "Settings(); extra.scale = 2.0",
+        "DATA * extra.scale",
+        "",
+        "extra.scale = 0.5; value = value + f(p, s, extra)[0]",
+    ),
+    "entry replaced": (
+        "dict(data=DATA, mean=0.0)",
+        "extra['data']",
+        "extra['mean'] = u.mean()",
+        "value = value + extra['mean']",
+    ),
+    "entry added": ("[DATA]", "extra[0]", "extra.append(u[:2])", "value = value + extra[-1].sum()"),
+}
+
+# What the caller differentiates.
+READINGS = {"value": "value", "value and aux": "value + aux[0].sum()", "last log": "aux[-1].sum()"}
+
+TRANSFORMATIONS = {
+    "jit": "jax.jit(f)",
+    "checkpoint": "jax.checkpoint(f)",
+    "grad": "grad(f, 0)",
+    "grad of both": "grad(f, (0, 1))",
+    "grad of s": "grad(f, 1)",
+    "jvp": "jvp_of_p(f)",
+    "jvp of s": "jvp_of_s(f)",
+    "vmap": "vmap_over_p(f)",
+    "named vmap": "vmap_over_p(f, 'lanes')",
+    "vmap over s": "vmap_over_s(f)",
+    "shard_map": "shard_map(f, 2)",
+    "shard_map on one device": "shard_map(f, 1)",
+}
+
+CONFIGURATIONS = {
+    "default": "contextlib.nullcontext()",
+    "strict dtypes": "jax.numpy_dtype_promotion('strict')",
+    "strict ranks": "jax.numpy_rank_promotion('raise')",
+    "checks": "jax.enable_checks(True)",
+    "other keys": "jax.threefry_partitionable(False)",
+    "automatic mesh": "jax.set_mesh(mesh_of(1))",
+    "explicit mesh": "jax.set_mesh(mesh_of(1, 'Explicit'))",
+}

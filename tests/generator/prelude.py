@@ -1,0 +1,185 @@
+"""The names that a generated script uses: custom rules, loops and transformations."""
+
+import collections
+import contextlib
+import functools
+import operator
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.scipy import special
+
+import jaxmem
+
+MOST_WHILE_STEPS = 9
+
+
+# Custom rules
+
+
+def _jvp(fn, tangent):
+    custom = jax.custom_jvp(fn)
+    custom.defjvp(lambda primals, tangents: (custom(*primals), tangent(*primals, *tangents)))
+    return custom
+
+
+def _vjp(fn, cotangent):
+    custom = jax.custom_vjp(fn)
+    custom.defvjp(lambda x: (fn(x), x), lambda x, ct: (cotangent(x, ct),))
+    return custom
+
+
+straight_through = _jvp(lambda x: jnp.floor(4 * x + 0.37) / 4, lambda x, t: t)
+centred = _jvp(lambda x: x, lambda x, t: t - t.mean(0, keepdims=True))
+root_by_matrix = _jvp(jnp.sqrt, lambda x, t: jnp.diag(0.5 / jnp.sqrt(x)) @ t)
+damped = _vjp(lambda x: x, lambda x, ct: 0.9 * ct)
+squashed = _vjp(lambda x: x, lambda x, ct: jnp.tanh(3 * ct))
+normalised = _vjp(lambda x: x, lambda x, ct: ct / jnp.sqrt(0.01 + jnp.sum(ct**2)))
+
+
+def _sine_kernel(x, out):
+    out[...] = jnp.sin(x[...])
+
+
+def _pallas_sine(x):
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return pallas.pallas_call(_sine_kernel, shape, interpret=True)(x)
+
+
+kernel_sine = _vjp(_pallas_sine, lambda x, ct: ct * jnp.cos(x))
+
+
+def with_halved_tangent(fn):
+    """A rule that differentiates the function itself, loops and all."""
+    custom = jax.custom_jvp(fn)
+    custom.defjvp(lambda xs, ts: (fn(*xs), 0.5 * jax.jvp(fn, xs, ts)[1]))
+    return custom
+
+
+# A primitive that jaxmem has never seen, with an infinite slope at zero.
+_fourth_root = core.Primitive("fourth_root")
+_fourth_root.def_impl(lambda x: x**0.25)
+_fourth_root.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_fourth_root, mlir.lower_fun(lambda x: x**0.25, multiple_results=False))
+ad.defjvp(_fourth_root, lambda t, x: t * (0.25 / fourth_root(x) ** 3))
+batching.defvectorized(_fourth_root)
+fourth_root = _fourth_root.bind
+
+
+# Loops
+
+
+def _bounded_while(test, step, state):
+    """A `while_loop` that plain JAX can reverse."""
+
+    def unless_ended(_, state):
+        return lax.cond(test(state), step, lambda state: state, state)
+
+    return lax.fori_loop(0, MOST_WHILE_STEPS, unless_ended, state)
+
+
+def _double_loop(f, xs, pairs):
+    keeps = {"all": lambda i, j: i == i, "i<=j": operator.le, "i<j": operator.lt}[pairs]
+    i, j = np.nonzero(keeps(*np.indices((len(xs), len(xs)))))
+    # A `vmap` over one pair, so that what JAX cannot map fails here too.
+    return lax.map(lambda pair: jax.vmap(f)(*pair), (xs[i, None], xs[j, None])).sum((0, 1))
+
+
+def jax_loops(while_loop=lax.while_loop):
+    return types.SimpleNamespace(
+        scan=lax.scan,
+        fori_loop=lax.fori_loop,
+        while_loop=while_loop,
+        map=lambda f, xs: jax.vmap(f)(xs),
+        sum_map=lambda f, xs: jax.vmap(f)(xs).sum(0),
+        pairwise_sum=_double_loop,
+    )
+
+
+def reference_loops():
+    return jax_loops(_bounded_while)
+
+
+def our_loops(count=None, budget=None):
+    loops = {
+        name: functools.partial(getattr(jaxmem, name), checkpoints=count, budget=budget)
+        for name in ("scan", "fori_loop", "while_loop")
+    }
+    maps = {
+        name: functools.partial(getattr(jaxmem, name), batch_size=count, budget=budget)
+        for name in ("map", "sum_map")
+    }
+    pairwise_sum = functools.partial(jaxmem.pairwise_sum, budget=budget)
+    return types.SimpleNamespace(**loops, **maps, pairwise_sum=pairwise_sum)
+
+
+# Transformations. Each takes and returns a function from `p` and `s` to one array.
+
+
+def weighted_sum(x):
+    x = jnp.ravel(x)
+    return jnp.sum(x * np.cos(np.arange(x.size) + 0.5))
+
+
+def joined(*trees):
+    return jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(trees)])
+
+
+def grad(f, argnums):
+    return lambda *args: joined(jax.value_and_grad(lambda *a: weighted_sum(f(*a)), argnums)(*args))
+
+
+def jvp_of_p(f):
+    return lambda p, s: joined(jax.jvp(lambda p: f(p, s), (p,), (jnp.cos(p),)))
+
+
+def jvp_of_s(f):
+    """Its tangent is a Python float."""
+    return lambda p, s: joined(jax.jvp(lambda s: f(p, s), (s,), (1.0,)))
+
+
+def vmap_over_p(f, name=None):
+    return lambda p, s: jax.vmap(f, (0, None), axis_name=name)(jnp.stack([p, p[::-1]]), s)
+
+
+def vmap_over_s(f):
+    return lambda p, s: jax.vmap(f, (None, 0))(p, jnp.stack([s, s / 2, s + 0.25]))
+
+
+def mesh_of(devices, kind="Auto"):
+    kinds = (getattr(jax.sharding.AxisType, kind),)
+    return jax.make_mesh((devices,), ("devices",), kinds, devices=jax.devices()[:devices])
+
+
+def shard_map(f, devices):
+    mapped = jax.shard_map(
+        lambda ps, s: f(ps[0], s)[None],
+        mesh=mesh_of(devices),
+        in_specs=(jax.P("devices"), jax.P()),
+        out_specs=jax.P("devices"),
+    )
+    return lambda p, s: mapped(jnp.stack([p, p[::-1]][:devices]), s)
+
+
+def like(x, model):
+    """`x`, marked to vary between the devices of a `shard_map` as `model` does."""
+    missing = jax.typeof(model).mat.varying - jax.typeof(x).mat.varying
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+# Arguments
+
+
+class Settings:
+    """Not a pytree, and hashed by its identity."""
+
+
+Pair = collections.namedtuple("Pair", "data scale")
+
+NAMES = globals() | {"special": special, "contextlib": contextlib}
