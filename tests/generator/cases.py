@@ -9,7 +9,8 @@ from generator import grammar
 
 STEPS = grammar.SMOOTH | grammar.SINGULAR | grammar.REVERSE_ONLY | grammar.REFS
 TABLE_STEPS = grammar.TABLE_STEPS | grammar.REVERSE_ONLY_TABLE_STEPS
-BLOCKS = grammar.LOOPS | grammar.WHILE_LOOPS | grammar.MAPS | grammar.PYTHON_LOOPS | grammar.CALLS
+REPLACEABLE = grammar.LOOPS | grammar.REVERSE_ONLY_LOOPS | grammar.WHILE_LOOPS | grammar.MAPS
+BLOCKS = REPLACEABLE | grammar.PYTHON_LOOPS | grammar.CALLS
 
 _SCRIPT = """\
 N = {size}

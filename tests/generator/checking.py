@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxmem
 from generator import grammar, prelude
+from generator.cases import REPLACEABLE
 
 _TOLERANCE = 1e-7  # of the largest entry
 _SAVING = 0.7  # the budget, over the peak as written
@@ -93,7 +94,7 @@ def _rewritten(case, script):
         return jaxmem.forward_mode(loss, has_aux=True, chunk=case.chunk)
     if case.remedies:
         return _shrunk(case, loss, lambda: (script["P"], script["S"], script["make_extra"](0.5)))
-    if case.names().isdisjoint(grammar.LOOPS | grammar.WHILE_LOOPS | grammar.MAPS):
+    if case.names().isdisjoint(REPLACEABLE):
         raise _NotRewritten
     return loss
 

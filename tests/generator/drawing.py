@@ -13,9 +13,10 @@ def draw(seed):
     derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
     rewrite = rng.choices([*REWRITES], [weight for weight, _ in REWRITES.values()])[0]
     has_vjps = "forward" not in rewrite and not any(n.startswith("jvp") for n in derivatives[:1])
+    fields = REWRITES[rewrite][1](_Nodes(rng, has_vjps))
     return Case(
-        **REWRITES[rewrite][1](_Nodes(rng, has_vjps)),
-        size=rng.choice([24, 26, 32]),
+        **fields,
+        size=rng.choice([62, 64, 96] if "remedies" in fields else [8, 10]),
         stack=stack,
         start=rng.choice([*grammar.STARTS]),
         form=_rarely(rng, grammar.FORMS, 0.4),
@@ -44,6 +45,7 @@ def _stack(rng):
 class _Nodes:
     def __init__(self, rng, has_vjps):
         self.rng, self._has_vjps = rng, has_vjps
+        self.scans = grammar.LOOPS | (grammar.REVERSE_ONLY_LOOPS if has_vjps else {})
 
     def pick(self, table):
         return self.rng.choice([*table])
@@ -71,7 +73,7 @@ class _Nodes:
         return Node(self.pick(table), self.rng.choice(lengths), inside or self.steps())
 
     def long_loop(self, inside=None):
-        table = grammar.WHILE_LOOPS if self.rng.random() < 0.2 else grammar.LOOPS
+        table = grammar.WHILE_LOOPS if self.rng.random() < 0.2 else self.scans
         return self.block(table, range(40, 90), inside)
 
     def python_loop(self, inside=None):
@@ -96,7 +98,7 @@ class _Nodes:
 
 
 def _loops(nodes):
-    loop = nodes.block(grammar.LOOPS | grammar.WHILE_LOOPS, [2, 5, 7, 13])
+    loop = nodes.block(nodes.scans | grammar.WHILE_LOOPS, [1, 2, 5, 7, 13])
     return {"body": nodes.around(loop), "loops": nodes.our_loops()}
 
 

@@ -46,6 +46,7 @@ REVERSE_ONLY = {
     "nonlinear custom_vjp": "u = jnp.sin(squashed(u) * w + s)",
     "custom_vjp on shared values": "u = jnp.sin(u + squashed(w))",
     "coupled custom_vjp": "u = jnp.sin(normalised(u + w) + s)",
+    "custom_vjp on the scalar": "u = jnp.sin(u + w * squashed(s))",
     "pallas": "u = kernel_sine(u + w)",
 }
 REFS = {
@@ -69,6 +70,7 @@ TABLE_STEPS = {
     "out of bounds": "old + x.at[np.array([99, 2]), 0].get(mode='clip').sum()",
     "product": "jnp.outer(x @ w, w) / 8 + old",
     "stop table": "lax.stop_gradient(x) * old",
+    "by fours": "jnp.cumsum(x.reshape(N // 2, 2, N // 2, 2), 3).reshape(N, N)",
     "regroup": "jnp.cumsum(x.reshape(N // 2, 2, N), 1).reshape(N, N)",
     "flatten": "(x.reshape(-1) * s).reshape(N, N)",
     "masked table root": "jnp.sqrt(jnp.where(d[None] > 0, x**2 + 1, 0))",
@@ -110,6 +112,15 @@ LOOPS = {
     """,
     "fori_loop": "u = loops.fori_loop(0, {n}, lambda i, u: {f}(u, w, s, d, t), like(u, w))",
 }
+REVERSE_ONLY_LOOPS = {
+    "scan with a clock": """
+        def step(carry, t):
+            u, clock = carry
+            return ({f}(u, w, s, d, t), 0.9 * clock + 0.1 * jnp.sin(s)), clock
+        (u, clock), clocks = loops.scan(step, (like(u, w), like(jnp.asarray(1.0), s)), jnp.linspace(0, 1, {n}))
+        u = u + squashed(clock) + jax.typeof(clocks).weak_type
+    """,
+}
 WHILE_LOOPS = {
     "while_loop": "u = loops.while_loop(lambda c: c[0] < 5, lambda c: (c[0] + 1, {f}(c[1], w, s, d, t)), (0, like(u, w)))[1]",
     "while_loop by lane": "u = loops.while_loop(lambda c: c[0] < 4 + 4 * w[0], lambda c: (c[0] + 1, {f}(c[1], w, s, d, t)), (0.0, like(u, w)))[1]",
@@ -142,6 +153,15 @@ PYTHON_LOOPS = {
             u, change = step(u, i / {n})
         u = u + change
     """,
+    "for that reads every other pass": """
+        @jax.jit
+        def step(u, size):
+            new = u + size * ({f}(u, w, s, d, t) - u)
+            return new, jnp.linalg.norm(new - u)
+        for i in range({n} + 6):
+            u, change = step(u, i % 2 / 2)
+            u = u + change / 50 if i % 2 else u + 0.01
+    """,
     "for over rows": """
         older = u
         for row in jnp.outer(jnp.linspace(0, 1, {n}), w):
@@ -163,6 +183,7 @@ FORMS = {
     "array": ("DATA", "extra", "", ""),
     "NumPy array": ("np.asarray(DATA)", "jnp.asarray(extra)", "", ""),
     "traced": ("DATA * s", "extra", "", ""),
+    "ref": ("jax.new_ref(DATA)", "extra[...]", "", ""),
     "named tuple": ("Pair(DATA, 0.5)", "extra.data * extra.scale", "", ""),
     "unsorted dict": ("dict(b=DATA, a=2 * DATA)", "next(iter(extra.values()))", "", ""),
     "defaultdict": (

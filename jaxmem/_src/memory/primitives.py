@@ -17,7 +17,7 @@ def _names(text: str) -> frozenset[str]:
 VIEWS = _names("""
     reshape squeeze expand_dims stop_gradient copy name pvary sharding_constraint reshard
     device_put random_wrap random_unwrap random_clone to_edtype from_edtype stage
-    jaxmem_most jaxmem_true jaxmem_tie jaxmem_aligned
+    jaxmem_most jaxmem_true jaxmem_tie jaxmem_aligned jaxmem_shared
     layout_constraint create_linear nonbatchable nondifferentiable_backward announce_transform
 """)
 # Views too, where they leave the size, and so the order, of the elements as it is.

@@ -17,7 +17,8 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.program import avals
+from jaxmem._src.program import avals, walk
+from jaxmem._src.program.dependence import Dependence
 from jaxmem._src.program.evaluate import FlatFunction
 
 Rule = Callable[[Sequence[Any], Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
@@ -53,6 +54,31 @@ def custom_jvp(
     return custom
 
 
+def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """The results of such a function, mapped by a `vmap` only where those of `jaxpr` would be.
+
+    Otherwise `out_axes=None` would fail, and a `custom_vjp` that reads a result that the lanes
+    share would see each lane's cotangent alone.
+    """
+    if compat.uses_outer_axis(jaxpr) or any(
+        compat.axes_crossed(found.eqn) & compat.outer_axes() for found in walk.equations(jaxpr)
+    ):
+        return list(results)
+    # They may begin with the jaxpr's constants.
+    marks = Dependence(of_values=True).outputs(jaxpr, tuple(1 << i for i in range(len(inputs))))
+    return [
+        _shared.bind(x, *(each for i, each in enumerate(inputs) if mark >> i & 1))[0]
+        for x, mark in zip(results, marks, strict=True)
+    ]
+
+
+def _shared_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
+    (x, *sources), place = args, axes[0]
+    if place is not None and axis.size and all(i is None for i in axes[1:]):
+        x, place = lax.index_in_dim(x, 0, place, keepdims=False), None
+    return _shared.bind(x, *sources), [place]
+
+
 def _witness_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
     return [lax.broadcast(_witness.bind(*args)[0], (axis.size,))], [0]
 
@@ -82,17 +108,24 @@ compat.register_batching(_witness, _witness_batched)
 ad.primitive_jvps[_witness] = _no_tangent
 ad.primitive_transposes[_witness] = lambda cotangents, *args: [None] * len(args)
 
-# Its first operand, mapped along the first axis if that or a witness is mapped.
-_aligned = core.Primitive("jaxmem_aligned")
-_aligned.multiple_results = True
-_aligned.def_abstract_eval(lambda x, *witness, keeps_axes: [x])
-compat.register_expansion(_aligned, lambda x, *witness, keeps_axes: [x])
-compat.register_batching(_aligned, _aligned_batched)
-ad.primitive_jvps[_aligned] = lambda primals, tangents, **params: (
-    _aligned.bind(*primals, **params),
-    tangents[:1],
-)
-ad.primitive_transposes[_aligned] = lambda cotangents, x, *witness, keeps_axes: [
-    cotangents[0] if ad.is_undefined_primal(x) else None,
-    *[None] * len(witness),
-]
+
+def _identity(name: str, batched: Callable[..., Any]) -> core.Primitive:
+    """A primitive that returns its first operand. The others matter only to its batching rule."""
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda x, *others, **params: [x])
+    compat.register_expansion(primitive, lambda x, *others, **params: [x])
+    compat.register_batching(primitive, batched)
+    ad.primitive_jvps[primitive] = lambda primals, tangents, **params: (
+        primitive.bind(*primals, **params),
+        tangents[:1],
+    )
+    ad.primitive_transposes[primitive] = lambda cotangents, x, *others, **params: [
+        cotangents[0] if ad.is_undefined_primal(x) else None,
+        *[None] * len(others),
+    ]
+    return primitive
+
+
+_aligned = _identity("jaxmem_aligned", _aligned_batched)  # mapped if it or a witness is
+_shared = _identity("jaxmem_shared", _shared_batched)  # not mapped unless one of its sources is

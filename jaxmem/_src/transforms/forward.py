@@ -24,7 +24,7 @@ from jaxmem._src.program.gradient import Objective
 from jaxmem._src.program.rules import Indices, jvp_with_zeros, moving_among
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.transforms import linear
-from jaxmem._src.transforms.custom import custom_jvp
+from jaxmem._src.transforms.custom import custom_jvp, mapped_as_in
 from jaxmem._src.transforms.opaque import Derivative, call_opaquely
 from jaxmem._src.transforms.reversal import in_both_modes
 from jaxmem._src.transforms.singularities import guarded_jvp, pushforward
@@ -159,7 +159,8 @@ class ForwardMode:
                 for out, each in zip(outputs, terms, strict=True)
             ]
 
-        return custom_jvp(lambda *inputs: program(*inputs), rule, maps_integers=True)
+        custom = custom_jvp(lambda *inputs: program(*inputs), rule, maps_integers=True)
+        return lambda *inputs: mapped_as_in(program.jaxpr, inputs, custom(*inputs))
 
     def _choose(self, moving: list[int]) -> Indices:
         """The inputs to differentiate forwards: the parameters, and any others if they are few."""

@@ -21,7 +21,7 @@ from jaxmem._src.program.evaluate import FlatFunction, Rewriter, evaluate, input
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.rules import Indices, Jvp, jvp_with_zeros, moving_among
 from jaxmem._src.transforms import opaque
-from jaxmem._src.transforms.custom import custom_jvp
+from jaxmem._src.transforms.custom import custom_jvp, mapped_as_in
 
 # From what was kept, and the cotangents of the outputs that have one, to those of `moving`.
 Backward = Callable[[Sequence[Any], dict[int, Any]], Sequence[Any]]
@@ -81,7 +81,8 @@ def with_reversal(
     def jaxmem_reversible(*args: Any) -> list[Any]:
         return fn(*args)
 
-    return custom_jvp(jaxmem_reversible, rule, keeps_axes=keeps_axes)
+    custom = custom_jvp(jaxmem_reversible, rule, keeps_axes=keeps_axes)
+    return custom if keeps_axes else lambda *args: mapped_as_in(jaxpr, args, custom(*args))
 
 
 def reversed_by(jaxpr: compat.Jaxpr, pull: Callable[..., Sequence[Any]]) -> FlatFunction:

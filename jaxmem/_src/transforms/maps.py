@@ -15,6 +15,7 @@ from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.rules import Indices
 from jaxmem._src.sizes import Budget
 from jaxmem._src.transforms import sizing
+from jaxmem._src.transforms.custom import mapped_as_in
 from jaxmem._src.transforms.loops import count_rows
 from jaxmem._src.transforms.opaque import tie
 from jaxmem._src.transforms.row_function import RowFunction
@@ -100,7 +101,8 @@ def _over_rows(
     def even(size: int) -> FlatFunction:
         return build(even_size(count, size))
 
-    return traced.unflatten(sizing.sized_on_use(build, size_for, args, traced.has_custom_vjp))
+    results = sizing.sized_on_use(build, size_for, args, traced.has_custom_vjp)
+    return traced.unflatten(mapped_as_in(traced.jaxpr, args, results))
 
 
 def _at_once(rule: str) -> str:

@@ -21,6 +21,7 @@ from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.rules import Indices
 from jaxmem._src.sizes import Budget
 from jaxmem._src.transforms import sizing
+from jaxmem._src.transforms.custom import mapped_as_in
 from jaxmem._src.transforms.loops import count_rows
 from jaxmem._src.transforms.maps import Arrays, add_up, even_size, widened
 from jaxmem._src.transforms.opaque import tie
@@ -105,7 +106,9 @@ def pairwise_sum(
         return sizer.batch(_NARROWEST**2, max(min(rows * columns, most), _NARROWEST**2))
 
     inputs = avals.of(args)
-    return traced.unflatten(sizing.sized_on_use(build, area_for, args, traced.has_custom_vjp))
+    results = sizing.sized_on_use(build, area_for, args, traced.has_custom_vjp)
+    operands = [*args[:first_y], *(args[first_y:] or args[first_x:first_y])]
+    return traced.unflatten(mapped_as_in(traced.jaxpr, operands, results))
 
 
 def _own_copy(x: Any, counts: Any) -> Any:
