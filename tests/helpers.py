@@ -6,6 +6,8 @@ import numpy as np
 from hypothesis import HealthCheck, Phase, settings
 from jax import lax
 
+import jaxmem
+
 KIB, MIB = 2**10, 2**20
 
 
@@ -79,3 +81,11 @@ def seeded(examples):
         phases=[Phase.generate],  # shrinking an example would take hours of compiling
         suppress_health_check=list(HealthCheck),
     )
+
+
+def shrunk(fn, args, remedies, saving=0.6, **options):
+    """`fn` within a part of what it needs as written, and certain to be rewritten so."""
+    peak = jaxmem.shrink(fn, remedies=[], **options).plan(*args).peak_bytes
+    small = jaxmem.shrink(fn, int(saving * peak), remedies=remedies, **options)
+    assert small.plan(*args).remedies == tuple(remedies)
+    return small

@@ -1,6 +1,7 @@
 """The two passes of the binomial schedule. Their code does not grow with steps or slots."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,8 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Jaxpr
-from jaxmem._src.program import walk
-from jaxmem._src.program.evaluate import (
-    evaluate,
-)
+from jaxmem._src.program import avals, walk
+from jaxmem._src.program.evaluate import bind, evaluate
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.loop import Loop
 from jaxmem._src.transforms import binomial, lanes
@@ -86,8 +85,11 @@ class Sweeps:
         stride = binomial.stride_rule(loop.length or binomial.MOST_STEPS, slots)
         nominal = loop.length or walk.ASSUMED_STEPS
 
-        def step(*operands: Any) -> list[Any]:
-            return evaluate(loop.body, *operands[loop.test_consts :])
+        ends_by_device = loop.length is None and bool(compat.varying_axes(jax.typeof(kept[0])))
+
+        def step(index: Any, *operands: Any) -> list[Any]:
+            apply = functools.partial(_unless_ended, index < kept[0]) if ends_by_device else bind
+            return evaluate(loop.body, *operands[loop.test_consts :], apply=apply)
 
         def unless_ended(index: Any, new: Any, old: Any) -> Any:
             if loop.length is not None:
@@ -132,13 +134,12 @@ class Sweeps:
             inputs = [*consts, *carry, *self._row(xs, index)]
 
             def outputs(*args: Any) -> list[Any]:
-                results = restricted(step, inputs, active)(*args)
+                results = restricted(functools.partial(step, index), inputs, active)(*args)
                 return [results[k] for k in (*(i - loop.consts for i in carried), *stacked)]
 
             _, pull = jax.vjp(outputs, *(inputs[i] for i in active))
             seeds = [*flowing, *self._row([cotangents[k] for k in stacked], index)]
-            if loop.length is None and compat.varying_axes(jax.typeof(kept[0])):
-                # What the devices share gets the sum over all, in which some have ended.
+            if ends_by_device:
                 seeds = unless_ended(index, seeds, [*map(jnp.zeros_like, seeds)])
             pulled = dict(zip(active, pull(seeds), strict=True))
             new = (
@@ -171,6 +172,17 @@ def _most_of_devices(count: Any, but: frozenset[Any]) -> Any:
     """
     axes = compat.varying_axes(jax.typeof(count)) - but
     return lax.pmax(count, tuple(axes)) if axes else count
+
+
+def _unless_ended(is_live: Any, eqn: compat.Equation, *args: Any) -> list[Any]:
+    """A device that has ended adds nothing, not even NaN, to the gradient of what all share."""
+    if eqn.primitive.name == "jit" and compat.is_plain_jit(eqn):
+        return evaluate(eqn.params["jaxpr"], *args, apply=functools.partial(_unless_ended, is_live))
+    results = bind(eqn, *args)
+    if eqn.primitive.name != "pvary" or not avals.is_inexact(results[0]):
+        return results
+    own = compat.varying_axes(jax.typeof(is_live)) <= compat.varying_axes(jax.typeof(results[0]))
+    return [jnp.where(is_live, x, lax.stop_gradient(x)) for x in results] if own else results
 
 
 def _read(arrays: Sequence[Any], index: Any) -> list[Any]:

@@ -11,6 +11,9 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
+from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.program import avals, dependence, rules
 from jaxmem._src.program.dependence import Dependence, Marks
@@ -80,22 +83,38 @@ def unrolled_for_some_aux(rolled: Jaxpr, original: Jaxpr, values: int) -> FlatFu
     Each pass gives one of its own, so which passes have a zero cotangent is not known before then.
     """
     count = len(rolled.outvars)
+    types = [*(atom.aval for atom in rolled.outvars), *input_avals(rolled)]
+    passed_on = retrace(lambda *args: args[:count], types)
+    made_again = retrace(lambda *args: evaluate(original, *args[count:]), types)
+    route = _routed(passed_on, made_again, [{*range(values, count)}])
+    return lambda *args: route(*evaluate(rolled, *args), *args)
+
+
+def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
+    """`usual`, which is reversed as `other` if a group of outputs has cotangents only in part."""
 
     def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
-        aux, inputs = {k for k in moved if k >= values}, [i - count for i in moving if i >= count]
+        def backward(known: Sequence[Any], given: dict[int, Any]) -> list[Any]:
+            is_usual = all(g.isdisjoint(given) or g.intersection(moved) <= {*given} for g in groups)
+            jaxpr = usual if is_usual else other
+            used = tuple(i for i in compat.inputs_used_for(jaxpr, given) if i in moving)
+            pulled = linear.pull_back(linear.as_it_is(jaxpr), known, used, given)
+            return [*map(dict(zip(used, pulled, strict=True)).get, moving)]
 
-        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> list[Any]:
-            if aux.isdisjoint(cotangents) or aux.issubset(cotangents):
-                return [cotangents.get(i) for i in moving]
-            pulled = linear.pull_back(
-                linear.as_it_is(original), known[count:], tuple(inputs), cotangents
-            )
-            return [*[None] * (len(moving) - len(inputs)), *pulled]
+        return fn(*args), [], backward
 
-        return args[:count], [], backward
+    def jvp(_: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
+        (pushed, moved), count = compat.jvp_jaxpr(usual, moving), len(usual.invars)
 
-    types = [*(atom.aval for atom in rolled.outvars), *input_avals(rolled)]
-    route = linear.with_reversal(
-        retrace(lambda *args: args[:count], types), reversal, linear.as_it_is
-    )
-    return lambda *args: route(*evaluate(rolled, *args), *args)
+        def by_other(*args: Any) -> list[Any]:
+            tangents = dict(zip(moving, args[count:], strict=True))
+            outputs, found = rules.jvp_with_zeros(other, args[:count], tangents)
+            return [*outputs, *(found.get(k, jnp.zeros_like(outputs[k])) for k in moved)]
+
+        places = {k: len(usual.outvars) + i for i, k in enumerate(moved)}
+        more = [{places[k] for k in group if k in places} for group in groups]
+        types = input_avals(pushed)
+        return retrace(_routed(pushed, retrace(by_other, types), groups + more), types), moved
+
+    fn: FlatFunction = linear.with_reversal(usual, reversal, linear.as_it_is, jvp=jvp)
+    return fn

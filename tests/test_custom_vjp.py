@@ -1,0 +1,144 @@
+"""A custom_vjp that is not linear sees the same cotangents as in plain JAX, and never a part."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from generator.prelude import damped, squashed
+from helpers import assert_close, f32, gradient_peak, line_of, shrunk
+from jax import lax
+
+import jaxmem
+
+RNG = np.random.default_rng(0)
+X, WEIGHTS, V = (jnp.asarray(RNG.normal(size=s), jnp.float32) for s in [(400, 8), (8, 32), 96])
+ROWS = jnp.linspace(0.5, 1.5, 12)
+
+
+def on_shared_weights(w, wrap):
+    return jnp.sin(wrap(lambda w, x: jnp.tanh(jnp.tanh(x @ squashed(w)) @ w.T @ w))(w, X)).sum()
+
+
+def read_along_two_axes(v, wrap):
+    def block(v):
+        table = squashed(jnp.sin(v[:, None] * V + v))
+        return jnp.cos(table + table.T)
+
+    return jnp.sin(jnp.sin(wrap(block)(v))).sum()
+
+
+@pytest.mark.parametrize(("fn", "x"), [(on_shared_weights, WEIGHTS), (read_along_two_axes, V)])
+def test_tiles_of_a_checkpointed_block(fn, x):
+    fn = functools.partial(fn, wrap=jax.checkpoint)
+    small = shrunk(fn, [x], ["tile"], 0.9)
+    assert_close(jax.jit(jax.grad(small))(x), jax.jit(jax.grad(fn))(x), 1e-3)
+
+
+def in_a_loop(rule):
+    return lambda w, x: lax.fori_loop(0, 3, lambda i, u: jnp.sin(u * rule(w)), x)
+
+
+SHARED = {
+    "directly": lambda w, x: x * squashed(w),
+    "in calls": jax.jit(
+        jax.checkpoint(lambda w, x: x * squashed(2 * squashed(w)) + squashed(x * w))
+    ),
+    "in a loop": in_a_loop(squashed),
+    "in a branch": lambda w, x: lax.cond(w > 0, lambda: x * squashed(w), lambda: x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The gradient of jaxmem")
+@pytest.mark.parametrize("name", SHARED)
+@pytest.mark.parametrize(("over", "size"), [(jaxmem.map, 1), (jaxmem.sum_map, 5)])
+def test_a_map_gives_the_gradient_of_vmap_at_any_batch_size(name, over, size):
+    def gradient(over):
+        return jax.jit(jax.grad(lambda w: over(functools.partial(SHARED[name], w), ROWS).sum()))(
+            0.7
+        )
+
+    want = gradient(lambda f, xs: jax.vmap(f)(xs))
+    assert_close(gradient(functools.partial(over, batch_size=size)), want)
+
+
+def test_a_map_says_so_if_a_rule_needs_all_the_rows_at_once():
+    def loss(w, xs, rule=squashed, **options):
+        return jaxmem.sum_map(lambda x: in_a_loop(rule)(w, jnp.outer(x, x)).sum(), xs, **options)
+
+    line = line_of(in_a_loop, "fori_loop")
+    args = 0.7, f32(1000, 32)
+    with pytest.raises(jaxmem.BudgetError, match=rf"custom_vjp at test_custom_vjp.py:{line}"):
+        gradient_peak(functools.partial(loss, budget="1MiB"), *args)
+    with pytest.warns(UserWarning, match="all the rows at once"):
+        jax.eval_shape(jax.grad(functools.partial(loss, batch_size=10)), *args)
+    assert gradient_peak(functools.partial(loss, budget="1MiB"), *args, argnums=1) <= 2**20
+    assert gradient_peak(functools.partial(loss, rule=damped, budget="1MiB"), *args) <= 2**20
+
+
+@pytest.mark.parametrize("pairs", ["all", "i<j"])
+def test_pairwise_sum_gives_the_gradient_of_the_double_loop(pairs, monkeypatch):
+    monkeypatch.setattr("jaxmem._src.transforms.pairwise._WIDEST_ON_CPU", 3)
+    decayed = jax.custom_vjp(lambda x: x)  # its cotangent is not zero even for a pair left out
+    decayed.defvjp(lambda x: (x, x), lambda x, ct: (ct + 0.1 * x,))
+
+    def term(w, a, b):
+        return squashed(w) * squashed(a) * decayed(b * w)
+
+    def plain(w, xs):
+        i, j = np.triu_indices(7, 1) if pairs == "i<j" else np.indices((7, 7)).reshape(2, -1)
+        return lax.map(lambda pair: term(w, *pair), (xs[i], xs[j])).sum()
+
+    def ours(w, xs):
+        return jaxmem.pairwise_sum(functools.partial(term, w), xs, pairs=pairs)
+
+    assert_close(*(jax.jit(jax.grad(f, (0, 1)))(0.7, ROWS[:7]) for f in (ours, plain)))
+
+
+def rule_inside(w, x, fori_loop=lax.fori_loop):
+    return fori_loop(0, 200, lambda i, u: 0.9 * u + 0.1 * jnp.sin(u * squashed(w)), x * V).sum()
+
+
+def rule_after(w, x, fori_loop=lax.fori_loop):
+    u, shared = fori_loop(0, 5, lambda i, c: (jnp.sin(c[0] * w), jnp.cos(c[1] * w)), (x, w))
+    return u * squashed(shared)
+
+
+def rule_in_a_map(w, x, over=lambda f, xs: jax.vmap(f)(xs)):
+    return over(lambda row: x * squashed(row * w), ROWS).sum()
+
+
+def rule_in_segments(w, x):
+    u = x * V
+    for width in range(20, 28):
+        u = jnp.tanh(jnp.sin(jnp.outer(u, V[:width] * squashed(w)))).mean(1)
+    return u.sum()
+
+
+@pytest.mark.parametrize(
+    ("plain", "build"),
+    [
+        (rule_inside, lambda: functools.partial(rule_inside, fori_loop=jaxmem.fori_loop)),
+        (rule_inside, lambda: shrunk(rule_inside, [0.7, 1.0], ["checkpoint-loop"], 0.07)),
+        (rule_after, lambda: functools.partial(rule_after, fori_loop=jaxmem.fori_loop)),
+        (rule_in_a_map, lambda: functools.partial(rule_in_a_map, over=jaxmem.map)),
+        (rule_in_segments, lambda: shrunk(rule_in_segments, [0.7, 1.0], ["checkpoint-segments"])),
+    ],
+)
+def test_under_an_outer_vmap_it_sees_the_sum_over_the_lanes(plain, build):
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda w: jax.vmap(fn, (None, 0))(w, ROWS).sum()))(0.7)
+
+    assert_close(gradient(build()), gradient(plain), 1e-3)
+
+
+def test_forward_mode_leaves_it_to_reverse_mode_where_another_argument_reaches_it():
+    def loss(theta, data):
+        hidden = squashed(data)
+        return jnp.sin(theta * hidden).sum(), hidden
+
+    def gradient(fn):
+        return jax.grad(lambda *args: sum(map(jnp.sum, fn(*args))), (0, 1))(0.7, ROWS)
+
+    assert_close(gradient(jaxmem.forward_mode(loss, has_aux=True)), gradient(loss))
