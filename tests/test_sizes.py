@@ -1,10 +1,18 @@
+from decimal import Decimal
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from helpers import assert_close, f32, rollout
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxmem
 from jaxmem import JaxmemError
 from jaxmem._src.memory import device
-from jaxmem._src.sizes import format_budget, format_size, parse_size
+from jaxmem._src.sizes import UNLIMITED, format_budget, format_size, parse_size
 
 
 def parse(size):
@@ -24,6 +32,10 @@ def parse(size):
         ("1e3", 1000),
         ("1_000 bytes", 1000),
         ("80%", 800),
+        (np.uint64(2**64 - 1), 2**64 - 1),
+        (np.float16(512), 512),
+        (Fraction(9, 2), 4),
+        (Decimal("2e9"), 2 * 10**9),
     ],
 )
 def test_sizes_are_read_as_people_type_them(size, count):
@@ -32,12 +44,46 @@ def test_sizes_are_read_as_people_type_them(size, count):
 
 @pytest.mark.parametrize(
     "size",
-    ["", "lots", "-1GB", "1,5G", "2 GB GB", "120%", "0%", 0, 0.5, -3, float("inf"), True, [1]],
+    [
+        *("", "lots", "-1GB", "1,5G", "2 GB GB", "120%", "0%", "1e400%", "inf", True, [1]),
+        *(0, 0.5, -3, -(10**400), float("inf"), float("nan"), Decimal("inf"), Decimal("nan")),
+    ],
+    ids=lambda size: repr(size)[:20],
 )
 def test_a_bad_size_is_refused_by_name(size):
     with pytest.raises(JaxmemError) as caught:
         parse(size)
     assert repr(size) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "size",
+    [10**400, 1e308, "1e400", "1e300EiB", "9" * 400, Fraction(10**400, 3), Decimal("1e999999")],
+    ids=lambda size: repr(size)[:20],
+)
+def test_a_size_beyond_any_program_is_unlimited(size):
+    assert parse(size) == UNLIMITED
+
+
+def test_everything_fits_an_unlimited_budget():
+    report = jaxmem.inspect(lambda w: rollout(w, 10**9), (f32(2**50),), budget=10**400)
+    assert report.peak_bytes > 2**64
+    assert "Fits the unlimited budget" in " ".join(str(report).split())
+    assert "Fits the unlimited budget" in report.to_html()
+    assert jaxmem.Report.from_dict(report.to_dict()) == report
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, budget: jaxmem.shrink(rollout, budget)(w),
+        lambda w, budget: jaxmem.fori_loop(0, 5, lambda i, u: u * w, w, budget=budget).sum(),
+        lambda w, budget: jaxmem.sum_map(jnp.sin, w, budget=budget),
+    ],
+)
+def test_an_unlimited_budget_gives_the_same_gradient(fn):
+    w = jnp.linspace(0.1, 0.9, 4)
+    assert_close(jax.grad(fn)(w, 10**400), jax.grad(fn)(w, "1GiB"))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Bytes to and from text."""
 
+import decimal
 import math
 import numbers
 import re
@@ -9,6 +10,7 @@ from jaxmem._src.errors import UsageError
 
 KIB = 2**10
 MIB = 2**20
+UNLIMITED = 10**100  # more than any program needs, and still far inside the range of a float
 
 Budget = int | float | str
 
@@ -22,16 +24,21 @@ _EXAMPLES = 'Write a number of bytes, or text such as "512MiB", "2 GB" or "80%".
 
 
 def parse_size(size: Budget, capacity: Callable[[], int]) -> int:
-    """The bytes that `size` stands for. A percentage is of `capacity()`."""
+    """The bytes that `size` stands for. A percentage is of `capacity()`.
+
+    A size above `UNLIMITED` counts as that.
+    """
     if isinstance(size, str):
-        count = _parse_text(size, capacity)
+        count = min(_parse_text(size, capacity), UNLIMITED)
+    elif isinstance(size, decimal.Decimal):
+        count = min(float(size), UNLIMITED) if size.is_finite() else math.nan
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         count = size
     else:
         raise UsageError(f"{size!r} is not a size. {_EXAMPLES}")
-    if not (math.isfinite(count) and count >= 1):
+    if not 1 <= count < math.inf:
         raise UsageError(f"A size must be finite and at least one byte, not {size!r}. {_EXAMPLES}")
-    return int(count)
+    return min(int(count), UNLIMITED)
 
 
 def _parse_text(text: str, capacity: Callable[[], int]) -> float:
@@ -51,6 +58,8 @@ def _parse_text(text: str, capacity: Callable[[], int]) -> float:
 
 def format_size(count: float) -> str:
     """Two or three figures and a binary unit: "86 KiB", "1.7 GiB"."""
+    if count >= UNLIMITED:
+        return "unlimited"
     number, unit = _scaled(count)
     return f"{number:.1f} {unit}" if number < 9.95 and unit != "B" else f"{number:,.0f} {unit}"
 
