@@ -4,8 +4,21 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
+
+
+class PerThread(threading.local):
+    """A value for one thread. A `ContextVar` would follow `asyncio.to_thread` into another."""
+
+    value: Any = None
+
+    @contextlib.contextmanager
+    def set_to(self, value: Any) -> Iterator[None]:
+        previous, self.value = self.value, value
+        try:
+            yield
+        finally:
+            self.value = previous
 
 
 class Hook:
@@ -13,7 +26,7 @@ class Hook:
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
-        self._wrapper: ContextVar[Callable[..., Any] | None] = ContextVar(name, default=None)
+        self._wrapper = PerThread()
         self._lock = threading.Lock()
         self._users = 0
         self._original: Any = None
@@ -21,25 +34,24 @@ class Hook:
     @contextlib.contextmanager
     def around(self, wrapper: Callable[..., Any]) -> Iterator[None]:
         """In this block and thread, calls go to `wrapper(original, *args, **kwargs)`."""
-        token = self._wrapper.set(wrapper)
         with self._lock:
             if not self._users:
                 self._original = getattr(self._owner, self._name)
                 setattr(self._owner, self._name, self._stand_in(self._original))
             self._users += 1
         try:
-            yield
+            with self._wrapper.set_to(wrapper):
+                yield
         finally:
             with self._lock:
                 self._users -= 1
                 if not self._users:
                     setattr(self._owner, self._name, self._original)
-            self._wrapper.reset(token)
 
     def _stand_in(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if wrapper := self._wrapper.get():
+            if wrapper := self._wrapper.value:
                 return wrapper(original, *args, **kwargs)
             return original(*args, **kwargs)
 

@@ -7,7 +7,9 @@ import contextlib
 import copy
 import functools
 import operator
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from numpyro.distributions import Distribution
 from numpyro.infer import HMC, MCMC, NUTS, BarkerMH, autoguide, util
 from numpyro.infer.mcmc import MCMCKernel
 
-from jaxmem._src.hooks import Hook
+from jaxmem._src.hooks import Hook, PerThread
 
 # Sites
 
@@ -67,21 +69,49 @@ def is_inference_under_way() -> bool:
 # The potential
 
 stock_potential_energy = util.potential_energy
-_rebinding = threading.RLock()
+_replacement = PerThread()
+_taking_turns = threading.RLock()  # NumPyro has one stack of handlers for all threads
+
+
+class _PartialType(type):
+    """What `partial` means inside `util`, which binds its own `potential_energy` with it."""
+
+    def __call__(cls, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if func is vars(util)["potential_energy"]:
+            func = _replacement.value or func
+        return functools.partial(func, *args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, functools.partial)
+
+
+class _Partial(metaclass=_PartialType):
+    pass
+
+
+class _Util(types.ModuleType):
+    """What `util` is to a kernel from outside NumPyro, which reads `util.potential_energy`."""
+
+    def __getattribute__(self, name: str) -> Any:
+        # A module that is being imported would keep the replacement for every thread.
+        is_replaced = name == "potential_energy" and sys._getframe(1).f_code.co_name != "<module>"
+        return (is_replaced and _replacement.value) or super().__getattribute__(name)
 
 
 @contextlib.contextmanager
 def potential_energy_as(replacement: Callable[..., Any]) -> Iterator[None]:
-    """What is set up in this block keeps using `replacement`, which NumPyro binds into partials.
+    """What this thread sets up in this block uses `replacement` for good, in any thread.
 
     No other design covers the first gradient and also keeps the Jacobian terms and enumeration.
+    The name `potential_energy` is never rebound, so other threads get NumPyro's own function.
     """
-    with _rebinding:
-        previous, util.potential_energy = util.potential_energy, replacement
+    with _taking_turns, _replacement.set_to(replacement):
+        previous = util.partial, util.__class__
+        util.partial, util.__class__ = _Partial, _Util
         try:
             yield
         finally:
-            util.potential_energy = previous
+            util.partial, util.__class__ = previous
 
 
 # Kernels

@@ -141,13 +141,12 @@ def of_svi(svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params
 
     def start(args: Any, kwargs: Any, init_params: Any) -> Any:
         nonlocal is_set_up
-        with numpyro_compat.potential_energy_as(energy):
-            state = svi.init(jax.random.key(0), *args, init_params=init_params, **kwargs)
+        state = svi.init(jax.random.key(0), *args, init_params=init_params, **kwargs)
         is_set_up = True
         svi.update(state, *args, **kwargs)
         return state.optim_state
 
-    with numpyro_compat.undoing_guide_setup():
+    with numpyro_compat.potential_energy_as(energy), numpyro_compat.undoing_guide_setup():
         state, sites = _on_shapes(subject, start, (args, kwargs, init_params), False)
     return Rehearsal([*steps.gradients.values()], [*set_up.gradients.values()], state, None, sites)
 
