@@ -1,12 +1,13 @@
 """`jaxmem.inspect`: how much memory a gradient needs, who holds it, and what cures it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxmem._src import progress
 from jaxmem._src.diagnosis import findings, options, train_steps
 from jaxmem._src.diagnosis.report import Report
-from jaxmem._src.errors import UsageError
+from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.memory import device, xla
 from jaxmem._src.memory.estimate import Estimate, estimate
 from jaxmem._src.memory.holders import Holder, find_holders
@@ -21,10 +22,18 @@ from jaxmem._src.remedies.base import Baseline
 from jaxmem._src.sizes import MIB, Budget, format_size
 
 _MANY_RESIDUALS = 16 * MIB
+_MOST_TO_COMPILE = 2**60  # XLA counts bytes in 64 bits, and ends the process if they overflow
 _AUTOMATIC_AXES = (
     "Automatic axes are the compiler's to split, so jaxmem asked XLA. The figure is for each "
     "device; the holders share it as they would on one."
 )
+
+
+@dataclasses.dataclass
+class ConfirmIfPossible:
+    """Stands for `confirm=True`, but keeps the error where the program cannot be compiled."""
+
+    error: Exception | None = None
 
 
 def inspect(
@@ -179,8 +188,20 @@ def _inspect_as_it_is(
 
 
 def _confirm_if(
-    is_asked: bool, program: Program, jaxpr: Any, needs: Estimate, donated: Sequence[int]
+    is_asked: bool | ConfirmIfPossible,
+    program: Program,
+    jaxpr: Any,
+    needs: Estimate,
+    donated: Sequence[int],
 ) -> xla.Confirmed | None:
+    if isinstance(is_asked, ConfirmIfPossible):
+        try:
+            if needs.peak_bytes > _MOST_TO_COMPILE:
+                raise JaxmemError(f"{format_size(needs.peak_bytes)} is too much for XLA to count.")
+            return confirm_program(program, jaxpr, needs, donated)
+        except Exception as error:  # JAX has no one type for what a backend cannot lower
+            is_asked.error = error
+            return None
     is_needed = program.automatic_devices > 1 and xla.can_compile(jaxpr)
     return confirm_program(program, jaxpr, needs, donated) if is_asked or is_needed else None
 
@@ -196,7 +217,7 @@ def confirm_program(
     if not xla.can_compile(jaxpr):
         raise UsageError(
             f"{program.name} cannot be compiled apart from the transformation that it is called "
-            "in. Inspect it outside, or leave out confirm=True."
+            "in. Inspect it outside, or pass confirm=False."
         )
     progress.announce(f"Compiling {program.name}")
     return xla.confirm(jaxpr, needs.constant_bytes, program.shardings, donated)
