@@ -1,5 +1,8 @@
 import collections
 import gc
+import itertools
+import platform
+import types
 import warnings
 import weakref
 
@@ -7,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import codes, line_of
+from helpers import KIB, MIB, codes, line_of
 
 import jaxmem
+from jaxmem._src.runtime import heap, samples, watch
 
 X = jnp.ones(1024)
 advance = jax.jit(lambda x: jnp.sin(x) + 1)
@@ -70,6 +74,49 @@ def test_growth_outside_jax():
     report, _ = watched(lambda step: history.append(np.ones(2**23)))
     assert codes(report) == ["growing-process"]
     assert report.findings[0].bytes == pytest.approx(2**26, rel=0.1)
+
+
+def process_growth(rises, steps=(7, 11, 15, 19)):
+    """The findings for a process that rises by so many KiB from each sample to the next."""
+    levels = zip(steps, itertools.accumulate(rises, initial=0), strict=True)
+    window = [samples.Sample(step, 0, level * KIB, {}, {}) for step, level in levels]
+    return [*samples.growing_process(window)]
+
+
+@pytest.mark.parametrize("rises", [(512, 720, 4000), (872, 1020, 4468), (2812, 300, 2400)])
+def test_one_compile_and_some_noise_are_not_growth(rises):
+    assert process_growth(rises) == []
+
+
+@pytest.mark.parametrize(
+    ("rises", "steps", "rate"),
+    [
+        ((1400, 1400, 1400), (7, 11, 15, 19), 350),
+        ((2000, 2000, 9000), (7, 11, 15, 19), 500),
+        ((2000, 2500, 3000), (800, 1000, 1250, 1550), 10),
+    ],
+)
+def test_a_small_leak_is_found_and_a_compile_does_not_change_its_rate(rises, steps, rate):
+    assert [finding.bytes for finding in process_growth(rises, steps)] == [rate * KIB]
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or heap._find_malloc_info() is None,
+    reason="only glibc tells what it keeps",
+)
+def test_memory_that_the_allocator_keeps_for_reuse_is_not_in_use():
+    blocks = [np.ones(32 * KIB, np.uint8) for _ in range(2048)]
+    before = heap.bytes_in_use()
+    del blocks[::2]  # the rest pin these pages, so they stay resident
+    assert before - heap.bytes_in_use() == pytest.approx(32 * MIB, rel=0.2)
+
+
+def test_a_warning_is_looked_at_again_however_slow_the_machine(monkeypatch):
+    slow_clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(watch, "time", slow_clock)
+    recent = collections.deque(maxlen=19)
+    report, warned = watched(lambda step: recent.append(advance(X)), 45)
+    assert (codes(report), len(warned)) == ([], 1)
 
 
 def test_warm_up_a_steady_loop_and_a_list_of_losses_raise_nothing():

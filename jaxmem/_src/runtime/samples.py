@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import operator
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from jaxmem._src.memory import device
 from jaxmem._src.memory.holders import Holder
 from jaxmem._src.program import avals
 from jaxmem._src.program.source import Stack, UserCode, place
+from jaxmem._src.runtime import heap
 from jaxmem._src.sizes import KIB, MIB, format_size, plural
 
 WINDOW = 4  # samples, all of which have to show the growth
@@ -23,6 +25,8 @@ _LEAST_ARRAY_BYTES = 256  # a step: a list of losses does no harm
 _LEAST_PROCESS_BYTES = KIB
 _LEAST_PROCESS_GROWTH = 4 * MIB  # over the window: an allocator's own swings are smaller
 _STEADY = 0.3  # the slowest growth in the window, over the fastest
+_LEAST_SHARE = 0.2  # the slowest growth of the process, over the median
+_PAUSE = 1e-4  # seconds: XLA frees a step's temporaries just after its results are ready
 
 
 class Sample(NamedTuple):
@@ -30,7 +34,7 @@ class Sample(NamedTuple):
 
     step: int
     total: int  # of all the arrays
-    process: int  # resident bytes, less the arrays among them
+    process: int  # bytes in use, less the arrays among them
     # Slow to find, and so left empty unless the total has grown since the sample before.
     by_line: collections.Counter[Stack]
     arrays: collections.Counter[tuple[Stack, str]]
@@ -41,13 +45,14 @@ def take(step: int, before: Sample | None, user: UserCode) -> Sample:
     # Steps that are queued hold memory too, which would look like growth.
     with contextlib.suppress(Exception):  # a failed computation is the loop's own to report
         jax.block_until_ready(live[:32] + live[-32:])
+    time.sleep(_PAUSE)
     # Counted in C first: most arrays share a few types, and come from a few lines.
     kinds = [*map(operator.attrgetter("aval"), live)]
     ids = [*map(id, kinds)]
     types = dict(zip(ids, kinds, strict=True))
     total = sum(n * avals.nbytes(types[kind]) for kind, n in collections.Counter(ids).items())
     in_process = total if jax.default_backend() == "cpu" else 0
-    process = psutil.Process().memory_info().rss - in_process
+    process = heap.bytes_in_use() - in_process
     sample = Sample(step, total, process, collections.Counter(), collections.Counter())
     if before and total - before.total >= _LEAST_ARRAY_BYTES:
         tracebacks = map(operator.attrgetter("traceback"), live)
@@ -58,10 +63,15 @@ def take(step: int, before: Sample | None, user: UserCode) -> Sample:
     return sample
 
 
+def _rates(window: Sequence[Sample], values: Sequence[int]) -> list[float]:
+    """Bytes a step, from each sample to the next."""
+    pairs = itertools.pairwise(zip(window, values, strict=True))
+    return [(new - old) / (later.step - earlier.step) for (earlier, old), (later, new) in pairs]
+
+
 def _steady_rate(window: Sequence[Sample], values: Sequence[int]) -> float:
     """Bytes a step, or zero if it does not keep growing."""
-    pairs = itertools.pairwise(zip(window, values, strict=True))
-    rates = [(new - old) / (later.step - earlier.step) for (earlier, old), (later, new) in pairs]
+    rates = _rates(window, values)
     is_steady = min(rates) > 0 and rates[-1] >= _STEADY * max(rates)
     return (values[-1] - values[0]) / (window[-1].step - window[0].step) if is_steady else 0
 
@@ -97,12 +107,13 @@ def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]
 
 
 def growing_process(window: Sequence[Sample]) -> Iterator[Finding]:
-    rate = _steady_rate(window, [each.process for each in window])
-    if rate < _LEAST_PROCESS_BYTES:
-        return
-    rises = [later.process - earlier.process for earlier, later in itertools.pairwise(window)]
-    of_arrays = window[-1].total - window[0].total
-    if sum(rises) >= max(_LEAST_PROCESS_GROWTH, of_arrays / 4) and min(rises) > sum(rises) / 20:
+    values = [each.process for each in window]
+    # The median, so that something that happens once, such as compiling, does not count.
+    slowest, rate, _ = sorted(_rates(window, values))
+    is_steady = _steady_rate(window, values) and slowest >= _LEAST_SHARE * rate
+    growth = rate * (window[-1].step - window[0].step)
+    least = max(_LEAST_PROCESS_GROWTH, (window[-1].total - window[0].total) / 4)
+    if is_steady and rate >= _LEAST_PROCESS_BYTES and growth >= least:
         message = (
             f"The process grows by {format_size(rate)} a step, and not in JAX arrays or compiled "
             f"code. {_time_left(psutil.virtual_memory().available, rate)} Look for a list or a "

@@ -62,6 +62,7 @@ class Watcher:
     def _warn(self) -> None:
         if findings := self.report().findings:
             self._has_warned = True
+            self._next_time = 0.0  # the next sample may clear it, so it must not be skipped
             lines = (f"jaxmem: {finding.code}: {finding.message}" for finding in findings)
             warnings.warn("\n".join(lines), RuntimeWarning, stacklevel=3)
 
