@@ -79,7 +79,7 @@ def test_growth_outside_jax():
 def process_growth(rises, steps=(7, 11, 15, 19)):
     """The findings for a process that rises by so many KiB from each sample to the next."""
     levels = zip(steps, itertools.accumulate(rises, initial=0), strict=True)
-    window = [samples.Sample(step, 0, level * KIB, {}, {}) for step, level in levels]
+    window = [samples.Sample(step, 0, level * KIB, 0, {}, {}) for step, level in levels]
     return [*samples.growing_process(window)]
 
 
@@ -104,11 +104,18 @@ def test_a_small_leak_is_found_and_a_compile_does_not_change_its_rate(rises, ste
     platform.libc_ver()[0] != "glibc" or heap._find_malloc_info() is None,
     reason="only glibc tells what it keeps",
 )
-def test_memory_that_the_allocator_keeps_for_reuse_is_not_in_use():
+def test_the_allocator_tells_what_it_keeps_for_reuse():
     blocks = [np.ones(32 * KIB, np.uint8) for _ in range(2048)]
-    before = heap.bytes_in_use()
+    before = heap.freed_bytes()
     del blocks[::2]  # the rest pin these pages, so they stay resident
-    assert before - heap.bytes_in_use() == pytest.approx(32 * MIB, rel=0.2)
+    assert heap.freed_bytes() - before == pytest.approx(32 * MIB, rel=0.2)
+
+
+def test_growth_that_the_allocator_only_keeps_for_reuse_is_no_leak(monkeypatch):
+    kept = []
+    monkeypatch.setattr(heap, "freed_bytes", lambda: sum(map(len, kept)))
+    report, warned = watched(lambda step: kept.append(b"x" * 4 * MIB))
+    assert (report.findings, warned) == ((), [])
 
 
 def test_a_warning_is_looked_at_again_however_slow_the_machine(monkeypatch):

@@ -1,11 +1,9 @@
-"""How much memory the process uses, apart from what its allocator keeps for reuse."""
+"""How much freed memory the process's allocator keeps for reuse."""
 
 import ctypes
 import functools
 import sys
 from collections.abc import Callable
-
-import psutil
 
 
 class _MallocInfo(ctypes.Structure):
@@ -18,14 +16,14 @@ class _MallocInfo(ctypes.Structure):
     )
 
 
-def bytes_in_use() -> int:
-    """Resident bytes, less those that have been freed, where the allocator tells.
+def freed_bytes() -> int:
+    """The bytes that are free inside the allocator's heaps, or zero if it does not tell.
 
     glibc has a heap for each thread, and keeps what is freed. So resident memory climbs for as
     long as XLA's threads take their first turns at a step, though nothing leaks.
     """
     malloc_info = _find_malloc_info()
-    return psutil.Process().memory_info().rss - (malloc_info().free_bytes if malloc_info else 0)
+    return malloc_info().free_bytes if malloc_info else 0
 
 
 @functools.cache

@@ -24,6 +24,7 @@ WINDOW = 4  # samples, all of which have to show the growth
 _LEAST_ARRAY_BYTES = 256  # a step: a list of losses does no harm
 _LEAST_PROCESS_BYTES = KIB
 _LEAST_PROCESS_GROWTH = 4 * MIB  # over the window: an allocator's own swings are smaller
+_LEAST_RESIDENT_RISE = 128 * KIB  # from one sample to the next
 _STEADY = 0.3  # the slowest growth in the window, over the fastest
 _LEAST_SHARE = 0.2  # the slowest growth of the process, over the median
 _PAUSE = 1e-4  # seconds: XLA frees a step's temporaries just after its results are ready
@@ -34,7 +35,8 @@ class Sample(NamedTuple):
 
     step: int
     total: int  # of all the arrays
-    process: int  # bytes in use, less the arrays among them
+    process: int  # resident bytes, less the arrays among them and `freed`
+    freed: int  # what the allocator keeps for reuse
     # Slow to find, and so left empty unless the total has grown since the sample before.
     by_line: collections.Counter[Stack]
     arrays: collections.Counter[tuple[Stack, str]]
@@ -52,8 +54,13 @@ def take(step: int, before: Sample | None, user: UserCode) -> Sample:
     types = dict(zip(ids, kinds, strict=True))
     total = sum(n * avals.nbytes(types[kind]) for kind, n in collections.Counter(ids).items())
     in_process = total if jax.default_backend() == "cpu" else 0
-    process = heap.bytes_in_use() - in_process
-    sample = Sample(step, total, process, collections.Counter(), collections.Counter())
+    resident = psutil.Process().memory_info().rss - in_process
+    if before and resident - (before.process + before.freed) < _LEAST_RESIDENT_RISE:
+        freed = before.freed  # slow to find, and there is no rise for it to explain
+    else:
+        freed = heap.freed_bytes()
+    process = resident - freed
+    sample = Sample(step, total, process, freed, collections.Counter(), collections.Counter())
     if before and total - before.total >= _LEAST_ARRAY_BYTES:
         tracebacks = map(operator.attrgetter("traceback"), live)
         for (traceback, kind), n in collections.Counter(zip(tracebacks, ids, strict=True)).items():
