@@ -85,7 +85,7 @@ def seeded(examples):
 
 def shrunk(fn, args, remedies, saving=0.6, **options):
     """`fn` within a part of what it needs as written, and certain to be rewritten so."""
-    peak = jaxmem.shrink(fn, remedies=[], **options).plan(*args).peak_bytes
+    peak = jaxmem.shrink(fn, "1GiB", remedies=[], **options).plan(*args).peak_bytes
     small = jaxmem.shrink(fn, int(saving * peak), remedies=remedies, **options)
     assert small.plan(*args).remedies == tuple(remedies)
     return small

@@ -31,8 +31,10 @@ def read_along_two_axes(v, wrap):
 
 @pytest.mark.parametrize(("fn", "x"), [(on_shared_weights, WEIGHTS), (read_along_two_axes, V)])
 def test_tiles_of_a_checkpointed_block(fn, x):
-    fn = functools.partial(fn, wrap=jax.checkpoint)
-    small = shrunk(fn, [x], ["tile"], 0.9)
+    def fn(x, block=fn):
+        return block(x, jax.checkpoint) + jnp.sin(x.ravel()[:96, None] * X[:, 0]).var()
+
+    small = shrunk(fn, [x], ["tile"], 0.8)
     assert_close(jax.jit(jax.grad(small))(x), jax.jit(jax.grad(fn))(x), 1e-3)
 
 

@@ -136,7 +136,8 @@ def test_tiles_keep_the_sign_of_zero(pick):
     def loss(v):
         return jnp.arctan2(pick(-jax.nn.relu(jnp.sin(v[:, None] * V + v))), -1.0 - v[0] ** 2)
 
-    assert jax.value_and_grad(shrunk(loss, [V], ["tile"]))(V)[0] == jax.jit(loss)(V) < 0
+    got, want = (jax.jit(jax.value_and_grad(f))(V)[0] for f in (shrunk(loss, [V], ["tile"]), loss))
+    assert got == want < 0
 
 
 @pytest.mark.parametrize(
@@ -167,7 +168,7 @@ def test_the_budget_of_a_short_loop_is_checked(steps):
     with pytest.raises(jaxmem.BudgetError) as caught:
         jax.grad(loss)(V, 4000)
     enough = caught.value.smallest_bytes
-    assert gradient_peak(lambda w: loss(w, enough), V) <= enough
+    assert gradient_peak(lambda w: loss(w, enough), V) <= enough + 4  # the sum is not the loop's
 
 
 def test_a_bug_in_a_remedy_is_raised_under_test_and_named_for_users(monkeypatch):

@@ -18,6 +18,14 @@ def sharding_of(value: Any) -> NamedSharding | None:
     return sharding if is_spread and sharding.mesh.size > 1 else None  # type: ignore[union-attr]
 
 
+def on_mesh_of(x: Any, other: Any) -> Any:
+    """A constant is typed as being on no mesh, which some primitives refuse beside one that is."""
+    mesh = jax.typeof(other).sharding.mesh
+    if not (mesh.explicit_axes and jax.typeof(x).sharding.mesh.empty):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
+
+
 def meshes_in(jaxpr: compat.Jaxpr) -> list[Any]:
     """Those of several devices that its inputs are on or that its equations name."""
     named = [getattr(var.aval, "sharding", None) for var in (*jaxpr.invars, *jaxpr.constvars)]

@@ -71,7 +71,7 @@ def _batched(
         fn = derivative.of_jaxpr(jaxpr)
         derivative = Derivative(for_inputs=lambda moving: fn)
     if make := derivative.for_inputs:
-        options = {"axis_name": axis.name, "axis_size": axis.size}
+        options: dict[str, Any] = {"axis_name": axis.name, "axis_size": axis.size}
         over = functools.partial(jax.vmap, in_axes=tuple(axes), out_axes=out_axes, **options)
         derivative = Derivative(for_inputs=lambda moving: over(make(moving)))
     return call_opaquely(mapped, derivative, *args), out_axes

@@ -131,9 +131,9 @@ class _Guard:
 
         def is_idle(i: int, k: int) -> Any:
             pairs = ((split.operands[i], split.results[k]) for split in independent)
-            axes = dict(sorted(pair for pair in pairs if pair[0] is not None))
+            axes: dict[int, Any] = {own: axis for own, axis in pairs if own is not None}
             flags = jnp.all(_is_zero(args[i]), [d for d in range(args[i].ndim) if d not in axes])
-            flags = jnp.transpose(flags, np.argsort([*axes.values()]))
+            flags = jnp.transpose(flags, np.argsort([axes[d] for d in sorted(axes)]).tolist())
             return jnp.expand_dims(
                 flags, [d for d in range(results[k].ndim) if d not in axes.values()]
             )

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Jaxpr
-from jaxmem._src.program import avals, walk
+from jaxmem._src.program import avals, meshes, walk
 from jaxmem._src.program.evaluate import bind, evaluate
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.loop import Loop
@@ -157,8 +157,7 @@ class Sweeps:
             for i, zero in zip(carried, zeros(carried), strict=True)
         ]
         padded = np.array(places + [0] * (slots + 1 - len(places)), np.int32)
-        # Through an operation, so that they are typed as being on the current mesh.
-        top, padded = (jnp.add(x, 0) for x in (np.int32(len(places) - 1), padded))
+        top = np.int32(len(places) - 1)
         with walk.about(nominal, slots + 1):
             state = steps, top, padded, stack, (zeros(shared), last, zeros(sliced))
             totals, flowing, rows = lax.while_loop(lambda state: state[0] > 0, reverse, state)[-1]
@@ -192,7 +191,13 @@ def _read(arrays: Sequence[Any], index: Any) -> list[Any]:
 
 def _write(arrays: Sequence[Any], index: Any, rows: Sequence[Any]) -> list[Any]:
     return [
-        lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
+        lax.dynamic_update_index_in_dim(
+            meshes.on_mesh_of(x, row),
+            meshes.on_mesh_of(row, x),
+            index,
+            0,
+            allow_negative_indices=False,
+        )
         for x, row in zip(arrays, rows, strict=True)
     ]
 
