@@ -125,13 +125,10 @@ def test_the_loss_to_wrap_is_named():
         jaxmem.shrink(step)(*args)
 
 
-def test_a_loss_that_changes_its_arguments_is_not_rewritten():
-    def counting(w, seen):
-        seen["calls"] += 1
-        return rollout(w)
-
-    with pytest.raises(jaxmem.JaxmemError, match="changes its arguments in place"):
-        jaxmem.shrink(counting, MIB)(W, {"calls": jnp.zeros(())})
+def test_a_step_that_updates_its_model_in_place_is_not_taken_for_a_loss():
+    step, args = nnx_in_place()
+    with pytest.raises(jaxmem.JaxmemError, match="already takes a gradient"):
+        jaxmem.shrink(step)(*args)
 
 
 def test_assert_fits():

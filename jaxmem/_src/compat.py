@@ -349,3 +349,11 @@ def observing_equations(observer: Callable[[Traceback], None]) -> AbstractContex
         observer(eqn.source_info.traceback)
 
     return _adding_equation.around(add)
+
+
+def has_escaped(tracer: Any) -> bool:
+    """Whether the trace that made this tracer has ended."""
+    trace = core.trace_ctx.trace
+    while trace is not None and trace is not tracer._trace:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is None

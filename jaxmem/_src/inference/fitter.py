@@ -1,6 +1,7 @@
 """Make each gradient that a kernel or an SVI takes fit its part of a budget."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmem._src.inference.subjects import Subject
-from jaxmem._src.memory import xla
+from jaxmem._src.memory import device, xla
 from jaxmem._src.memory.eager import eagerly
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import Plan, choose, starting_point
@@ -19,7 +20,7 @@ from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.remedies.base import Baseline, Candidate
-from jaxmem._src.sizes import format_size
+from jaxmem._src.sizes import Budget, format_size
 from jaxmem._src.transforms.custom import custom_jvp
 from jaxmem._src.transforms.linear import moving_among
 
@@ -41,11 +42,18 @@ class Fitted:
 
 @dataclasses.dataclass
 class Fitter:
-    budget: int
-    is_default: bool
+    given_budget: Budget | None
     remedies: tuple[str, ...] | None
     _confirm: xla.Confirmer = dataclasses.field(default_factory=xla.Confirmer)
     _logged: set[Hashable] = dataclasses.field(default_factory=set)
+
+    @functools.cached_property
+    def budget(self) -> int:
+        return device.budget_bytes(self.given_budget)
+
+    @property
+    def is_default(self) -> bool:
+        return self.given_budget is None
 
     def fit(
         self,

@@ -36,7 +36,8 @@ def shrink(subject: T, budget: Budget | None = None, *, remedies: Sequence[str] 
     Raises:
       BudgetError: when the run starts and before its first gradient, if nothing fits.
     """
-    fitter = Fitter(device.budget_bytes(budget), budget is None, check_remedies(remedies))
+    device.check_budget(budget)
+    fitter = Fitter(budget, check_remedies(remedies))
     if isinstance(subject, MCMC):
         return shrink_mcmc(subject, fitter)
     if isinstance(subject, SVI):

@@ -12,7 +12,7 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src import numpyro_compat
 from jaxmem._src.errors import JaxmemError, UsageError
-from jaxmem._src.program import arguments, source, tracing
+from jaxmem._src.program import arguments, source, tracing, trees
 from jaxmem._src.program.gradient import Objective
 
 ALGORITHMS = MCMCKernel, MCMC, SVI
@@ -45,7 +45,8 @@ class Subject:
     def objective(
         self, fn: Callable[[Any], Any], params: Any, has_aux: bool, batch: int
     ) -> tuple[arguments.Call, Objective]:
-        call = arguments.Call.of(fn, [params], {}, self.name)
+        # NumPyro does not read back what a model changes in its parameters.
+        call = arguments.Call.of(lambda params: fn(trees.copy(params)), [params], {}, self.name)
         if not call.arrays:
             raise UsageError(
                 f"{self.name} has no continuous latent site and no parameter, so there is no "
@@ -124,7 +125,7 @@ def takes_gradients(kernel: MCMCKernel) -> bool:
 
 def call_on_shapes(fn: Callable[..., Any], args: tuple[Any, ...], name: str) -> arguments.Call:
     """Real data stays real, as in NumPyro, since a model may read the values of a NumPy array."""
-    arrays, skeleton = arguments.split(args)
+    arrays, skeleton = trees.split(args)
     shapes = {i: x for i, x in enumerate(arrays) if isinstance(x, jax.ShapeDtypeStruct)}
 
     def of_shapes(traced: dict[int, Any]) -> Any:

@@ -1,5 +1,6 @@
 """An SVI that keeps to a budget, in an autoguide's set-up and in each step."""
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -47,13 +48,13 @@ class ShrunkSVI(Shrunk):
             return step(state, *args, **kwargs)
         # Outside `jax.jit`, each step would be planned and compiled anew.
         steps = vars(self).setdefault("jaxmem_steps", {})
-        compiled = steps.setdefault(method, wrapping.PerSignature(_compile))
+        compiled = steps.setdefault(method, wrapping.PerSignature(_compile, by_contents=True))
         name = Subject.of(self).name
         try:
             call = arguments.Call.of(step, [state, *args], kwargs, name)
             answer = compiled(call)
         except tracing.NeedsValues:  # it reads its data, so that has to stay real
-            data = _ByIdentity(args, kwargs)
+            data = types.SimpleNamespace(args=args, kwargs=kwargs)
             call = arguments.Call.of(
                 lambda s, d: step(s, *d.args, **d.kwargs), [state, data], {}, name
             )
@@ -61,22 +62,7 @@ class ShrunkSVI(Shrunk):
         return answer(call)
 
 
-class _ByIdentity:
-    """Arguments that are not traced. They count as the same while they are the same objects."""
-
-    def __init__(self, args: Any, kwargs: Any) -> None:
-        self.args, self.kwargs = args, kwargs
-        self._leaves, tree = jax.tree.flatten((args, kwargs))
-        self._key = tree, *map(id, self._leaves)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and self._key == other._key
-
-
-def _compile(call: arguments.Call, program: tracing.Program) -> Callable[[arguments.Call], Any]:
+def _compile(call: arguments.Call, program: tracing.Program) -> wrapping.Replacement:
     return wrapping.replacement(program, program)
 
 

@@ -1,6 +1,7 @@
 """How much memory the device has, and what a budget comes to on it."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 import jax
@@ -15,6 +16,11 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 def budget_bytes(budget: sizes.Budget | None) -> int:
     return sizes.parse_size(DEFAULT_BUDGET if budget is None else budget, capacity)
+
+
+def check_budget(budget: sizes.Budget | None) -> None:
+    """Raise if it is no size, without asking the device, which would start JAX's backend."""
+    sizes.parse_size(DEFAULT_BUDGET if budget is None else budget, lambda: sys.maxsize)
 
 
 def capacity() -> int:

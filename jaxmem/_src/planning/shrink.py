@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from jaxmem._src.errors import UsageError
 from jaxmem._src.memory import device
@@ -24,11 +24,6 @@ class Shrunk(Protocol[P, R_co]):
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """What is done for arguments of these shapes. Nothing is run."""
-
-
-class _Prepared(NamedTuple):
-    plan: Plan
-    answer: Callable[[Call], Any]
 
 
 @overload
@@ -75,8 +70,9 @@ def shrink(
     The budget is for one call of `jit(value_and_grad(small))`. An outer `vmap` multiplies it.
 
     Args:
-      fn: a function that `jax.jit` could trace. As there, it is traced once for each shape of
-        its arguments. An array that it returns counts as summed.
+      fn: a function that `jax.jit` could trace. As there, once rewritten it is traced once for
+        each shape of its arguments, unless one of them is a mutable object that is no pytree. It
+        may change its arguments in place. An array that it returns counts as summed.
       budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
         saving that costs little time, and stays within 80% of the device.
       argnums: the arguments that the gradient will be taken with respect to.
@@ -87,7 +83,8 @@ def shrink(
     Raises:
       BudgetError: on a call, before anything large is allocated, if no rewrite fits.
     """
-    budget_bytes, names = device.budget_bytes(budget), check_remedies(remedies)
+    device.check_budget(budget)
+    names = check_remedies(remedies)
     arguments.as_positions(argnums)
     if fn is None:
         return functools.partial(
@@ -97,25 +94,26 @@ def shrink(
         raise UsageError(f"As a decorator, name the budget: @jaxmem.shrink(budget={fn!r}).")
     arguments.check_callable(fn, "shrink")
 
-    def prepare(call: Call, program: Program) -> _Prepared:
+    def prepare(call: Call, program: Program) -> wrapping.Replacement:
         if not has_aux and reading.is_gradient_or_step(program):
             raise UsageError(
                 f"{program.name} already takes a gradient. Instead, "
                 f"{reading.how_to_shrink_its_loss(program)}."
             )
         objective = Objective.of(call, program, argnums, has_aux)
+        budget_bytes = device.budget_bytes(budget)
         baseline = starting_point(call, objective, None if budget is None else budget_bytes, names)
         plan, chosen = choose(Search(baseline, Allowance(budget_bytes), names), budget is None)
         if not chosen.remedies:
-            return _Prepared(plan, lambda call: call(*call.arrays))
-        return _Prepared(plan, wrapping.replacement(program, chosen.fn))
+            return wrapping.Replacement(program, None, plan, is_direct=not baseline.is_rewritable)
+        return wrapping.replacement(program, chosen.fn, plan)
 
     prepared = wrapping.PerSignature(prepare)
 
     @wrapping.wraps(fn)
     def small(*args: Any, **kwargs: Any) -> Any:
         call = Call.of(fn, args, kwargs)
-        return prepared(call).answer(call)
+        return prepared(call)(call)
 
     small.plan = lambda *args, **kwargs: prepared(Call.of(fn, args, kwargs)).plan
     return small

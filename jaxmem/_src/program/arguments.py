@@ -1,84 +1,28 @@
-"""Split a pytree into the arrays that are traced and the rest, which stays as it is."""
+"""A call of the user's function, split into the arrays that are traced and the rest."""
 
 import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmem._src import compat
 from jaxmem._src.errors import UsageError
+from jaxmem._src.program import objects, trees
+from jaxmem._src.program.updates import Snapshot, Updates
 
 Argnums = int | Sequence[int]
 
 
-def _is_traced(leaf: object) -> bool:
-    if isinstance(leaf, np.ndarray):
-        return leaf.dtype.kind not in "OUSMm"
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.inexact | float | complex)
+class Outcome(NamedTuple):
+    """What a call returned and what it changed. The `arrays` of the result come first."""
 
-
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    """A leaf, or a whole argument, that is not traced."""
-
-    value: Any
-    kind: type  # 1 == True, but a function can tell them apart
-
-
-def _static(value: Any) -> _Static:
-    return _Static(value, type(value))
-
-
-@dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """A pytree with holes where its arrays were. Hashable if its other leaves are."""
-
-    tree: Any
-    leaves: tuple[_Static | None, ...]
-
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        supply = iter(arrays)
-        return self.tree.unflatten(next(supply) if s is None else s.value for s in self.leaves)
-
-
-class _InOrder(dict[Any, Any]):
-    """Flattens as a dict does, but comes back as a dict with its keys in their own order.
-
-    JAX would sort them, and a function that stacks `table.values()` would get another result.
-    """
-
-
-def _is_unsorted(node: object) -> bool:
-    return type(node) is dict and list(node) != sorted(node)
-
-
-def _in_order(tree: Any) -> Any:
-    return jax.tree.map(lambda x: _InOrder(x) if _is_unsorted(x) else x, tree, is_leaf=_is_unsorted)
-
-
-def _rebuild(keys: Any, values: Any) -> Any:
-    return dict.fromkeys(keys) | dict(zip(sorted(keys), values, strict=True))
-
-
-jax.tree_util.register_pytree_node(
-    _InOrder, lambda table: ([_in_order(table[k]) for k in sorted(table)], tuple(table)), _rebuild
-)
-
-
-def split(tree: Any) -> tuple[list[Any], Skeleton]:
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_unsorted)
-    if any(map(_is_unsorted, leaves)):
-        leaves, treedef = jax.tree.flatten(_in_order(tree))
-    rest = tuple(
-        None if _is_traced(leaf) else leaf if isinstance(leaf, _Static) else _static(leaf)
-        for leaf in leaves
-    )
-    arrays = [leaf for leaf, static in zip(leaves, rest, strict=True) if static is None]
-    return arrays, Skeleton(treedef, rest)
+    arrays: list[Any]
+    result: trees.Skeleton
+    updates: Updates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +32,10 @@ class Call:
     fn: Callable[..., Any]
     name: str
     arrays: list[Any]
-    skeleton: Skeleton
+    skeleton: trees.Skeleton
     owners: list[int | str]  # for each array, the position or keyword of its argument
     positional: int
+    arguments: tuple[Sequence[Any], Mapping[str, Any]]  # the user's own objects
 
     @classmethod
     def of(
@@ -101,36 +46,56 @@ class Call:
         name: str | None = None,
     ) -> "Call":
         positions, names = compat.static_arguments(fn)
-        args = [
-            _static(arg) if i in positions or i - len(args) in positions else arg
+        marked = [
+            trees.Static(arg) if i in positions or i - len(args) in positions else arg
             for i, arg in enumerate(args)
         ]
-        kwargs = {key: _static(arg) if key in names else arg for key, arg in kwargs.items()}
-        arrays, skeleton = split((args, kwargs))
-        arguments: list[tuple[int | str, Any]] = [*enumerate(args), *sorted(kwargs.items())]
-        owners = [owner for owner, arg in arguments for _ in split(arg)[0]]
-        return cls(fn, name or name_of(fn), arrays, skeleton, owners, len(args))
+        named = {key: trees.Static(arg) if key in names else arg for key, arg in kwargs.items()}
+        arrays, skeleton = trees.split((marked, named))
+        parts = [part for group in skeleton.children for part in group.children]
+        places: list[int | str] = [*range(len(args)), *sorted(kwargs)]
+        owners = [at for at, part in zip(places, parts, strict=True) for _ in range(part.size)]
+        return cls(fn, name or name_of(fn), arrays, skeleton, owners, len(args), (args, kwargs))
 
-    def __call__(self, *arrays: Any) -> Any:
-        args, kwargs = self.skeleton.fill(arrays)
+    def directly(self) -> Any:
+        args, kwargs = self.arguments
         return self.fn(*args, **kwargs)
 
-    def with_updates(self, *arrays: Any) -> tuple[Any, list[Any]]:
-        """The result, and the arrays that it put into its arguments, as Flax NNX does."""
-        args, kwargs = self.skeleton.fill(arrays)
-        result = self.fn(*args, **kwargs)
-        after = split((args, kwargs))[0]
-        pairs = zip(arrays, after, strict=True) if len(after) == len(arrays) else ()
-        return result, [new for old, new in pairs if new is not old]
+    def on(self, arrays: Sequence[Any], is_tied: bool = False) -> Outcome:
+        """Call the function with other arrays, and leave the user's objects as they were.
 
-    def signature(self) -> Hashable | None:
-        """What a trace of this call depends on, or None if a static leaf cannot be hashed."""
-        key = self.skeleton, tuple(map(jax.typeof, self.arrays)), compat.trace_settings()
-        try:
-            hash(key)
-        except TypeError:
-            return None
-        return key
+        Args:
+          is_tied: whether a container that stands in several places is one object.
+        """
+        args, kwargs = copy = self.skeleton.fill(arrays, is_tied)
+        snapshot = Snapshot(copy)
+        with snapshot.protecting(self.arguments):
+            outputs, result = trees.split(self.fn(*args, **kwargs))
+            new, updates = snapshot.updates(result)
+        return Outcome(outputs + new, result, updates)
+
+    def signature(self) -> tuple[Hashable, list[Any]]:
+        """What a trace of this call depends on, and the objects that it knows only by type."""
+        mutables: list[Any] = []
+        types = tuple(map(jax.typeof, self.arrays))
+        return (self.skeleton.key(mutables), types, compat.trace_settings()), mutables
+
+    @property
+    def ties(self) -> Hashable:
+        """Which of its containers are one object."""
+        return tuple(part.number for part in self.skeleton.parts())
+
+    def changes_a_tie(self, updates: Updates) -> bool:
+        """Whether they change a container that stands in several places."""
+        changed = {id(objects.follow(self.arguments, field.path)) for field in updates.fields}
+        apart = objects.reachable(self.skeleton.fill(self.arrays))
+        originals = (objects.follow(self.arguments, path) for _, path, _ in apart)
+        met = [id(obj) for obj in originals if id(obj) in changed]
+        return len(met) > len(set(met))
+
+    @property
+    def has_host_values(self) -> bool:
+        return any(map(is_host_value, self.arrays))
 
     def arrays_of(self, argnums: Argnums, option: str = "argnums") -> list[int]:
         """The indices of the arrays that belong to these positional arguments."""
@@ -158,16 +123,17 @@ class Call:
 
     def argument_paths(self) -> list[str]:
         """For each array, as it would be written: params['dense'].kernel."""
-        args, kwargs = self.skeleton.fill(self.arrays)
-        trees = [arg for i, arg in enumerate(args) if i in self.owners]
-        trees += [kwargs[key] for key in sorted(kwargs) if key in self.owners]
-        paths = (
-            path for tree in trees for path, x in jax.tree.leaves_with_path(tree) if _is_traced(x)
+        args, kwargs = self.arguments
+        owned = (
+            kwargs[at] if isinstance(at, str) else args[at] for at in dict.fromkeys(self.owners)
         )
-        return [
-            name + jax.tree_util.keystr(p)
-            for name, p in zip(self.argument_names(), paths, strict=True)
-        ]
+        paths = [path for tree in owned for path in trees.paths(tree)]
+        return [name + path for name, path in zip(self.argument_names(), paths, strict=True)]
+
+
+def is_host_value(array: object) -> bool:
+    """Whether it is Python's or NumPy's, which compute with it in double precision."""
+    return not isinstance(array, jax.Array | jax.ShapeDtypeStruct)
 
 
 def as_positions(argnums: Argnums, option: str = "argnums") -> list[int]:

@@ -117,10 +117,10 @@ def value_avals(program: Program, has_aux: bool) -> list[compat.Aval]:
     """The arrays that the program returns, less its auxiliary data."""
     if not has_aux:
         return program.result_avals
-    parts = program.outputs.tree.children()
-    if len(parts) != 2 or not issubclass(program.outputs.tree.node_data()[0], tuple | list):
+    parts, kind = program.outputs.children, program.outputs.kind
+    if len(parts) != 2 or kind is None or not issubclass(kind, tuple | list):
         raise UsageError(f"With has_aux=True, {program.name} must return a pair: (value, aux).")
-    return program.output_avals[: program.outputs.leaves[: parts[0].num_leaves].count(None)]
+    return program.output_avals[: parts[0].size]
 
 
 def _check_outputs(program: Program, has_aux: bool) -> None:

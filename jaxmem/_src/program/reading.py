@@ -28,9 +28,20 @@ def needs_differentiating(program: Program, has_aux: bool) -> bool:
 
 
 def is_gradient_or_step(program: Program) -> bool:
-    if len(program.output_avals) == 1:
-        return _ends_backwards(program.jaxpr, 0)
+    if len(program.result_avals) == 1:
+        return _ends_backwards(program.jaxpr, 0) or _updates_by_gradient(program)
     return holds_backward_pass(program)
+
+
+def _updates_by_gradient(program: Program) -> bool:
+    """Whether an array that it puts into its arguments is computed from a backward pass."""
+    if not (updated := program.jaxpr.outvars[program.outputs.size :]):
+        return False
+    backward_equations, reached = walk.Tally(_is_backward), set[int]()
+    for eqn in program.jaxpr.eqns:
+        if backward_equations.within(eqn) or not reached.isdisjoint(map(id, eqn.invars)):
+            reached.update(map(id, eqn.outvars))
+    return not reached.isdisjoint(map(id, updated))
 
 
 def holds_backward_pass(program: Program) -> bool:

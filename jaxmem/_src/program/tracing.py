@@ -10,8 +10,9 @@ import jax
 
 from jaxmem._src import compat, progress
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.program import arguments, limit, meshes, sites, source
+from jaxmem._src.program import arguments, limit, meshes, sites, source, trees
 from jaxmem._src.program.evaluate import evaluate, input_avals, retrace
+from jaxmem._src.program.updates import Updates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +28,12 @@ class Program:
     jaxpr: compat.Jaxpr
     captured: list[Any]
     input_names: list[str]
-    outputs: arguments.Skeleton
+    outputs: trees.Skeleton
     user: source.UserCode
     sites: dict[str, sites.Site]
     shardings: list[Any]  # of its first inputs, where they are known
+    updates: Updates = dataclasses.field(default_factory=Updates)
+    untraced: dict[int, Any] = dataclasses.field(default_factory=dict)  # outputs, by index
 
     @property
     def input_avals(self) -> list[compat.Aval]:
@@ -42,7 +45,15 @@ class Program:
 
     @property
     def result_avals(self) -> list[compat.Aval]:
-        return self.output_avals[: self.outputs.leaves.count(None)]
+        return self.output_avals[: self.outputs.size]
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it can answer later calls too, because it hands out no mutable object."""
+        mutables = [field.owner for field in self.updates.fields if field.owner is not None]
+        self.outputs.key(mutables)
+        self.updates.values.key(mutables)
+        return not mutables
 
     @functools.cached_property
     def automatic_devices(self) -> int:
@@ -51,42 +62,59 @@ class Program:
     def __call__(self, *inputs: Any) -> list[Any]:
         return evaluate(self.jaxpr, *inputs)
 
+    def finish(self, call: arguments.Call, outputs: Sequence[Any]) -> Any:
+        """Make the function's changes to the arguments of `call`, and return its result."""
+        self.updates.apply(call.arguments, outputs[self.outputs.size :])
+        return self.outputs.fill(outputs)
+
 
 def trace(
-    call: arguments.Call, user: source.UserCode | None = None, captures_arrays: bool = False
+    call: arguments.Call, user: source.UserCode | None = None, keeps_host_values: bool = False
 ) -> Program:
-    """`captures_arrays` makes inputs of all that it closes over, and not only of the tracers."""
+    """With `keeps_host_values`, the function gets Python floats and NumPy arrays as they are."""
     compat.refuse_opaque_tracing()
     name, user = call.name, user or source.UserCode(source.module_of(call.fn))
-    skeletons = []
+    outcomes: list[tuple[trees.Skeleton, Updates, dict[int, Any]]] = []
 
-    def flat(*arrays: Any) -> list[Any]:
-        result, updates = call.with_updates(*arrays)
-        outputs, skeleton = arguments.split(result)
-        skeletons.append(skeleton)
-        return [*outputs, *updates]
+    def flat(is_tied: bool, *tracers: Any) -> list[Any]:
+        arrays = [
+            own if keeps_host_values and arguments.is_host_value(own) else tracer
+            for own, tracer in zip(call.arrays, tracers, strict=True)
+        ]
+        outputs, result, updates = call.on(arrays, is_tied)
+        untraced = {k: x for k, x in enumerate(outputs) if not isinstance(x, jax.core.Tracer)}
+        outcomes.append((result, updates, untraced))
+        return outputs
 
     progress.announce(f"Tracing {name}")
     try:
-        with limit.limiting_equations(name, user), sites.marking() as met:
-            jaxpr = retrace(flat, call.arrays)
+        # `[layer] * 12` stands for twelve layers, unless the function changes one of them.
+        for is_tied in False, True:
+            with limit.limiting_equations(name, user), sites.marking() as met:
+                jaxpr = retrace(functools.partial(flat, is_tied), call.arrays)
+            result, updates, untraced = outcomes[-1]
+            if not (updates.fields and call.changes_a_tie(updates)):
+                break
     except JaxmemError:
         raise
     except Exception as error:
         raise explain(error, f"Cannot trace {name}", call, user) from error
     limit.check_inlined_length(jaxpr, name, user)
-    jaxpr, captured = _with_consts_as_inputs(jaxpr, object if captures_arrays else jax.core.Tracer)
-    names = call.argument_names() + ["(closed over)"] * len(captured)
-    return Program(
-        name,
-        jaxpr,
-        captured,
-        names,
-        skeletons[0],
-        user,
-        met,
-        [*map(meshes.sharding_of, call.arrays)],
-    )
+    names, shardings = call.argument_names(), [*map(meshes.sharding_of, call.arrays)]
+    program = Program(name, jaxpr, [], names, result, user, met, shardings, updates, untraced)
+    return _capturing(program, jax.core.Tracer)
+
+
+def with_arrays_as_inputs(program: Program) -> Program:
+    """The program, with the arrays that it closes over captured as its tracers are."""
+    return _capturing(program, object)
+
+
+def _capturing(program: Program, kind: type) -> Program:
+    jaxpr, captured = _with_consts_as_inputs(program.jaxpr, kind)
+    names = program.input_names + ["(closed over)"] * len(captured)
+    captured = program.captured + captured
+    return dataclasses.replace(program, jaxpr=jaxpr, captured=captured, input_names=names)
 
 
 def _with_consts_as_inputs(jaxpr: compat.Jaxpr, kind: type) -> tuple[compat.Jaxpr, list[Any]]:

@@ -65,7 +65,7 @@ class Baseline:
 
         # Differentiating the function itself either works, or fails with the user's frames.
         def itself(*inputs: Any) -> list[Any]:
-            return arguments.split(call(*inputs[: len(call.arrays)]))[0]
+            return call.on(inputs[: len(call.arrays)]).arrays
 
         try:
             gradient = objective.trace_gradient(itself)

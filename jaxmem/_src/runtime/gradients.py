@@ -17,16 +17,15 @@ from jaxmem._src.errors import JaxmemError
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import choose, starting_point
 from jaxmem._src.planning.search import Search
-from jaxmem._src.program import arguments, reading, source, tracing, wrapping
+from jaxmem._src.program import arguments, closures, reading, source, tracing, wrapping
 from jaxmem._src.program.arguments import Call
 from jaxmem._src.program.evaluate import FlatFunction
 from jaxmem._src.program.gradient import Objective
+from jaxmem._src.program.likeness import Likeness
 from jaxmem._src.program.tracing import Program
 from jaxmem._src.remedies.base import Baseline
-from jaxmem._src.runtime import closures
 from jaxmem._src.runtime.guard import Entry, Guard, describe
 from jaxmem._src.sizes import format_size
-from jaxmem._src.transforms.rolling.likeness import Likeness
 
 _MOST_VARIANTS = 8  # of one gradient that differ only in their ints
 
@@ -93,7 +92,7 @@ class _Gradients:
     def _shrunk(self, task: "_Task", entry: Entry, *args: Any, **kwargs: Any) -> Any:
         """Traced at each call, as the script expects: what it closes over may have changed."""
         call = Call.of(task.fn, args, kwargs, entry.name)
-        program = tracing.trace(call, captures_arrays=True)
+        program = tracing.with_arrays_as_inputs(tracing.trace(call))
         known, likeness = self._rewritten.get(id(entry)), Likeness(with_rules=True)
         if not known or likeness.of_jaxpr(known[0].jaxpr) != likeness.of_jaxpr(program.jaxpr):
             allowance = task.allowance
@@ -102,14 +101,13 @@ class _Gradients:
                     objective = Objective.of(call, program, task.argnums, task.has_aux)
                     baseline = starting_point(call, objective, allowance.for_gradient, None)
                     plan, chosen = choose(Search(baseline, allowance), is_default=False)
-                wrapping.refuse_updates(program)
             except JaxmemError as error:
                 self.guard.stop(entry, error)
             changes = "; ".join(plan.changes) or "XLA finds that it fits"
             self.guard.shrunk(entry, f"shrunk to {format_size(plan.peak_bytes)}: {changes}")
             fn = chosen.fn if chosen.remedies else program
             known = self._rewritten[id(entry)] = program, wrapping.jitted(program, fn)
-        return program.outputs.fill(known[1](*call.arrays, *program.captured))
+        return program.finish(call, known[1](*call.arrays, *program.captured))
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxmem._src.compat import Equation
-from jaxmem._src.transforms.rolling.likeness import Likeness
+from jaxmem._src.program.likeness import Likeness
 
 FEWEST_PASSES = 8
 _MOST_PERIODS = 24

@@ -18,8 +18,8 @@ from jaxmem._src.program.evaluate import (
     evaluate,
     retrace,
 )
+from jaxmem._src.program.likeness import constant_key
 from jaxmem._src.transforms.rolling import rows
-from jaxmem._src.transforms.rolling.likeness import constant_key
 from jaxmem._src.transforms.rolling.repeats import Earlier, Outside, Repeat
 from jaxmem._src.transforms.rolling.rows import Row
 

@@ -8,7 +8,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.program import rules
+from jaxmem._src.program import rules, statics
 
 _RULES = ("custom_jvp_call", "custom_vjp_call")
 _DEEPEST_RULE = 2  # a rule may call its own function
@@ -55,7 +55,13 @@ class Likeness:
         try:
             return self._jaxpr(trace(eqn, moving), depth + 1)
         except Exception:  # what cannot be compared is like nothing else
-            return object()
+            return self._untraceable_rule()
+
+    def _untraceable_rule(self) -> Hashable:
+        return object()
+
+    def _constant(self, value: Any) -> Hashable:
+        return constant_key(value)
 
     def _value(self, value: Any, depth: int) -> Hashable:
         if compat.is_jaxpr(value):
@@ -65,7 +71,7 @@ class Likeness:
         try:
             hash(value)
         except TypeError:
-            return id(value)
+            return statics.Identity(value)
         return type(value).__name__, value
 
     def _jaxpr(self, jaxpr: Jaxpr, depth: int) -> int:
@@ -73,10 +79,10 @@ class Likeness:
             names = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
             def name(atom: Any) -> Hashable:
-                return constant_key(atom.val) if isinstance(atom, core.Literal) else names[atom]
+                return self._constant(atom.val) if isinstance(atom, core.Literal) else names[atom]
 
             parts: list[Hashable] = [
-                *map(constant_key, compat.consts_of(jaxpr)),
+                *map(self._constant, compat.consts_of(jaxpr)),
                 *map(_type, names),
             ]
             for eqn in jaxpr.eqns:
