@@ -24,29 +24,31 @@ _LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "numpy"} - {"argparse",
 
 def fields_of(obj: Any) -> dict[str, Any]:
     """Its attributes, and under `ITEMS` a plain dict or list of its items."""
+    kind: Any = type(obj)
     fields: dict[str, Any] = {}
-    if (slots := _slots(type(obj))) is not None:
+    if (slots := _slots(kind)) is not None:
         with contextlib.suppress(AttributeError):
             fields |= object.__getattribute__(obj, "__dict__")
         for name in slots:
             with contextlib.suppress(AttributeError):
                 fields[name] = object.__getattribute__(obj, name)
-    if base := _container(type(obj)):
+    if base := _container(kind):
         fields[ITEMS] = dict(base.items(obj)) if hasattr(base, "items") else [*base.__iter__(obj)]
     return fields
 
 
 def set_field(obj: Any, name: str, value: Any) -> None:
     """Set an attribute, or delete it if `value` is `ABSENT`, or replace all the items."""
+    kind: Any = type(obj)
     if name == ITEMS:
-        base = _container(type(obj))
+        base = _container(kind)
         base.clear(obj)
         if isinstance(value, dict):
             for key, item in value.items():
                 base.__setitem__(obj, key, item)
         else:
             (base.update if base is set else base.extend)(obj, value)
-    elif name in (_slots(type(obj)) or ()):
+    elif name in (_slots(kind) or ()):
         object.__delattr__(obj, name) if value is ABSENT else object.__setattr__(obj, name, value)
     elif value is ABSENT:
         vars(obj).pop(name, None)
@@ -77,7 +79,8 @@ def follow(obj: Any, path: Path) -> Any:
             if isinstance(step, str):
                 obj = object.__getattribute__(obj, step)
             else:
-                obj = _container(type(obj)).__getitem__(obj, *step)
+                kind: Any = type(obj)
+                obj = _container(kind).__getitem__(obj, *step)
     except (AttributeError, LookupError):
         return ABSENT
     return obj

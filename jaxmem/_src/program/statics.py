@@ -5,7 +5,7 @@ import enum
 import functools
 import hashlib
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, MutableMapping
 from typing import Any
 
 import jax
@@ -36,7 +36,7 @@ def key_of(value: Any, mutables: list[Any]) -> Hashable:
 
     A part that may change counts only by its type, and is appended to `mutables`.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (float, complex) or isinstance(value, np.number | np.bool_):
         return kind, repr(value)  # -0.0 == 0.0, and nan != nan
     if kind in objects.SCALARS or kind is object or isinstance(value, _IMMUTABLE):
@@ -45,6 +45,8 @@ def key_of(value: Any, mutables: list[Any]) -> Hashable:
         return kind, *(key_of(part, mutables) for part in parts)
     if isinstance(value, jax.Ref) and not isinstance(value, jax.core.Tracer):
         return Identity(value)  # the program reads its contents when it runs
+    if _is_sentinel(value):
+        return Identity(value)
     if _is_jaxs_own(value):
         return kind, value
     mutables.append(value)
@@ -67,9 +69,23 @@ def _immutable_parts(value: Any) -> Any:
     if is_frozen:
         return objects.fields_of(value).items()
     # Such as Flax's FrozenDict.
-    if isinstance(value, Mapping) and type(value).__hash__ and not hasattr(value, "__setitem__"):
+    if (
+        isinstance(value, Mapping)
+        and isinstance(value, Hashable)
+        and not isinstance(value, MutableMapping)
+    ):
         return value.items()
     return None
+
+
+def _is_sentinel(value: Any) -> bool:
+    """Whether it has no state and no methods, like the mark that Equinox gives a missing field."""
+    members = vars(type(value)).items()
+    is_bare = all(
+        name in ("__repr__", "__bool__") or (name.startswith("__") and not callable(member))
+        for name, member in members
+    )
+    return is_bare and type(value).__bases__ == (object,) and not objects.fields_of(value)
 
 
 def _is_jaxs_own(value: Any) -> bool:
