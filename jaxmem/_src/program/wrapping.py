@@ -185,9 +185,11 @@ def _has_leaked(call: Call, program: Program) -> bool:
 
 
 def jitted(program: Program, fn: FlatFunction) -> FlatFunction:
+    types = program.output_avals
+
     def run(*inputs: Any) -> Any:
         with jax.disable_jit(False):  # it would unroll the loops whose rewriting is the point
-            return fn(*inputs)
+            return [*map(compat.as_weak_as, fn(*inputs), types)]
 
     run.__name__ = run.__qualname__ = program.name
     return jax.jit(run)
