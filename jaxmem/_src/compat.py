@@ -4,7 +4,7 @@ Tested with JAX 0.10 and 0.12. What differs between them:
 
 - `ClosedJaxpr` is a class of its own on 0.10. Later, a `Jaxpr` carries its constants itself.
 - `scan` has `num_consts` and `num_carry` on 0.10, and `ft_in` from 0.11.
-- `checkify`'s rules take a context before the error from 0.12.
+- From 0.12, `checkify`'s rules take a context, and those for dead code the live inputs.
 - XLA counts closed-over constants among the arguments only where JAX passes them as such.
 """
 
@@ -177,6 +177,17 @@ def only_prints(code: Jaxpr | Equation) -> bool:
     return all(isinstance(effect, harmless) for effect in code.effects)
 
 
+def is_self_contained(jaxpr: Jaxpr) -> bool:
+    """Whether its side effects, if any, are on refs that it makes itself."""
+    harmless = core.NamedAxisEffect, core.InternalMutableArrayEffect
+    return all(isinstance(effect, harmless) for effect in jaxpr.effects)
+
+
+def reverses_mapped_cond() -> bool:
+    """Whether the tangent of a `cond` can still be transposed once a `vmap` has been applied."""
+    return is_transposable(ad_util.stop_gradient_p)
+
+
 def without_axis(effects: Any, name: Hashable) -> Any:
     return frozenset(effects) - {core.NamedAxisEffect(name)}
 
@@ -329,6 +340,11 @@ def register_expansion(primitive: core.Primitive, expand: Callable[..., Any]) ->
         return checkify.checkify_jaxpr(*context, jaxpr, checks, error, *operands)
 
     checkify.error_checks[primitive] = check
+
+
+def register_dce(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(used_outputs, eqn)` returns which inputs are used, and what is left of the equation."""
+    partial_eval.dce_rules[primitive] = lambda used, *args: rule(used, args[-1])  # type: ignore[misc]
 
 
 class Axis(NamedTuple):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from generator import grammar
 
-STEPS = grammar.SMOOTH | grammar.SINGULAR | grammar.REVERSE_ONLY | grammar.REFS
-TABLE_STEPS = grammar.TABLE_STEPS | grammar.REVERSE_ONLY_TABLE_STEPS
-REPLACEABLE = grammar.LOOPS | grammar.REVERSE_ONLY_LOOPS | grammar.WHILE_LOOPS | grammar.MAPS
+STEPS = grammar.SMOOTH | grammar.SINGULAR | grammar.REVERSE_ONLY | grammar.NONLINEAR | grammar.REFS
+TABLE_STEPS = grammar.TABLE_STEPS | grammar.NONLINEAR_TABLE_STEPS
+REPLACEABLE = grammar.LOOPS | grammar.NONLINEAR_LOOPS | grammar.WHILE_LOOPS | grammar.MAPS
 BLOCKS = REPLACEABLE | grammar.PYTHON_LOOPS | grammar.CALLS
 
 _SCRIPT = """\

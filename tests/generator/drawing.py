@@ -13,7 +13,9 @@ def draw(seed):
     derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
     rewrite = rng.choices([*REWRITES], [weight for weight, _ in REWRITES.values()])[0]
     has_vjps = "forward" not in rewrite and not any(n.startswith("jvp") for n in derivatives[:1])
-    fields = REWRITES[rewrite][1](_Nodes(rng, has_vjps))
+    # Reversed twice, any recomputed rule runs twice, as it does under `jax.checkpoint`.
+    is_reversed_twice = sum(name.startswith("grad") for name in derivatives) > 1
+    fields = REWRITES[rewrite][1](_Nodes(rng, has_vjps, has_vjps and not is_reversed_twice))
     return Case(
         **fields,
         size=rng.choice([62, 64, 96] if "remedies" in fields else [8, 10]),
@@ -43,16 +45,17 @@ def _stack(rng):
 
 
 class _Nodes:
-    def __init__(self, rng, has_vjps):
-        self.rng, self._has_vjps = rng, has_vjps
-        self.scans = grammar.LOOPS | (grammar.REVERSE_ONLY_LOOPS if has_vjps else {})
+    def __init__(self, rng, has_vjps, is_nonlinear):
+        self.rng, self._is_nonlinear = rng, is_nonlinear
+        self.scans = grammar.LOOPS | (grammar.NONLINEAR_LOOPS if is_nonlinear else {})
+        self._weights = 5, 3, has_vjps, 2 * is_nonlinear
 
     def pick(self, table):
         return self.rng.choice([*table])
 
     def step(self):
-        tables = grammar.SMOOTH, grammar.SINGULAR, grammar.REVERSE_ONLY
-        return Node(self.pick(self.rng.choices(tables, [5, 3, 3 * self._has_vjps])[0]))
+        tables = grammar.SMOOTH, grammar.SINGULAR, grammar.REVERSE_ONLY, grammar.NONLINEAR
+        return Node(self.pick(self.rng.choices(tables, self._weights)[0]))
 
     def steps(self):
         """What stands in the body of a loop."""
@@ -81,10 +84,8 @@ class _Nodes:
 
     def table(self):
         def step():
-            is_vjp = self._has_vjps and self.rng.random() < 0.3
-            return Node(
-                self.pick(grammar.REVERSE_ONLY_TABLE_STEPS if is_vjp else grammar.TABLE_STEPS)
-            )
+            is_vjp = self._is_nonlinear and self.rng.random() < 0.3
+            return Node(self.pick(grammar.NONLINEAR_TABLE_STEPS if is_vjp else grammar.TABLE_STEPS))
 
         nodes = tuple(step() for _ in range(self.rng.randint(1, 3)))
         if self.rng.random() < 0.4:

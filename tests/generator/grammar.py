@@ -43,11 +43,13 @@ SINGULAR = {
 }
 REVERSE_ONLY = {
     "linear custom_vjp": "u = jnp.tanh(damped(u) + w)",
+    "pallas": "u = kernel_sine(u + w)",
+}
+NONLINEAR = {
     "nonlinear custom_vjp": "u = jnp.sin(squashed(u) * w + s)",
     "custom_vjp on shared values": "u = jnp.sin(u + squashed(w))",
     "coupled custom_vjp": "u = jnp.sin(normalised(u + w) + s)",
     "custom_vjp on the scalar": "u = jnp.sin(u + w * squashed(s))",
-    "pallas": "u = kernel_sine(u + w)",
 }
 REFS = {
     "ref": "ref = jax.new_ref(jnp.zeros_like(u + w)); ref[...] = u + w; u = ref[...]",
@@ -77,7 +79,7 @@ TABLE_STEPS = {
     "coupled table rule": "centred(x)",
     "table straight through": "straight_through(x)",
 }
-REVERSE_ONLY_TABLE_STEPS = {
+NONLINEAR_TABLE_STEPS = {
     "table custom_vjp": "squashed(x)",
     "read twice": "(lambda y: y + y.T)(squashed(x))",
     "shared weights": "x * squashed(w)[None]",
@@ -88,7 +90,7 @@ TABLE_ENDINGS = {
     "mean": "jnp.sin(x).mean(1)",
     "maxima": "jnp.tanh(x.max(0) / 4)",
     "one maximum": "jnp.sin(u + x.max())",
-    "signed zero": "jnp.copysign(u, (-jax.nn.relu(x - 1)).max())",
+    "signed zero": "jnp.copysign(u, jnp.where(x > 1, -x, -0.0).max())",
     "logsumexp": "jnp.sin(u + special.logsumexp(jnp.tanh(x)))",
     "weights": "(jax.nn.softmax(jnp.tanh(x), 0) ** 2).sum(1)",
     "factors": "jnp.prod(1 + jnp.sin(x) / 99, 1)",
@@ -112,7 +114,7 @@ LOOPS = {
     """,
     "fori_loop": "u = loops.fori_loop(0, {n}, lambda i, u: {f}(u, w, s, d, t), like(u, w))",
 }
-REVERSE_ONLY_LOOPS = {
+NONLINEAR_LOOPS = {
     "scan with a clock": """
         def step(carry, t):
             u, clock = carry

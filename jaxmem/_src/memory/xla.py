@@ -71,8 +71,12 @@ def _standing_alone(
         yield functools.partial(evaluate, jaxpr), meshes.placed_inputs(jaxpr, shardings)
         return
 
+    def typed_as(x: Any, aval: compat.Aval) -> Any:
+        x = compat.as_varying_as(x, aval)
+        return jax.new_ref(x) if compat.is_ref(aval) else x
+
     def on_each_device(*args: Any) -> list[Any]:
-        return [x[None] for x in evaluate(jaxpr, *map(compat.as_varying_as, args, inputs))]
+        return [x[None] for x in evaluate(jaxpr, *map(typed_as, args, inputs))]
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         mapped = jax.shard_map(

@@ -64,6 +64,13 @@ def retrace(fn: FlatFunction, avals: Sequence[compat.Aval]) -> Jaxpr:
         return jax.make_jaxpr(lambda *args: list(fn(*args)))(*avals)
 
 
+def in_place_of(model: Jaxpr, new: Jaxpr) -> Jaxpr:
+    """`new`, fit to stand where `model` does in an equation, which may allow it no constants."""
+    if new.constvars and not model.constvars:
+        new = retrace(jax.jit(functools.partial(evaluate, new)), input_avals(new))
+    return compat.in_form_of(model, new)
+
+
 def input_avals(jaxpr: Jaxpr) -> list[compat.Aval]:
     return [var.aval for var in jaxpr.invars]
 
@@ -123,5 +130,5 @@ class Rewriter(abc.ABC):
             return jaxpr
         if id(jaxpr) not in self._rewritten:
             rewritten = retrace(self.function(jaxpr), input_avals(jaxpr))
-            self._rewritten[id(jaxpr)] = compat.in_form_of(jaxpr, rewritten)
+            self._rewritten[id(jaxpr)] = in_place_of(jaxpr, rewritten)
         return self._rewritten[id(jaxpr)]

@@ -254,6 +254,8 @@ def _usual_tangents(
 ) -> dict[int, Any]:
     """Of the outputs that have one. They cost nothing unless they are used."""
     jaxpr = program.jaxpr
-    if walk.find(jaxpr, "while", "custom_vjp_call"):  # JAX could not reverse, or map, the tangent
+    if walk.find(
+        jaxpr, "while", "cond", "custom_vjp_call"
+    ):  # JAX could not reverse, or map, the tangent
         jaxpr = retrace(in_both_modes(jaxpr), program.input_avals)
     return jax.checkpoint(lambda *args: jvp_with_zeros(jaxpr, *args)[1])(primals, tangents)

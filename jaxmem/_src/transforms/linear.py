@@ -6,7 +6,9 @@ ordinary tangent and transposes to the backward pass.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -17,6 +19,7 @@ from jax.interpreters import ad
 
 from jaxmem._src import compat
 from jaxmem._src.program import avals, walk
+from jaxmem._src.program.dependence import Dependence
 from jaxmem._src.program.evaluate import FlatFunction, Rewriter, evaluate, input_avals, retrace
 from jaxmem._src.program.gradient import restricted
 from jaxmem._src.program.rules import Indices, Jvp, jvp_with_zeros, moving_among
@@ -45,6 +48,7 @@ def with_reversal(
     lift: Callable[..., Any],
     keeps_axes: bool = False,
     jvp: Jvp = compat.jvp_jaxpr,
+    for_outputs: Callable[[Indices], compat.Jaxpr] | None = None,
 ) -> Any:
     """The function of `jaxpr`, reversed by `reversal`.
 
@@ -52,28 +56,49 @@ def with_reversal(
       lift: makes the tangent's own function fit for reverse mode, should that be asked of it.
       keeps_axes: as for `custom_jvp`.
       jvp: how forward mode differentiates it.
+      for_outputs: `jaxpr`, or another that JAX is to differentiate if only these outputs are used.
     """
     fn, results = functools.partial(evaluate, jaxpr), [atom.aval for atom in jaxpr.outvars]
+
+    def choose(so_far: compat.Jaxpr, outputs: Indices) -> compat.Jaxpr:
+        return for_outputs(outputs) if for_outputs and so_far is jaxpr else so_far
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = moving_among(tangents)
         moved = tuple(k for k in compat.jvp_jaxpr(jaxpr, moving)[1] if avals.is_inexact(results[k]))
         outputs, kept, backward = reversal(primals, moving, moved)
         outputs = [*map(compat.as_weak_as, outputs, results)]
-        count = len(primals)
+        count, types = len(primals), [jax.typeof(out).to_tangent_aval() for out in outputs]
 
-        def apply(known: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-            given = dict(zip(moving, tangents, strict=True))
-            pushed = jvp_with_zeros(jaxpr, known[:count], given, jvp)[1]
-            return [pushed[k] if k in pushed else compat.zeros_like_aval(results[k]) for k in moved]
+        def tangent_map(own: compat.Jaxpr, inputs: Indices, wanted: Indices) -> _Map:
+            def apply(known: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+                given = dict(zip(inputs, tangents, strict=True))
+                pushed = jvp_with_zeros(own, known[:count], given, jvp)[1]
+                return [
+                    pushed[k] if k in pushed else compat.zeros_like_aval(types[k]) for k in wanted
+                ]
 
-        def transpose(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
-            return backward(known, {moved[k]: ct for k, ct in cotangents.items()})
+            def transpose(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
+                given = {wanted[k]: ct for k, ct in cotangents.items()}
+                if (chosen := choose(own, tuple(given))) is jaxpr:
+                    pulled = dict(zip(moving, backward(known, given), strict=True))
+                else:
+                    used = _reaching([chosen], inputs, given)
+                    found = pull_back(as_it_is(chosen), known[:count], used, given)
+                    pulled = dict(zip(used, found, strict=True))
+                return [*map(pulled.get, inputs)]
 
-        types = [jax.typeof(out).to_tangent_aval() for out in outputs]
-        linear = _Map(
-            apply, transpose, lift, count + len(kept), [types[k] for k in moved], jaxpr.effects
-        )
+            def only(places: Sequence[int]) -> tuple[list[bool], _Map]:
+                fewer = tuple(wanted[k] for k in places)
+                chosen = choose(own, fewer)
+                # Still fewer may be used in the end.
+                used = _reaching([chosen, *(choose(chosen, (k,)) for k in fewer)], inputs, fewer)
+                return [i in used for i in inputs], tangent_map(chosen, used, fewer)
+
+            shapes = [types[k] for k in wanted]
+            return _Map(apply, transpose, only, lift, count + len(kept), shapes, jaxpr.effects)
+
+        linear = tangent_map(jaxpr, moving, moved)
         pushed = _linear.bind(*primals, *kept, *(tangents[i] for i in moving), linear=linear)
         found = dict(zip(moved, pushed, strict=True))
         return list(outputs), [found.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
@@ -83,6 +108,17 @@ def with_reversal(
 
     custom = custom_jvp(jaxmem_reversible, rule, keeps_axes=keeps_axes)
     return custom if keeps_axes else lambda *args: mapped_as_in(jaxpr, args, custom(*args))
+
+
+def _reaching(jaxprs: Sequence[compat.Jaxpr], inputs: Indices, outputs: Collection[int]) -> Indices:
+    """Those of the inputs whose tangents reach one of the outputs in one of the jaxprs."""
+    bits, distinct = (
+        tuple(1 << i for i in range(len(jaxprs[0].invars))),
+        {id(each): each for each in jaxprs},
+    )
+    marks = [Dependence().outputs(each, bits) for each in distinct.values()]
+    reached = functools.reduce(operator.or_, (each[k] for each in marks for k in outputs), 0)
+    return tuple(i for i in inputs if reached & bits[i])
 
 
 def reversed_by(jaxpr: compat.Jaxpr, pull: Callable[..., Sequence[Any]]) -> FlatFunction:
@@ -166,6 +202,9 @@ def pull_back(
 class _Map:
     apply: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
     transpose: Backward
+    only: (
+        "Callable[[Sequence[int]], tuple[list[bool], _Map]]"  # for some outputs: the tangents used
+    )
     lift: Callable[[compat.Jaxpr], FlatFunction]
     known: int  # how many operands come before the tangents
     outputs: Sequence[compat.Aval]
@@ -195,23 +234,44 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, linear: _Map) -> An
     return _linear.bind(*primals, linear=linear), pushed
 
 
+def _without_unused(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], Any]:
+    """So that JAX can drop the derivative of all that reaches only outputs that nobody reads."""
+    linear = eqn.params["linear"]
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    tangents, fewer = linear.only([k for k, is_used in enumerate(used) if is_used])
+    inputs = [True] * linear.known + tangents
+    invars, outvars = itertools.compress(eqn.invars, inputs), itertools.compress(eqn.outvars, used)
+    return inputs, eqn.replace(invars=[*invars], outvars=[*outvars], params={"linear": fewer})
+
+
 def _batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis, *, linear: _Map) -> Any:
-    over = functools.partial(
-        jax.vmap, in_axes=(list(axes[: linear.known]), 0), axis_name=axis.name, axis_size=axis.size
-    )
     tangents = [
-        jnp.broadcast_to(x, (axis.size, *x.shape)) if i is None else jnp.moveaxis(x, i, 0)
+        jax.lax.broadcast(x, (axis.size,)) if i is None else jnp.moveaxis(x, i, 0)
         for x, i in zip(args[linear.known :], axes[linear.known :], strict=True)
     ]
-    mapped = dataclasses.replace(
+    mapped = _vmapped(linear, list(axes[: linear.known]), axis)
+    results = _linear.bind(*args[: linear.known], *tangents, linear=mapped)
+    return results, [0] * len(results)
+
+
+def _vmapped(linear: _Map, known_axes: list[Any], axis: compat.Axis) -> _Map:
+    over = functools.partial(
+        jax.vmap, in_axes=(known_axes, 0), axis_name=axis.name, axis_size=axis.size
+    )
+
+    def only(places: Sequence[int]) -> tuple[list[bool], _Map]:
+        tangents, fewer = linear.only(places)
+        return tangents, _vmapped(fewer, known_axes, axis)
+
+    return dataclasses.replace(
         linear,
         apply=lambda known, tangents: over(linear.apply)(list(known), list(tangents)),
         transpose=lambda known, cotangents: over(linear.transpose)(list(known), cotangents),
+        only=only,
         outputs=[compat.stacked_aval(aval, axis.size) for aval in linear.outputs],
         effects=compat.without_axis(linear.effects, axis.name),
     )
-    results = _linear.bind(*args[: linear.known], *tangents, linear=mapped)
-    return results, [0] * len(results)
 
 
 _linear = core.Primitive("jaxmem_tangent")
@@ -221,3 +281,4 @@ compat.register_expansion(_linear, _apply)
 compat.register_batching(_linear, _batched)
 ad.primitive_jvps[_linear] = _jvp
 ad.primitive_transposes[_linear] = _transpose
+compat.register_dce(_linear, _without_unused)

@@ -101,7 +101,7 @@ def _over_rows(
     def even(size: int) -> FlatFunction:
         return build(even_size(count, size))
 
-    results = sizing.sized_on_use(build, size_for, args, traced.has_custom_vjp)
+    results = sizing.sized_on_use(build, size_for, args, traced.needs_mapping_first)
     return traced.unflatten(mapped_as_in(traced.jaxpr, args, results))
 
 

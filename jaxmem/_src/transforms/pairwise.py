@@ -106,7 +106,7 @@ def pairwise_sum(
         return sizer.batch(_NARROWEST**2, max(min(rows * columns, most), _NARROWEST**2))
 
     inputs = avals.of(args)
-    results = sizing.sized_on_use(build, area_for, args, traced.has_custom_vjp)
+    results = sizing.sized_on_use(build, area_for, args, traced.needs_mapping_first)
     operands = [*args[:first_y], *(args[first_y:] or args[first_x:first_y])]
     return traced.unflatten(mapped_as_in(traced.jaxpr, operands, results))
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from jax import lax
@@ -68,7 +68,12 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
         moves = {*moving} - {*carries} | {carries[k] for k in moved if k < loop.carries}
         in_body = sorted(i - loop.test_consts for i in moves if i >= loop.test_consts)
         sweeps = Sweeps(loop, count, as_differentiated(loop.body, in_body))
-        outputs = _differentiable(sweeps.forward, args)(*args)
+        types = avals.of(args)
+
+        def forward(wanted: Collection[int] | None = None) -> Jaxpr:
+            return retrace(functools.partial(sweeps.forward, wanted), types)
+
+        outputs = in_both_modes(forward(), for_outputs=forward)(*args)
 
         def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> list[Any]:
             # What has no derivative is left out, since zero times an infinite slope is NaN.
@@ -80,7 +85,9 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
                 return sweeps.backward(active, args[:first], seeds)
 
             inputs = [*known, *cotangents.values()]
-            found = dict(zip(active, _differentiable(run, inputs)(*inputs), strict=True))
+            found = dict(
+                zip(active, in_both_modes(retrace(run, avals.of(inputs)))(*inputs), strict=True)
+            )
             return [found.get(i) for i in moving]
 
         return outputs[: len(eqn.outvars)], outputs[len(eqn.outvars) :], backward
@@ -130,16 +137,21 @@ def _reversibly(slots: int, eqn: Equation, *args: Any) -> Sequence[Any]:
 # Derivatives of the schedule itself, for second and higher orders.
 
 
-def _differentiable(fn: FlatFunction, args: Sequence[Any]) -> FlatFunction:
-    return in_both_modes(retrace(fn, avals.of(args)))
+def in_both_modes(
+    jaxpr: Jaxpr,
+    jvp: Jvp = compat.jvp_jaxpr,
+    for_outputs: Callable[[Collection[int]], Jaxpr] | None = None,
+) -> FlatFunction:
+    """Forward mode takes `jaxpr` as it is. Reverse mode takes it with its loops made reversible.
 
-
-def in_both_modes(jaxpr: Jaxpr, jvp: Jvp = compat.jvp_jaxpr) -> FlatFunction:
-    """Forward mode takes `jaxpr` as it is. Reverse mode takes it with its loops made reversible."""
+    Args:
+      for_outputs: makes the jaxpr again, for a reverse pass from only these outputs.
+    """
 
     def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
         def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
-            return pull_back(_EveryLoop().function(jaxpr), known, moving, cotangents)
+            own = for_outputs(cotangents) if for_outputs else jaxpr
+            return pull_back(_EveryLoop().function(own), known, moving, cotangents)
 
         return fn(*args), [], backward
 

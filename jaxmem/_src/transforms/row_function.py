@@ -48,6 +48,12 @@ class RowFunction:
     def has_custom_vjp(self) -> bool:
         return bool(walk.find(self.jaxpr, "custom_vjp_call"))
 
+    @property
+    def needs_mapping_first(self) -> bool:
+        """Whether its tangent would come out wrong, or not at all, from a `vmap` applied to it."""
+        has_cond = not compat.reverses_mapped_cond() and walk.find(self.jaxpr, "cond")
+        return bool(has_cond) or self.has_custom_vjp
+
     @functools.cached_property
     def has_nonlinear_rule(self) -> bool:
         return any(rules.may_be_nonlinear(found.eqn) for found in walk.equations(self.jaxpr))

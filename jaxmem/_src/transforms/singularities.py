@@ -27,6 +27,7 @@ from jaxmem._src.program.evaluate import (
     TRANSPARENT,
     bind,
     evaluate,
+    in_place_of,
     input_avals,
     retrace,
     with_jaxprs,
@@ -77,7 +78,7 @@ class _Guard:
         """`inputs` marks those that are tangents."""
         if any(inputs) and (id(jaxpr), inputs) not in self._guarded:
             guarded = retrace(functools.partial(self._run, jaxpr, inputs), input_avals(jaxpr))
-            self._guarded[id(jaxpr), inputs] = compat.in_form_of(jaxpr, guarded)
+            self._guarded[id(jaxpr), inputs] = in_place_of(jaxpr, guarded)
         return self._guarded.get((id(jaxpr), inputs), jaxpr)
 
     def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
@@ -151,7 +152,7 @@ def _product_with_jacobian(eqn: Equation, args: Sequence[Any], side: int) -> Any
 
     A matrix that the function itself multiplies by is spared the cost: the value would show it.
     """
-    matrix, is_finite = args[side], jnp.isfinite(args[side])
+    matrix, is_finite = jnp.asarray(args[side]), jnp.isfinite(args[side])
 
     def product(matrix: Any, tangent: Any) -> Any:
         return bind(eqn, *((tangent, matrix) if side else (matrix, tangent)))[0]
@@ -172,7 +173,9 @@ def _unless_nan(x: Any, where: Any = None) -> Any:
 
 
 def _is_ordinary_number(atom: Any, primitive: str) -> bool:
-    is_number = isinstance(atom, core.Literal) and np.ndim(atom.val) == 0
+    is_number = (
+        isinstance(atom, core.Literal) and avals.is_inexact(atom.aval) and not atom.aval.shape
+    )
     return is_number and bool(np.isfinite(atom.val)) and (primitive != "div" or atom.val != 0)
 
 

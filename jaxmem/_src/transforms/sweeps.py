@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -36,8 +36,13 @@ class Sweeps:
         length = self.loop.length
         return [0] if length is None else [*binomial.first_checkpoints(length, self.slots)]
 
-    def forward(self, *args: Any) -> list[Any]:
-        """The loop's results, and then its checkpoints or, for a `while`, its length."""
+    def forward(self, wanted: Collection[int] | None, *args: Any) -> list[Any]:
+        """The loop's results, and then its checkpoints or, for a `while`, its length.
+
+        Args:
+          wanted: the outputs that have a cotangent, if this is to be reversed. The others would
+            get a real zero, since they are all carried here, and that can turn into NaN.
+        """
         loop = self.loop
         consts, init, xs = loop.split(args)
         if loop.length is None:
@@ -48,8 +53,15 @@ class Sweeps:
             )
             return [*carry, length]
 
+        count, idle = len(loop.body.outvars), set()
+        if wanted is not None:
+            needed = [k % count for k in wanted]  # the checkpoints of the carries come last
+            reached = {i - loop.consts for i in loop.reaching(needed)} & {*range(loop.carries)}
+            idle = {*range(count)} - {*needed} - reached
+
         def step(index: Any, state: Any) -> Any:
             results = self._step(consts, state[0], self._row(xs, index))
+            results = [lax.stop_gradient(x) if k in idle else x for k, x in enumerate(results)]
             ys = _write(state[1], loop.row_at(index), results[loop.carries :])
             return results[: loop.carries], ys
 

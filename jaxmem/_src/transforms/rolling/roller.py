@@ -15,6 +15,7 @@ from jaxmem._src.program.evaluate import (
     TRANSPARENT,
     bind,
     context_of,
+    in_place_of,
     input_avals,
     retrace,
     with_jaxprs,
@@ -51,7 +52,7 @@ class Roller:
     def rolled(self) -> Jaxpr:
         """The same jaxpr if nothing in it repeats."""
         rolled = self._once(Flow.of_program(self._jaxpr))
-        if not (self.done and self._has_aux_of_each_pass):
+        if not (self.done and self._has_aux_of_each_pass) or not compat.is_self_contained(rolled):
             return rolled
         return retrace(
             zeros.unrolled_for_some_aux(rolled, self._jaxpr, self._values), input_avals(rolled)
@@ -100,7 +101,7 @@ class Roller:
         if len(self.done) == before and all(map(_is_unchanged, plan, live)):
             return jaxpr
         rolled = retrace(lambda *args: _run(jaxpr, plan, args), input_avals(jaxpr))
-        return compat.in_form_of(jaxpr, rolled)
+        return in_place_of(jaxpr, rolled)
 
     def _within(self, flow: Flow, eqn: Equation) -> Equation:
         return with_jaxprs(eqn, lambda jaxpr: self._once(flow.within(eqn, jaxpr)))

@@ -8,7 +8,7 @@ rolled together. Usually that leaves out the first or the last.
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -86,24 +86,29 @@ def unrolled_for_some_aux(rolled: Jaxpr, original: Jaxpr, values: int) -> FlatFu
     types = [*(atom.aval for atom in rolled.outvars), *input_avals(rolled)]
     passed_on = retrace(lambda *args: args[:count], types)
     made_again = retrace(lambda *args: evaluate(original, *args[count:]), types)
-    route = _routed(passed_on, made_again, [{*range(values, count)}])
+    marks = Dependence().outputs(original, Flow.of_program(original).inputs)
+    route = _routed(passed_on, made_again, [{k for k in range(values, count) if marks[k]}])
     return lambda *args: route(*evaluate(rolled, *args), *args)
 
 
 def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
     """`usual`, which is reversed as `other` if a group of outputs has cotangents only in part."""
 
+    def for_outputs(given: Collection[int]) -> Jaxpr:
+        is_usual = all(group.isdisjoint(given) or group <= {*given} for group in groups)
+        return usual if is_usual else other
+
     def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
         def backward(known: Sequence[Any], given: dict[int, Any]) -> list[Any]:
-            is_usual = all(g.isdisjoint(given) or g.intersection(moved) <= {*given} for g in groups)
-            jaxpr = usual if is_usual else other
-            used = tuple(i for i in compat.inputs_used_for(jaxpr, given) if i in moving)
-            pulled = linear.pull_back(linear.as_it_is(jaxpr), known, used, given)
+            used = tuple(i for i in compat.inputs_used_for(usual, given) if i in moving)
+            pulled = linear.pull_back(linear.as_it_is(usual), known, used, given)
             return [*map(dict(zip(used, pulled, strict=True)).get, moving)]
 
         return fn(*args), [], backward
 
-    def jvp(_: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
+    def jvp(jaxpr: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
+        if jaxpr is other:
+            return compat.jvp_jaxpr(other, moving)
         (pushed, moved), count = compat.jvp_jaxpr(usual, moving), len(usual.invars)
 
         def by_other(*args: Any) -> list[Any]:
@@ -116,5 +121,7 @@ def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
         types = input_avals(pushed)
         return retrace(_routed(pushed, retrace(by_other, types), groups + more), types), moved
 
-    fn: FlatFunction = linear.with_reversal(usual, reversal, linear.as_it_is, jvp=jvp)
+    fn: FlatFunction = linear.with_reversal(
+        usual, reversal, linear.as_it_is, jvp=jvp, for_outputs=for_outputs
+    )
     return fn

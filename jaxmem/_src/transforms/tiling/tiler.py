@@ -20,6 +20,7 @@ from jaxmem._src.program.evaluate import (
     FlatFunction,
     bind,
     evaluate,
+    in_place_of,
     input_avals,
     retrace,
     with_jaxprs,
@@ -101,7 +102,7 @@ class Tiler:
         def tiled(jaxpr: Jaxpr) -> Jaxpr:
             if id(jaxpr) not in self._inner and self._holds_large(jaxpr):
                 fn = self.function(jaxpr, range(len(jaxpr.invars)))
-                self._inner[id(jaxpr)] = compat.in_form_of(jaxpr, retrace(fn, input_avals(jaxpr)))
+                self._inner[id(jaxpr)] = in_place_of(jaxpr, retrace(fn, input_avals(jaxpr)))
             return self._inner.get(id(jaxpr), jaxpr)
 
         return with_jaxprs(eqn, tiled) if eqn.primitive.name in TRANSPARENT else eqn
