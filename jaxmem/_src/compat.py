@@ -183,11 +183,6 @@ def is_self_contained(jaxpr: Jaxpr) -> bool:
     return all(isinstance(effect, harmless) for effect in jaxpr.effects)
 
 
-def reverses_mapped_cond() -> bool:
-    """Whether the tangent of a `cond` can still be transposed once a `vmap` has been applied."""
-    return is_transposable(ad_util.stop_gradient_p)
-
-
 def without_axis(effects: Any, name: Hashable) -> Any:
     return frozenset(effects) - {core.NamedAxisEffect(name)}
 

@@ -112,13 +112,13 @@ def with_reversal(
 
 def _reaching(jaxprs: Sequence[compat.Jaxpr], inputs: Indices, outputs: Collection[int]) -> Indices:
     """Those of the inputs whose tangents reach one of the outputs in one of the jaxprs."""
-    bits, distinct = (
-        tuple(1 << i for i in range(len(jaxprs[0].invars))),
-        {id(each): each for each in jaxprs},
-    )
-    marks = [Dependence().outputs(each, bits) for each in distinct.values()]
-    reached = functools.reduce(operator.or_, (each[k] for each in marks for k in outputs), 0)
-    return tuple(i for i in inputs if reached & bits[i])
+    bits, found = tuple(1 << i for i in range(len(jaxprs[0].invars))), set()
+    for each in {id(each): each for each in jaxprs}.values():
+        marks = Dependence().outputs(each, bits)
+        reached = functools.reduce(operator.or_, (marks[k] for k in outputs), 0)
+        # What is read from a ref is marked as depending on every input.
+        found |= {i for i in compat.inputs_used_for(each, outputs) if reached & bits[i]}
+    return tuple(i for i in inputs if i in found)
 
 
 def reversed_by(jaxpr: compat.Jaxpr, pull: Callable[..., Sequence[Any]]) -> FlatFunction:

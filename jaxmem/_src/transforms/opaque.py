@@ -71,9 +71,11 @@ def _batched(
         fn = derivative.of_jaxpr(jaxpr)
         derivative = Derivative(for_inputs=lambda moving: fn)
     if make := derivative.for_inputs:
-        options: dict[str, Any] = {"axis_name": axis.name, "axis_size": axis.size}
-        over = functools.partial(jax.vmap, in_axes=tuple(axes), out_axes=out_axes, **options)
-        derivative = Derivative(for_inputs=lambda moving: over(make(moving)))
+
+        def for_inputs(moving: Indices) -> FlatFunction:
+            return jax.vmap(make(moving), tuple(axes), out_axes, axis.name, axis.size)
+
+        derivative = Derivative(for_inputs=for_inputs)
     return call_opaquely(mapped, derivative, *args), out_axes
 
 

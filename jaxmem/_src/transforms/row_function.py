@@ -51,8 +51,8 @@ class RowFunction:
     @property
     def needs_mapping_first(self) -> bool:
         """Whether its tangent would come out wrong, or not at all, from a `vmap` applied to it."""
-        has_cond = not compat.reverses_mapped_cond() and walk.find(self.jaxpr, "cond")
-        return bool(has_cond) or self.has_custom_vjp
+        # JAX cannot transpose the tangent of a `cond` once its lanes take different branches.
+        return self.has_custom_vjp or bool(walk.find(self.jaxpr, "cond"))
 
     @functools.cached_property
     def has_nonlinear_rule(self) -> bool:

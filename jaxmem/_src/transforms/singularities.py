@@ -174,7 +174,7 @@ def _unless_nan(x: Any, where: Any = None) -> Any:
 
 def _is_ordinary_number(atom: Any, primitive: str) -> bool:
     is_number = (
-        isinstance(atom, core.Literal) and avals.is_inexact(atom.aval) and not atom.aval.shape
+        isinstance(atom, core.Literal) and avals.is_inexact(atom.aval) and np.ndim(atom.val) == 0
     )
     return is_number and bool(np.isfinite(atom.val)) and (primitive != "div" or atom.val != 0)
 
