@@ -178,3 +178,32 @@ def test_a_bug_in_a_remedy_is_raised_under_test_and_named_for_users(monkeypatch)
     monkeypatch.delenv("JAXMEM_STRICT")
     assert jaxmem.shrink(few_parameters, "2MiB").plan(THETA).remedies == ("checkpoint-loop",)
     assert "a bug in jaxmem" in " ".join(str(jaxmem.inspect(few_parameters, (THETA,))).split())
+
+
+def test_a_rewrite_inside_a_checkpoint_may_bring_constants():
+    @jax.checkpoint
+    def loss(v):
+        u = v
+        for t in range(40):
+            u = jnp.tanh(u * v + t / 40)  # the scan takes these numbers as an array
+        return u.sum()
+
+    small = shrunk(loss, [V], ["roll-loop", "checkpoint-loop"])
+    assert_close(jax.grad(small)(V), jax.jit(jax.grad(loss))(V))
+
+
+def test_a_map_of_a_branch_under_vmap_and_then_grad():
+    def gradient(over):
+        def loss(w):
+            return over(lambda x: lax.cond(w > 0.4, jnp.sin, jnp.cos, x * w), V[:5]).sum()
+
+        return jax.jit(jax.grad(lambda ws: jax.vmap(loss)(ws).sum()))(WS[0])
+
+    assert_close(gradient(jaxmem.map), gradient(lax.map))
+
+
+def test_a_result_that_the_lanes_share_stays_unmapped():
+    def both(x):
+        return jaxmem.fori_loop(0, 3, lambda i, pair: (pair[0] * x, pair[1] * 2), (x, 1.0))
+
+    assert jax.vmap(both, out_axes=(0, None))(V)[1] == 8

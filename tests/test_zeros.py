@@ -200,3 +200,24 @@ def gradient(fn):
 def test_a_rolled_loop_skips_the_derivatives_that_its_passes_skipped(fn, derivative):
     small = shrunk(fn, [W], ["roll-loop", "checkpoint-loop"], 0.75, has_aux=True)
     assert_close(jax.jit(lambda: derivative(small))(), jax.jit(lambda: derivative(fn))(), 1e-3)
+
+
+def test_an_unused_output_gets_no_zero_at_the_second_order():
+    def curvature(scan):
+        def loss(w):
+            return scan(lambda u, _: (jnp.sin(u * w), jnp.sqrt(0 * u)), w, length=5)[0]
+
+        return jax.jit(jax.grad(lambda w: sum(jax.jvp(loss, [w], [w]))))(0.7)
+
+    assert_close(curvature(jaxmem.scan), curvature(lax.scan))
+
+
+def test_what_reaches_only_an_unused_output_is_not_differentiated():
+    def gradient(scan):
+        def loss(w):
+            roots = lax.scan(lambda u, _: (u * w, jnp.sqrt(0 * u)), w, length=5)[1]
+            return scan(lambda u, root: (jnp.sin(u * w), root * u), w, roots)[0]
+
+        return jax.jit(jax.grad(loss))(0.7)
+
+    assert_close(gradient(jaxmem.scan), gradient(lax.scan))

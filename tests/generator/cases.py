@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from generator import grammar
 
-STEPS = grammar.SMOOTH | grammar.SINGULAR | grammar.REVERSE_ONLY | grammar.NONLINEAR | grammar.REFS
+STEPS = (
+    grammar.SMOOTH
+    | grammar.SINGULAR
+    | grammar.REVERSE_ONLY
+    | grammar.NONLINEAR
+    | grammar.REFS
+    | grammar.BALLAST
+)
 TABLE_STEPS = grammar.TABLE_STEPS | grammar.NONLINEAR_TABLE_STEPS
 REPLACEABLE = grammar.LOOPS | grammar.NONLINEAR_LOOPS | grammar.WHILE_LOOPS | grammar.MAPS
 BLOCKS = REPLACEABLE | grammar.PYTHON_LOOPS | grammar.CALLS

@@ -124,7 +124,7 @@ REWRITES = {
     "forward_mode": (4, _forward_mode),
     "forward-mode": (1, _shrunk(lambda n: (n.maybe_called(n.long_loop()),), "forward-mode")),
     "checkpoint-loop": (3, _shrunk(lambda n: n.around(n.long_loop()), "checkpoint-loop")),
-    "tile": (5, _shrunk(lambda n: n.around(n.table()), "tile")),
+    "tile": (5, _shrunk(lambda n: (*n.around(n.table()), Node("ballast")), "tile")),
     "segments": (
         1,
         _shrunk(lambda n: (*n.around(n.table()), n.table(), n.table()), "checkpoint-segments"),

@@ -55,6 +55,11 @@ REFS = {
     "ref": "ref = jax.new_ref(jnp.zeros_like(u + w)); ref[...] = u + w; u = ref[...]",
 }
 
+# Its gradient keeps several tables, so that tiling pays even where XLA would fuse the others away.
+BALLAST = {
+    "ballast": "u = jnp.tanh(jnp.exp(jnp.tanh(jnp.exp(jnp.tanh(jnp.outer(u, w)) - 1)) - 1)) @ w / N"
+}
+
 # From two square tables, `x` and the one before it, to the next.
 TABLE_STEPS = {
     "mix": "x * w[None] - old",
