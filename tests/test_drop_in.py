@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generator.prelude import kernel_sine, mesh_of
+from generator.prelude import kernel_sine, mesh_of, with_halved_tangent
 from helpers import THETA, W, assert_close, few_parameters, gradient_peak, rollout, shrunk
 from jax import lax
 from jax.experimental import checkify
@@ -185,7 +185,9 @@ def test_a_rewrite_inside_a_checkpoint_may_bring_constants():
     def loss(v):
         u = v
         for t in range(40):
-            u = jnp.tanh(u * v + t / 40)  # the scan takes these numbers as an array
+            u = jnp.tanh(jnp.outer(u, v[:8]) + t / 40).mean(
+                1
+            )  # the scan takes these numbers as an array
         return u.sum()
 
     small = shrunk(loss, [V], ["roll-loop", "checkpoint-loop"])
@@ -207,3 +209,8 @@ def test_a_result_that_the_lanes_share_stays_unmapped():
         return jaxmem.fori_loop(0, 3, lambda i, pair: (pair[0] * x, pair[1] * 2), (x, 1.0))
 
     assert jax.vmap(both, out_axes=(0, None))(V)[1] == 8
+
+
+def test_a_loop_in_a_custom_jvp_is_refused_below_what_blocks_can_reach():
+    with pytest.raises(jaxmem.BudgetError, match="checkpoint in blocks"):
+        jaxmem.shrink(with_halved_tangent(rollout), "100KiB", remedies=["checkpoint-loop"])(W)

@@ -90,6 +90,8 @@ class _Loops:
         self._named: set[str] = set()
         self._found: dict[Traceback, walk.Located] = {}
         self._blocked: dict[Traceback, str] = {}
+        # There a loop carries values and tangents together, which only `jax.checkpoint` can part.
+        self._in_rules: set[Traceback] = set()
         self._survey(self._program.jaxpr)
 
     def _survey(self, jaxpr: compat.Jaxpr, depth: int = 0) -> None:
@@ -103,6 +105,8 @@ class _Loops:
                     self._survey(rule, depth + 1)
             if eqn.primitive.name not in ("scan", "while"):
                 continue
+            if depth:
+                self._in_rules.add(key)
             if reason := self._why_unsafe(found):
                 self._blocked[key] = reason
             elif key not in self._found or _length(found) > _length(self._found[key]):
@@ -164,6 +168,8 @@ class _Loops:
         ladder = _nestings(loop.length, carry, step)
         if (rung := ladder.index(now) + 1 if now in ladder else 0) < len(ladder):
             return ladder[rung]
+        if key in self._in_rules:
+            return None
         kept = ladder[-1].kept_bytes(loop.length, carry, step) / carry
         slots = min(int(min(fraction, _WORTH_A_RUNG) * kept) - 1, 2 * usual)
         return Binomial(max(slots, least)) if least + 1 < _WORTH_A_RUNG * kept else None
