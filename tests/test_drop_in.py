@@ -211,6 +211,10 @@ def test_a_result_that_the_lanes_share_stays_unmapped():
     assert jax.vmap(both, out_axes=(0, None))(V)[1] == 8
 
 
-def test_a_loop_in_a_custom_jvp_is_refused_below_what_blocks_can_reach():
-    with pytest.raises(jaxmem.BudgetError, match="checkpoint in blocks"):
-        jaxmem.shrink(with_halved_tangent(rollout), "100KiB", remedies=["checkpoint-loop"])(W)
+@pytest.mark.parametrize(
+    ("steps", "words"), [(lambda w: 400, "in blocks"), (jnp.argmax, "custom derivative rule")]
+)
+def test_a_loop_in_a_custom_jvp_gets_no_binomial_schedule(steps, words):
+    loss = with_halved_tangent(lambda w: rollout(w, steps(w)))
+    with pytest.raises(jaxmem.JaxmemError, match=words):
+        jaxmem.shrink(loss, "100KiB", remedies=["checkpoint-loop"])(W)

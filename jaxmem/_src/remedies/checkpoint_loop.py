@@ -105,7 +105,7 @@ class _Loops:
                     self._survey(rule, depth + 1)
             if eqn.primitive.name not in ("scan", "while"):
                 continue
-            if depth:
+            if depth or any(map(_is_users_rule, found.outwards())):
                 self._in_rules.add(key)
             if reason := self._why_unsafe(found):
                 self._blocked[key] = reason
@@ -135,7 +135,7 @@ class _Loops:
     def reverse_whiles(self) -> Obstacle | None:
         for found in self._baseline.irreversible:
             key = found.eqn.source_info.traceback
-            if not self._is_usable(key) or any(map(_is_users_rule, self._found[key].outwards())):
+            if not self._is_usable(key) or key in self._in_rules:
                 return self._obstacle(found.eqn, self._program.user.stack(*found.tracebacks()))
             self.schedules[key] = Binomial(reversal.WHILE_SLOTS)
         return None
