@@ -139,10 +139,6 @@ def function_name(jaxpr: Jaxpr) -> str:
     return jaxpr.jaxpr.debug_info.func_name
 
 
-def stacked_aval(aval: Aval, rows: int) -> Aval:
-    return core.unmapped_aval(rows, 0, aval)
-
-
 def zeros_like_aval(aval: Aval) -> Any:
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):  # JAX's would be a key's tangent
         return as_varying_as(jax.numpy.zeros(aval.shape, aval.dtype), aval)
@@ -348,6 +344,15 @@ class Axis(NamedTuple):
     name: Hashable
     size: int
     data: Any
+
+
+def batched_aval(aval: Aval, axis: Axis) -> Aval:
+    return core.unmapped_aval(axis.size, 0, aval, axis.data.explicit_mesh_axis)
+
+
+def batch_axis_first(x: Any, place: int | None, axis: Axis) -> Any:
+    """Moved or broadcast there, and sharded as the axis of the `vmap` is."""
+    return batching.bdim_at_front(x, place, axis.size, axis.data.explicit_mesh_axis)
 
 
 def batch_jaxpr(jaxpr: Jaxpr, axes: Sequence[Any], axis: Axis) -> tuple[Jaxpr, list[Any]]:

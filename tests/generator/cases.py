@@ -105,12 +105,15 @@ class Case:
         )
         return "".join(line for line in text.splitlines(True) if line == "\n" or line.strip())
 
-    def names(self):
-        """Of the nodes at any depth."""
+    def nodes(self):
+        """At any depth."""
         pending = list(self.body)
         for node in pending:
             pending += node.inside
-        return {node.name for node in pending}
+        return pending
+
+    def names(self):
+        return {node.name for node in self.nodes()}
 
     def smaller(self):
         for body in _pruned(self.body):

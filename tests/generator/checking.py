@@ -1,7 +1,6 @@
 """Run one case with plain JAX and with jaxmem, and say whether they agree."""
 
 import linecache
-import re
 import traceback
 import warnings
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 import jaxmem
 from generator import grammar, prelude
-from generator.cases import REPLACEABLE
+from generator.cases import REPLACEABLE, Case
 
 _TOLERANCE = 1e-7  # of the largest entry
 _SAVING = 0.7  # the budget, over the peak as written
@@ -72,6 +71,8 @@ def _compare(case, script):
     except Exception as error:
         if "_check_closed_call()" in str(error):  # as for any vmap over a checkpointed scan
             return Outcome("skipped", "JAX 0.10 fails its own checks")
+        if _has_while_in_rule(case) and "Reverse-mode differentiation" in str(error):
+            return Outcome("skipped", "JAX cannot reverse a while_loop in a custom rule")
         return Outcome("crash", _last_words(error))
 
     if _is_close(got, want):
@@ -127,8 +128,12 @@ def _may_refuse(case, error):
         return "JAX raised" not in str(error)
     if case.form == "ref" and "mutable ref" in str(error):
         return bool(case.chunk)
-    is_in_rule = "custom_jvp" in case.names() and not case.names().isdisjoint(grammar.WHILE_LOOPS)
-    return is_in_rule and bool(re.search("has no gradient", str(error)))
+    return _has_while_in_rule(case) and "has no gradient" in str(error)
+
+
+def _has_while_in_rule(case):
+    rules = (node for node in case.nodes() if node.name == "custom_jvp")
+    return any(Case(rule.inside).names() & grammar.WHILE_LOOPS.keys() for rule in rules)
 
 
 def _last_words(error):

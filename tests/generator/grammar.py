@@ -43,12 +43,14 @@ SINGULAR = {
 }
 REVERSE_ONLY = {
     "linear custom_vjp": "u = jnp.tanh(damped(u) + w)",
+    "constant residual": "u = jnp.sin(jax.jit(lambda u: weighted_by(u, np.arange(3.0)))(u + w))",
     "pallas": "u = kernel_sine(u + w)",
 }
 NONLINEAR = {
     "nonlinear custom_vjp": "u = jnp.sin(squashed(u) * w + s)",
     "custom_vjp on shared values": "u = jnp.sin(u + squashed(w))",
     "coupled custom_vjp": "u = jnp.sin(normalised(u + w) + s)",
+    "shared past a barrier": "u, v = lax.optimization_barrier((u, w)); u = jnp.sin(u + squashed(v))",
     "custom_vjp on the scalar": "u = jnp.sin(u + w * squashed(s))",
 }
 REFS = {

@@ -43,6 +43,13 @@ squashed = _vjp(lambda x: x, lambda x, ct: jnp.tanh(3 * ct))
 normalised = _vjp(lambda x: x, lambda x, ct: ct / jnp.sqrt(0.01 + jnp.sum(ct**2)))
 
 
+weighted_by = jax.custom_vjp(lambda x, weights: x * weights.mean())
+weighted_by.defvjp(
+    lambda x, weights: (x * weights.mean(), weights),
+    lambda weights, ct: (ct * lax.map(lambda i: weights[i], jnp.arange(3)).mean(), None),
+)
+
+
 def _sine_kernel(x, out):
     out[...] = jnp.sin(x[...])
 

@@ -19,6 +19,9 @@ from jaxmem._src.program.loop import Loop
 Marks = tuple[int, ...]
 
 _ALL = -1
+_PASSED_THROUGH = ("optimization_barrier", "device_put", "jaxmem_tie")
+# Their values are those of their jaxprs. Their tangents are up to their rules.
+_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call", "jaxmem_opaque_call")
 
 
 def marks_at(indices: Collection[int], count: int) -> Marks:
@@ -60,7 +63,9 @@ class Dependence:
         name = eqn.primitive.name
         if any(compat.is_ref(atom.aval) for atom in eqn.invars):  # anything may have been written
             results = (_ALL,) * len(eqn.outvars)
-        elif name not in TRANSPARENT:
+        elif name in _PASSED_THROUGH:
+            results = operands
+        elif name not in TRANSPARENT and not (self._of_values and name in _CUSTOM_CALLS):
             is_stopped = name == "stop_gradient" and not self._of_values
             results = (0 if is_stopped else _union(operands),) * len(eqn.outvars)
         elif name in ("scan", "while"):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmem._src import compat
@@ -21,6 +23,11 @@ TRANSPARENT = frozenset("jit closed_call eval_jaxpr remat2 scan while cond shard
 
 def bind(eqn: Equation, *args: Any) -> list[Any]:
     """Apply an equation's primitive to `args`."""
+    if eqn.primitive.name == "custom_vjp_call":  # its rule may index them with a tracer
+        args = tuple(
+            jnp.asarray(x) if np.ndim(x) and not isinstance(x, jax.Array | jax.Ref) else x
+            for x in args
+        )
     params = eqn.primitive.get_bind_params(eqn.params)
     result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]

@@ -26,6 +26,15 @@ def on_mesh_of(x: Any, other: Any) -> Any:
     return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
 
 
+def whole_along(x: Any, axis: int) -> Any:
+    """`x`, with this axis on every device if it was explicitly sharded."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.spec[axis]:
+        return x
+    spec = jax.P(*(None if d == axis else each for d, each in enumerate(sharding.spec)))
+    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, spec))
+
+
 def meshes_in(jaxpr: compat.Jaxpr) -> list[Any]:
     """Those of several devices that its inputs are on or that its equations name."""
     named = [getattr(var.aval, "sharding", None) for var in (*jaxpr.invars, *jaxpr.constvars)]

@@ -104,22 +104,26 @@ def holds_custom_vjp(eqn: Equation) -> bool:
 def may_be_nonlinear(eqn: Equation) -> bool:
     """Whether it is a `custom_vjp` that may give another gradient if its cotangent comes in parts.
 
-    A rule that clips or normalises does. One that cannot be seen to be linear is taken to.
+    A rule that clips or normalises does. One with a `while_loop` is taken for a solver, which is
+    linear up to its tolerance. Any other that cannot be seen to be linear is taken not to be.
     """
     if eqn.primitive.name != "custom_vjp_call":
         return False
     try:
         rule = trace_vjp(eqn, differentiable_operands(eqn))
     except RuleFailed:
-        return True
+        return not walk.find(eqn.params["call_jaxpr"], "while")
+    if walk.find(rule, "while"):
+        return False
     cotangents = dependence.marks_at(range(len(eqn.invars), len(rule.invars)), len(rule.invars))
-    steps = dependence.Dependence(of_values=True).equations(rule, cotangents)
+    steps = dependence.Dependence().equations(rule, cotangents)
     return not all(_is_linear(step, operands) for step, operands in steps if any(operands))
 
 
 def differentiable_operands(eqn: Equation) -> Indices:
     """Not those that a custom rule's function closes over."""
-    return tuple(i for i in float_operands(eqn) if i >= eqn.params.get("num_consts", 0))
+    closed_over = eqn.params["num_consts"] if eqn.primitive.name.startswith("custom_") else 0
+    return tuple(i for i in float_operands(eqn) if i >= closed_over)
 
 
 def _is_linear(eqn: Equation, operands: dependence.Marks) -> bool:
@@ -131,6 +135,8 @@ def _is_linear(eqn: Equation, operands: dependence.Marks) -> bool:
     if name == "div":
         return not operands[1]
     if name in TRANSPARENT:  # what is inside it is looked at too
+        return True
+    if name in ("eq", "ne", "is_finite"):  # as in `nan_to_num`, which leaves numbers as they are
         return True
     keeps_floats = len(float_results(eqn)) == len(eqn.outvars)
     return keeps_floats and compat.is_transposable(eqn.primitive) and not name.startswith("custom_")

@@ -53,6 +53,14 @@ def key_of(value: Any, mutables: list[Any]) -> Hashable:
     return kind
 
 
+def is_users_class(value: Any) -> bool:
+    """Whether it is a class with numbers or arrays as attributes, as one that holds settings is."""
+    if not isinstance(value, type) or issubclass(value, enum.Enum | np.generic):
+        return False
+    attributes = (x for base in value.__mro__ for name, x in vars(base).items() if name[0] != "_")
+    return any(isinstance(x, int | float | str | np.ndarray | jax.Array) for x in attributes)
+
+
 def _immutable_parts(value: Any) -> Any:
     if isinstance(value, tuple | frozenset):
         return [*value, *getattr(value, "__dict__", {}).items()]

@@ -51,6 +51,8 @@ class Skeleton(NamedTuple):
     def key(self, mutables: list[Any]) -> Hashable:
         """See `statics.key_of`."""
         data = self.data.node_data()[1] if self.kind and self.kind not in _DICTS else self.data
+        if self.kind is None and statics.is_users_class(data):
+            mutables.append(data)
         own = statics.key_of((data, self.order) if self.order else data, mutables)
         return self.kind, own, *(child.key(mutables) for child in self.children)
 

@@ -104,13 +104,15 @@ class PerSignature:
             return known
 
         variants, traced = self._variants.get(signature) or _Variants(), None
+        # Keeping Python floats takes a second trace, which would advance an iterator twice.
+        keeps_host_values = call.has_host_values and not mutables
         if variants.as_written:
-            if (traced := _trace_as_written(call)) is None:
+            if (traced := _trace_as_written(call, keeps_host_values)) is None:
                 return variants.as_written
             if known := variants.by_outline.get(fingerprints.outline(traced.jaxpr)):
                 return _for_trace(known, traced)
-        program = tracing.trace(call) if traced is None or call.has_host_values else traced
-        traced = traced if call.has_host_values else program
+        program = tracing.trace(call) if traced is None or keeps_host_values else traced
+        traced = traced if keeps_host_values else program
 
         is_settled = not (mutables or variants.as_written) and program.is_repeatable
         fingerprint = None
@@ -149,7 +151,7 @@ class PerSignature:
             return direct
         variants.as_written = direct
         self._variants.put(signature, variants)
-        if (traced := traced or _trace_as_written(call)) is None:
+        if (traced := traced or _trace_as_written(call, True)) is None:
             return direct
         is_direct = prepared.is_direct or fingerprints.exact(traced.jaxpr) is None
         known = dataclasses.replace(direct, is_direct=is_direct)
@@ -157,9 +159,9 @@ class PerSignature:
         return _for_trace(known, traced)
 
 
-def _trace_as_written(call: Call) -> Program | None:
+def _trace_as_written(call: Call, keeps_host_values: bool) -> Program | None:
     try:
-        return tracing.trace(call, keeps_host_values=True)
+        return tracing.trace(call, keeps_host_values=keeps_host_values)
     except JaxmemError:
         return None  # calling the function itself either works, or raises the user's own error
 

@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.program import avals, walk
+from jaxmem._src.program import avals, meshes, walk
 from jaxmem._src.program.dependence import Dependence
 from jaxmem._src.program.evaluate import FlatFunction
 
@@ -75,12 +75,12 @@ def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Sequence[Any], results: Sequence[A
 def _shared_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
     (x, *sources), place = args, axes[0]
     if place is not None and axis.size and all(i is None for i in axes[1:]):
-        x, place = lax.index_in_dim(x, 0, place, keepdims=False), None
+        x, place = lax.index_in_dim(meshes.whole_along(x, place), 0, place, keepdims=False), None
     return _shared.bind(x, *sources), [place]
 
 
 def _witness_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
-    return [lax.broadcast(_witness.bind(*args)[0], (axis.size,))], [0]
+    return [compat.batch_axis_first(_witness.bind(*args)[0], None, axis)], [0]
 
 
 def _aligned_batched(
@@ -88,7 +88,7 @@ def _aligned_batched(
 ) -> Any:
     (x, *witness), place = args, axes[0]
     if place is None and any(i is not None for i in axes):
-        x, place = lax.broadcast(x, (axis.size,)), 0
+        x, place = compat.batch_axis_first(x, None, axis), 0
     elif place is not None and not keeps_axes:
         x, place = jnp.moveaxis(x, place, 0), 0
     return _aligned.bind(x, *witness, keeps_axes=keeps_axes), [place]

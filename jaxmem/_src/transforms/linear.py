@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad
@@ -247,7 +246,7 @@ def _without_unused(used: list[bool], eqn: compat.Equation) -> tuple[list[bool],
 
 def _batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis, *, linear: _Map) -> Any:
     tangents = [
-        jax.lax.broadcast(x, (axis.size,)) if i is None else jnp.moveaxis(x, i, 0)
+        compat.batch_axis_first(x, i, axis)
         for x, i in zip(args[linear.known :], axes[linear.known :], strict=True)
     ]
     mapped = _vmapped(linear, list(axes[: linear.known]), axis)
@@ -269,7 +268,7 @@ def _vmapped(linear: _Map, known_axes: list[Any], axis: compat.Axis) -> _Map:
         apply=lambda known, tangents: over(linear.apply)(list(known), list(tangents)),
         transpose=lambda known, cotangents: over(linear.transpose)(list(known), cotangents),
         only=only,
-        outputs=[compat.stacked_aval(aval, axis.size) for aval in linear.outputs],
+        outputs=[compat.batched_aval(aval, axis) for aval in linear.outputs],
         effects=compat.without_axis(linear.effects, axis.name),
     )
 

@@ -89,7 +89,7 @@ def _over_rows(
         rule = traced.rule_on_shared_values(moving)
         if batch_size is not None:
             if rule and batch_size < count:
-                warnings.warn(f"The gradient of {caller} takes {_at_once(rule)}.", stacklevel=2)
+                warnings.warn(f"The gradient of {caller} takes {_at_once(rule)}.", stacklevel=1)
             return count if rule else batch_size
         least = _at_once(rule) if rule else "one row at a time"
         limit = budget_bytes or device.budget_bytes(None)

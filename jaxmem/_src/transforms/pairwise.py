@@ -83,10 +83,7 @@ def pairwise_sum(
             args = tie(*args)
 
             def term(x: Arrays, y: Arrays, counts: Any) -> Arrays:
-                inputs = [*args[:first_x], *x, *y]
-                if traced.has_nonlinear_rule:
-                    inputs = [_own_copy(each, counts) for each in inputs]
-                return [widened(each) for each in traced.given(inputs[:first_x])(*inputs[first_x:])]
+                return [widened(each) for each in traced.masked(args[:first_x], counts)(*x, *y)]
 
             left = args[first_x:first_y]
             right = args[first_y:] or left
@@ -109,11 +106,6 @@ def pairwise_sum(
     results = sizing.sized_on_use(build, area_for, args, traced.needs_mapping_first)
     operands = [*args[:first_y], *(args[first_y:] or args[first_x:first_y])]
     return traced.unflatten(mapped_as_in(traced.jaxpr, operands, results))
-
-
-def _own_copy(x: Any, counts: Any) -> Any:
-    """So that a `custom_vjp` sees each pair's cotangent alone, and a stand-in's is dropped."""
-    return jnp.where(counts, x, lax.stop_gradient(x)) if avals.is_inexact(x) else x
 
 
 @jax.tree_util.register_dataclass

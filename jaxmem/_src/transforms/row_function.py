@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
@@ -54,22 +56,47 @@ class RowFunction:
         # JAX cannot transpose the tangent of a `cond` once its lanes take different branches.
         return self.has_custom_vjp or bool(walk.find(self.jaxpr, "cond"))
 
+    def masked(self, consts: Sequence[Any], counts: Any) -> FlatFunction:
+        """As `given`, for a flag that is mapped along every axis and says whether the rows count.
+
+        A nonlinear rule then sees each cotangent alone, and has no say where they do not count.
+        """
+
+        def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+            if not any(id(found.eqn) in self._nonlinear_rules for found in walk.equations_of(eqn)):
+                return bind(eqn, *args)
+            if _is_call(eqn):
+                return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=apply)
+            floats = rules.differentiable_operands(eqn)
+            return bind(
+                eqn,
+                *(
+                    jnp.where(counts, x, lax.stop_gradient(x)) if i in floats else x
+                    for i, x in enumerate(args)
+                ),
+            )
+
+        return functools.partial(self.given(consts), apply=apply if self._nonlinear_rules else bind)
+
     @functools.cached_property
-    def has_nonlinear_rule(self) -> bool:
-        return any(rules.may_be_nonlinear(found.eqn) for found in walk.equations(self.jaxpr))
+    def _nonlinear_rules(self) -> set[int]:
+        return {id(eqn) for eqn, _ in walk.equations(self.jaxpr) if rules.may_be_nonlinear(eqn)}
 
     def with_shared_rules_outside(self) -> "RowFunction":
         """Run each `custom_vjp` that needs no row now, and close over its results."""
         if not self._shared_rules:
             return self
-        inputs = input_avals(self.jaxpr)
-        flat = retrace(functools.partial(evaluate, self.jaxpr, apply=_opening_calls), inputs)
-        marks = dependence.Dependence(of_values=True).variables(flat, (1,) * len(inputs))
+        inputs, flat = input_avals(self.jaxpr), self._opened()
+        of_rows, shared = {*map(id, flat.invars)}, []
+        for eqn in flat.eqns:
+            if of_rows.isdisjoint(map(id, eqn.invars)):
+                shared.append(eqn)
+            else:
+                of_rows.update(map(id, eqn.outvars))
         outside: dict[int, Any] = {}
         needed: set[int] = set()
-        for eqn in reversed(flat.eqns):
-            is_shared = not any(dependence.read(marks, eqn.invars))
-            if is_shared and (rules.holds_custom_vjp(eqn) or needed & {*map(id, eqn.outvars)}):
+        for eqn in reversed(shared):
+            if rules.holds_custom_vjp(eqn) or needed & {*map(id, eqn.outvars)}:
                 needed.update(map(id, eqn.invars))
                 outside[id(eqn)] = None
 
@@ -92,7 +119,7 @@ class RowFunction:
             return None
         marks = dependence.marks_at(moving, len(self.consts) + len(self.jaxpr.invars))
         for eqn, operands in dependence.Dependence().equations(self.jaxpr, marks):
-            if id(eqn) in shared and any(operands) and rules.may_be_nonlinear(eqn):
+            if id(eqn) in shared and id(eqn) in self._nonlinear_rules and any(operands):
                 return source.place(source.UserCode().stack(eqn.source_info.traceback))
         return None
 
@@ -100,17 +127,25 @@ class RowFunction:
     def _shared_rules(self) -> set[int]:
         if not self.has_custom_vjp:
             return set()
-        rows = (1,) * len(self.jaxpr.invars)
+        values = dependence.Dependence(of_values=True)
         return {
             id(eqn)
-            for eqn, operands in dependence.Dependence(of_values=True).equations(self.jaxpr, rows)
-            if eqn.primitive.name == "custom_vjp_call" and not any(operands)
+            for eqn, operands in values.equations(self.jaxpr, (1,) * len(self.jaxpr.invars))
+            if eqn.primitive.name == "custom_vjp_call" and not all(values.results(eqn, operands))
         }
+
+    def _opened(self) -> Jaxpr:
+        """With the calls inlined that hold a `custom_vjp`."""
+        opened = functools.partial(evaluate, self.jaxpr, apply=_opening_calls)
+        return retrace(opened, input_avals(self.jaxpr))
+
+
+def _is_call(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    return name in ("remat2", "closed_call") or (name == "jit" and compat.is_plain_jit(eqn))
 
 
 def _opening_calls(eqn: Equation, *args: Any) -> Sequence[Any]:
-    name = eqn.primitive.name
-    is_call = name in ("remat2", "closed_call") or (name == "jit" and compat.is_plain_jit(eqn))
-    if is_call and rules.holds_custom_vjp(eqn):
+    if _is_call(eqn) and rules.holds_custom_vjp(eqn):
         return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=_opening_calls)
     return bind(eqn, *args)

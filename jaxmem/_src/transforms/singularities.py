@@ -6,7 +6,7 @@ constant's zero tangent, and the NaN spreads to the whole gradient.
 
 Whatever the primitive or the custom rule, that happens where its derivative combines a tangent with
 some other value. So the guard is put into the differentiated program: at each such place, a tangent
-that is zero contributes zero.
+that is zero contributes zero. So does one that has overflowed, if its weight is a constant zero.
 """
 
 import dataclasses
@@ -36,6 +36,8 @@ from jaxmem._src.program.rules import ADDITIVE, Indices
 from jaxmem._src.transforms import linear
 from jaxmem._src.transforms.tiling import splits
 
+_TANGENT, _PERTURBED = 1, 2  # the marks of the variables
+
 
 @dataclasses.dataclass(frozen=True)
 class Pushforward:
@@ -56,8 +58,12 @@ class Pushforward:
 
 def pushforward(jaxpr: Jaxpr, moving: Indices) -> Pushforward:
     pushed, moved = compat.jvp_jaxpr(linear.without_reversals(jaxpr), moving)
-    guard, marks = _Guard(), (0,) * len(jaxpr.invars) + (1,) * len(moving)
-    is_separable = not any(guard.tangents.outputs(pushed, marks)[: len(jaxpr.outvars)])
+    guard = _Guard()
+    marks = (
+        *(_PERTURBED * (i in moving) for i in range(len(jaxpr.invars))),
+        *[_TANGENT] * len(moving),
+    )
+    is_separable = not any(_tangents(guard.marks.outputs(pushed, marks)[: len(jaxpr.outvars)]))
     guarded = guard.jaxpr(pushed, marks)
     return Pushforward(guarded, moved, is_separable, frozenset(guard.unknown))
 
@@ -70,36 +76,37 @@ def guarded_jvp(jaxpr: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
 
 class _Guard:
     def __init__(self) -> None:
-        self.tangents = dependence.Dependence()
+        self.marks = dependence.Dependence()
         self.unknown: set[str] = set()
         self._guarded: dict[tuple[int, Marks], Jaxpr] = {}
 
     def jaxpr(self, jaxpr: Jaxpr, inputs: Marks) -> Jaxpr:
-        """`inputs` marks those that are tangents."""
-        if any(inputs) and (id(jaxpr), inputs) not in self._guarded:
+        if any(_tangents(inputs)) and (id(jaxpr), inputs) not in self._guarded:
             guarded = retrace(functools.partial(self._run, jaxpr, inputs), input_avals(jaxpr))
             self._guarded[id(jaxpr), inputs] = in_place_of(jaxpr, guarded)
         return self._guarded.get((id(jaxpr), inputs), jaxpr)
 
     def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
-        marks = self.tangents.variables(jaxpr, inputs)
+        marks = self.marks.variables(jaxpr, inputs)
         finite = {eqn.outvars[0] for eqn in jaxpr.eqns if _spreads_a_number(eqn)}
         factors = {
             id(atom)
             for eqn in jaxpr.eqns
-            if eqn.primitive.name == "dot_general" and not any(dependence.read(marks, eqn.invars))
+            if eqn.primitive.name == "dot_general"
+            and not any(_tangents(dependence.read(marks, eqn.invars)))
             for atom in eqn.invars
         }
 
         def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
-            name, operands = eqn.primitive.name, dependence.read(marks, eqn.invars)
+            name, own = eqn.primitive.name, dependence.read(marks, eqn.invars)
+            operands = _tangents(own)
             if not any(operands):
                 return bind(eqn, *args)
             if name in TRANSPARENT:
-                inner = {id(each): pair for each, pair in self.tangents.inner(eqn, operands)}
+                inner = {id(each): pair for each, pair in self.marks.inner(eqn, own)}
                 return bind(with_jaxprs(eqn, lambda each: self.jaxpr(each, inner[id(each)])), *args)
             if expansion := linear.expansion_of(eqn):
-                return self._run(expansion, operands, *args)
+                return self._run(expansion, own, *args)
             others = [
                 i
                 for i, atom in enumerate(eqn.invars)
@@ -115,8 +122,14 @@ class _Guard:
                 return bind(
                     eqn, *(_unless_nan(x) if i in others else x for i, x in enumerate(args))
                 )
+            is_weight = not own[others[0]]
+            if name == "mul" and is_weight:
+                return [_unless_nan(bind(eqn, *args)[0], lax.bitwise_or(*map(_is_zero, args)))]
+            if name == "dot_general" and is_weight and np.ndim(args[others[0]]) == 1:
+                return [_product_with_singular(eqn, args, 1 - others[0])]
+            # A rule's own matrix can be infinite in some columns. The value shows any other's.
             if name == "dot_general" and id(eqn.invars[others[0]]) not in factors:
-                return [_product_with_jacobian(eqn, args, others[0])]
+                return [_product_with_singular(eqn, args, others[0])]
             return self._cleared(eqn, operands, args)
 
         return evaluate(jaxpr, *args, apply=apply)
@@ -147,20 +160,20 @@ class _Guard:
         ]
 
 
-def _product_with_jacobian(eqn: Equation, args: Sequence[Any], side: int) -> Any:
-    """A tangent times a matrix that a rule has made, which can be infinite in some columns only.
+def _product_with_singular(eqn: Equation, args: Sequence[Any], side: int) -> Any:
+    """A matrix product in which the zeros of the other side cancel what is not finite on this."""
+    own, other = jnp.asarray(args[side]), jnp.asarray(args[1 - side])
 
-    A matrix that the function itself multiplies by is spared the cost: the value would show it.
-    """
-    matrix, is_finite = jnp.asarray(args[side]), jnp.isfinite(args[side])
+    def product(own: Any, other: Any) -> Any:
+        return bind(eqn, *((other, own) if side else (own, other)))[0]
 
-    def product(matrix: Any, tangent: Any) -> Any:
-        return bind(eqn, *((tangent, matrix) if side else (matrix, tangent)))[0]
+    is_finite = jnp.isfinite(own)
+    met = product((~is_finite).astype(own.dtype), (~_is_zero(other)).astype(other.dtype))
+    return jnp.where(_is_zero(met), product(jnp.where(is_finite, own, 0), other), np.nan)
 
-    tangent = args[1 - side]
-    met = product((~is_finite).astype(matrix.dtype), (~_is_zero(tangent)).astype(tangent.dtype))
-    result = product(jnp.where(is_finite, matrix, 0), tangent)
-    return jnp.where(_is_zero(met), result, np.nan)
+
+def _tangents(marks: Marks) -> Marks:
+    return tuple(mark & _TANGENT for mark in marks)
 
 
 def _is_zero(x: Any) -> Any:
