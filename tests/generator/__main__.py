@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+_QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.generator", description=__doc__)
@@ -24,7 +26,7 @@ def parse():
 def main():
     options = parse()
     os.environ["JAXMEM_STRICT"] = "1"
-    level = "" if options.optimise else "--xla_backend_optimization_level=0"
+    level = "" if options.optimise else _QUICK
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=2 {level}"
     sys.path.insert(0, str(Path(__file__).parents[1]))
     import jax

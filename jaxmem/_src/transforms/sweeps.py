@@ -219,4 +219,5 @@ def _zeros(aval: compat.Aval, rows: int) -> Any:
 
 
 def _counter(test: compat.Aval) -> Any:
-    return compat.as_varying_as(np.int32(0), test)
+    """Zero, on the same mesh as a loop's test, and varying between the same devices."""
+    return lax.convert_element_type(compat.zeros_like_aval(test), np.int32)
