@@ -305,3 +305,18 @@ def test_shrinking_starts_no_device_but_checks_the_budget():
     subprocess.run([sys.executable, "-c", script], check=True)
     with pytest.raises(jaxmem.JaxmemError, match="whole device"):
         jaxmem.shrink(budget="150%")
+
+
+def test_a_class_that_holds_settings_is_read_again():
+    class Settings:
+        scale = 1.0
+
+    small = jaxmem.forward_mode(lambda x, settings: x * settings.scale)
+    small(1.0, Settings)
+    Settings.scale = 2.0
+    assert small(1.0, Settings) == 2
+
+
+def test_an_iterator_beside_a_python_float_advances_once_a_call():
+    small, numbers = jaxmem.shrink(lambda x, numbers: x * next(numbers), "1GiB"), iter(range(1, 9))
+    assert [small(1.0, numbers) for _ in range(3)] == [1, 2, 3]

@@ -1,6 +1,7 @@
 """A custom_vjp that is not linear sees the same cotangents as in plain JAX, and never a part."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from generator.prelude import damped, squashed
 from helpers import assert_close, f32, gradient_peak, line_of, shrunk
 from jax import lax
+from jax.experimental.ode import odeint
 
 import jaxmem
 
@@ -48,6 +50,7 @@ SHARED = {
         jax.checkpoint(lambda w, x: x * squashed(2 * squashed(w)) + squashed(x * w))
     ),
     "in a loop": in_a_loop(squashed),
+    "past a barrier": lambda w, x: x * squashed(lax.optimization_barrier((w, x))[0]),
     "in a branch": lambda w, x: lax.cond(w > 0, lambda: x * squashed(w), lambda: x),
 }
 
@@ -144,3 +147,26 @@ def test_forward_mode_leaves_it_to_reverse_mode_where_another_argument_reaches_i
         return jax.grad(lambda *args: sum(map(jnp.sum, fn(*args))), (0, 1))(0.7, ROWS)
 
     assert_close(gradient(jaxmem.forward_mode(loss, has_aux=True)), gradient(loss))
+
+
+def solve(rate):
+    return odeint(lambda y, t: -rate * y, jnp.ones(1), np.linspace(0, 1, 3))[-1, 0]
+
+
+def test_a_solver_on_shared_values_needs_no_single_batch():
+    def row(w, x):
+        return solve(w) * x + in_a_loop(solve)(w, x)
+
+    def gradient(over):
+        return jax.jit(jax.grad(lambda w: over(functools.partial(row, w), ROWS).sum()))(0.7)
+
+    with warnings.catch_warnings(action="error"):
+        got = gradient(functools.partial(jaxmem.map, batch_size=4))
+    assert_close(got, gradient(lambda f, xs: jax.vmap(f)(xs)), 1e-3)
+
+
+def test_a_rule_on_one_pair_gives_no_pair_its_own_copy_of_the_weights():
+    def loss(w, xs):
+        return jaxmem.pairwise_sum(lambda a, b: squashed(a @ w @ b), xs, budget="300KiB")
+
+    assert gradient_peak(loss, f32(128, 128), f32(20, 128)) <= 300 * 2**10

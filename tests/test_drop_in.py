@@ -218,3 +218,19 @@ def test_a_loop_in_a_custom_jvp_gets_no_binomial_schedule(steps, words):
     loss = with_halved_tangent(lambda w: rollout(w, steps(w)))
     with pytest.raises(jaxmem.JaxmemError, match=words):
         jaxmem.shrink(loss, "100KiB", remedies=["checkpoint-loop"])(W)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        lambda step, x: jaxmem.fori_loop(0, 5, lambda i, u: step(u), x),
+        lambda step, x: jaxmem.while_loop(lambda u: u.sum() < 9, step, x),
+    ],
+)
+def test_the_gradient_of_a_vmap_over_an_explicitly_sharded_axis(loop):
+    def loss(shared, ws):
+        return jax.vmap(lambda w: loop(lambda u: u + w * shared, w).sum())(ws).sum()
+
+    with jax.set_mesh(mesh_of(2, "Explicit")):
+        got = jax.jit(jax.grad(loss))(jnp.float32(0.7), jax.device_put(WS, jax.P("devices")))
+    assert_close(got, jax.jit(jax.jacfwd(loss))(0.7, WS))

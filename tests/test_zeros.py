@@ -221,3 +221,13 @@ def test_what_reaches_only_an_unused_output_is_not_differentiated():
         return jax.jit(jax.grad(loss))(0.7)
 
     assert_close(gradient(jaxmem.scan), gradient(lax.scan))
+
+
+@pytest.mark.parametrize("total", [lambda xs, mask: (xs * mask).sum(), jnp.dot])
+def test_forward_mode_drops_a_tangent_that_overflows_where_its_weight_is_zero(total):
+    def loss(rate):
+        chaotic = lax.scan(lambda x, _: (rate * x * (1 - x), x), 0.3, length=400)[1]
+        return total(chaotic, (jnp.arange(400) < 10).astype(float))
+
+    assert jnp.isnan(jax.jacfwd(loss)(3.9))
+    assert_close(jax.grad(jaxmem.forward_mode(loss))(3.9), jax.grad(loss)(3.9), 1e-3)

@@ -189,7 +189,12 @@ class Search:
 
     def relative_time(self, candidate: Candidate) -> float | None:
         plain = self.baseline.plain
-        return None if plain is None else candidate.estimate.seconds / plain.estimate.seconds
+        if plain is None:
+            return None
+        # XLA may leave nothing of a function such as `x * 1`.
+        return (
+            candidate.estimate.seconds / plain.estimate.seconds if plain.estimate.seconds else 1.0
+        )
 
     def saves_much(self, candidate: Candidate) -> bool:
         if self.baseline.plain is None:

@@ -8,6 +8,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.errors import JaxmemError
 from jaxmem._src.program import rules, statics
 
 _RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -54,7 +55,7 @@ class Likeness:
         moving = [i for i in rules.float_operands(eqn) if i >= eqn.params.get("num_consts", 0)]
         try:
             return self._jaxpr(trace(eqn, moving), depth + 1)
-        except Exception:  # what cannot be compared is like nothing else
+        except JaxmemError:  # what cannot be compared is like nothing else
             return self._untraceable_rule()
 
     def _untraceable_rule(self) -> Hashable:

@@ -131,8 +131,13 @@ def reversed_by(jaxpr: compat.Jaxpr, pull: Callable[..., Sequence[Any]]) -> Flat
 
 
 def mapped_first(jaxpr: compat.Jaxpr, rewrite: Callable[[Any], FlatFunction]) -> FlatFunction:
-    """`rewrite(jaxpr)`, made after any `vmap` has been applied if a `custom_vjp` could tell."""
-    if not walk.find(jaxpr, "custom_vjp_call"):
+    """`rewrite(jaxpr)`, made after any `vmap` has been applied where the order matters.
+
+    It does to a `custom_vjp`, and on an explicit mesh, over which JAX cannot map the cotangent of a
+    Python scalar.
+    """
+    is_explicit = bool(jax.sharding.get_abstract_mesh().explicit_axes)
+    if not (is_explicit or walk.find(jaxpr, "custom_vjp_call")):
         return rewrite(jaxpr)
     return functools.partial(opaque.call_opaquely, jaxpr, opaque.Derivative(of_jaxpr=rewrite))
 
@@ -201,9 +206,8 @@ def pull_back(
 class _Map:
     apply: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
     transpose: Backward
-    only: (
-        "Callable[[Sequence[int]], tuple[list[bool], _Map]]"  # for some outputs: the tangents used
-    )
+    # From some of the outputs, to the tangents that they need and the map between those.
+    only: "Callable[[Sequence[int]], tuple[list[bool], _Map]]"
     lift: Callable[[compat.Jaxpr], FlatFunction]
     known: int  # how many operands come before the tangents
     outputs: Sequence[compat.Aval]

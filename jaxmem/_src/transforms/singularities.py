@@ -88,51 +88,49 @@ class _Guard:
 
     def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
         marks = self.marks.variables(jaxpr, inputs)
-        finite = {eqn.outvars[0] for eqn in jaxpr.eqns if _spreads_a_number(eqn)}
-        factors = {
-            id(atom)
-            for eqn in jaxpr.eqns
-            if eqn.primitive.name == "dot_general"
-            and not any(_tangents(dependence.read(marks, eqn.invars)))
-            for atom in eqn.invars
-        }
+        filled, factors = set(), set()
+        for eqn in jaxpr.eqns:
+            name = eqn.primitive.name
+            if name == "broadcast_in_dim" and _is_ordinary_number(eqn.invars[0], name):
+                filled.add(id(eqn.outvars[0]))
+            elif name == "dot_general" and not any(_tangents(dependence.read(marks, eqn.invars))):
+                factors.update(map(id, eqn.invars))
 
         def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
-            name, own = eqn.primitive.name, dependence.read(marks, eqn.invars)
-            operands = _tangents(own)
-            if not any(operands):
+            operands = dependence.read(marks, eqn.invars)
+            if not any(_tangents(operands)):
                 return bind(eqn, *args)
-            if name in TRANSPARENT:
-                inner = {id(each): pair for each, pair in self.marks.inner(eqn, own)}
+            if eqn.primitive.name in TRANSPARENT:
+                inner = {id(each): own for each, own in self.marks.inner(eqn, operands)}
                 return bind(with_jaxprs(eqn, lambda each: self.jaxpr(each, inner[id(each)])), *args)
             if expansion := linear.expansion_of(eqn):
-                return self._run(expansion, own, *args)
-            others = [
-                i
-                for i, atom in enumerate(eqn.invars)
-                if not operands[i] and avals.is_inexact(atom.aval)
-                if not (
-                    _is_ordinary_number(atom, name) or (name in ADDITIVE and _is_in(atom, finite))
-                )
-            ]
-            if not others or name == "select_and_gather_add":  # which only compares the other
-                return bind(eqn, *args)
-            if name in ADDITIVE:
+                return self._run(expansion, operands, *args)
+            if eqn.primitive.name in ADDITIVE:
                 # What is added to a tangent stands for zero. Reverse mode never computes it.
-                return bind(
-                    eqn, *(_unless_nan(x) if i in others else x for i, x in enumerate(args))
-                )
-            is_weight = not own[others[0]]
-            if name == "mul" and is_weight:
-                return [_unless_nan(bind(eqn, *args)[0], lax.bitwise_or(*map(_is_zero, args)))]
-            if name == "dot_general" and is_weight and np.ndim(args[others[0]]) == 1:
-                return [_product_with_singular(eqn, args, 1 - others[0])]
-            # A rule's own matrix can be infinite in some columns. The value shows any other's.
-            if name == "dot_general" and id(eqn.invars[others[0]]) not in factors:
-                return [_product_with_singular(eqn, args, others[0])]
-            return self._cleared(eqn, operands, args)
+                addends = {i for i in _others(eqn, operands) if id(eqn.invars[i]) not in filled}
+                args = tuple(_unless_nan(x) if i in addends else x for i, x in enumerate(args))
+                return bind(eqn, *args)
+            return self._scaled(eqn, operands, args, factors)
 
         return evaluate(jaxpr, *args, apply=apply)
+
+    def _scaled(
+        self, eqn: Equation, operands: Marks, args: Sequence[Any], factors: set[int]
+    ) -> Sequence[Any]:
+        """`factors` are the matrices that the function itself multiplies by."""
+        name, slopes = eqn.primitive.name, _others(eqn, operands)
+        if not slopes or name == "select_and_gather_add":  # which only compares its other operand
+            return bind(eqn, *args)
+        slope = slopes[0]
+        is_constant = not operands[slope]
+        if name == "mul" and is_constant:
+            return [_unless_nan(bind(eqn, *args)[0], lax.bitwise_or(*map(_is_zero, args)))]
+        if name == "dot_general" and is_constant and np.ndim(args[slope]) == 1:
+            return [_product_with_singular(eqn, args, 1 - slope)]
+        # A rule's own matrix can be infinite in some columns. The value would show any other's.
+        if name == "dot_general" and id(eqn.invars[slope]) not in factors:
+            return [_product_with_singular(eqn, args, slope)]
+        return self._cleared(eqn, _tangents(operands), args)
 
     def _cleared(self, eqn: Equation, operands: Marks, args: Sequence[Any]) -> list[Any]:
         """The results, with zero for each NaN that only tangents of zero went into."""
@@ -176,6 +174,16 @@ def _tangents(marks: Marks) -> Marks:
     return tuple(mark & _TANGENT for mark in marks)
 
 
+def _others(eqn: Equation, operands: Marks) -> list[int]:
+    """The floating operands that are no tangents, and that may be singular."""
+    return [
+        i
+        for i, atom in enumerate(eqn.invars)
+        if avals.is_inexact(atom.aval) and not operands[i] & _TANGENT
+        if not _is_ordinary_number(atom, eqn.primitive.name)
+    ]
+
+
 def _is_zero(x: Any) -> Any:
     return lax.eq(x, lax.full_like(x, 0, shape=()))
 
@@ -190,12 +198,3 @@ def _is_ordinary_number(atom: Any, primitive: str) -> bool:
         isinstance(atom, core.Literal) and avals.is_inexact(atom.aval) and np.ndim(atom.val) == 0
     )
     return is_number and bool(np.isfinite(atom.val)) and (primitive != "div" or atom.val != 0)
-
-
-def _spreads_a_number(eqn: Equation) -> bool:
-    name = eqn.primitive.name
-    return name == "broadcast_in_dim" and _is_ordinary_number(eqn.invars[0], name)
-
-
-def _is_in(atom: Any, variables: set[Any]) -> bool:
-    return not isinstance(atom, core.Literal) and atom in variables
