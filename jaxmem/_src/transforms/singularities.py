@@ -88,7 +88,8 @@ class _Guard:
 
     def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
         marks = self.marks.variables(jaxpr, inputs)
-        filled, factors = set(), set()
+        filled: set[int] = set()
+        factors: set[int] = set()
         for eqn in jaxpr.eqns:
             name = eqn.primitive.name
             if name == "broadcast_in_dim" and _is_ordinary_number(eqn.invars[0], name):
