@@ -73,6 +73,8 @@ def _compare(case, script):
             return Outcome("skipped", "JAX 0.10 fails its own checks")
         if _has_while_in_rule(case) and "Reverse-mode differentiation" in str(error):
             return Outcome("skipped", "JAX cannot reverse a while_loop in a custom rule")
+        if "custom_jvp" in case.names() and "(jvp) to a custom_vjp" in str(error):
+            return Outcome("skipped", "JAX has no forward mode for a custom_vjp in a custom_jvp")
         return Outcome("crash", _last_words(error))
 
     if _is_close(got, want):
