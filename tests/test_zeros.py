@@ -231,3 +231,14 @@ def test_forward_mode_drops_a_tangent_that_overflows_where_its_weight_is_zero(to
 
     assert jnp.isnan(jax.jacfwd(loss)(3.9))
     assert_close(jax.grad(jaxmem.forward_mode(loss))(3.9), jax.grad(loss)(3.9), 1e-3)
+
+
+def test_forward_mode_drops_what_a_rule_makes_of_a_real_zero():
+    def loss(w, unused):
+        def step(u, unused):
+            return root_by_matrix(jnp.abs(u)) + 0.1
+
+        return with_halved_tangent(step)(w, unused).sum() + unused
+
+    both = jaxmem.forward_mode(loss, argnums=1), loss
+    assert [jax.grad(each, 1)(XS, 0.5) for each in both] == [1, 1]

@@ -296,7 +296,8 @@ def as_varying_as(value: Any, aval: Aval) -> Any:
 
 
 def xla_counts_constants() -> bool:
-    return bool(config.use_simplified_jaxpr_constants.value)
+    """From 0.12.2 it always does, and the flag is gone."""
+    return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))
 
 
 def checkpoint_stops_merging() -> bool:

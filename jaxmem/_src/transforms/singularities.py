@@ -32,6 +32,7 @@ from jaxmem._src.program.evaluate import (
     retrace,
     with_jaxprs,
 )
+from jaxmem._src.program.loop import Loop
 from jaxmem._src.program.rules import ADDITIVE, Indices
 from jaxmem._src.transforms import linear
 from jaxmem._src.transforms.tiling import splits
@@ -64,7 +65,7 @@ def pushforward(jaxpr: Jaxpr, moving: Indices) -> Pushforward:
         *[_TANGENT] * len(moving),
     )
     is_separable = not any(_tangents(guard.marks.outputs(pushed, marks)[: len(jaxpr.outvars)]))
-    guarded = guard.jaxpr(pushed, marks)
+    guarded = guard.jaxpr(pushed, marks, (0,) * len(jaxpr.outvars) + (_TANGENT,) * len(moved))
     return Pushforward(guarded, moved, is_separable, frozenset(guard.unknown))
 
 
@@ -78,13 +79,18 @@ class _Guard:
     def __init__(self) -> None:
         self.marks = dependence.Dependence()
         self.unknown: set[str] = set()
-        self._guarded: dict[tuple[int, Marks], Jaxpr] = {}
+        self._guarded: dict[tuple[int, Marks, Marks], Jaxpr] = {}
 
-    def jaxpr(self, jaxpr: Jaxpr, inputs: Marks) -> Jaxpr:
-        if any(_tangents(inputs)) and (id(jaxpr), inputs) not in self._guarded:
-            guarded = retrace(functools.partial(self._run, jaxpr, inputs), input_avals(jaxpr))
-            self._guarded[id(jaxpr), inputs] = in_place_of(jaxpr, guarded)
-        return self._guarded.get((id(jaxpr), inputs), jaxpr)
+    def jaxpr(self, jaxpr: Jaxpr, inputs: Marks, outputs: Marks) -> Jaxpr:
+        """`outputs` are the marks that its caller takes them to have."""
+
+        def run(*args: Any) -> list[Any]:
+            results = self._run(jaxpr, inputs, *args)
+            return _as_zero_tangents(results, self.marks.outputs(jaxpr, inputs), outputs)
+
+        if any(_tangents(inputs)) and (key := (id(jaxpr), inputs, outputs)) not in self._guarded:
+            self._guarded[key] = in_place_of(jaxpr, retrace(run, input_avals(jaxpr)))
+        return self._guarded.get((id(jaxpr), inputs, outputs), jaxpr)
 
     def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
         marks = self.marks.variables(jaxpr, inputs)
@@ -103,7 +109,13 @@ class _Guard:
                 return bind(eqn, *args)
             if eqn.primitive.name in TRANSPARENT:
                 inner = {id(each): own for each, own in self.marks.inner(eqn, operands)}
-                return bind(with_jaxprs(eqn, lambda each: self.jaxpr(each, inner[id(each)])), *args)
+                results = dependence.read(marks, eqn.outvars)
+                if eqn.primitive.name in ("scan", "while"):
+                    loop = Loop.of(eqn)
+                    carried = (0,) * loop.consts + results[: loop.carries]
+                    args = tuple(_as_zero_tangents(args, operands, carried))
+                eqn = with_jaxprs(eqn, lambda each: self.jaxpr(each, inner[id(each)], results))
+                return bind(eqn, *args)
             if expansion := linear.expansion_of(eqn):
                 return self._run(expansion, operands, *args)
             if eqn.primitive.name in ADDITIVE:
@@ -169,6 +181,18 @@ def _product_with_singular(eqn: Equation, args: Sequence[Any], side: int) -> Any
     is_finite = jnp.isfinite(own)
     met = product((~is_finite).astype(own.dtype), (~_is_zero(other)).astype(other.dtype))
     return jnp.where(_is_zero(met), product(jnp.where(is_finite, own, 0), other), np.nan)
+
+
+def _as_zero_tangents(values: Sequence[Any], own: Marks, expected: Marks) -> list[Any]:
+    """Clear the NaN from each value that stands in a tangent's place but depends on no tangent.
+
+    A custom rule makes those from the real zeros that it is given. Reverse mode drops them.
+    """
+    places = {i for i, mark in enumerate(expected) if mark & _TANGENT}
+    return [
+        _unless_nan(x) if i in places and not own[i] & _TANGENT and avals.is_inexact(x) else x
+        for i, x in enumerate(values)
+    ]
 
 
 def _tangents(marks: Marks) -> Marks:
