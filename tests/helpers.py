@@ -3,12 +3,18 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from jax import lax
 
 import jaxmem
 
 KIB, MIB = 2**10, 2**20
+
+
+def import_nnx():
+    """Skips the test where Flax lags JAX: NNX 0.12.12 cannot be imported with JAX 0.12.2."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def f32(*shape):

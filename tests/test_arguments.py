@@ -14,9 +14,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from flax import nnx
 from flax.core import FrozenDict
-from helpers import KIB, assert_close, f32, gradient_peak, rollout
+from helpers import KIB, assert_close, f32, gradient_peak, import_nnx, rollout
 from numpyro.infer import SVI, Trace_ELBO
 
 import jaxmem
@@ -68,30 +67,27 @@ def test_keys_need_not_sort():
     assert [part.label for part in report.roles[0].parts] == ["table['w']: f32[16]"]
 
 
-class Net(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.linear, self.norm = nnx.Linear(16, 16, rngs=rngs), nnx.BatchNorm(16, rngs=rngs)
-        self.drop = self.tied = nnx.Dropout(0.5, rngs=rngs)
-
-    def __call__(self, x):
-        h = nnx.jit(lambda drop, h: drop(h))(self.drop, self.norm(self.linear(x)))
-        self.sow(nnx.Intermediate, "seen", h.sum())
-        return rollout(self.tied(h).mean(0))
-
-
 @pytest.mark.parametrize(
     ("wrap", "transform"),
-    [
-        (rewritten, nnx.grad),
-        (as_written, nnx.value_and_grad),
-        (jaxmem.forward_mode, lambda f: f),
-    ],
+    [(rewritten, "grad"), (as_written, "value_and_grad"), (jaxmem.forward_mode, None)],
 )
 @pytest.mark.filterwarnings("ignore:Using .Module.sow")
 def test_an_nnx_model_keeps_its_state(wrap, transform):
+    nnx = import_nnx()
+
+    class Net(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.linear, self.norm = nnx.Linear(16, 16, rngs=rngs), nnx.BatchNorm(16, rngs=rngs)
+            self.drop = self.tied = nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, x):
+            h = nnx.jit(lambda drop, h: drop(h))(self.drop, self.norm(self.linear(x)))
+            self.sow(nnx.Intermediate, "seen", h.sum())
+            return rollout(self.tied(h).mean(0))
+
     def train(loss):
-        model, step = Net(), transform(loss)
+        model, step = Net(), getattr(nnx, transform)(loss) if transform else loss
         results = [step(model, jnp.outer(W[:3], W) ** 0.5) for _ in range(2)]
         state = nnx.state(model, nnx.Not(nnx.RngKey))
         return jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(results)]), state
@@ -210,7 +206,16 @@ def test_immutable_arguments_are_traced_once():
     small = rewritten(lambda w, *rest: traces.append(1) or rollout(w))
     mlp = eqx.nn.MLP(1, 1, 1, 1, key=jax.random.key(0))
     for _ in range(2):
-        small(W, Options(), mlp, Net())
+        small(W, Options(), mlp)
+    assert len(traces) == 1
+
+
+def test_an_nnx_model_is_traced_once():
+    nnx, traces = import_nnx(), []
+    small = rewritten(lambda w, model: traces.append(1) or rollout(w))
+    for seed in range(2):
+        rngs = nnx.Rngs(seed)
+        small(W, nnx.Sequential(nnx.BatchNorm(16, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
     assert len(traces) == 1
 
 

@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import pytest
+from helpers import import_nnx
 
 LOSS = """
 import jax, jax.numpy as jnp
@@ -81,6 +82,7 @@ def test_shrink_gives_the_same_output_although_what_is_closed_over_changes(run):
 
 
 def test_flax_and_equinox_are_caught_and_a_failure_keeps_the_old_file(run, tmp_path):
+    import_nnx()
     script = with_loss("""
         import equinox as eqx
         from flax import nnx

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
-from helpers import MIB, W, codes, f32, rollout
+from helpers import MIB, W, codes, f32, import_nnx, rollout
 from jax.example_libraries import optimizers
 
 import jaxmem
@@ -58,6 +57,7 @@ def equinox():
 
 
 def nnx_in_place():
+    nnx = import_nnx()
     layers = [nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(seed)) for seed in range(2)]
     model = nnx.Sequential(layers[0], nnx.relu, layers[1])
 
