@@ -6,7 +6,7 @@ import pytest
 from helpers import W, f32, gradient_peak, rollout
 
 import jaxmem
-from jaxmem._src.diagnosis import inspect
+from jaxmem._src.reports import inspect
 from jaxmem.testing import assert_fits
 
 pytestmark = pytest.mark.filterwarnings("error:jaxmem")

@@ -7,7 +7,7 @@ from helpers import assert_close, gradient_peak
 from jax import lax
 
 import jaxmem
-from jaxmem._src.program import walk
+from jaxmem._src.jaxprs import walk
 
 
 @jax.custom_vjp

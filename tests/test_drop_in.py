@@ -172,7 +172,9 @@ def test_the_budget_of_a_short_loop_is_checked(steps):
 
 
 def test_a_bug_in_a_remedy_is_raised_under_test_and_named_for_users(monkeypatch):
-    monkeypatch.setattr("jaxmem._src.transforms.forward._unit_tangents", lambda *args: [][0])
+    monkeypatch.setattr(
+        "jaxmem._src.rewrites.forward_mode.jacobians._unit_tangents", lambda *args: [][0]
+    )
     with pytest.raises(IndexError):
         jaxmem.shrink(few_parameters, "2MiB").plan(THETA)
     monkeypatch.delenv("JAXMEM_STRICT")

@@ -11,7 +11,7 @@ from jax import lax
 from programs import PROGRAMS
 
 import jaxmem
-from jaxmem._src.memory.estimate import estimate
+from jaxmem._src.cost.estimate import estimate
 
 
 def ratio_to_xla(fn, args):

@@ -24,7 +24,7 @@ from jax import lax
 from long_loop import log_prob, log_prob_args
 
 import jaxmem
-from jaxmem._src.program import limit
+from jaxmem._src.jaxprs import limit
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +163,7 @@ def test_other_data_is_refused(data, message):
 
 
 def test_it_says_when_less_than_the_peak_is_free(monkeypatch):
-    monkeypatch.setattr("jaxmem._src.memory.device.free_bytes", lambda: MIB)
+    monkeypatch.setattr("jaxmem._src.cost.device.free_bytes", lambda: MIB)
     assert "Only 1.0 MiB is free" in str(jaxmem.inspect(rollout, (W,)))
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxmem
-from jaxmem._src.transforms import binomial
+from jaxmem._src.rewrites.checkpoint_loop import binomial
 
 X = jnp.array([0.3, 0.7, 0.5])
 

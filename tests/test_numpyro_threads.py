@@ -13,7 +13,8 @@ from numpyro.infer import HMC, SVI, Trace_ELBO, autoguide, util
 from numpyro.infer.util import get_potential_fn, potential_energy
 
 import jaxmem
-from jaxmem._src import compat, numpyro_compat
+from jaxmem._src import compat
+from jaxmem._src.numpyro import compat as numpyro_compat
 
 KEY, POINT = jax.random.key(0), {"x": jnp.float32(3.0)}
 ENERGY = pytest.approx(5.4189, abs=1e-3)

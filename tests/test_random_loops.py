@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxmem
-from jaxmem._src.transforms.nested import Nesting, nested_scan
+from jaxmem._src.rewrites.checkpoint_loop.nested import Nesting, nested_scan
 
 WIDTH = 256
 

@@ -23,7 +23,7 @@ from helpers import (
 from jax import lax
 
 import jaxmem
-from jaxmem._src.memory.estimate import Estimate
+from jaxmem._src.cost.estimate import Estimate
 
 REMEDIES = ["forward-mode", "checkpoint-loop"]
 

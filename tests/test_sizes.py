@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxmem
 from jaxmem import JaxmemError
-from jaxmem._src.memory import device
+from jaxmem._src.cost import device
 from jaxmem._src.sizes import UNLIMITED, format_budget, format_size, parse_size
 
 

@@ -10,8 +10,8 @@ from helpers import MIB, W, assert_close, f32, gradient_peak, line_of, recommend
 from jax import lax
 
 import jaxmem
-from jaxmem._src.program import walk
-from jaxmem._src.transforms.rolling.roller import Roller
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.rewrites.roll_loop.roller import Roller
 
 RNG = np.random.default_rng(0)
 STEPS = 24
@@ -222,7 +222,7 @@ def rows(xs):
     ],
 )
 def test_the_finding_shows_the_call_to_write(fn, call, monkeypatch):
-    monkeypatch.setattr("jaxmem._src.diagnosis.findings.MANY_EQUATIONS", 100)
+    monkeypatch.setattr("jaxmem._src.reports.findings.MANY_EQUATIONS", 100)
     (finding,) = jaxmem.inspect(fn, (f32(10, 2),)).findings
     assert (finding.code, call in finding.message) == ("unrolled-loop", True)
 

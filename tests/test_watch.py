@@ -13,7 +13,7 @@ import pytest
 from helpers import KIB, MIB, codes, line_of
 
 import jaxmem
-from jaxmem._src.runtime import heap, samples, watch
+from jaxmem._src.watch import heap, samples, watch
 
 X = jnp.ones(1024)
 advance = jax.jit(lambda x: jnp.sin(x) + 1)

@@ -12,17 +12,17 @@ _MODULES = ("numpyro", "testing")
 _HOMES = {
     "BudgetError": "errors",
     "JaxmemError": "errors",
-    "Report": "diagnosis.report",
-    "fori_loop": "transforms.loops",
-    "forward_mode": "transforms.forward",
-    "inspect": "diagnosis.inspect",
-    "map": "transforms.maps",
-    "pairwise_sum": "transforms.pairwise",
-    "scan": "transforms.loops",
-    "shrink": "planning.shrink",
-    "sum_map": "transforms.maps",
-    "watch": "runtime.watch",
-    "while_loop": "transforms.loops",
+    "Report": "reports.report",
+    "fori_loop": "api.loops",
+    "forward_mode": "rewrites.forward_mode.jacobians",
+    "inspect": "reports.inspect",
+    "map": "api.maps",
+    "pairwise_sum": "api.pairwise",
+    "scan": "api.loops",
+    "shrink": "api.shrink",
+    "sum_map": "api.maps",
+    "watch": "watch.watch",
+    "while_loop": "api.loops",
 }
 
 

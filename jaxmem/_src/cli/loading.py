@@ -75,7 +75,7 @@ def running_user_code(failure: str, program: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        from jaxmem._src.program import source  # it imports JAX, so not before the user's code
+        from jaxmem._src.jaxprs import source
 
         if isinstance(error, SyntaxError):
             stack = (source.Frame(error.filename, error.lineno or 1, ""),) if error.filename else ()

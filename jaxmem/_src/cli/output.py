@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 from jaxmem._src.errors import JaxmemError
 
 if TYPE_CHECKING:
-    from jaxmem._src.diagnosis.report import Report
+    from jaxmem._src.reports.report import Report
 
 FORMATS = ("text", "json", "html")
 
@@ -52,7 +52,7 @@ def write(reports: "Sequence[Report]", form: str, file: str | None) -> None:
     if form == "json":
         text = json.dumps({"reports": [report.to_dict() for report in reports]}, indent=2)
     elif form == "html":
-        from jaxmem._src.diagnosis import html
+        from jaxmem._src.reports import html
 
         # Plain ASCII is right whatever the encoding of a pipe.
         text = html.page(reports).encode("ascii", "xmlcharrefreplace").decode()

@@ -4,13 +4,13 @@ import argparse
 import sys
 from types import ModuleType
 
+from jaxmem._src.calls.arguments import Call
 from jaxmem._src.cli import shapes, targets
-from jaxmem._src.diagnosis.inspect import inspect_call
-from jaxmem._src.diagnosis.options import FunctionSpelling
-from jaxmem._src.diagnosis.report import Report
+from jaxmem._src.cost import device
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.memory import device
-from jaxmem._src.program.arguments import Call
+from jaxmem._src.reports.inspect import inspect_call
+from jaxmem._src.reports.options import FunctionSpelling
+from jaxmem._src.reports.report import Report
 
 # The library's errors name its keywords. Here the same things are flags.
 _FLAGS = {
@@ -40,7 +40,7 @@ def inspect_all(
 def _inspect(target: targets.Target, options: argparse.Namespace) -> Report:
     args = target.make_args()
     if "numpyro" in sys.modules and options.grad is not False:
-        from jaxmem._src.inference import inspect, subjects
+        from jaxmem._src.numpyro import inspect, subjects
 
         if targets.is_algorithm(target.fn) or subjects.is_model(target.fn, args):
             return inspect.inspect(target.fn, args, budget=options.budget, confirm=options.confirm)

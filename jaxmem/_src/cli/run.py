@@ -10,9 +10,9 @@ from jaxmem._src.cli import flags, output, script
 from jaxmem._src.sizes import format_size
 
 if TYPE_CHECKING:
-    from jaxmem._src.diagnosis.report import Report
-    from jaxmem._src.runtime.guard import Guard
-    from jaxmem._src.runtime.watch import Watcher
+    from jaxmem._src.cli.guard.guard import Guard
+    from jaxmem._src.reports.report import Report
+    from jaxmem._src.watch.watch import Watcher
 
 _EPILOG = """\
 examples:
@@ -51,7 +51,8 @@ class _Hooks:
         self.watcher: Watcher | None = None
 
     def install(self) -> None:
-        from jaxmem._src.runtime import gradients, guard, stepping, watch
+        from jaxmem._src.cli.guard import gradients, guard, stepping
+        from jaxmem._src.watch import watch
 
         options = self._options
         self.guard = guard.Guard(options.budget, options.shrink, options.confirm, options.debug)
@@ -63,7 +64,7 @@ class _Hooks:
         gradients.install(self.guard, self._on_call)
 
     def install_for_numpyro(self) -> None:
-        from jaxmem._src.runtime import algorithms
+        from jaxmem._src.cli.guard import algorithms
 
         assert self.guard is not None
         algorithms.install(self.guard, self._on_call)

@@ -27,7 +27,7 @@ def is_algorithm(value: object) -> bool:
     """Whether it is a NumPyro kernel, MCMC or SVI."""
     if "numpyro" not in sys.modules:
         return False
-    from jaxmem._src.inference.subjects import ALGORITHMS
+    from jaxmem._src.numpyro.subjects import ALGORITHMS
 
     return isinstance(value, ALGORITHMS)
 
@@ -58,7 +58,7 @@ def select(
     # For prior.log_prob: prior.log_prob_args, prior_log_prob_args or log_prob_args.
     siblings = [name, name.replace(".", "_"), name.rpartition(".")[2]]
     if is_algorithm(fn):
-        from jaxmem._src.inference.subjects import Subject
+        from jaxmem._src.numpyro.subjects import Subject
 
         siblings.append(Subject.of(fn).name)  # its model's
     for sibling in siblings:

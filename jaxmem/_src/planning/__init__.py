@@ -1,1 +1,1 @@
-"""Choose a rewrite under a budget, and apply it."""
+"""Choose the rewrite with which a program fits a budget on a device."""

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jaxmem._src.memory.holders import Holder
+from jaxmem._src.cost.holders import Holder
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.cost import holders
 from jaxmem._src.errors import BudgetError, JaxmemError, is_strict
-from jaxmem._src.memory import holders
+from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.planning.search import Search
-from jaxmem._src.program import source, walk
-from jaxmem._src.program.arguments import Call
-from jaxmem._src.program.gradient import Objective
-from jaxmem._src.remedies import roll_loop
-from jaxmem._src.remedies.base import Baseline, Candidate
+from jaxmem._src.rewrites.remedy import Baseline, Candidate
+from jaxmem._src.rewrites.roll_loop import remedy
 from jaxmem._src.sizes import format_budget, format_size
 
 # An estimate that is over the budget by less than this may be wrong, so XLA is asked.
@@ -64,11 +64,11 @@ def starting_point(
     Tracing the gradient of such a loop would take a good part of the time that rolling saves.
     """
     program, tally = objective.program, walk.Tally()
-    may_roll = remedies is None or roll_loop.NAME in remedies
-    if may_roll and roll_loop.is_long(program):
+    may_roll = remedies is None or remedy.NAME in remedies
+    if may_roll and remedy.is_long(program):
         # Whatever goes wrong here goes wrong again below, where it is explained.
         with contextlib.suppress(JaxmemError if is_strict() else Exception):
-            for rolled in roll_loop.candidates(Baseline(objective, None, [])):
+            for rolled in remedy.candidates(Baseline(objective, None, [])):
                 is_shorter = 2 * tally(rolled.gradient) < tally(program.jaxpr)
                 is_needed = budget is None or rolled.estimate.peak_bytes > _NEAR_MISS * budget
                 if is_shorter and is_needed and not walk.holds_tracers(rolled.gradient):

@@ -5,13 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxmem._src import compat, progress
+from jaxmem._src.calls.gradient import LEAKY_RULE
+from jaxmem._src.cost import xla
 from jaxmem._src.errors import STRICT, JaxmemError, UsageError, is_strict
-from jaxmem._src.memory import xla
+from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.program import source, walk
-from jaxmem._src.program.gradient import LEAKY_RULE
-from jaxmem._src.remedies import checkpoint_loop, checkpoint_segments, forward_mode, roll_loop, tile
-from jaxmem._src.remedies.base import Baseline, Candidate, Obstacle, Remedy
+from jaxmem._src.rewrites.checkpoint_loop import remedy
+from jaxmem._src.rewrites.checkpoint_segments import remedy
+from jaxmem._src.rewrites.forward_mode import remedy
+from jaxmem._src.rewrites.remedy import Baseline, Candidate, Obstacle, Remedy
+from jaxmem._src.rewrites.roll_loop import remedy
+from jaxmem._src.rewrites.tile import remedy
 from jaxmem._src.sizes import MIB
 
 REMEDIES: dict[str, Remedy] = {
@@ -67,8 +71,8 @@ class Search:
 
     def extend(self) -> None:
         """Ask each remedy for candidates until one is small enough or it has no more."""
-        if roll_loop.NAME in self._names and roll_loop.is_long(self.baseline.objective.program):
-            self._draw(roll_loop.NAME)
+        if remedy.NAME in self._names and remedy.is_long(self.baseline.objective.program):
+            self._draw(remedy.NAME)
             if not any(map(self._is_negligible, self.candidates)):
                 self._draw(_AFTER_ROLLING)
             if (best := self.best()) and self.saves_compiling(best):
@@ -79,7 +83,7 @@ class Search:
         for name in self._names:
             if self._insists or REMEDIES[name].is_promising(self.baseline, self._goal()):
                 self._draw(name)
-        if self._sources.get(roll_loop.NAME, _Source(iter(()))).candidates:
+        if self._sources.get(remedy.NAME, _Source(iter(()))).candidates:
             self._draw(_AFTER_ROLLING)
         for name in (*self._names, _AFTER_ROLLING, _COMBINED):
             if not any(
@@ -126,16 +130,16 @@ class Search:
 
     def _combine(self, way: str) -> Iterator[Candidate]:
         """Each remedy in turn starts from about the smallest that those before it reached."""
-        order = [tile.NAME, checkpoint_loop.NAME, checkpoint_segments.NAME]
+        order = [remedy.NAME, remedy.NAME, remedy.NAME]
         if way == _AFTER_ROLLING:
-            order.insert(0, roll_loop.NAME)
+            order.insert(0, remedy.NAME)
         elif self.baseline.plain is None:  # there is no gradient to improve before its loop has one
             order[:2] = order[1::-1]
         base: Baseline | None = None
         for name in (name for name in order if name in self._names):
             if base is None:
                 found = self._sources[name].candidates if name in self._sources else []
-            elif name == tile.NAME and not tile.is_promising(base, self._goal()):
+            elif name == remedy.NAME and not remedy.is_promising(base, self._goal()):
                 continue
             else:
                 found = []
@@ -147,9 +151,7 @@ class Search:
                 return
             before = (base or self.baseline).plain
             least = min(map(self.peak, found), default=0)
-            if found and (
-                before is None or name == roll_loop.NAME or least < 0.9 * self.peak(before)
-            ):
+            if found and (before is None or name == remedy.NAME or least < 0.9 * self.peak(before)):
                 close = [each for each in found if self.peak(each) <= 1.1 * least]
                 base = self.baseline.after(min(close, key=lambda each: each.estimate.seconds))
 
@@ -204,10 +206,10 @@ class Search:
 
     def saves_compiling(self, candidate: Candidate) -> bool:
         plain = self.baseline.plain
-        if plain is None or roll_loop.NAME not in candidate.remedies:
+        if plain is None or remedy.NAME not in candidate.remedies:
             return False
         before, after = map(walk.Tally(), (plain.gradient, candidate.gradient))
-        return before >= max(2 * roll_loop.MANY_EQUATIONS, 4 * after)
+        return before >= max(2 * remedy.MANY_EQUATIONS, 4 * after)
 
     def best(self) -> Candidate | None:
         """The fastest that fits. If the function fits already: a large saving that costs little."""

@@ -1,0 +1,119 @@
+"""`jaxmem.shrink`: a function whose gradient fits a budget."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+from jaxmem._src.calls import arguments, reading, wrapping
+from jaxmem._src.calls.arguments import Argnums, Call
+from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cost import device
+from jaxmem._src.errors import UsageError
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.plan import Plan, choose, starting_point
+from jaxmem._src.planning.search import Search, check_remedies
+from jaxmem._src.sizes import Budget
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Shrunk(Protocol[P, R_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
+        """What is done for arguments of these shapes. Nothing is run."""
+
+
+@overload
+def shrink(
+    fn: Callable[P, R_co],
+    budget: Budget | None = None,
+    *,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    remedies: Sequence[str] | None = None,
+) -> Shrunk[P, R_co]: ...
+
+
+@overload
+def shrink(
+    *,
+    budget: Budget | None = None,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    remedies: Sequence[str] | None = None,
+) -> Callable[[Callable[P, R_co]], Shrunk[P, R_co]]: ...
+
+
+def shrink(
+    fn: Callable[..., Any] | None = None,
+    budget: Budget | None = None,
+    *,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    remedies: Sequence[str] | None = None,
+) -> Any:
+    """`fn` with the same values and derivatives, and a gradient that fits in `budget`.
+
+    It takes the fastest rewrite that fits, and checks that with XLA. A function that already
+    fits is left alone. Also a decorator: `@shrink` or `@shrink(budget="2GiB")`.
+
+    >>> import jax, jax.numpy as jnp
+    >>> def loss(w):
+    ...     return jax.lax.fori_loop(0, 1000, lambda i, u: jnp.sin(u * w), w).sum()
+    >>> small = shrink(loss, "4MiB")
+    >>> small.plan(jnp.ones(4096)).remedies
+    ('checkpoint-loop',)
+
+    The budget is for one call of `jit(value_and_grad(small))`. An outer `vmap` multiplies it.
+
+    Args:
+      fn: a function that `jax.jit` could trace. As there, once rewritten it is traced once for
+        each shape of its arguments, unless one of them is a mutable object that is no pytree. It
+        may change its arguments in place. An array that it returns counts as summed.
+      budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
+        saving that costs little time, and stays within 80% of the device.
+      argnums: the arguments that the gradient will be taken with respect to.
+      has_aux: whether `fn` returns `(value, aux)`.
+      remedies: which rewrites it may use: "forward-mode", "checkpoint-loop", "tile",
+        "checkpoint-segments" and "roll-loop". The default is all.
+
+    Raises:
+      BudgetError: on a call, before anything large is allocated, if no rewrite fits.
+    """
+    device.check_budget(budget)
+    names = check_remedies(remedies)
+    arguments.as_positions(argnums)
+    if fn is None:
+        return functools.partial(
+            shrink, budget=budget, argnums=argnums, has_aux=has_aux, remedies=remedies
+        )
+    if isinstance(fn, Budget):
+        raise UsageError(f"As a decorator, name the budget: @jaxmem.shrink(budget={fn!r}).")
+    arguments.check_callable(fn, "shrink")
+
+    def prepare(call: Call, program: Program) -> wrapping.Replacement:
+        if not has_aux and reading.is_gradient_or_step(program):
+            raise UsageError(
+                f"{program.name} already takes a gradient. Instead, "
+                f"{reading.how_to_shrink_its_loss(program)}."
+            )
+        objective = Objective.of(call, program, argnums, has_aux)
+        budget_bytes = device.budget_bytes(budget)
+        baseline = starting_point(call, objective, None if budget is None else budget_bytes, names)
+        plan, chosen = choose(Search(baseline, Allowance(budget_bytes), names), budget is None)
+        if not chosen.remedies:
+            return wrapping.Replacement(program, None, plan, is_direct=not baseline.is_rewritable)
+        return wrapping.replacement(program, chosen.fn, plan)
+
+    prepared = wrapping.PerSignature(prepare)
+
+    @wrapping.wraps(fn)
+    def small(*args: Any, **kwargs: Any) -> Any:
+        call = Call.of(fn, args, kwargs)
+        return prepared(call)(call)
+
+    small.plan = lambda *args, **kwargs: prepared(Call.of(fn, args, kwargs)).plan
+    return small

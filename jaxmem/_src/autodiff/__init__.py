@@ -1,0 +1,1 @@
+"""Our own primitives and derivative rules, with which a rewrite chooses its backward pass."""

@@ -1,0 +1,131 @@
+"""A `custom_jvp` whose function and rule put the axis of a `vmap` in the same place.
+
+JAX takes that for granted. If it maps a jitted function and differentiates it afterwards, it reads
+the rule's results as if they were laid out like the function's: a scan and a loop that fills an
+array are not, and the gradient is then an error or, where two axes have one length, wrong.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad
+
+from jaxmem._src import compat
+from jaxmem._src.jaxprs import avals, meshes, walk
+from jaxmem._src.jaxprs.dependence import Dependence
+from jaxmem._src.jaxprs.evaluate import FlatFunction
+
+Rule = Callable[[Sequence[Any], Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
+
+
+def custom_jvp(
+    fn: FlatFunction, rule: Rule, *, maps_integers: bool = False, keeps_axes: bool = False
+) -> FlatFunction:
+    """`fn`, with a rule that takes symbolic zeros.
+
+    Under a `vmap` that maps an input or has a name, every result that can have a tangent is mapped,
+    along its first axis.
+
+    Args:
+      maps_integers: the other results too. Needed if the rule may map one that `fn` does not.
+      keeps_axes: along whichever axis it is, which saves a copy. Only if the rule calls `fn`.
+    """
+
+    def aligned(results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        (witness,) = _witness.bind(*inputs)
+        align = functools.partial(_aligned.bind, keeps_axes=keeps_axes)
+        return [
+            (align(x, witness) if maps_integers or avals.is_inexact(x) else align(x))[0]
+            for x in results
+        ]
+
+    def aligned_rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        results, pushed = rule(primals, tangents)  # JAX lays each tangent out like its result
+        return aligned(results, primals), list(pushed)
+
+    custom = jax.custom_jvp(functools.wraps(fn)(lambda *args: aligned(fn(*args), args)))
+    custom.defjvp(aligned_rule, symbolic_zeros=True)
+    return custom
+
+
+def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """The results of such a function, mapped by a `vmap` only where those of `jaxpr` would be.
+
+    Otherwise `out_axes=None` would fail, and a `custom_vjp` that reads a result that the lanes
+    share would see each lane's cotangent alone.
+    """
+    if compat.uses_outer_axis(jaxpr) or any(
+        compat.axes_crossed(found.eqn) & compat.outer_axes() for found in walk.equations(jaxpr)
+    ):
+        return list(results)
+    # They may begin with the jaxpr's constants.
+    marks = Dependence(of_values=True).outputs(jaxpr, tuple(1 << i for i in range(len(inputs))))
+    return [
+        _shared.bind(x, *(each for i, each in enumerate(inputs) if mark >> i & 1))[0]
+        for x, mark in zip(results, marks, strict=True)
+    ]
+
+
+def _shared_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
+    (x, *sources), place = args, axes[0]
+    if place is not None and axis.size and all(i is None for i in axes[1:]):
+        x, place = lax.index_in_dim(meshes.whole_along(x, place), 0, place, keepdims=False), None
+    return _shared.bind(x, *sources), [place]
+
+
+def _witness_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
+    return [compat.batch_axis_first(_witness.bind(*args)[0], None, axis)], [0]
+
+
+def _aligned_batched(
+    args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis, *, keeps_axes: bool
+) -> Any:
+    (x, *witness), place = args, axes[0]
+    if place is None and any(i is not None for i in axes):
+        x, place = compat.batch_axis_first(x, None, axis), 0
+    elif place is not None and not keeps_axes:
+        x, place = jnp.moveaxis(x, place, 0), 0
+    return _aligned.bind(x, *witness, keeps_axes=keeps_axes), [place]
+
+
+def _no_tangent(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    (witness,) = _witness.bind(*primals)
+    return [witness], [ad.Zero(jax.typeof(witness).to_tangent_aval())]
+
+
+# A flag that is mapped wherever the other primitives of this package map their results.
+_witness = core.Primitive("jaxmem_witness")
+_witness.multiple_results = True
+_witness.def_abstract_eval(lambda *args: [jax.typeof(np.True_)])
+compat.register_expansion(_witness, lambda *args: [jnp.ones((), bool)])
+compat.register_batching(_witness, _witness_batched)
+ad.primitive_jvps[_witness] = _no_tangent
+ad.primitive_transposes[_witness] = lambda cotangents, *args: [None] * len(args)
+
+
+def _identity(name: str, batched: Callable[..., Any]) -> core.Primitive:
+    """A primitive that returns its first operand. The others matter only to its batching rule."""
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda x, *others, **params: [x])
+    compat.register_expansion(primitive, lambda x, *others, **params: [x])
+    compat.register_batching(primitive, batched)
+    ad.primitive_jvps[primitive] = lambda primals, tangents, **params: (
+        primitive.bind(*primals, **params),
+        tangents[:1],
+    )
+    ad.primitive_transposes[primitive] = lambda cotangents, x, *others, **params: [
+        cotangents[0] if ad.is_undefined_primal(x) else None,
+        *[None] * len(others),
+    ]
+    return primitive
+
+
+_aligned = _identity("jaxmem_aligned", _aligned_batched)  # mapped if it or a witness is
+_shared = _identity("jaxmem_shared", _shared_batched)  # not mapped unless one of its sources is

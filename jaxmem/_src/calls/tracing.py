@@ -1,0 +1,171 @@
+"""Trace a call to a program, without running it."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxmem._src import compat, progress
+from jaxmem._src.calls import arguments, trees
+from jaxmem._src.calls.updates import Updates
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs import limit, meshes, source
+from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
+from jaxmem._src.numpyro import sites
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A call as a jaxpr with no tracers among its constants.
+
+    Values that the function closed over, and that an outer transformation traces, are `captured`.
+    They follow the call's own arrays as inputs of the jaxpr. Arrays that it put into its arguments
+    follow its results as outputs.
+    """
+
+    name: str
+    jaxpr: compat.Jaxpr
+    captured: list[Any]
+    input_names: list[str]
+    outputs: trees.Skeleton
+    user: source.UserCode
+    sites: dict[str, sites.Site]
+    shardings: list[Any]  # of its first inputs, where they are known
+    updates: Updates = dataclasses.field(default_factory=Updates)
+    untraced: dict[int, Any] = dataclasses.field(default_factory=dict)  # outputs, by index
+
+    @property
+    def input_avals(self) -> list[compat.Aval]:
+        return input_avals(self.jaxpr)
+
+    @property
+    def output_avals(self) -> list[compat.Aval]:
+        return [atom.aval for atom in self.jaxpr.outvars]
+
+    @property
+    def result_avals(self) -> list[compat.Aval]:
+        return self.output_avals[: self.outputs.size]
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it can answer later calls too, because it hands out no mutable object."""
+        mutables = [field.owner for field in self.updates.fields if field.owner is not None]
+        self.outputs.key(mutables)
+        self.updates.values.key(mutables)
+        return not mutables
+
+    @functools.cached_property
+    def automatic_devices(self) -> int:
+        return meshes.automatic_devices(self.jaxpr)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return evaluate(self.jaxpr, *inputs)
+
+    def finish(self, call: arguments.Call, outputs: Sequence[Any]) -> Any:
+        """Make the function's changes to the arguments of `call`, and return its result."""
+        self.updates.apply(call.arguments, outputs[self.outputs.size :])
+        return self.outputs.fill(outputs)
+
+
+def trace(
+    call: arguments.Call, user: source.UserCode | None = None, keeps_host_values: bool = False
+) -> Program:
+    """With `keeps_host_values`, the function gets Python floats and NumPy arrays as they are."""
+    compat.refuse_opaque_tracing()
+    name, user = call.name, user or source.UserCode(source.module_of(call.fn))
+    outcomes: list[tuple[trees.Skeleton, Updates, dict[int, Any]]] = []
+
+    def flat(is_tied: bool, *tracers: Any) -> list[Any]:
+        arrays = [
+            own if keeps_host_values and arguments.is_host_value(own) else tracer
+            for own, tracer in zip(call.arrays, tracers, strict=True)
+        ]
+        outputs, result, updates = call.on(arrays, is_tied)
+        untraced = {k: x for k, x in enumerate(outputs) if not isinstance(x, jax.core.Tracer)}
+        outcomes.append((result, updates, untraced))
+        return outputs
+
+    progress.announce(f"Tracing {name}")
+    try:
+        # `[layer] * 12` stands for twelve layers, unless the function changes one of them.
+        for is_tied in False, True:
+            with limit.limiting_equations(name, user), sites.marking() as met:
+                jaxpr = retrace(functools.partial(flat, is_tied), call.arrays)
+            result, updates, untraced = outcomes[-1]
+            if not (updates.fields and call.changes_a_tie(updates)):
+                break
+    except JaxmemError:
+        raise
+    except Exception as error:
+        raise explain(error, f"Cannot trace {name}", call, user) from error
+    limit.check_inlined_length(jaxpr, name, user)
+    names, shardings = call.argument_names(), [*map(meshes.sharding_of, call.arrays)]
+    program = Program(name, jaxpr, [], names, result, user, met, shardings, updates, untraced)
+    return _capturing(program, jax.core.Tracer)
+
+
+def with_arrays_as_inputs(program: Program) -> Program:
+    """The program, with the arrays that it closes over captured as its tracers are."""
+    return _capturing(program, object)
+
+
+def _capturing(program: Program, kind: type) -> Program:
+    jaxpr, captured = _with_consts_as_inputs(program.jaxpr, kind)
+    names = program.input_names + ["(closed over)"] * len(captured)
+    captured = program.captured + captured
+    return dataclasses.replace(program, jaxpr=jaxpr, captured=captured, input_names=names)
+
+
+def _with_consts_as_inputs(jaxpr: compat.Jaxpr, kind: type) -> tuple[compat.Jaxpr, list[Any]]:
+    consts: Sequence[Any] = compat.consts_of(jaxpr)
+    captured = [const for const in consts if isinstance(const, kind)]
+    if not captured:
+        return jaxpr, []
+    own = len(jaxpr.invars)
+
+    def lifted(*inputs: Any) -> list[Any]:
+        supply = iter(inputs[own:])
+        filled = [next(supply) if isinstance(c, kind) else c for c in consts]
+        return evaluate(jaxpr, *inputs[:own], consts=filled)
+
+    return retrace(lifted, input_avals(jaxpr) + [jax.typeof(c) for c in captured]), captured
+
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+class NeedsValues(JaxmemError):
+    """The function cannot be traced with only the shapes of its arguments."""
+
+
+def explain(
+    error: Exception, failure: str, call: arguments.Call, user: source.UserCode
+) -> JaxmemError:
+    """An exception from the user's code, as one short message that points at their line."""
+    stack = user.stack_of_error(error) or _definition(call.fn, user)
+    needs_values = isinstance(error, _NEEDS_VALUES)
+    if needs_values:
+        reason = (
+            "This line needs an array's values, but jaxmem, like jax.jit, knows only shapes. "
+            "Use jnp.where or jax.lax.cond for a branch, jax.numpy in place of NumPy, and "
+            "Python ints for sizes."
+        )
+    else:
+        reason = source.summarise(error)
+    kind = NeedsValues if needs_values else JaxmemError
+    return kind(f"{failure}:{source.quote(stack)}\n{reason}")
+
+
+def _definition(fn: Any, user: source.UserCode) -> source.Stack:
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    if code is None or not user.owns(code.co_filename):
+        return ()
+    return (source.Frame(code.co_filename, code.co_firstlineno, code.co_name),)

@@ -1,0 +1,202 @@
+"""Put a rewritten program in the place of a function, once for each shape of its arguments."""
+
+import collections
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.calls import closures, fingerprints, objects, statics, tracing
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.updates import Updates
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs.evaluate import FlatFunction
+
+_MOST_SIGNATURES = 128
+_MOST_VARIANTS = 8  # of one signature; few, since a custom rule can keep the user's objects alive
+
+
+@dataclasses.dataclass(frozen=True)
+class Replacement:
+    """Answers a call.
+
+    Attributes:
+      program: the trace of the call.
+      run: takes and returns what `program` does. None leaves the function as it is written.
+      plan: whatever its maker wants to keep with it.
+      is_direct: whether to call the function itself, because its trace cannot stand in for it.
+    """
+
+    program: Program | None
+    run: FlatFunction | None
+    plan: Any = None
+    is_direct: bool = False
+
+    def __call__(self, call: Call) -> Any:
+        if self.is_direct or (program := self.program) is None:
+            return call.directly()
+        if self.run is not None:
+            return program.finish(call, self.run(*call.arrays, *program.captured))
+        # Unlike `evaluate`, this frees each array after its last use, as Python would.
+        outputs = core.jaxpr_as_fun(program.jaxpr)(*call.arrays, *program.captured)
+        return program.finish(call, [program.untraced.get(k, x) for k, x in enumerate(outputs)])
+
+
+def replacement(program: Program, fn: FlatFunction, plan: Any = None) -> Replacement:
+    """Answers a call with `fn`, which takes and returns what `program` does."""
+    return Replacement(program, jitted(program, fn), plan)
+
+
+class _Recent:
+    """A cache that keeps the entries that were used last."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def put(self, key: Hashable, value: Any) -> None:
+        with self._lock:
+            self._entries[key] = value
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+
+
+@dataclasses.dataclass
+class _Variants:
+    """What was prepared for a signature that is traced on each call."""
+
+    as_written: Replacement | None = None  # the last of those that left the function alone
+    by_outline: _Recent = dataclasses.field(default_factory=lambda: _Recent(_MOST_SIGNATURES))
+    by_fingerprint: _Recent = dataclasses.field(default_factory=lambda: _Recent(_MOST_VARIANTS))
+
+
+class PerSignature:
+    """Traces a call and prepares a `Replacement` for it, as often as `jax.jit` would compile.
+
+    A call is traced each time if it holds an object that may have changed, or if the function has
+    been left as it is written. It is then prepared again only if the trace differs.
+
+    Args:
+      by_contents: take a mutable object for unchanged while its contents are, without tracing.
+    """
+
+    def __init__(self, prepare: Callable[[Call, Program], Any], by_contents: bool = False) -> None:
+        self._prepare, self._by_contents = prepare, by_contents
+        self._settled, self._variants = _Recent(_MOST_SIGNATURES), _Recent(_MOST_SIGNATURES)
+
+    def __call__(self, call: Call) -> Replacement:
+        signature, mutables = call.signature()
+        if mutables and self._by_contents:
+            signature, mutables = (signature, statics.contents_of(mutables)), []
+        if known := self._settled.get(signature) or self._settled.get((signature, call.ties)):
+            return known
+
+        variants, traced = self._variants.get(signature) or _Variants(), None
+        # Keeping Python floats takes a second trace, which would advance an iterator twice.
+        keeps_host_values = call.has_host_values and not mutables
+        if variants.as_written:
+            if (traced := _trace_as_written(call, keeps_host_values)) is None:
+                return variants.as_written
+            if known := variants.by_outline.get(fingerprints.outline(traced.jaxpr)):
+                return _for_trace(known, traced)
+        program = tracing.trace(call) if traced is None or keeps_host_values else traced
+        traced = traced if keeps_host_values else program
+
+        is_settled = not (mutables or variants.as_written) and program.is_repeatable
+        fingerprint = None
+        if not is_settled:
+            program = tracing.with_arrays_as_inputs(program)
+            fingerprint = _fingerprint(program)
+            known = variants.by_fingerprint.get(fingerprint)
+            # Its rules and NumPy constants still read the objects that it was traced with.
+            if known and _fingerprint(known.program) == fingerprint:
+                return _for_trace(known, program)
+
+        prepared = self._prepare(call, _without_objects(program))
+        if prepared.run is None:
+            return self._leave_as_written(call, signature, variants, prepared, traced)
+        if any(isinstance(value, jax.core.Tracer) for value in program.captured):
+            pass  # a rule may close over such a tracer, which is good for this call only
+        elif is_settled:
+            key = (signature, call.ties) if program.updates.fields else signature
+            self._settled.put(key, _for_trace(prepared, program))
+        elif fingerprint is not None:
+            variants.by_fingerprint.put(fingerprint, prepared)
+            self._variants.put(signature, variants)
+        return _for_trace(prepared, program)
+
+    def _leave_as_written(
+        self,
+        call: Call,
+        signature: Hashable,
+        variants: _Variants,
+        prepared: Replacement,
+        traced: Program | None,
+    ) -> Replacement:
+        direct = Replacement(None, None, prepared.plan, is_direct=True)
+        if prepared.program and _has_leaked(call, prepared.program):
+            self._settled.put(signature, direct)  # each further trace would leak more
+            return direct
+        variants.as_written = direct
+        self._variants.put(signature, variants)
+        if (traced := traced or _trace_as_written(call, True)) is None:
+            return direct
+        is_direct = prepared.is_direct or fingerprints.exact(traced.jaxpr) is None
+        known = dataclasses.replace(direct, is_direct=is_direct)
+        variants.by_outline.put(fingerprints.outline(traced.jaxpr), known)
+        return _for_trace(known, traced)
+
+
+def _trace_as_written(call: Call, keeps_host_values: bool) -> Program | None:
+    try:
+        return tracing.trace(call, keeps_host_values=keeps_host_values)
+    except JaxmemError:
+        return None  # calling the function itself either works, or raises the user's own error
+
+
+def _for_trace(known: Replacement, program: Program) -> Replacement:
+    return dataclasses.replace(known, program=program)
+
+
+def _without_objects(program: Program) -> Program:
+    return dataclasses.replace(program, captured=[], updates=Updates(), untraced={})
+
+
+def _fingerprint(program: Program) -> Hashable | None:
+    exact = fingerprints.exact(program.jaxpr)
+    return exact and (exact, program.outputs.size, *(x.size for x in program.outputs.children))
+
+
+def _has_leaked(call: Call, program: Program) -> bool:
+    """Whether tracing left a tracer in a closure: the function's, or one that it returns."""
+    returned = [leaf for leaf in program.outputs.static_leaves() if callable(leaf)]
+    reached = [closures.reached_by(fn) for fn in (call.fn, *returned)]
+    return any(map(compat.has_escaped, objects.tracers_in(reached)))
+
+
+def jitted(program: Program, fn: FlatFunction) -> FlatFunction:
+    types = program.output_avals
+
+    def run(*inputs: Any) -> Any:
+        with jax.disable_jit(False):  # it would unroll the loops whose rewriting is the point
+            return [*map(compat.as_weak_as, fn(*inputs), types)]
+
+    run.__name__ = run.__qualname__ = program.name
+    return jax.jit(run)
+
+
+def wraps(fn: Callable[..., Any]) -> Callable[[Any], Any]:
+    # Not `__dict__`: a jitted function's holds methods that would bypass the wrapper.
+    return functools.wraps(fn, updated=())

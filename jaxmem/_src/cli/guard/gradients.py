@@ -1,0 +1,165 @@
+"""Send `jax.grad` and `jax.value_and_grad` through a guard. Flax and Equinox call them too."""
+
+import collections
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jaxmem._src import compat
+from jaxmem._src.calls import arguments, closures, reading, tracing, wrapping
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cli.guard.guard import Entry, Guard, describe
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs import source
+from jaxmem._src.jaxprs.evaluate import FlatFunction
+from jaxmem._src.jaxprs.hashing import Likeness
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.plan import choose, starting_point
+from jaxmem._src.planning.search import Search
+from jaxmem._src.reports.inspect import inspect_gradient
+from jaxmem._src.reports.options import FunctionSpelling, variable_name
+from jaxmem._src.reports.report import Report
+from jaxmem._src.rewrites.remedy import Baseline
+from jaxmem._src.sizes import format_size
+
+_MOST_VARIANTS = 8  # of one gradient that differ only in their ints
+
+
+def install(guard: Guard, on_call: Callable[[], None]) -> None:
+    gradients = _Gradients(guard, on_call)
+    for name in "grad", "value_and_grad":
+        setattr(jax, name, gradients.guarded(getattr(jax, name)))
+
+
+@dataclasses.dataclass
+class _Gradients:
+    guard: Guard
+    on_call: Callable[[], None]
+    _variants: dict[Hashable, set[Hashable]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(set)
+    )
+    _rewritten: dict[int, tuple[Program, FlatFunction]] = dataclasses.field(default_factory=dict)
+
+    def guarded(self, transform: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(transform)
+        def guarded_transform(
+            fun: Any, argnums: Any = 0, has_aux: bool = False, *more: Any, **options: Any
+        ) -> Any:
+            plain = transform(fun, argnums, has_aux, *more, **options)
+            if source.is_own(_caller()):
+                return plain
+
+            @functools.wraps(plain)
+            def gradient(*args: Any, **kwargs: Any) -> Any:
+                if self.guard.is_covered:
+                    return plain(*args, **kwargs)
+                self.on_call()
+                task = _Task(fun, args, kwargs, argnums, has_aux, self.guard)
+                entry = self.guard.admit(self._key(task), task.name, task.inspect)
+                with self.guard.covering():
+                    if not self.guard.needs_shrinking(entry):
+                        return plain(*args, **kwargs)
+                    small = functools.partial(self._shrunk, task, entry)
+                    return transform(small, argnums, has_aux, *more, **options)(*args, **kwargs)
+
+            return gradient
+
+        return guarded_transform
+
+    def _key(self, task: "_Task") -> Hashable:
+        """A loop makes a new closure in each pass, which is no new gradient."""
+        # A list is more likely a history, which grows, than data.
+        reached = [value for value in closures.reached_by(task.fn) if not isinstance(value, list)]
+        marks = describe((task.args, task.kwargs, reached))
+        place = self.guard.user.current_stack(), task.name, task.copies
+        rough = (
+            place,
+            tuple(
+                m.bit_length() if isinstance(m, int) else type(m) if isinstance(m, str) else m
+                for m in marks
+            ),
+        )
+        variants = self._variants[rough]
+        if len(variants) < _MOST_VARIANTS:
+            variants.add(marks)
+        return rough, marks if marks in variants else next(iter(variants))
+
+    def _shrunk(self, task: "_Task", entry: Entry, *args: Any, **kwargs: Any) -> Any:
+        """Traced at each call, as the script expects: what it closes over may have changed."""
+        call = Call.of(task.fn, args, kwargs, entry.name)
+        program = tracing.with_arrays_as_inputs(tracing.trace(call))
+        known, likeness = self._rewritten.get(id(entry)), Likeness(with_rules=True)
+        if not known or likeness.of_jaxpr(known[0].jaxpr) != likeness.of_jaxpr(program.jaxpr):
+            allowance = task.allowance
+            try:
+                with self.guard.unnoticed():
+                    objective = Objective.of(call, program, task.argnums, task.has_aux)
+                    baseline = starting_point(call, objective, allowance.for_gradient, None)
+                    plan, chosen = choose(Search(baseline, allowance), is_default=False)
+            except JaxmemError as error:
+                self.guard.stop(entry, error)
+            changes = "; ".join(plan.changes) or "XLA finds that it fits"
+            self.guard.shrunk(entry, f"shrunk to {format_size(plan.peak_bytes)}: {changes}")
+            fn = chosen.fn if chosen.remedies else program
+            known = self._rewritten[id(entry)] = program, wrapping.jitted(program, fn)
+        return program.finish(call, known[1](*call.arrays, *program.captured))
+
+
+@dataclasses.dataclass
+class _Task:
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    argnums: Any
+    has_aux: bool
+    guard: Guard
+
+    @property
+    def name(self) -> str:
+        return arguments.name_of(self.fn)
+
+    @property
+    def copies(self) -> int:
+        """A `vmap` around the gradient multiplies it."""
+        return max(map(compat.vmapped_size, jax.tree.leaves(self.args)), default=1)
+
+    @property
+    def allowance(self) -> Allowance:
+        return Allowance(self.guard.budget_bytes, self.copies)
+
+    def inspect(self) -> Report:
+        call = Call.of(self.fn, self.args, self.kwargs)
+        with closures.restoring_lists(self.fn):
+            program, argnums, has_aux = tracing.trace(call), self.argnums, self.has_aux
+        spelling = FunctionSpelling(variable_name(self.fn), argnums, has_aux)
+        if own := _users_function(self.fn, program):
+            program, spelling = (
+                dataclasses.replace(program, name=own),
+                FunctionSpelling(own, 0, False),
+            )
+        objective = Objective.of(call, program, argnums, has_aux)
+        with closures.restoring_lists(self.fn):
+            baseline = Baseline.of(call, objective)
+        return inspect_gradient(baseline, spelling, self.allowance, self.guard.confirms)
+
+
+def _users_function(fn: Any, program: Program) -> str | None:
+    """Where a library differentiates a wrapper of its own, the function inside that."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    code = getattr(fn, "__code__", None)
+    return (
+        None
+        if code is None or program.user.owns(code.co_filename)
+        else reading.outermost_function(program)
+    )
+
+
+def _caller() -> str:
+    return sys._getframe(2).f_code.co_filename

@@ -1,0 +1,1 @@
+"""What a jaxpr costs on a device: its memory, who holds that, and its time."""

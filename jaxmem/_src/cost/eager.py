@@ -1,0 +1,95 @@
+"""What a gradient needs when JAX runs it one operation at a time, outside `jax.jit`.
+
+Nothing is fused, merged or dropped, the residuals stay until the backward pass has ended, and
+Python holds on to its variables.
+"""
+
+import functools
+import itertools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.cost.estimate import estimate
+from jaxmem._src.cost.graph import Node, Origin, Value
+from jaxmem._src.cost.holders import Holder, group
+from jaxmem._src.cost.shares import Share
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs.avals import nbytes
+from jaxmem._src.jaxprs.evaluate import bind, retrace
+from jaxmem._src.jaxprs.source import UserCode
+
+
+class Eager(NamedTuple):
+    inputs: int
+    shares: list[Share]
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.inputs + sum(share.nbytes for share in self.shares)
+
+    def holders(self, user: UserCode) -> list[Holder]:
+        holders = [*group(self.shares, user), Holder(self.inputs, "the data")]
+        return sorted(holders, key=lambda holder: -holder.bytes)
+
+
+def eagerly(gradient: Jaxpr) -> Eager:
+    eqns, ends = gradient.eqns, _lifetimes(gradient)
+    changes = [0] * (len(eqns) + 2)
+    for now, eqn in enumerate(eqns):
+        for var in eqn.outvars:
+            changes[now] += nbytes(var.aval)
+            changes[ends.get(var, now) + 1] -= nbytes(var.aval)
+    known: dict[Hashable, int] = {}
+    inner = [_temp_bytes(eqn, known) for eqn in eqns]
+    totals = [held + own for held, own in zip(itertools.accumulate(changes), inner, strict=False)]
+    moment = max(range(len(eqns)), key=totals.__getitem__)
+
+    shares = [
+        _share(eqn, var.aval, nbytes(var.aval))
+        for now, eqn in enumerate(eqns[: moment + 1])
+        for var in eqn.outvars
+        if ends.get(var, now) >= moment
+    ]
+    shares += [_share(eqns[moment], var.aval, inner[moment]) for var in eqns[moment].outvars[:1]]
+    inputs = sum(nbytes(var.aval) for var in (*gradient.invars, *gradient.constvars))
+    return Eager(inputs, [share for share in shares if share.nbytes])
+
+
+def _lifetimes(jaxpr: Jaxpr) -> dict[Any, int]:
+    """The last moment at which each variable is held."""
+    eqns = jaxpr.eqns
+    backward = [bool(compat.is_backward(eqn.source_info.name_stack)) for eqn in eqns]
+    turn = backward.index(True) if True in backward else len(eqns)
+    made = {var: now for now, eqn in enumerate(eqns) for var in eqn.outvars}
+    line = functools.cache(lambda now: compat.calling_line(eqns[now].source_info.traceback))
+    ends: dict[Any, int] = {}
+    for now, eqn in enumerate(eqns):
+        for var in eqn.invars:
+            if isinstance(var, core.Literal) or var not in made:
+                continue
+            end = now
+            if made[var] < turn <= now:
+                end = len(eqns)
+            elif now < turn and line(made[var]) != line(now):  # so it has a name
+                end = turn - 1
+            ends[var] = max(ends.get(var, 0), end)
+    return ends | {var: len(eqns) for var in jaxpr.outvars if not isinstance(var, core.Literal)}
+
+
+def _temp_bytes(eqn: Equation, known: dict[Hashable, int]) -> int:
+    if not (inner := walk.inner_jaxprs(eqn)):
+        return 0
+    if (key := tuple(map(id, inner))) not in known:
+        alone = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
+        known[key] = estimate(alone).temp_bytes
+    return known[key]
+
+
+def _share(eqn: Equation, aval: compat.Aval, size: int) -> Share:
+    return Share(
+        size, Value(aval, size, Node("eager", [], [], Origin(walk.Located(eqn, None), None)))
+    )

@@ -1,0 +1,182 @@
+"""Group a graph's nodes into kernels, as XLA does. Only what leaves a kernel takes memory."""
+
+import collections
+import dataclasses
+
+import jax
+
+from jaxmem._src.cost import primitives
+from jaxmem._src.cost.graph import Graph, Node, Value
+from jaxmem._src.jaxprs.avals import elements
+
+_MOST_COPIES = 15  # of one cheap operation, across kernels
+_SMALLEST_LIBRARY_OPERATION = 4096  # elements
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Kernel:
+    root: Node
+    members: list[Node]
+    # True where each element is read only to compute the same element of the result, which
+    # can then overwrite it.
+    reads: dict[Value, bool]
+
+
+# The kernels that compute a node, and whether each uses it element by element.
+_Homes = dict[Kernel, bool]
+
+
+def fuse(graph: Graph) -> list[Kernel]:
+    """The kernels of a graph, each after those whose results it reads."""
+    library = _library_groups(graph) if jax.default_backend() == "cpu" else {}
+    depths = _depths(graph, library)
+    homes: dict[Node, _Homes] = {}
+    kernels = []
+    for node in reversed(graph.nodes):
+        root = library.get(node, node)
+        if root is not node:
+            (kernel,) = homes[root]
+            uses = node.outputs[0].users
+            homes[node] = {
+                kernel: all(homes[u][kernel] and u.op in primitives.POINTWISE for u in uses)
+            }
+        else:
+            hosts, stored = ({}, True) if node in library else _hosts(node, homes, library, depths)
+            if stored:
+                kernels.append(Kernel(node, [], {}))
+                hosts[kernels[-1]] = True
+            homes[node] = hosts
+        for kernel in homes[node]:
+            kernel.members.append(node)
+    for kernel in kernels:
+        _collect_reads(kernel, homes)
+    return kernels[::-1]
+
+
+def _hosts(
+    node: Node, homes: dict[Node, _Homes], library: dict[Node, Node], depths: dict[Node, int]
+) -> tuple[_Homes, bool]:
+    """The kernels that compute `node` on the fly, and whether it is also stored."""
+    if node.op not in primitives.FUSIBLE:
+        return {}, True
+    value = node.outputs[0]
+    costly = node.op in primitives.COSTLY
+    hosts: _Homes = {}
+    stored = value.is_output
+    for user in value.users:
+        if user in library or not _absorbs(user, value):
+            stored = True
+            continue
+        for kernel, aligned in homes[user].items():
+            if costly and _extent(kernel.root) > elements(value.aval):
+                return {}, True  # it would be computed again for each element of a broadcast
+            pointwise = aligned and user.op in primitives.POINTWISE
+            hosts[kernel] = hosts.get(kernel, True) and pointwise
+    copies = len(hosts) + stored
+    if copies == 1 or node.op in primitives.FILLERS:
+        return hosts, stored
+    if costly or copies > _MOST_COPIES:
+        return {}, True
+    # XLA repeats an operation on several large operands only where it can fuse every path from
+    # it to its users. That test is quadratic; these two stand in for it.
+    if _reads_more_than_it_writes(node):
+        is_behind = any(depths[user] > depths[node] for user in value.users)
+        if stored or is_behind or (len(value.users) > 1 and _feed_each_other(hosts, homes)):
+            return {}, True
+    return hosts, stored
+
+
+def _feed_each_other(kernels: _Homes, homes: dict[Node, _Homes]) -> bool:
+    return any(
+        reader in kernels and reader not in homes[kernel.root]
+        for kernel in kernels
+        for value in kernel.root.outputs
+        for user in value.users
+        for reader in homes[user]
+    )
+
+
+def _absorbs(user: Node, value: Value) -> bool:
+    if user.op == "dynamic_update_slice":
+        return value is not user.inputs[0]
+    return user.op in primitives.ABSORBING or user.op == "stack_row"
+
+
+def _extent(node: Node) -> int:
+    """How many elements a kernel that ends in `node` loops over."""
+    if node.op == "dynamic_update_slice":
+        return elements(node.inputs[1].aval)
+    return elements((node.inputs if node.op in primitives.REDUCTIONS else node.outputs)[0].aval)
+
+
+def _reads_more_than_it_writes(node: Node) -> bool:
+    result = node.outputs[0]
+    large = [
+        value
+        for value in dict.fromkeys(node.inputs)
+        if value.nbytes
+        and elements(value.aval) >= elements(result.aval)
+        and (value.node is None or value.node.op not in primitives.FILLERS)
+    ]
+    return len(large) > 1 and sum(value.nbytes for value in large) > result.nbytes
+
+
+def _depths(graph: Graph, library: dict[Node, Node]) -> dict[Node, int]:
+    """The most unfusible steps on any path to each node."""
+    depths: dict[Node, int] = {}
+    after: dict[Node | None, int] = {None: 0}
+    for node in graph.nodes:
+        depths[node] = max((after[value.node] for value in node.inputs), default=0)
+        fusible = node.op in primitives.FUSIBLE and node not in library
+        shared = node.op in primitives.COSTLY and len(node.outputs[0].users) > 1
+        after[node] = depths[node] + (shared or not fusible)
+    return depths
+
+
+def _collect_reads(kernel: Kernel, homes: dict[Node, _Homes]) -> None:
+    for node in kernel.members:
+        pointwise = homes[node][kernel] and node.op in primitives.POINTWISE
+        for value in node.inputs:
+            if value.node is None or kernel not in homes[value.node]:
+                kernel.reads[value] = kernel.reads.get(value, True) and pointwise
+
+
+def _library_groups(graph: Graph) -> dict[Node, Node]:
+    """Map each node that the CPU's reduction library runs to the last node of its group."""
+    roots: dict[Node, Node] = {}
+
+    def is_free(node: Node | None) -> bool:
+        return node is not None and node not in roots and _library_runs(node)
+
+    for start in reversed(graph.nodes):
+        if start.op not in primitives.LIBRARY_REDUCTIONS or not is_free(start):
+            continue
+        group = [start]
+        while len(users := group[-1].outputs[0].users) == 1 and is_free(users[0]):
+            if group[-1].outputs[0].is_output or users[0].op == "dot_general":
+                break
+            group.append(users[0])
+        root = group[-1]
+        roots.update(dict.fromkeys(group, root))
+        # A producer joins once all its users have: the library's kernels have one result.
+        joined: collections.Counter[Value] = collections.Counter()
+        for node in group:
+            for value in dict.fromkeys(node.inputs):
+                joined[value] += 1
+                if (
+                    joined[value] == len(value.users)
+                    and not value.is_output
+                    and is_free(value.node)
+                ):
+                    assert value.node is not None
+                    roots[value.node] = root
+                    group.append(value.node)
+    return roots
+
+
+def _library_runs(node: Node) -> bool:
+    if node.op not in primitives.LIBRARY_OPERATIONS:
+        return False
+    if not all(primitives.is_library_type(v.aval.dtype) for v in (*node.inputs, *node.outputs)):
+        return False
+    return _extent(node) >= _SMALLEST_LIBRARY_OPERATION

@@ -1,0 +1,107 @@
+"""The graph of operations that XLA is given, in which repeated work is merged."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmem._src.compat import Aval, Equation
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs.avals import nbytes
+
+
+class Origin(NamedTuple):
+    """The equation that a node computes or serves."""
+
+    where: walk.Located
+    backward: bool | None  # None where no derivative says which pass it belongs to
+
+    @property
+    def eqn(self) -> Equation:
+        return self.where.eqn
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    aval: Aval
+    nbytes: int
+    node: "Node | None" = None  # None for an input or a constant
+    users: "list[Node]" = dataclasses.field(default_factory=list)
+    is_output: bool = False
+    scalar: Any = None  # of a constant that is compiled into the code, and so takes no memory
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    op: str
+    inputs: list[Value]
+    outputs: list[Value]
+    origin: Origin
+
+    @property
+    def is_implied(self) -> bool:
+        """Whether XLA adds it, as opposed to the program asking for it."""
+        return self.op != self.origin.eqn.primitive.name
+
+
+@dataclasses.dataclass
+class Graph:
+    inputs: list[Value]
+    constants: dict[int, Value]  # by the id of the array
+    nodes: list[Node]  # each after its operands
+    outputs: list[Value]
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._constants: dict[int, Value] = {}
+        self._scalars: dict[Hashable, Value] = {}
+        self._merged: dict[Hashable, list[Value]] = {}
+
+    def constant(self, array: Any, aval: Aval) -> Value:
+        if isinstance(array, int | float | np.generic | np.ndarray) and not aval.shape:
+            scalar = np.asarray(array).item()
+            return self._scalars.setdefault((scalar, aval.dtype), Value(aval, 0, scalar=scalar))
+        return self._constants.setdefault(id(array), Value(aval, nbytes(aval)))
+
+    def add(
+        self, op: str, args: list[Value], avals: Sequence[Aval], origin: Origin, details: Any = ()
+    ) -> list[Value]:
+        """Add a node, or find one with the same operands, shape and `details`.
+
+        Nodes whose details are None or cannot be hashed are never merged.
+        """
+        key = op, details, getattr(avals[0], "shape", None) if avals else None, *args
+        try:
+            known = self._merged.get(key)
+        except TypeError:
+            known = details = None
+        if known is not None:
+            return known
+        node = Node(op, args, [], origin)
+        node.outputs = [Value(aval, nbytes(aval), node) for aval in avals]
+        self._nodes.append(node)
+        if details is not None:
+            self._merged[key] = node.outputs
+        return node.outputs
+
+    def one(
+        self, op: str, args: list[Value], aval: Aval, origin: Origin, details: Any = ()
+    ) -> Value:
+        return self.add(op, args, [aval], origin, details)[0]
+
+    def finish(self, inputs: list[Value], outputs: list[Value]) -> Graph:
+        """Drop what nothing needs, and tell each value who reads it."""
+        for value in outputs:
+            value.is_output = True
+        needed = []
+        for node in reversed(self._nodes):
+            has_effects = node.origin.eqn.effects and not node.is_implied
+            if has_effects or any(value.users or value.is_output for value in node.outputs):
+                needed.append(node)
+                for value in dict.fromkeys(node.inputs):
+                    value.users.append(node)
+        constants = {key: value for key, value in self._constants.items() if value.users}
+        return Graph(inputs, constants, needed[::-1], outputs)

@@ -1,0 +1,196 @@
+"""Who holds the peak: the user's loops and lines, largest first."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cost import primitives
+from jaxmem._src.cost.estimate import Estimate
+from jaxmem._src.cost.graph import Node, Value
+from jaxmem._src.cost.shares import Share, at_peak
+from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.source import Stack, UserCode
+from jaxmem._src.numpyro import sites
+from jaxmem._src.sizes import format_size, plural
+
+_MOST_PRODUCERS_SEARCHED = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Holder:
+    """A loop, a source line, an argument or a constant, and its part of the peak.
+
+    Attributes:
+      site: the NumPyro site that it serves.
+      count: how many copies of the loop there are, or how many arrays the line holds.
+      steps: a loop's length, where it is known.
+      stack: the user's frames, innermost first.
+      parts: the lines and loops in a loop's body.
+    """
+
+    bytes: int
+    label: str
+    site: str | None = None
+    count: int = 1
+    steps: int | None = None
+    stack: Stack = ()
+    parts: tuple["Holder", ...] = ()
+
+    def times(self, copies: float) -> "Holder":
+        parts = tuple(part.times(copies) for part in self.parts)
+        return dataclasses.replace(self, bytes=round(copies * self.bytes), parts=parts)
+
+
+def find_holders(estimate: Estimate, program: Program) -> list[Holder]:
+    holders = group(at_peak(estimate), program.user) + _inputs_and_outputs(estimate, program)
+    return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
+
+
+def group(shares: Sequence[Share], user: UserCode, depth: int = 0) -> list[Holder]:
+    """One holder for each loop at this depth of nesting, and one for each line outside them."""
+    loops, lines = collections.defaultdict(list), collections.defaultdict(list)
+    for share in shares:
+        around = _loops_around(share)
+        if depth < len(around):
+            node, trail = around[depth]
+            loops[stack_of(node, trail, user), node.origin.eqn.params.get("length")].append(share)
+        else:
+            lines[stack_of(share.value.node, share.trail, user)].append(share)
+    holders = [_loop(stack, held, user, depth) for (stack, _), held in loops.items()]
+    holders += [_line(stack, held, user) for stack, held in lines.items()]
+    return sorted(holders, key=lambda holder: -holder.bytes)
+
+
+def _loops_around(share: Share) -> list[tuple[Node, tuple[Node, ...]]]:
+    """Each loop that a share is in or comes out of, with what that loop is in."""
+    maker = share.value.node
+    path = share.trail
+    if maker is not None and (maker.op in primitives.LOOPS or maker.op == "blank"):
+        path = (*path, maker)
+    return [(node, path[:index]) for index, node in enumerate(path) if node.op != "cond"]
+
+
+def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Holder:
+    placed = [(share, _loops_around(share)[depth][0]) for share in shares]
+    eqn = placed[0][1].origin.eqn
+    name, steps = walk.loop_name(eqn), eqn.params.get("length")
+    stacks = [(share, loop) for share, loop in placed if loop in share.stacked_by]
+    if kept := [(share, loop) for share, loop in stacks if share.for_backward]:
+        stacks = kept
+    # JAX and libraries can split a small scan off the user's. That is no copy of it.
+    filled: collections.Counter[Node] = collections.Counter()
+    for share, loop in stacks:
+        filled[loop] += share.nbytes
+    count = sum(10 * nbytes >= max(filled.values()) for nbytes in filled.values()) or 1
+    if rows := walk.checkpoints_of(eqn):
+        label, steps = f"{name}: {rows:,} carries, and the work of one step", None
+    elif stacks:
+        # An outer loop's steps multiply the bytes too, but they are in its own label.
+        per_step = sum(share.nbytes / _steps_down_to(loop, share) for share, loop in stacks) / count
+        copies = f" x {count}" if count > 1 else ""
+        purpose = "kept for the backward pass" if kept else "stacked as its output"
+        label = f"{name}{copies}: {plural(steps, 'step')} x {format_size(per_step)}, {purpose}"
+    else:
+        label = f"{name}: its carry, and the work of one step"
+    parts = tuple(group(shares, user, depth + 1))
+    return Holder(_total(shares), label, _site(shares, user), count, steps, stack, parts)
+
+
+def _steps_down_to(loop: Node, share: Share) -> int:
+    steps = 1
+    for node in share.stacked_by[: share.stacked_by.index(loop) + 1]:
+        steps *= node.origin.eqn.params["length"]
+    return steps
+
+
+def _line(stack: Stack, shares: list[Share], user: UserCode) -> Holder:
+    kinds: dict[str, list[Share]] = collections.defaultdict(list)
+    for share in shares:
+        kinds[describe(share)].append(share)
+    largest = max(kinds, key=lambda kind: _total(kinds[kind]))
+    count = len(kinds[largest])
+    label = f"{largest} x {count:,}" if count > 1 else largest
+    if _total(kinds[largest]) < 0.95 * _total(shares):
+        label += f", and {len(shares) - count:,} more"
+    return Holder(_total(shares), label, _site(shares, user), len(shares), stack=stack)
+
+
+def describe(share: Share) -> str:
+    steps = [node.origin.eqn.params["length"] for node in share.stacked_by]
+    array = avals.describe(share.value.aval, steps)
+    if share.value.node is not None and share.value.node.op == "blank":
+        return f"XLA's blank {array}"
+    return f"the carry {array}" if share.is_carry else array
+
+
+def _total(shares: Sequence[Share]) -> int:
+    return sum(share.nbytes for share in shares)
+
+
+def _site(shares: Sequence[Share], user: UserCode) -> str | None:
+    """The site that most of these bytes serve."""
+    served: collections.Counter[str | None] = collections.Counter()
+    for share in shares:
+        maker = _nearest_of_user(share.value.node, share.trail, user)[0]
+        # NumPyro's scan stacks a site's parameters, and scores them after the loop.
+        readers = share.readers if share.stacked_by and not share.for_backward else ()
+        nodes = filter(None, [maker, *reversed(share.trail), *readers])
+        marks = (sites.of(eqn) for node in nodes for eqn in node.origin.where.outwards())
+        served[next((str(mark) for mark in marks if mark), None)] += share.nbytes
+    ((site, nbytes),) = served.most_common(1)
+    return site if 2 * nbytes > _total(shares) else None
+
+
+def stack_of(node: Node | None, trail: Sequence[Node], user: UserCode) -> Stack:
+    """The user's frames for a node. Where it has none: those of its nearest producer that has."""
+    return _nearest_of_user(node, trail, user)[1]
+
+
+def _nearest_of_user(
+    node: Node | None, trail: Sequence[Node], user: UserCode
+) -> tuple[Node | None, Stack]:
+    outer = [each for loop in reversed(trail) for each in loop.origin.where.tracebacks()]
+    if node is None:
+        return None, user.stack(*outer)
+    for each in _producers(node):
+        if stack := user.stack(*each.origin.where.tracebacks(), *outer):
+            return each, stack
+    return node, ()
+
+
+def _producers(node: Node) -> Iterator[Node]:
+    """The node itself, and then those before it, nearest first."""
+    queue, seen = [node], {node}
+    for each in queue:
+        yield each
+        if len(queue) < _MOST_PRODUCERS_SEARCHED:
+            producers = [v.node for v in each.inputs if v.node is not None and v.node not in seen]
+            seen.update(producers)
+            queue += producers
+
+
+def first_use(value: Value, user: UserCode) -> Stack:
+    stacks = (user.stack(*node.origin.where.tracebacks()) for node in reversed(value.users))
+    return next(filter(None, stacks), ())
+
+
+def _inputs_and_outputs(estimate: Estimate, program: Program) -> list[Holder]:
+    used = set(estimate.arguments)
+    groups: dict[str, list[Value]] = collections.defaultdict(list)
+    for name, value in zip(program.input_names, estimate.main.graph.inputs, strict=True):
+        if value in used:
+            groups[f"argument {name}"].append(value)
+    groups["closed-over constants"] = estimate.constants
+    holders = []
+    for label, values in groups.items():
+        if values:
+            largest = max(values, key=lambda value: value.nbytes)
+            more = f", and {len(values) - 1:,} more" if len(values) > 1 else ""
+            text = f"{label}: {avals.describe(largest.aval)}{more}"
+            stack = first_use(largest, program.user)
+            holders.append(
+                Holder(sum(v.nbytes for v in values), text, count=len(values), stack=stack)
+            )
+    outputs = estimate.main.graph.outputs
+    return [*holders, Holder(estimate.output_bytes, "the results", count=len(outputs))]

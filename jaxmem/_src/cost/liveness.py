@@ -1,0 +1,205 @@
+"""Order a graph's kernels as XLA does, and find the moment at which they hold the most."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxmem._src import compat
+from jaxmem._src.cost import primitives
+from jaxmem._src.cost.fusion import Kernel
+from jaxmem._src.cost.graph import Graph, Node, Value
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Buffer:
+    """Memory that one value after another lives in."""
+
+    tenants: list[tuple[int, Value]]  # each with the moment at which it moves in
+    first: int
+    last: int
+    is_temporary: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return self.tenants[0][1].nbytes
+
+    def overlaps(self, other: "_Buffer") -> bool:
+        return self.first <= other.last and other.first <= self.last
+
+    def tenant_at(self, moment: int) -> Value:
+        arrived = [value for since, value in self.tenants if since <= moment]
+        return arrived[-1] if arrived else self.tenants[0][1]
+
+
+class Peak(NamedTuple):
+    nbytes: int  # of temporaries: neither inputs nor outputs
+    values: list[Value]  # the temporaries that are live then
+    running: Node | None
+    course: Sequence[int] = ()  # of temporaries, while each kernel runs
+    stacks: Sequence[tuple[int, int, Value]] = ()  # with their first and last moments
+
+
+def schedule(kernels: list[Kernel]) -> list[Kernel]:
+    """Breadth first: XLA starts each kernel as early as it can, so that many can run at once."""
+    makers = {kernel.root: kernel for kernel in kernels}
+    followers = collections.defaultdict(list)
+    waiting = {}
+    for kernel in kernels:
+        needs = {makers[value.node] for value in kernel.reads if value.node is not None}
+        waiting[kernel] = len(needs)
+        for need in needs:
+            followers[need].append(kernel)
+    order = [kernel for kernel in kernels if not waiting[kernel]]
+    for kernel in order:
+        for follower in followers[kernel]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                order.append(follower)
+    return order
+
+
+def find_peak(
+    graph: Graph,
+    order: list[Kernel],
+    overwrites: Mapping[int, Value],
+    inner_bytes: Callable[[Kernel], int],
+) -> Peak:
+    """The most that temporaries hold at once.
+
+    Args:
+      overwrites: for the index of an output, the input whose memory it has to end up in: a
+        loop's carry, or a donated argument.
+      inner_bytes: what a kernel needs while it runs.
+    """
+    if not order:
+        return Peak(0, [], None)
+    buffers, last_reads = _assign(graph, order, set(overwrites.values()))
+    spare = []  # outputs, whose memory is free until they are written
+    for index, value in enumerate(graph.outputs):
+        buffer = buffers.get(value)
+        if buffer is None or not buffer.is_temporary:
+            continue
+        old = overwrites.get(index)
+        if old is None:
+            spare.append(buffer)
+        # While the old value is still being read, the new one has to wait in a temporary.
+        buffer.is_temporary = old is not None and last_reads.get(old, -1) >= buffer.first
+    temporaries = [b for b in dict.fromkeys(buffers.values()) if b.is_temporary and b.nbytes]
+    temporaries += _blanks(order)
+    _lend(spare, temporaries)
+
+    changes = [0] * (len(order) + 2)
+    for buffer in temporaries:
+        if buffer.is_temporary:
+            changes[buffer.first] += buffer.nbytes
+            changes[buffer.last + 1] -= buffer.nbytes
+    held = itertools.accumulate(changes)
+    totals = [live + inner_bytes(kernel) for kernel, live in zip(order, held, strict=False)]
+    moment = max(range(len(order)), key=totals.__getitem__)
+    values = [
+        buffer.tenant_at(moment)
+        for buffer in temporaries
+        if buffer.is_temporary and buffer.first <= moment <= buffer.last
+    ]
+    firsts = ((buffer, buffer.tenants[0][1]) for buffer in temporaries if buffer.is_temporary)
+    stacks = [
+        (buffer.first, min(buffer.last, len(order) - 1), value)
+        for buffer, value in firsts
+        if value.node
+        and (value.node.op == "blank" or is_stack(value.node, value.node.outputs.index(value)))
+    ]
+    return Peak(totals[moment], values, order[moment].root, totals, stacks)
+
+
+def _assign(
+    graph: Graph, order: list[Kernel], writable: set[Value]
+) -> tuple[dict[Value, _Buffer], dict[Value, int]]:
+    """The buffer of each stored value, and the last moment at which each value is read."""
+    last_reads = {value: now for now, kernel in enumerate(order) for value in kernel.reads}
+    last_reads.update(dict.fromkeys(graph.outputs, len(order)))
+    buffers = {
+        value: _Buffer([(0, value)], 0, last_reads.get(value, -1), is_temporary=False)
+        for value in writable
+    }
+    for now, kernel in enumerate(order):
+        node = kernel.root
+        is_barrier = node.op == "optimization_barrier"
+        taken: set[_Buffer] = set()
+        for index, value in enumerate(node.outputs):
+            last = last_reads.get(value, now)
+            for operand in _overwritable(kernel, index):
+                buffer = buffers.get(operand)
+                if buffer is None or buffer.nbytes != value.nbytes:
+                    continue
+                if is_barrier or (buffer.last == now and buffer not in taken):
+                    buffer.last = max(buffer.last, last)
+                    if not is_barrier:
+                        buffer.tenants.append((now, value))
+                    break
+            else:
+                if is_barrier:
+                    continue
+                # A scan's stacks are allocated by kernels with no operands, which run first.
+                first = 0 if is_stack(node, index) else now
+                buffer = _Buffer([(now, value)], first, last)
+            taken.add(buffer)
+            buffers[value] = buffer
+    return buffers, last_reads
+
+
+def _overwritable(kernel: Kernel, index: int) -> list[Value]:
+    """The operands that a kernel's result can be written over."""
+    node = kernel.root
+    if node.op in primitives.LOOPS:
+        return [] if is_stack(node, index) else [node.inputs[first_carry(node) + index]]
+    if node.op in primitives.UPDATES or node.op == "optimization_barrier":
+        return node.inputs[index : index + 1]
+    if node.op == "triangular_solve":
+        return node.inputs[1:]
+    return [value for value, pointwise in kernel.reads.items() if pointwise]
+
+
+def first_carry(loop: Node) -> int:
+    eqn = loop.origin.eqn
+    if loop.op == "scan":
+        return compat.scan_layout(eqn)[0]
+    return int(eqn.params["cond_nconsts"] + eqn.params["body_nconsts"])
+
+
+def is_stack(node: Node, index: int) -> bool:
+    return node.op == "scan" and index >= compat.scan_layout(node.origin.eqn)[1]
+
+
+def _blanks(order: list[Kernel]) -> list[_Buffer]:
+    """Where several scans fill stacks of one shape, XLA makes a blank and copies it for each."""
+    fillers: dict[tuple[object, ...], dict[int, Value]] = collections.defaultdict(dict)
+    for now, kernel in enumerate(order):
+        for index, value in enumerate(kernel.root.outputs):
+            if is_stack(kernel.root, index):
+                fillers[value.aval.shape, value.aval.dtype][now] = value
+    blanks = []
+    for stacks in fillers.values():
+        if len(stacks) > 1:
+            now, stack = next(iter(stacks.items()))
+            maker = Node("blank", [], [], order[now].root.origin)
+            blanks.append(_Buffer([(0, Value(stack.aval, stack.nbytes, maker))], 0, now))
+    return blanks
+
+
+_MOST_LENDERS = 32  # keeps the search linear; the largest outputs are the ones that matter
+
+
+def _lend(outputs: list[_Buffer], temporaries: list[_Buffer]) -> None:
+    """Until an output is written, XLA keeps temporaries in its memory, one at a time."""
+    by_size = sorted(temporaries, key=lambda buffer: -buffer.nbytes)
+    for output in sorted(outputs, key=lambda buffer: -buffer.nbytes)[:_MOST_LENDERS]:
+        guests: list[_Buffer] = []
+        for buffer in by_size:
+            if len(guests) == _MOST_LENDERS:
+                break
+            fits = buffer.nbytes <= output.nbytes and buffer.last < output.first
+            if fits and buffer.is_temporary and not any(map(buffer.overlaps, guests)):
+                buffer.is_temporary = False
+                guests.append(buffer)

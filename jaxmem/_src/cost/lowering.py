@@ -1,0 +1,107 @@
+"""Turn a jaxpr into a graph: inline its calls, resolve its views, and simplify as XLA does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.cost import primitives, simplifications
+from jaxmem._src.cost.graph import Builder, Graph, Origin, Value
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs.avals import elements, nbytes
+
+
+def lower(jaxpr: Jaxpr) -> Graph:
+    builder, inputs = Builder(), _inputs(jaxpr)
+    return builder.finish(inputs, _inline(builder, jaxpr, inputs, None))
+
+
+def lower_scan_step(eqn: Equation) -> Graph:
+    """One step of a scan, with the slicing of `xs` before it and the stacking of `ys` after it."""
+    body = eqn.params["jaxpr"]
+    builder, inputs = Builder(), _inputs(body)
+    consts, carries = compat.scan_layout(eqn)
+    first_row = consts + carries
+    origin = Origin(walk.Located(eqn, None), None)
+    rows = [builder.one("dynamic_slice", [x], x.aval, origin) for x in inputs[first_row:]]
+    results = _inline(builder, body, inputs[:first_row] + rows, None)
+    stacked = [builder.one("stack_row", [y], y.aval, origin, None) for y in results[carries:]]
+    for row in stacked:
+        row.nbytes = 0  # its room is in the stack, which the scan itself holds
+    return builder.finish(inputs, results[:carries] + stacked)
+
+
+def _inputs(jaxpr: Jaxpr) -> list[Value]:
+    return [Value(var.aval, nbytes(var.aval)) for var in jaxpr.invars]
+
+
+def _inline(
+    builder: Builder, jaxpr: Jaxpr, args: Sequence[Value], caller: Origin | None
+) -> list[Value]:
+    values = dict(zip(jaxpr.invars, args, strict=True))
+    for var, array in zip(jaxpr.constvars, compat.consts_of(jaxpr), strict=True):
+        values[var] = builder.constant(array, var.aval)
+
+    def read(atom: Any) -> Value:
+        if isinstance(atom, core.Literal):
+            return builder.constant(atom.val, atom.aval)
+        return values[atom]
+
+    parent, inherited = caller or (None, None)
+    for eqn in jaxpr.eqns:
+        backward = (
+            compat.is_backward(eqn.source_info.name_stack) if inherited is None else inherited
+        )
+        origin = Origin(walk.Located(eqn, parent), backward)
+        results = _lower_equation(builder, [read(atom) for atom in eqn.invars], origin)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
+    eqn = origin.eqn
+    op = eqn.primitive.name
+    if op in primitives.CALLS:
+        if op == "remat2" and _has_barrier(eqn):
+            args = builder.add("optimization_barrier", args, [x.aval for x in args], origin, None)
+        return _inline(builder, walk.inner_jaxprs(eqn)[0], args, origin)
+    if op == "custom_linear_solve":
+        lengths = eqn.params["const_lengths"]
+        first = lengths.matvec + lengths.vecmat
+        operands = args[first : first + lengths.solve] + args[sum(lengths) :]
+        return _inline(builder, eqn.params["jaxprs"].solve, operands, origin)
+    if op == "cond" and (branch := _branch_for_this_platform(eqn)) is not None:
+        return _inline(builder, branch, args[1:], origin)
+    if _is_view(eqn):
+        return args[: len(eqn.outvars)]
+    return simplifications.add(builder, args, origin)
+
+
+def _has_barrier(eqn: Equation) -> bool:
+    prevents = np.any(eqn.params["prevent_cse"])
+    return bool(eqn.params["differentiated"] and prevents) and compat.checkpoint_stops_merging()
+
+
+def _branch_for_this_platform(eqn: Equation) -> Jaxpr | None:
+    here = {"cuda", "rocm"} if jax.default_backend() == "gpu" else {jax.default_backend()}
+    choices = zip(eqn.params.get("branches_platforms") or (), eqn.params["branches"], strict=False)
+    return next((branch for names, branch in choices if names is None or here & {*names}), None)
+
+
+def _is_view(eqn: Equation) -> bool:
+    op = eqn.primitive.name
+    if op in primitives.VIEWS:
+        return True
+    if len(eqn.invars) != 1 or len(eqn.outvars) != 1:
+        return False
+    operand, result = eqn.invars[0].aval, eqn.outvars[0].aval
+    if op == "convert_element_type":
+        return bool(operand.dtype == result.dtype)
+    if op == "transpose":
+        return simplifications.keeps_order(operand.shape, eqn.params["permutation"])
+    keeps_size = op in primitives.RESHAPING or op in primitives.LIBRARY_REDUCTIONS
+    return keeps_size and elements(operand) == elements(result)

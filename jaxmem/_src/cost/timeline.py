@@ -1,0 +1,70 @@
+"""The memory of a program over its course, for drawing."""
+
+import dataclasses
+import itertools
+
+from jaxmem._src.cost.estimate import Estimate
+
+_MOST_MOMENTS = 160
+
+
+@dataclasses.dataclass(frozen=True)
+class Moment:
+    """The memory at one point of a program.
+
+    Attributes:
+      position: from 0 to 1, by predicted time.
+      bytes: what is set aside then.
+      filled_bytes: what is in use. A loop's stacks are set aside before it starts to fill them.
+    """
+
+    position: float
+    bytes: int
+    filled_bytes: int
+    is_backward: bool
+
+
+def timeline(needs: Estimate) -> tuple[Moment, ...]:
+    main, fixed = needs.main, needs.peak_bytes - needs.temp_bytes
+    if not main.peak.course:
+        return ()
+    nodes = [node for node, _ in main.durations]
+    place = {node: now for now, node in enumerate(nodes)}
+    # What is set aside and still empty, or already spent, at the start and the end of each kernel.
+    idle = [0] * (2 * len(nodes) + 1)
+    for first, last, value in main.peak.stacks:
+        made = (
+            place.get(value.node, last + 1) if value.node else last + 1
+        )  # a blank is never filled
+        spans = [(2 * first, min(2 * made + 1, 2 * last + 2))]
+        if last > made and nodes[last].op == "scan" and nodes[last].origin.backward:
+            spans.append((2 * last + 1, 2 * last + 2))
+        for start, end in spans:
+            idle[start] += value.nbytes
+            idle[end] -= value.nbytes
+    unused = [*itertools.accumulate(idle)]
+    times = [0.0, *itertools.accumulate(seconds for _, seconds in main.durations)]
+    # Some of the backward pass is scheduled early, so the turn is where the forward pass ends.
+    turn = max(
+        (i for i, node in enumerate(nodes) if node.origin.backward is False), default=len(nodes)
+    )
+    moments = [
+        Moment(
+            round(times[now + end] / (times[-1] or 1), 4),
+            fixed + held,
+            fixed + max(held - unused[2 * now + end], 0),
+            now > turn,
+        )
+        for now, held in enumerate(main.peak.course)
+        for end in (0, 1)
+    ]
+    return tuple(_thinned(moments))
+
+
+def _thinned(moments: list[Moment]) -> list[Moment]:
+    """Of those that would be drawn in one place: the first, the highest and the last."""
+    kept: list[Moment] = []
+    for _, group in itertools.groupby(moments, lambda m: int(m.position * _MOST_MOMENTS / 2)):
+        near = [*group]
+        kept += dict.fromkeys([near[0], max(near, key=lambda moment: moment.bytes), near[-1]])
+    return kept

@@ -1,0 +1,107 @@
+"""XLA's own figure for a program, from compiling it without running it."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxmem._src import compat
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs import meshes, walk
+from jaxmem._src.jaxprs.evaluate import FlatFunction, evaluate, input_avals
+
+
+@dataclasses.dataclass(frozen=True)
+class Confirmed:
+    peak_bytes: int
+    temp_bytes: int
+
+
+def can_compile(jaxpr: compat.Jaxpr) -> bool:
+    """Whether the jaxpr stands alone, apart from any transformation that is under way."""
+    outer = compat.outer_axes()
+    if outer and any(outer & compat.axes_crossed(found.eqn) for found in walk.equations(jaxpr)):
+        return False
+    return not walk.holds_tracers(jaxpr) and not compat.uses_outer_axis(jaxpr)
+
+
+def confirm(
+    jaxpr: compat.Jaxpr,
+    constant_bytes: int,
+    shardings: Sequence[Any] = (),
+    donated: Sequence[int] = (),
+) -> Confirmed:
+    """On one device. `shardings` are those of its first inputs, where they are known."""
+    try:
+        with jax.disable_jit(False), _standing_alone(jaxpr, shardings) as (fn, inputs):
+            lowered = jax.jit(fn, donate_argnums=tuple(donated)).lower(*inputs)
+            memory = lowered.compile(_quick_options()).memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        raise JaxmemError(f"XLA cannot compile this program: {error}") from error
+    if memory is None:
+        raise JaxmemError(
+            f"The {jax.default_backend()} backend does not report a program's memory."
+        )
+    peak = (
+        memory.temp_size_in_bytes
+        + memory.argument_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes
+        + (0 if compat.xla_counts_constants() else constant_bytes)
+    )
+    return Confirmed(peak, memory.temp_size_in_bytes)
+
+
+def _quick_options() -> dict[str, Any]:
+    """Buffers are assigned before the machine code is polished, and this code never runs."""
+    return {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+
+
+@contextlib.contextmanager
+def _standing_alone(
+    jaxpr: compat.Jaxpr, shardings: Sequence[Any]
+) -> Iterator[tuple[FlatFunction, list[Any]]]:
+    """What was traced for one device, under `shard_map` or `pmap`, only compiles under another."""
+    mesh, inputs = jax.sharding.get_abstract_mesh(), input_avals(jaxpr)
+    if not mesh.manual_axes:
+        yield functools.partial(evaluate, jaxpr), meshes.placed_inputs(jaxpr, shardings)
+        return
+
+    def typed_as(x: Any, aval: compat.Aval) -> Any:
+        x = compat.as_varying_as(x, aval)
+        return jax.new_ref(x) if compat.is_ref(aval) else x
+
+    def on_each_device(*args: Any) -> list[Any]:
+        return [x[None] for x in evaluate(jaxpr, *map(typed_as, args, inputs))]
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        mapped = jax.shard_map(
+            on_each_device,
+            mesh=meshes.on_devices(mesh, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)),
+            in_specs=jax.P(),
+            out_specs=jax.P(mesh.axis_names),
+            check_vma=compat.checks_varying_axes(),
+        )
+        yield (
+            mapped,
+            [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in inputs],
+        )
+
+
+class Confirmer:
+    """`confirm`, for a caller that traces the same program again and again."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[bytes, int], Confirmed] = {}
+
+    def __call__(
+        self, jaxpr: compat.Jaxpr, constant_bytes: int, shardings: Sequence[Any] = ()
+    ) -> Confirmed:
+        key = hashlib.sha256(f"{jaxpr}{shardings}".encode()).digest(), constant_bytes
+        if key not in self._known:
+            self._known[key] = confirm(jaxpr, constant_bytes, shardings)
+        return self._known[key]

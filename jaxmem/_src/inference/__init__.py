@@ -1,1 +1,0 @@
-"""NumPyro: its models, kernels and SVI as functions to inspect and to shrink."""

@@ -1,0 +1,150 @@
+"""Follow some inputs of a jaxpr forwards, through its calls, loops and branches.
+
+Each variable gets a mark: an int with one bit for each kind of input that it depends on.
+"""
+
+import functools
+import operator
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.evaluate import TRANSPARENT
+from jaxmem._src.jaxprs.loop import Loop
+
+Marks = tuple[int, ...]
+
+_ALL = -1
+_PASSED_THROUGH = ("optimization_barrier", "device_put", "jaxmem_tie")
+# Their values are those of their jaxprs. Their tangents are up to their rules.
+_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call", "jaxmem_opaque_call")
+
+
+def marks_at(indices: Collection[int], count: int) -> Marks:
+    return tuple(int(i in indices) for i in range(count))
+
+
+def perturbed_variables(jaxpr: Jaxpr, inputs: Collection[int]) -> set[Any]:
+    """Those that may have a nonzero tangent, if these inputs have one."""
+    marks = Dependence().variables(jaxpr, marks_at(inputs, len(jaxpr.invars)))
+    return {var for var, mark in marks.items() if mark and avals.is_inexact(var.aval)}
+
+
+class Dependence:
+    """Where it cannot tell, as for a custom rule or a ref, it errs towards dependence.
+
+    Args:
+      of_values: follow the values, as `vmap` does. The default is to follow the tangents, which
+        do not pass through integers or `stop_gradient`.
+    """
+
+    def __init__(self, of_values: bool = False) -> None:
+        self._of_values = of_values
+        self._known: dict[tuple[int, Marks], tuple[Jaxpr, dict[Any, int]]] = {}
+
+    def variables(self, jaxpr: Jaxpr, inputs: Marks) -> dict[Any, int]:
+        """`inputs` may begin with the marks of the jaxpr's constants."""
+        if (id(jaxpr), inputs) not in self._known:
+            marks = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], inputs[::-1], strict=False))
+            for eqn in jaxpr.eqns:
+                results = self.results(eqn, read(marks, eqn.invars))
+                marks.update(zip(eqn.outvars, results, strict=True))
+            self._known[id(jaxpr), inputs] = jaxpr, marks
+        return self._known[id(jaxpr), inputs][1]
+
+    def outputs(self, jaxpr: Jaxpr, inputs: Marks) -> Marks:
+        return read(self.variables(jaxpr, inputs), jaxpr.outvars)
+
+    def results(self, eqn: Equation, operands: Marks) -> Marks:
+        name = eqn.primitive.name
+        if any(compat.is_ref(atom.aval) for atom in eqn.invars):  # anything may have been written
+            results = (_ALL,) * len(eqn.outvars)
+        elif name in _PASSED_THROUGH:
+            results = operands
+        elif name not in TRANSPARENT and not (self._of_values and name in _CUSTOM_CALLS):
+            is_stopped = name == "stop_gradient" and not self._of_values
+            results = (0 if is_stopped else _union(operands),) * len(eqn.outvars)
+        elif name in ("scan", "while"):
+            loop = Loop.of(eqn)
+            settled = self._settled(loop, operands)
+            stacked = self.outputs(loop.body, settled[loop.test_consts :])[loop.carries :]
+            results = (*loop.split(settled)[1], *stacked)
+        else:
+            each = (self.outputs(*pair) for pair in self.inner(eqn, operands))
+            results = tuple(map(_union, zip(*each, strict=True)))
+        if self._of_values:
+            return results
+        pairs = zip(results, eqn.outvars, strict=True)
+        return tuple(mark * avals.is_inexact(var.aval) for mark, var in pairs)
+
+    def reached_by(self, jaxpr: Jaxpr, outputs: Marks) -> dict[Any, int]:
+        """The other way: for each variable, the marks of the outputs that it reaches."""
+        marks: dict[Any, int] = {}
+
+        def add(atoms: Sequence[Any], more: Marks) -> None:
+            for atom, mark in zip(atoms, more, strict=True):
+                if not isinstance(atom, core.Literal):
+                    marks[atom] = marks.get(atom, 0) | mark
+
+        add(jaxpr.outvars, outputs)
+        for eqn in reversed(jaxpr.eqns):
+            add(eqn.invars, self.operands(eqn, read(marks, eqn.outvars)))
+        return marks
+
+    def operands(self, eqn: Equation, results: Marks) -> Marks:
+        """For each operand, the marks of the results that depend on it."""
+        if compat.has_side_effects(eqn) and not compat.only_prints(eqn):
+            return (_ALL,) * len(eqn.invars)
+        bits = tuple(1 << i for i in range(len(eqn.invars)))
+        pairs = [*zip(self.results(eqn, bits), results, strict=True)]
+        return tuple(_union([mark for needs, mark in pairs if needs & bit]) for bit in bits)
+
+    def inner(self, eqn: Equation, operands: Marks) -> list[tuple[Jaxpr, Marks]]:
+        """The jaxprs that an equation runs, with the marks of their inputs."""
+        name, jaxprs = eqn.primitive.name, walk.inner_jaxprs(eqn)
+        if name == "cond":
+            return [(each, tuple(mark | operands[0] for mark in operands[1:])) for each in jaxprs]
+        if name not in ("scan", "while"):
+            return [(each, operands) for each in jaxprs if len(each.invars) == len(operands)]
+        loop = Loop.of(eqn)
+        settled = self._settled(loop, operands)
+        found = [(loop.body, settled[loop.test_consts :])]
+        return found + ([(loop.test, _of_test(loop, settled))] if loop.test else [])
+
+    def equations(self, jaxpr: Jaxpr, inputs: Marks) -> Iterator[tuple[Equation, Marks]]:
+        """Every equation at any depth, with the marks of its operands."""
+        pending, seen = [(jaxpr, inputs)], set()
+        for jaxpr, inputs in pending:
+            if (id(jaxpr), inputs) not in seen:
+                seen.add((id(jaxpr), inputs))
+                marks = self.variables(jaxpr, inputs)
+                for eqn in jaxpr.eqns:
+                    yield eqn, (operands := read(marks, eqn.invars))
+                    pending += self.inner(eqn, operands)
+
+    def _settled(self, loop: Loop, operands: Marks) -> Marks:
+        """A loop's operands, with all that its carries pick up over any number of steps."""
+        while True:
+            consts, carries, xs = loop.split(operands)
+            after = self.outputs(loop.body, operands[loop.test_consts :])
+            test = _union(self.outputs(loop.test, _of_test(loop, operands))) if loop.test else 0
+            grown = [old | new | test for old, new in zip(carries, after, strict=False)]
+            if grown == carries:
+                return operands
+            operands = (*consts, *grown, *xs)
+
+
+def read(marks: dict[Any, int], atoms: Sequence[Any]) -> Marks:
+    return tuple(0 if isinstance(atom, core.Literal) else marks.get(atom, 0) for atom in atoms)
+
+
+def _of_test(loop: Loop, operands: Marks) -> Marks:
+    return (*operands[: loop.test_consts], *operands[loop.consts :])
+
+
+def _union(marks: Sequence[int]) -> int:
+    return functools.reduce(operator.or_, marks, 0)

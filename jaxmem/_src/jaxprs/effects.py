@@ -1,0 +1,40 @@
+"""Find what makes code unsafe to run a second time."""
+
+from jaxmem._src import compat
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs import source, walk
+
+_DESCRIPTIONS = {
+    "debug_print": "the debug print",
+    "debug_callback": "the debug callback",
+    "io_callback": "the io_callback",
+    "rng_uniform": "the stateful random draw",
+    **dict.fromkeys(["new_ref", "get", "swap", "addupdate", "freeze"], "the use of a mutable ref"),
+}
+
+
+def describe_first(
+    jaxpr: compat.Jaxpr, user: source.UserCode, but_prints: bool = False
+) -> str | None:
+    """The first side effect and its place, as the subject of a sentence. None if it has none."""
+    for found in walk.equations(jaxpr):
+        eqn = found.eqn
+        name = eqn.primitive.name
+        is_own = compat.has_side_effects(eqn) and not any(
+            map(compat.has_side_effects, walk.inner_jaxprs(eqn))
+        )
+        # A kernel's use of its own refs does not show outside it.
+        is_felt = is_own and all(map(compat.has_side_effects, found.outwards()))
+        if (is_felt and not (but_prints and compat.only_prints(eqn))) or name == "rng_uniform":
+            what = _DESCRIPTIONS.get(name, f"the side effect of {name}")
+            return f"{what} at {source.place(user.stack(*found.tracebacks()))}"
+    return None
+
+
+def refuse_unrepeatable(jaxpr: compat.Jaxpr, caller: str, instead: str) -> None:
+    """Prints may be repeated, as under `jax.checkpoint`. Other effects would change the result."""
+    if effect := describe_first(jaxpr, source.UserCode(), but_prints=True):
+        raise JaxmemError(
+            f"{caller} computes its function again for the gradient, so {effect} would be "
+            f"repeated. Move it out, or use {instead}."
+        )

@@ -1,0 +1,107 @@
+"""Which equations do the same thing, but for their operands and where they slice."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.calls import statics
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs import rules
+
+_RULES = ("custom_jvp_call", "custom_vjp_call")
+_DEEPEST_RULE = 2  # a rule may call its own function
+
+
+class Likeness:
+    """Gives equations numbers that are equal only if they are alike."""
+
+    def __init__(self, with_rules: bool) -> None:
+        """Rules are slow to trace, so a first look leaves them out."""
+        self._with_rules = with_rules
+        self._numbers: dict[Hashable, int] = {}
+        self._jaxprs: dict[tuple[int, int], tuple[Jaxpr, int]] = {}
+
+    def __call__(self, eqn: Equation) -> int:
+        if compat.has_side_effects(eqn) or eqn.primitive.name == "rng_uniform":
+            return self._number(object())
+        skipped = ("start_indices", "limit_indices") if eqn.primitive.name == "slice" else ()
+        types = tuple(map(_type, (*eqn.invars, *eqn.outvars)))
+        return self._number((eqn.source_info.traceback, types, self._operation(eqn, 0, skipped)))
+
+    def of_jaxpr(self, jaxpr: Jaxpr) -> int:
+        return self._jaxpr(jaxpr, 0)
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _operation(self, eqn: Equation, depth: int, skipped: tuple[str, ...] = ()) -> Hashable:
+        if eqn.primitive.name in _RULES:
+            return (
+                eqn.primitive,
+                self._jaxpr(eqn.params["call_jaxpr"], depth),
+                self._rule(eqn, depth),
+            )
+        params = (self._value(v, depth) for key, v in eqn.params.items() if key not in skipped)
+        return eqn.primitive, *params
+
+    def _rule(self, eqn: Equation, depth: int) -> Hashable:
+        """The same function can have another rule in each pass, through a closure."""
+        if not self._with_rules or depth == _DEEPEST_RULE or compat.is_jaxs_own_rule(eqn):
+            return None
+        trace = rules.trace_jvp if eqn.primitive.name == "custom_jvp_call" else rules.trace_vjp
+        moving = [i for i in rules.float_operands(eqn) if i >= eqn.params.get("num_consts", 0)]
+        try:
+            return self._jaxpr(trace(eqn, moving), depth + 1)
+        except JaxmemError:  # what cannot be compared is like nothing else
+            return self._untraceable_rule()
+
+    def _untraceable_rule(self) -> Hashable:
+        return object()
+
+    def _constant(self, value: Any) -> Hashable:
+        return constant_key(value)
+
+    def _value(self, value: Any, depth: int) -> Hashable:
+        if compat.is_jaxpr(value):
+            return self._jaxpr(value, depth)
+        if isinstance(value, tuple | list):
+            return tuple(self._value(item, depth) for item in value)
+        try:
+            hash(value)
+        except TypeError:
+            return statics.Identity(value)
+        return type(value).__name__, value
+
+    def _jaxpr(self, jaxpr: Jaxpr, depth: int) -> int:
+        if (id(jaxpr), depth) not in self._jaxprs:
+            names = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+            def name(atom: Any) -> Hashable:
+                return self._constant(atom.val) if isinstance(atom, core.Literal) else names[atom]
+
+            parts: list[Hashable] = [
+                *map(self._constant, compat.consts_of(jaxpr)),
+                *map(_type, names),
+            ]
+            for eqn in jaxpr.eqns:
+                parts.append((self._operation(eqn, depth), *map(name, eqn.invars)))
+                names |= {var: len(names) + k for k, var in enumerate(eqn.outvars)}
+            number = self._number((*parts, *map(name, jaxpr.outvars)))
+            self._jaxprs[id(jaxpr), depth] = jaxpr, number
+        return self._jaxprs[id(jaxpr), depth][1]
+
+
+def _type(atom: Any) -> Hashable:
+    return compat.without_weak_type(atom.aval)
+
+
+def constant_key(value: Any) -> Hashable:
+    """Small constants count as the same if they are equal, and large ones if they are one."""
+    if isinstance(value, int | float | complex | np.generic | np.ndarray) and np.size(value) <= 64:
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    return "array", id(value)

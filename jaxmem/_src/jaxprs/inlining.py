@@ -1,0 +1,53 @@
+"""A program as one straight line of equations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
+from jaxmem._src.jaxprs.source import UserCode
+
+
+def inlined(
+    jaxpr: Jaxpr, user: UserCode, opens: Callable[[Any], bool] = lambda atom: False
+) -> Jaxpr:
+    """Without dead code and plain calls. Custom rules, checkpoints and shardings stay.
+
+    Args:
+      opens: for which operands `logsumexp` and `softmax` are inlined too.
+    """
+
+    def with_constant_maximum(eqn: Equation, *args: Any) -> Sequence[Any]:
+        return apply(
+            eqn, *(lax.stop_gradient(args) if eqn.primitive.name == "reduce_max" else args)
+        )
+
+    def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+        name = eqn.primitive.name
+        is_opened = compat.is_normaliser(eqn) and opens(eqn.invars[0])
+        if (
+            not is_opened
+            and name != "closed_call"
+            and not (name == "jit" and compat.is_plain_jit(eqn))
+        ):
+            return bind(eqn, *args)
+        (inner,) = walk.inner_jaxprs(eqn)
+        eqns = [each if has_own_place(each) else _placed_at(eqn, each) for each in inner.eqns]
+        return evaluate(
+            inner, *args, eqns=eqns, apply=with_constant_maximum if is_opened else apply
+        )
+
+    def has_own_place(eqn: Equation) -> bool:
+        is_loop = eqn.primitive.name in ("scan", "while")  # which is known by its traceback
+        return is_loop or bool(user.stack(eqn.source_info.traceback))
+
+    flat = retrace(lambda *args: evaluate(jaxpr, *args, apply=apply), input_avals(jaxpr))
+    return compat.without_dead_code(flat)
+
+
+def _placed_at(caller: Equation, eqn: Equation) -> Equation:
+    return eqn.replace(source_info=eqn.source_info.replace(traceback=caller.source_info.traceback))

@@ -1,0 +1,66 @@
+"""A `scan` or a `while` equation, taken apart."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import avals
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Its operands are constants, carries and `xs`. Its results are carries and `ys`.
+
+    Attributes:
+      test: the condition of a `while`, which takes the first `test_consts` constants.
+      length: None for a `while`.
+    """
+
+    body: Jaxpr
+    consts: int
+    carries: int
+    length: int | None = None
+    reverse: bool = False
+    unroll: int = 1
+    test: Jaxpr | None = None
+    test_consts: int = 0
+
+    @classmethod
+    def of(cls, eqn: Equation) -> "Loop":
+        params = eqn.params
+        if eqn.primitive.name == "scan":
+            layout = compat.scan_layout(eqn)
+            return cls(params["jaxpr"], *layout, *map(params.get, ("length", "reverse", "unroll")))
+        consts = params["cond_nconsts"] + params["body_nconsts"]
+        test = {"test": params["cond_jaxpr"], "test_consts": params["cond_nconsts"]}
+        return cls(params["body_jaxpr"], consts, len(eqn.outvars), **test)
+
+    def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        first_row = self.consts + self.carries
+        return (
+            [*operands[: self.consts]],
+            [*operands[self.consts : first_row]],
+            [*operands[first_row:]],
+        )
+
+    @property
+    def carry_bytes(self) -> int:
+        return sum(avals.nbytes(atom.aval) for atom in self.body.outvars[: self.carries])
+
+    def reaching(self, results: Sequence[int]) -> set[int]:
+        """The operands that these results depend on, over any number of steps."""
+        wanted = set(results)
+        while True:
+            used = {self.test_consts + i for i in compat.inputs_used_for(self.body, wanted)}
+            carried = {k for k in range(self.carries) if self.consts + k in used}
+            if carried <= wanted:
+                return used | {self.consts + k for k in wanted if k < self.carries}
+            wanted |= carried
+
+    def row_at(self, step: Any) -> Any:
+        """The index into `xs` and `ys` of a step."""
+        return self.length - 1 - step if self.length and self.reverse else step

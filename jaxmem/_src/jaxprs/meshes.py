@@ -1,0 +1,76 @@
+"""The devices that a program is spread over."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from jaxmem._src import compat
+from jaxmem._src.jaxprs import walk
+
+
+def sharding_of(value: Any) -> NamedSharding | None:
+    """Of an array or a shape on several devices. A tracer does not tell."""
+    sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
+    is_spread = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+    return sharding if is_spread and sharding.mesh.size > 1 else None  # type: ignore[union-attr]
+
+
+def on_mesh_of(x: Any, other: Any) -> Any:
+    """A constant is typed as being on no mesh, which some primitives refuse beside one that is."""
+    mesh = jax.typeof(other).sharding.mesh
+    if not (mesh.explicit_axes and jax.typeof(x).sharding.mesh.empty):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
+
+
+def whole_along(x: Any, axis: int) -> Any:
+    """`x`, with this axis on every device if it was explicitly sharded."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.spec[axis]:
+        return x
+    spec = jax.P(*(None if d == axis else each for d, each in enumerate(sharding.spec)))
+    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, spec))
+
+
+def meshes_in(jaxpr: compat.Jaxpr) -> list[Any]:
+    """Those of several devices that its inputs are on or that its equations name."""
+    named = [getattr(var.aval, "sharding", None) for var in (*jaxpr.invars, *jaxpr.constvars)]
+    for eqn, _ in walk.equations(jaxpr):
+        if eqn.primitive.name in ("shard_map", "sharding_constraint", "device_put", "jit"):
+            keys = "mesh", "sharding", "devices", "in_shardings", "out_shardings"
+            values = [eqn.params[key] for key in keys if key in eqn.params]
+            named += [each for v in values for each in (v if isinstance(v, tuple) else [v])]
+    meshes = (getattr(each, "mesh", each) for each in named)
+    return [m for m in dict.fromkeys(meshes) if isinstance(m, Mesh | AbstractMesh) and m.size > 1]
+
+
+def automatic_devices(jaxpr: compat.Jaxpr) -> int:
+    """Over how many devices the compiler is free to spread it."""
+    sizes = (np.prod([mesh.shape[axis] for axis in mesh.auto_axes]) for mesh in meshes_in(jaxpr))
+    return int(max(sizes, default=1))
+
+
+def placed_inputs(jaxpr: compat.Jaxpr, shardings: Sequence[NamedSharding | None]) -> list[Any]:
+    """Shapes that it can be compiled for, on real devices."""
+    real = [each.mesh for each in shardings if each] + meshes_in(jaxpr) + [compat.current_mesh()]
+
+    def placed(aval: compat.Aval, sharding: NamedSharding | None) -> Any:
+        if sharding is None and not (mesh := aval.sharding.mesh).empty:
+            known = (m for m in real if isinstance(m, Mesh) and m.abstract_mesh == mesh)
+            sharding = NamedSharding(next(known, None) or on_devices(mesh), aval.sharding.spec)
+        if sharding is None:
+            return aval
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+        )
+
+    padded = [*shardings, *[None] * (len(jaxpr.invars) - len(shardings))]
+    return [placed(var.aval, each) for var, each in zip(jaxpr.invars, padded, strict=True)]
+
+
+def on_devices(mesh: AbstractMesh, axis_types: Any = None) -> Mesh:
+    devices = np.reshape(jax.devices()[: mesh.size], mesh.axis_sizes)
+    return Mesh(devices, mesh.axis_names, axis_types or mesh.axis_types)

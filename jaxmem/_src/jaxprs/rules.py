@@ -1,0 +1,151 @@
+"""Custom derivative rules as jaxprs, and tangents that may be symbolic zeros."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from jaxmem._src import compat
+from jaxmem._src.calls.gradient import restricted
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs import avals, dependence, walk
+from jaxmem._src.jaxprs.evaluate import TRANSPARENT, bind, evaluate, retrace
+from jaxmem._src.jaxprs.source import summarise
+
+Indices = tuple[int, ...]
+Jvp = Callable[[Jaxpr, Indices], tuple[Jaxpr, Indices]]
+
+# Linear in all their floating operands together, and so with no slope that could be infinite.
+ADDITIVE = frozenset(
+    "add add_any sub select_n concatenate stack pad dynamic_update_slice scatter scatter-add "
+    "scatter-sub complex".split()
+)
+
+
+class RuleFailed(JaxmemError):
+    """The user's rule raised. Some do for a tangent of an operand that is never perturbed."""
+
+
+def moving_among(tangents: Sequence[Any]) -> Indices:
+    zeros = SymbolicZero, ad.Zero
+    return tuple(
+        i for i, t in enumerate(tangents) if not isinstance(t, zeros) and avals.is_inexact(t)
+    )
+
+
+def jvp_with_zeros(
+    jaxpr: Jaxpr, primals: Sequence[Any], tangents: Mapping[int, Any], jvp: Jvp = compat.jvp_jaxpr
+) -> tuple[list[Any], dict[int, Any]]:
+    """As `jax.jvp`, but only the inputs and outputs that are perturbed have a tangent."""
+    moving, count = tuple(sorted(tangents)), len(jaxpr.outvars)
+    pushed, moved = jvp(jaxpr, moving)
+    given = (compat.as_varying_as(tangents[i], jax.typeof(primals[i])) for i in moving)
+    results = evaluate(pushed, *primals, *given)
+    pairs = zip(moved, results[count:], strict=True)
+    return results[:count], {k: tangent for k, tangent in pairs if avals.is_inexact(tangent)}
+
+
+def float_operands(eqn: Equation) -> tuple[int, ...]:
+    return tuple(i for i, atom in enumerate(eqn.invars) if avals.is_inexact(atom.aval))
+
+
+def float_results(eqn: Equation) -> tuple[int, ...]:
+    return tuple(k for k, var in enumerate(eqn.outvars) if avals.is_inexact(var.aval))
+
+
+def trace_jvp(eqn: Equation, moving: Sequence[int]) -> Jaxpr:
+    """From the operands and the `moving` ones' tangents to the results and the floats' tangents."""
+    count = len(eqn.invars)
+
+    def push(*args: Any) -> list[Any]:
+        call = restricted(lambda *operands: bind(eqn, *operands), args[:count], moving)
+        outputs, tangents = jax.jvp(call, [args[i] for i in moving], list(args[count:]))
+        return [*outputs, *filter(avals.is_inexact, tangents)]
+
+    operands = [atom.aval for atom in eqn.invars]
+    return _trace_rule(push, operands + [operands[i].to_tangent_aval() for i in moving])
+
+
+def trace_vjp(eqn: Equation, moving: Sequence[int]) -> Jaxpr:
+    """From the operands and the floats' cotangents to the results and the `moving` ones'."""
+    count, floats = len(eqn.invars), float_results(eqn)
+
+    def pull(*args: Any) -> list[Any]:
+        def call(*point: Any) -> tuple[list[Any], list[Any]]:
+            outputs = restricted(lambda *operands: bind(eqn, *operands), args[:count], moving)(
+                *point
+            )
+            return [outputs[k] for k in floats], outputs
+
+        _, pullback, outputs = jax.vjp(call, *(args[i] for i in moving), has_aux=True)
+        return [*outputs, *pullback(list(args[count:]))]
+
+    return _trace_rule(
+        pull, [atom.aval for atom in (*eqn.invars, *(eqn.outvars[k] for k in floats))]
+    )
+
+
+def _trace_rule(fn: Callable[..., list[Any]], inputs: Sequence[compat.Aval]) -> Jaxpr:
+    try:
+        return retrace(fn, inputs)
+    except JaxmemError:
+        raise
+    except Exception as error:
+        raise RuleFailed(f"a custom derivative rule raised {summarise(error)}") from error
+
+
+def holds_custom_vjp(eqn: Equation) -> bool:
+    return any(found.eqn.primitive.name == "custom_vjp_call" for found in walk.equations_of(eqn))
+
+
+def may_be_nonlinear(eqn: Equation) -> bool:
+    """Whether it is a `custom_vjp` that may give another gradient if its cotangent comes in parts.
+
+    A rule that clips or normalises does. One with a `while_loop` is taken for a solver, which is
+    linear up to its tolerance. Any other that cannot be seen to be linear is taken not to be.
+    """
+    if eqn.primitive.name != "custom_vjp_call":
+        return False
+    try:
+        rule = trace_vjp(eqn, differentiable_operands(eqn))
+    except RuleFailed:
+        return not walk.find(eqn.params["call_jaxpr"], "while")
+    if walk.find(rule, "while"):
+        return False
+    cotangents = dependence.marks_at(range(len(eqn.invars), len(rule.invars)), len(rule.invars))
+    steps = dependence.Dependence().equations(rule, cotangents)
+    return not all(_is_linear(step, operands) for step, operands in steps if any(operands))
+
+
+def differentiable_operands(eqn: Equation) -> Indices:
+    """Not those that a custom rule's function closes over."""
+    closed_over = eqn.params["num_consts"] if eqn.primitive.name.startswith("custom_") else 0
+    return tuple(i for i in float_operands(eqn) if i >= closed_over)
+
+
+def _is_linear(eqn: Equation, operands: dependence.Marks) -> bool:
+    name = eqn.primitive.name
+    if name in ("add", "add_any", "sub"):
+        return all(operands)
+    if name in ("mul", "dot_general", "conv_general_dilated"):
+        return not all(operands)
+    if name == "div":
+        return not operands[1]
+    if name in TRANSPARENT:  # what is inside it is looked at too
+        return True
+    if name in ("eq", "ne", "is_finite"):  # as in `nan_to_num`, which leaves numbers as they are
+        return True
+    keeps_floats = len(float_results(eqn)) == len(eqn.outvars)
+    return keeps_floats and compat.is_transposable(eqn.primitive) and not name.startswith("custom_")
+
+
+def with_zeros(outputs: Sequence[Any], of_floats: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """What a `custom_jvp` rule returns, from the outputs and the tangents of the floats."""
+    pushed = iter(of_floats)
+    return list(outputs), [
+        next(pushed) if avals.is_inexact(aval) else SymbolicZero(aval.to_tangent_aval())
+        for aval in map(jax.typeof, outputs)
+    ]

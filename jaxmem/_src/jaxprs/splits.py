@@ -1,0 +1,288 @@
+"""The axes along which each primitive can be computed in pieces. One not listed has none."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmem._src.compat import Equation
+from jaxmem._src.cost import primitives
+
+Axis = int | None  # None: the whole array
+
+
+class Split(NamedTuple):
+    """A tile of these axes of the operands gives the same tile of these axes of the results.
+
+    Attributes:
+      merge: if the result has no such axis, how the tiles' results make up the whole.
+      inner_units: for a call, into how many equal parts the axes inside it can all be cut.
+    """
+
+    operands: tuple[Axis, ...]
+    results: tuple[Axis, ...]
+    merge: str | None = None
+    inner_units: int = 0
+
+
+class Window(NamedTuple):
+    """A tile: `size` of `units` equal parts of an axis, from `start` on.
+
+    Attributes:
+      is_strided: whether its parts are spread evenly, so that each device has its share of them
+        however the axis is sharded. `size` then divides `units`.
+    """
+
+    start: Any
+    size: int
+    units: int
+    is_strided: bool = False
+
+    def extent(self, length: int) -> int:
+        return self.size * (length // self.units)
+
+    def position(self, local: Any, length: int) -> Any:
+        """In the whole axis, of an index into the tile."""
+        part, stride = length // self.units, self.units // self.size if self.is_strided else 1
+        return (
+            local + self.start * part + (local // part * part * (stride - 1) if stride > 1 else 0)
+        )
+
+    def local(self, position: Any, length: int) -> Any:
+        """The inverse of `position`, for those that are in the tile."""
+        part = length // self.units
+        if not self.is_strided:
+            return position - self.start * part
+        return position // (part * self.units // self.size) * part + position % part
+
+    def stack(self, x: Any, axis: int) -> Any:
+        """All the whole tiles of `x`, along a new first axis."""
+        count, extent = self.units // self.size, self.extent(x.shape[axis])
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        if not self.is_strided:
+            head = lax.slice_in_dim(x, 0, count * extent, axis=axis)
+            return jnp.moveaxis(head.reshape(*before, count, extent, *after), axis, 0)
+        parts = x.reshape(*before, self.size, count, extent // self.size, *after)
+        return jnp.moveaxis(parts, axis + 1, 0).reshape(count, *before, extent, *after)
+
+    def unstack(self, tiles: Any, axis: int) -> Any:
+        if not self.is_strided:
+            return lax.collapse(jnp.moveaxis(tiles, 0, axis), axis, axis + 2)
+        parts = tiles.reshape(*tiles.shape[: axis + 1], self.size, -1, *tiles.shape[axis + 2 :])
+        return lax.collapse(jnp.moveaxis(parts, 0, axis + 1), axis, axis + 3)
+
+    def of(self, x: Any, axis: int) -> Any:
+        if self.is_strided:
+            return lax.dynamic_index_in_dim(self.stack(x, axis), self.start, keepdims=False)
+        bounds = self.position(0, x.shape[axis]), self.extent(x.shape[axis])
+        return lax.dynamic_slice_in_dim(x, *bounds, axis, allow_negative_indices=False)
+
+
+def of_primitive(eqn: Equation) -> Iterable[Split]:
+    name = eqn.primitive.name
+    if name in primitives.POINTWISE or name in _ALSO_POINTWISE:
+        return _pointwise(eqn)
+    return _RULES[name](eqn) if name in _RULES else ()
+
+
+def is_known(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    return name in primitives.POINTWISE or name in _ALSO_POINTWISE or name in _RULES
+
+
+def _shape(atom: Any) -> tuple[int, ...]:
+    return atom.aval.shape
+
+
+def _pointwise(eqn: Equation) -> Iterator[Split]:
+    shape = _shape(eqn.outvars[0])
+    if all(len(_shape(atom)) in (0, len(shape)) for atom in eqn.invars):
+        for d, length in enumerate(shape):
+            axes = (d if _shape(atom)[d : d + 1] == (length,) else None for atom in eqn.invars)
+            yield Split(tuple(axes), (d,) * len(eqn.outvars))
+
+
+def _alike(eqn: Equation, axes: Iterable[int]) -> Iterator[Split]:
+    """The same axis of every array, but for scalars."""
+    for d in axes:
+        operands = tuple(d if _shape(atom) else None for atom in eqn.invars)
+        yield Split(operands, (d,) * len(eqn.outvars))
+
+
+def _but(busy: Callable[[Equation], Iterable[int]]) -> Callable[[Equation], Iterator[Split]]:
+    """For a primitive that works along some axes and leaves the others alone."""
+
+    def rule(eqn: Equation) -> Iterator[Split]:
+        rank = len(_shape(eqn.invars[0]))
+        return _alike(eqn, sorted({*range(rank)} - {d % rank for d in busy(eqn)}))
+
+    return rule
+
+
+def _resized(eqn: Equation) -> list[int]:
+    pairs = zip(_shape(eqn.invars[0]), _shape(eqn.outvars[0]), strict=True)
+    return [d for d, (before, after) in enumerate(pairs) if before != after]
+
+
+def _updated(eqn: Equation) -> list[int]:
+    pairs = zip(_shape(eqn.invars[0]), _shape(eqn.invars[1]), strict=True)
+    return [d for d, (whole, part) in enumerate(pairs) if whole != part]
+
+
+def _padded(eqn: Equation) -> list[int]:
+    return [d for d, widths in enumerate(eqn.params["padding_config"]) if any(widths)]
+
+
+def _windowed(eqn: Equation) -> list[int]:
+    names = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
+    return [
+        d
+        for d, padding in enumerate(eqn.params["padding"])
+        if any(padding) or any(eqn.params[name][d] != 1 for name in names)
+    ]
+
+
+def _dropping(eqn: Equation, dropped: Sequence[int]) -> Iterator[Split]:
+    kept = [d for d in range(len(_shape(eqn.invars[0]))) if d not in dropped]
+    return (Split((d,), (k,) * len(eqn.outvars)) for k, d in enumerate(kept))
+
+
+def _reduce(eqn: Equation) -> Iterator[Split]:
+    yield from _dropping(eqn, eqn.params["axes"])
+    if eqn.primitive.name.startswith("reduce_"):
+        merge = eqn.primitive.name.removeprefix("reduce_")
+        yield from (Split((d,), (None,), merge) for d in eqn.params["axes"])
+
+
+def _dot(eqn: Equation) -> Iterator[Split]:
+    summed, batch = eqn.params["dimension_numbers"]
+    left, right = (
+        [d for d in range(len(_shape(atom))) if d not in (*summed[side], *batch[side])]
+        for side, atom in enumerate(eqn.invars)
+    )
+    kept = [*zip(*batch, strict=True), *((d, None) for d in left), *((None, d) for d in right)]
+    yield from (Split(axes, (k,)) for k, axes in enumerate(kept))
+    yield from (Split(axes, (None,), "sum") for axes in zip(*summed, strict=True))
+
+
+def _broadcast(eqn: Equation) -> Iterator[Split]:
+    sources = {d: k for k, d in enumerate(eqn.params["broadcast_dimensions"])}
+    for d, length in enumerate(_shape(eqn.outvars[0])):
+        is_spread = d not in sources or _shape(eqn.invars[0])[sources[d]] != length
+        yield Split((None if is_spread else sources[d],), (d,))
+
+
+def _reshape(eqn: Equation) -> Iterator[Split]:
+    """Two axes match if as much comes before each. One may then be a multiple of the other."""
+    before, after = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+    starts = {math.prod(after[:k]): k for k, length in enumerate(after) if length > 1}
+    for d, length in enumerate(before if eqn.params["dimensions"] is None else ()):
+        k = starts.get(math.prod(before[:d]))
+        if k is not None and math.gcd(length, after[k]) > 1:
+            yield Split((d,), (k,))
+
+
+def _stack(eqn: Equation) -> Iterator[Split]:
+    for d in range(len(_shape(eqn.invars[0]))):
+        yield Split((d,) * len(eqn.invars), (d + (d >= eqn.params["axis"]),))
+
+
+def _gather(eqn: Equation) -> Iterator[Split]:
+    numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    table, result = _shape(eqn.invars[0]), eqn.outvars[0].aval
+    paired = dict(
+        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
+    for d, k in enumerate(index_axes(eqn)):
+        yield Split((paired.get(d), d), (k,))
+    gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
+    for d, k in zip(
+        (d for d in range(len(table)) if d not in gone), numbers.offset_dims, strict=True
+    ):
+        if sizes[d] == table[d] and d not in numbers.start_index_map:
+            yield Split((d, None), (k,))
+    if jnp.issubdtype(result.dtype, jnp.number):
+        yield from (
+            Split((d, None), (None,), "sum") for d in numbers.start_index_map if sizes[d] == 1
+        )
+
+
+def index_axes(gather: Equation) -> list[int]:
+    """The axes of the result that come from the indices."""
+    offsets = gather.params["dimension_numbers"].offset_dims
+    return [k for k in range(len(_shape(gather.outvars[0]))) if k not in offsets]
+
+
+def _scatter_add(eqn: Equation) -> Iterator[Split]:
+    numbers = eqn.params["dimension_numbers"]
+    paired = dict(
+        zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
+    scattered = [
+        d for d in range(len(_shape(eqn.invars[2]))) if d not in numbers.update_window_dims
+    ]
+    for k, d in enumerate(scattered):
+        yield Split((paired.get(k), k, d), (paired.get(k),), None if k in paired else "sum")
+
+
+def _convolve(eqn: Equation) -> Iterator[Split]:
+    image, kernel, result = eqn.params["dimension_numbers"]
+    if eqn.params["batch_group_count"] == 1:
+        yield Split((image[0], None), (result[0],))
+        if eqn.params["feature_group_count"] == 1:
+            yield Split((None, kernel[0]), (result[1],))
+            yield Split((image[1], kernel[1]), (None,), "sum")
+
+
+def _matrices(eqn: Equation) -> Iterator[Split]:
+    return _alike(eqn, range(len(_shape(eqn.invars[0])) - 2))
+
+
+def _solve(eqn: Equation) -> Iterator[Split]:
+    yield from _matrices(eqn)
+    free = len(_shape(eqn.invars[1])) - (1 if eqn.params["left_side"] else 2)
+    yield Split((None, free), (free,))
+
+
+def _for_each_key(eqn: Equation) -> Iterator[Split]:
+    """Other generators draw for all the keys from the first one."""
+    keys = eqn.invars[0].aval
+    return _alike(eqn, range(keys.ndim if str(keys.dtype) == "key<fry>" else 0))
+
+
+_ALSO_POINTWISE = frozenset(
+    "stop_gradient copy name igamma igammac polygamma zeta regularized_incomplete_beta "
+    "population_count clz".split()
+)
+_RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
+    **{f"reduce_{name}": _reduce for name in ("sum", "prod", "max", "min", "and", "or")},
+    **dict.fromkeys(["argmax", "argmin"], _reduce),
+    **dict.fromkeys(
+        ["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split"],
+        _but(lambda eqn: [eqn.params["axis"]]),
+    ),
+    **dict.fromkeys(["concatenate", "sort"], _but(lambda eqn: [eqn.params["dimension"]])),
+    **dict.fromkeys(["slice", "dynamic_slice"], _but(_resized)),
+    **{f"reduce_window_{name}": _but(_windowed) for name in ("sum", "max", "min")},
+    **dict.fromkeys(["cholesky", "lu", "eigh", "svd"], _matrices),
+    **dict.fromkeys(["random_bits", "random_split"], _for_each_key),
+    "top_k": _but(lambda eqn: [eqn.params.get("axis", -1)]),
+    "rev": _but(lambda eqn: eqn.params["dimensions"]),
+    "fft": _but(lambda eqn: range(-len(eqn.params["fft_lengths"]), 0)),
+    "pad": _but(_padded),
+    "dynamic_update_slice": _but(_updated),
+    "squeeze": lambda eqn: _dropping(eqn, eqn.params["dimensions"]),
+    "unstack": lambda eqn: _dropping(eqn, [eqn.params["axis"]]),
+    "transpose": lambda eqn: (Split((d,), (k,)) for k, d in enumerate(eqn.params["permutation"])),
+    "iota": lambda eqn: _alike(eqn, range(len(eqn.params["shape"]))),
+    "stack": _stack,
+    "dot_general": _dot,
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "gather": _gather,
+    "scatter-add": _scatter_add,
+    "conv_general_dilated": _convolve,
+    "triangular_solve": _solve,
+}

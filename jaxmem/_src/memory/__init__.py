@@ -1,1 +1,0 @@
-"""What a program holds and when, who holds it, and how long it takes."""

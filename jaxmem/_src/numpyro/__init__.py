@@ -1,0 +1,1 @@
+"""NumPyro's models, kernels and SVI, as programs to inspect and to shrink."""

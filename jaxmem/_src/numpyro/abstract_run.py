@@ -1,0 +1,172 @@
+"""Go through NumPyro's own set-up on shapes alone, and see which gradients it would take."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.infer import MCMC, SVI
+
+from jaxmem._src.calls import tracing
+from jaxmem._src.errors import UsageError
+from jaxmem._src.jaxprs import source
+from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.numpyro import subjects
+from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro.sites import Site
+from jaxmem._src.numpyro.subjects import Subject
+from jaxmem._src.rewrites.remedy import Baseline
+
+
+@dataclasses.dataclass
+class Gradient:
+    baseline: Baseline
+    parameters: Any  # their shapes, by site
+
+
+@dataclasses.dataclass
+class Rehearsal:
+    """What NumPyro would do, found by running its set-up on shapes.
+
+    Attributes:
+      gradients: those that are taken at each step. Gibbs kernels can have several.
+      set_up: those that an autoguide takes once.
+      state: the shapes of the sampler's or the optimiser's state.
+      draw: the shapes of one draw, by site.
+    """
+
+    gradients: list[Gradient]
+    set_up: list[Gradient]
+    state: Any
+    draw: Any
+    sites: Mapping[str, Site]
+
+
+class _Recorder:
+    """Stands in for what NumPyro differentiates, which reverse mode may not even get through."""
+
+    def __init__(self, subject: Subject, batch: int, is_wanted: bool = True) -> None:
+        self._subject, self._batch, self._is_wanted = subject, batch, is_wanted
+        self.gradients: dict[Any, Gradient] = {}
+
+    def record(self, fn: Callable[[Any], Any], params: Any, has_aux: bool = False) -> Any:
+        shapes = jax.tree.map(jax.typeof, params)
+        key = jax.tree.structure(params)
+        if self._is_wanted and key not in self.gradients:
+            baseline = Baseline.of(*self._subject.objective(fn, params, has_aux, self._batch))
+            self.gradients[key] = Gradient(baseline, shapes)
+        return sum(map(jnp.sum, jax.tree.leaves(params)), jnp.zeros(()))
+
+    def potential_energy(
+        self, model: Any, args: Any, kwargs: Any, params: Any, enum: bool = False
+    ) -> Any:
+        energy = numpyro_compat.stock_potential_energy
+        return self.record(lambda z: energy(model, args, kwargs, z, enum=enum), params)
+
+
+def of_kernel(
+    kernel: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    init_params: Any,
+    *,
+    batch: int = 1,
+    postprocess: Callable[[Any], Any] | None = None,
+    trace_args: bool = False,
+    with_gradients: bool = True,
+) -> Rehearsal:
+    """One chain, from `init_params` that are one chain's too.
+
+    Args:
+      batch: how many chains each gradient serves.
+      trace_args: trace all the arguments, ints too, as `jit_model_args` does.
+    """
+    subject = Subject.of(kernel)
+    recorder = _Recorder(subject, batch, with_gradients)
+    kernel = subjects.stock_copy(kernel)
+    if potential_fn := numpyro_compat.potential_fn_of(kernel):
+        numpyro_compat.set_potential_fn(kernel, lambda z: recorder.record(potential_fn, z))
+
+    def start(args: Any, kwargs: Any, init_params: Any) -> Any:
+        key = jax.random.key(0)
+        if is_ensemble := kernel.is_ensemble_kernel:  # its chains cannot be had one at a time
+            key = jax.random.split(key, batch + batch % 2)
+        state = kernel.init(key, 1, init_params, tuple(args), dict(kwargs))
+        point = getattr(state, kernel.sample_field)
+        finish = postprocess or kernel.postprocess_fn(args, kwargs)
+        return state, finish(jax.tree.map(lambda x: x[0], point) if is_ensemble else point)
+
+    with numpyro_compat.potential_energy_as(recorder.potential_energy):
+        (state, draw), sites = _on_shapes(subject, start, (args, kwargs, init_params), trace_args)
+    return Rehearsal([*recorder.gradients.values()], [], state, draw, sites)
+
+
+def of_mcmc(
+    mcmc: MCMC,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    init_params: Any,
+    with_gradients: bool = True,
+) -> Rehearsal:
+    return of_kernel(
+        mcmc.sampler,
+        args,
+        kwargs,
+        init_params,
+        batch=Chains.of_run(mcmc).batch,
+        postprocess=mcmc.postprocess_fn,
+        trace_args=numpyro_compat.traces_model_args(mcmc),
+        with_gradients=with_gradients,
+    )
+
+
+def of_svi(svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params: Any) -> Rehearsal:
+    subject = Subject.of(svi)
+    set_up, steps = _Recorder(subject, 1), _Recorder(subject, 1)
+    svi = subjects.stock_svi(svi)
+    svi.optim = optimiser = copy.copy(svi.optim)
+
+    def eval_and_update(loss_fn: Callable[[Any], Any], state: Any, **_: Any) -> Any:
+        return (steps.record(loss_fn, optimiser.get_params(state), has_aux=True), None), state
+
+    optimiser.eval_and_update = eval_and_update
+
+    is_set_up = False
+
+    def energy(*args: Any, **kwargs: Any) -> Any:
+        # Some autoguides keep the potential, and call it in the ELBO.
+        stock = numpyro_compat.stock_potential_energy
+        return (stock if is_set_up else set_up.potential_energy)(*args, **kwargs)
+
+    def start(args: Any, kwargs: Any, init_params: Any) -> Any:
+        nonlocal is_set_up
+        state = svi.init(jax.random.key(0), *args, init_params=init_params, **kwargs)
+        is_set_up = True
+        svi.update(state, *args, **kwargs)
+        return state.optim_state
+
+    with numpyro_compat.potential_energy_as(energy), numpyro_compat.undoing_guide_setup():
+        state, sites = _on_shapes(subject, start, (args, kwargs, init_params), False)
+    return Rehearsal([*steps.gradients.values()], [*set_up.gradients.values()], state, None, sites)
+
+
+def _on_shapes(
+    subject: Subject, fn: Callable[..., Any], inputs: tuple[Any, ...], trace_args: bool
+) -> tuple[Any, Mapping[str, Site]]:
+    if trace_args:
+        inputs = jax.tree.map(_as_shape, inputs)
+    program = tracing.trace(subjects.call_on_shapes(fn, inputs, subject.name), subject.user)
+    return program.outputs.fill(program.output_avals), program.sites
+
+
+def _as_shape(leaf: Any) -> jax.ShapeDtypeStruct:
+    try:
+        aval = jax.typeof(leaf)
+    except TypeError as error:
+        raise UsageError(
+            f"With jit_model_args=True each argument must be an array or a number. "
+            f"{source.summarise(error)}"
+        ) from None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)

@@ -1,0 +1,117 @@
+"""Make each gradient that a kernel or an SVI takes fit its part of a budget."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmem._src.autodiff.custom import custom_jvp
+from jaxmem._src.calls import wrapping
+from jaxmem._src.calls.gradient import restricted
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cost import device, xla
+from jaxmem._src.cost.eager import eagerly
+from jaxmem._src.jaxprs.evaluate import FlatFunction
+from jaxmem._src.jaxprs.rules import moving_among
+from jaxmem._src.numpyro.subjects import Subject
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.plan import Plan, choose, starting_point
+from jaxmem._src.planning.search import Search
+from jaxmem._src.rewrites.remedy import Baseline, Candidate
+from jaxmem._src.sizes import Budget, format_size
+
+logger = logging.getLogger("jaxmem")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitted:
+    """A function of the parameters, and of the tracers that it closed over."""
+
+    plan: Plan
+    program: Program
+    run: FlatFunction | None  # None where NumPyro's own code will do
+
+    def __call__(self, params: Any, captured: Sequence[Any]) -> Any:
+        assert self.run is not None
+        return self.program.outputs.fill(self.run(*jax.tree.leaves(params), *captured))
+
+
+@dataclasses.dataclass
+class Fitter:
+    given_budget: Budget | None
+    remedies: tuple[str, ...] | None
+    _confirm: xla.Confirmer = dataclasses.field(default_factory=xla.Confirmer)
+    _logged: set[Hashable] = dataclasses.field(default_factory=set)
+
+    @functools.cached_property
+    def budget(self) -> int:
+        return device.budget_bytes(self.given_budget)
+
+    @property
+    def is_default(self) -> bool:
+        return self.given_budget is None
+
+    def fit(
+        self,
+        subject: Subject,
+        fn: Callable[[Any], Any],
+        params: Any,
+        allowance: Allowance,
+        *,
+        batch: int = 1,
+        is_loss: bool = False,
+    ) -> Fitted:
+        """Raises BudgetError if nothing fits.
+
+        Args:
+          is_loss: whether it is SVI's, which has auxiliary data and only runs under `jax.jit`.
+        """
+        call, objective = subject.objective(fn, params, is_loss, batch)
+        budget = None if self.is_default else allowance.for_gradient
+        baseline = starting_point(call, objective, budget, self.remedies)
+        plan, chosen = self.choose(baseline, allowance)
+        program = baseline.objective.program
+        if not chosen.remedies:
+            fits_eagerly = is_loss or eagerly(chosen.gradient).peak_bytes <= allowance.for_gradient
+            if fits_eagerly or not baseline.is_rewritable:
+                return Fitted(plan, program, None)
+        rewritten = chosen.fn if is_loss else _in_one_piece(chosen.fn)
+        return Fitted(plan, program, wrapping.jitted(program, rewritten))
+
+    def choose(self, baseline: Baseline, allowance: Allowance) -> tuple[Plan, Candidate]:
+        return choose(Search(baseline, allowance, self.remedies, self._confirm), self.is_default)
+
+    def log(self, plan: Plan, *also: str) -> None:
+        """Once, although NumPyro traces a model many times."""
+        before = plan.plain_peak_bytes and format_size(plan.plain_peak_bytes)
+        if (key := (changes := (*also, *plan.changes), before)) in self._logged:
+            return
+        self._logged.add(key)
+        figures = f"{format_size(plan.peak_bytes)} of the {format_size(plan.budget_bytes)} budget"
+        if not changes:
+            logger.info("jaxmem: %s needs %s, and runs as it is.", plan.name, figures)
+            return
+        saving = f", down from {before}" if before else ""
+        # A warning is the lowest level that Python shows to someone who never set up logging.
+        logger.warning("jaxmem: %s needs %s%s: %s.", plan.name, figures, saving, "; ".join(changes))
+
+
+def _in_one_piece(fn: FlatFunction) -> FlatFunction:
+    """A scalar function whose gradient is one compiled program, the one that XLA confirmed.
+
+    NumPyro takes its first gradient outside `jax.jit`, where JAX would run the two passes apart
+    and store all that goes between them.
+    """
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        moving = moving_among(tangents)
+        along = restricted(lambda *inputs: fn(*inputs)[0], primals, moving)
+        value, grads = jax.value_and_grad(lambda xs: along(*xs))([primals[i] for i in moving])
+        terms = [jnp.sum(g * tangents[i]).real for i, g in zip(moving, grads, strict=True)]
+        return [value], [sum(terms, jnp.zeros(())).astype(value.dtype)]
+
+    return custom_jvp(lambda *inputs: fn(*inputs), rule)

@@ -1,0 +1,206 @@
+"""`jaxmem.numpyro.inspect`: the memory of a model's gradient, or of a whole run."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpyro.infer import MCMC, NUTS, SVI
+from numpyro.infer.mcmc import MCMCKernel
+
+from jaxmem._src.cost import device
+from jaxmem._src.errors import JaxmemError, UsageError
+from jaxmem._src.numpyro import abstract_run, run_costs, run_findings, subjects
+from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.numpyro.case import Case
+from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro.kernels import first_chain
+from jaxmem._src.numpyro.run_costs import Draws
+from jaxmem._src.numpyro.spelling import AlgorithmSpelling
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.reports.inspect import check_arguments
+from jaxmem._src.reports.report import Report
+from jaxmem._src.sizes import MIB, Budget, format_size, plural
+
+_FLAG = "forward_mode_differentiation=True"
+
+
+def inspect(
+    subject: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    budget: Budget | None = None,
+    confirm: bool = False,
+) -> Report:
+    """Report on the memory of a NumPyro model or of a whole run, without running anything.
+
+    >>> import jax, numpyro, numpyro.distributions as dist
+    >>> from numpyro.infer import MCMC, NUTS
+    >>> def model(x):
+    ...     slope = numpyro.sample("slope", dist.Normal())
+    ...     numpyro.deterministic("line", slope * x)
+    >>> mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=10_000)
+    >>> report = inspect(mcmc, (jax.ShapeDtypeStruct((10**7,), "float32"),))
+    >>> round(report.peak_bytes / 1e9), report.holders[0].site, report.findings[0].code
+    (800, 'line', 'stored-draws')
+
+    Args:
+      subject: a model, for the gradient that NUTS would take; a kernel, for one chain without
+        its draws; or an MCMC or an SVI, for the whole run. It is left as it is.
+      args: the model's arguments. A `jax.ShapeDtypeStruct` can stand in for an array.
+      kwargs: the model's keyword arguments, and those of `run`, such as `extra_fields` and
+        `init_params`.
+      budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%, or the
+        subject's own if it came from `jaxmem.numpyro.shrink`.
+      confirm: also compile the gradient, and report the total with XLA's own figure for it.
+
+    Raises:
+      JaxmemError: if the model cannot be traced.
+    """
+    check_arguments(args, kwargs, "jaxmem.numpyro.inspect(model, (x,))")
+    fitter = subjects.fitter_of(subject)
+    total = fitter.budget if fitter and budget is None else device.budget_bytes(budget)
+    kwargs = dict(kwargs or {})
+    if isinstance(subject, SVI):
+        return _inspect_svi(subject, args, kwargs, total, confirm)
+    if isinstance(subject, MCMC):
+        return _inspect_mcmc(subject.sampler, subject, args, kwargs, total, confirm)
+    if isinstance(subject, MCMCKernel):
+        return _inspect_mcmc(subject, None, args, kwargs, total, confirm)
+    if isinstance(subject, type) or not callable(subject):
+        raise UsageError(
+            "jaxmem.numpyro.inspect takes a model function, a kernel such as NUTS(model), an MCMC "
+            f"or an SVI, not a {type(subject).__name__}."
+        )
+    return _inspect_model(subject, args, kwargs, total, confirm)
+
+
+def _inspect_model(model: Any, args: Any, kwargs: Any, budget: int, confirm: bool) -> Report:
+    gradient = _largest(abstract_run.of_kernel(NUTS(model), args, kwargs, None))
+    name = _variable(gradient)
+    spelling = AlgorithmSpelling(f"NUTS({name})", f"NUTS({name}, {_FLAG})")
+    case = Case(gradient.baseline, Allowance(budget), spelling)
+    count = plural(gradient.baseline.objective.parameter_count, "latent value")
+    notes = [f"It has {count}. NUTS takes this gradient at each step."]
+    if (first := case.first_gradient()) is not None and first.peak_bytes > 64 * MIB:
+        notes.append(
+            f"NumPyro takes the first one uncompiled, which needs {format_size(first.peak_bytes)}."
+        )
+    return case.report("gradient", notes, confirm)
+
+
+def _inspect_mcmc(
+    kernel: Any, mcmc: MCMC | None, args: Any, kwargs: Any, budget: int, confirm: bool
+) -> Report:
+    fitter, chains = subjects.fitter_of(kernel), Chains.of_run(mcmc) if mcmc else Chains()
+    kernel, extra_fields = subjects.stock_copy(kernel), kwargs.pop("extra_fields", ())
+    start = first_chain(kwargs.pop("init_params", None), bool(mcmc and mcmc.num_chains > 1))
+    if numpyro_compat.potential_fn_of(kernel) and start is None:
+        if len(args) != 1:
+            raise UsageError(
+                'A kernel with a potential_fn needs its start: kwargs={"init_params": ...}.'
+            )
+        args, (start,) = (), args
+    if mcmc:
+        shapes = abstract_run.of_mcmc(mcmc, args, kwargs, start)
+    else:
+        shapes = abstract_run.of_kernel(kernel, args, kwargs, start)
+    gradient, sampler = _largest(shapes), numpyro_compat.sampler_in(kernel)
+    draws = Draws.of(mcmc, shapes, extra_fields) if mcmc else Draws()
+    allowance = run_costs.of_mcmc(budget, sampler, chains, gradient.parameters, draws)
+
+    keyword = "potential_fn=" if numpyro_compat.potential_fn_of(kernel) else ""
+    heeds = sampler is not None and sampler.heeds_forward_mode
+    flag = f"{sampler.algorithm}({keyword}{_variable(gradient)}, {_FLAG})" if sampler else None
+    case = Case(
+        gradient.baseline,
+        allowance,
+        AlgorithmSpelling("mcmc" if mcmc else "kernel", flag if heeds else None),
+        fitter,
+        has_flag=heeds and sampler is not None and sampler.forward_mode,
+        takes_gradient=subjects.takes_gradients(kernel),
+        starts_uncompiled=chains.at_once == 1,
+    )
+    notes = [_describe_run(mcmc, type(kernel).__name__)]
+    notes += [run_findings.PROXY_NOTE] if numpyro_compat.has_proxy(kernel) else []
+    report = case.report("mcmc", notes, confirm)
+    peak = report.peak_bytes or allowance.peak(0)
+    found = [*run_findings.about_draws(mcmc, draws, peak, budget)] if mcmc else []
+    if sampler:
+        found += run_findings.about_dense_mass(sampler, gradient.parameters, allowance, peak)
+    return _with_findings(report, found)
+
+
+def _describe_run(mcmc: MCMC | None, algorithm: str) -> str:
+    if mcmc is None:
+        return f"One chain of {algorithm}. To count the chains and the draws, inspect the MCMC."
+    method = getattr(mcmc.chain_method, "__name__", mcmc.chain_method)
+    draws = plural(numpyro_compat.draws_a_chain(mcmc), "draw")
+    how = f", {method}" if mcmc.num_chains > 1 else ""
+    return f"{algorithm}: {plural(mcmc.num_chains, 'chain')} x {draws}{how}."
+
+
+def _inspect_svi(svi: SVI, args: Any, kwargs: Any, budget: int, confirm: bool) -> Report:
+    has_flag = kwargs.pop("forward_mode_differentiation", False)
+    start = kwargs.pop("init_params", None)
+    for keyword in "progress_bar", "stable_update", "init_state":
+        kwargs.pop(keyword, None)
+
+    def case_for(loss: Any) -> tuple[Case, Any]:
+        stock = subjects.stock_svi(svi)
+        stock.loss = loss
+        shapes = abstract_run.of_svi(stock, args, kwargs, start)
+        gradient = _largest(shapes)
+        set_up = [each.baseline for each in shapes.set_up]
+        # The flag of `run` does not reach an autoguide's set-up.
+        is_enough = all(each.plain and each.plain.estimate.peak_bytes <= budget for each in set_up)
+        spelling = AlgorithmSpelling("svi", f"svi.run(..., {_FLAG})" if is_enough else None)
+        allowance = run_costs.of_svi(budget, shapes.state, gradient.parameters)
+        fitter = subjects.fitter_of(svi)
+        case = Case(gradient.baseline, allowance, spelling, fitter, has_flag, set_up=set_up)
+        return case, gradient.parameters
+
+    case, parameters = case_for(svi.loss)
+    particles = plural(getattr(svi.loss, "num_particles", 1), "particle")
+    notes = [f"{type(svi.loss).__name__} with {particles}."]
+    report = case.report("svi", notes, confirm)
+    is_stuck = report.fits is False and not any(option.recommended for option in report.options)
+    if is_stuck and (in_turn := numpyro_compat.with_particles_in_turn(svi.loss)):
+        other = case_for(in_turn)[0].report("svi", [*notes], confirm and bool(case.fitter))
+        cures = [
+            dataclasses.replace(each, summary=subjects.IN_TURN, how=case.shrink_line())
+            for each in other.options
+            if each.recommended
+        ]
+        if case.fitter and other.fits:
+            report = other
+        report = dataclasses.replace(report, options=(*cures, *report.options))
+    peak = report.peak_bytes or 0
+    return _with_findings(report, [*run_findings.about_full_rank_guide(parameters, peak, budget)])
+
+
+def _largest(shapes: abstract_run.Rehearsal) -> abstract_run.Gradient:
+    def size(gradient: abstract_run.Gradient) -> float:
+        plain = gradient.baseline.plain
+        return plain.estimate.peak_bytes if plain else float("inf")
+
+    if not shapes.gradients:
+        raise JaxmemError(
+            "jaxmem cannot reach this kernel's potential. Inspect the model instead, or give its "
+            "potential to jaxmem.inspect."
+        )
+    return max(shapes.gradients, key=size)
+
+
+def _variable(gradient: abstract_run.Gradient) -> str:
+    name = gradient.baseline.objective.program.name
+    return name if name.isidentifier() else "model"
+
+
+def _with_findings(report: Report, found: list[Any]) -> Report:
+    """A mistake comes first, and then the largest cause."""
+    findings = sorted(
+        [*report.findings, *found],
+        key=lambda each: (each.code != "accidental-broadcast", -(each.bytes or float("inf"))),
+    )
+    return dataclasses.replace(report, findings=tuple(findings))

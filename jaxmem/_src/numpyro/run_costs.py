@@ -1,0 +1,141 @@
+"""What a run holds beside its gradient: draws, the sampler's state, the optimiser's state.
+
+The multiples here were counted in real runs. benchmarks/numpyro_runs.py checks them.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from numpyro.infer import MCMC
+
+from jaxmem._src.cost.holders import Holder
+from jaxmem._src.errors import UsageError
+from jaxmem._src.jaxprs import avals
+from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.numpyro.abstract_run import Rehearsal
+from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro.compat import Sampler
+from jaxmem._src.numpyro.subjects import Subject
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.sizes import plural
+
+# Vectors of the size of the latent values. NUTS has two more for each level of its tree.
+_STATE_VECTORS = {"NUTS": 30, "HMC": 17, "BarkerMH": 24}
+_VECTORIZED_NUTS_VECTORS = 16  # a chain that has turned keeps its old tree beside the new one
+_DENSE_MATRICES = 11
+
+DRAWS, DETERMINISTIC_DRAWS, DENSE_MASS = "draws", "draws, deterministic", "dense mass matrix"
+
+
+def size_of(tree: Any) -> int:
+    return sum(map(avals.nbytes, jax.tree.leaves(tree)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Draws:
+    """The draws that a run stores.
+
+    Attributes:
+      collected: the buffers that this run fills.
+      earlier: what the MCMC object still holds from its last run.
+    """
+
+    collected: tuple[Holder, ...] = ()
+    earlier: tuple[Holder, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(holder.bytes for holder in (*self.collected, *self.earlier))
+
+    @classmethod
+    def of(cls, mcmc: MCMC, rehearsal: Rehearsal, extra_fields: Sequence[str]) -> "Draws":
+        chains, count = Chains.of_run(mcmc).stored, numpyro_compat.draws_a_chain(mcmc)
+        user = Subject.of(mcmc.sampler).user
+        times = f"{plural(chains, 'chain')} x {plural(count, 'draw')}"
+        holders = []
+        for kind, site, one in _fields(mcmc.sampler, rehearsal, extra_fields):
+            leaves = jax.tree.leaves(one)
+            what = avals.describe(leaves[0]) if len(leaves) == 1 else plural(len(leaves), "array")
+            stack = user.stack(rehearsal.sites[site]) if site and site in rehearsal.sites else ()
+            nbytes = chains * count * size_of(one)
+            holders.append(Holder(nbytes, f"{kind}: {times} x {what}", site, chains, count, stack))
+        earlier = size_of(numpyro_compat.earlier_draws(mcmc))
+        return cls(tuple(holders), (Holder(earlier, "the draws of the last run or warm-up"),))
+
+
+def _fields(
+    kernel: Any, rehearsal: Rehearsal, extra_fields: Sequence[str]
+) -> Iterator[tuple[str, str | None, Any]]:
+    """What is kept of each draw: its kind, its site and its shapes."""
+    if not isinstance(extra_fields, tuple | list):
+        raise UsageError(f"extra_fields is a tuple of names, not {extra_fields!r}.")
+    drop = f"~{kernel.sample_field}."
+    if isinstance(rehearsal.draw, Mapping):
+        latent = getattr(rehearsal.state, kernel.sample_field)
+        for site, one in rehearsal.draw.items():
+            if drop + str(site) not in extra_fields:
+                yield DRAWS if site in latent else DETERMINISTIC_DRAWS, str(site), one
+    else:
+        yield DRAWS, None, rehearsal.draw
+    for name in dict.fromkeys([*kernel.default_fields, *extra_fields]):
+        if name != kernel.sample_field and not name.startswith(drop):
+            try:
+                yield f"extra field {name}", None, numpyro_compat.field_of(rehearsal.state, name)
+            except (AttributeError, KeyError):
+                raise UsageError(f"{type(kernel).__name__} has no extra field {name!r}.") from None
+
+
+def of_mcmc(
+    budget: int, sampler: Sampler | None, chains: Chains, parameters: Any, draws: Draws
+) -> Allowance:
+    state = _sampler_state(sampler, chains, parameters) if sampler else []
+    # NumPyro copies the draws when it adds the chains' axis, and again for `get_samples`.
+    twice = [
+        dataclasses.replace(holder.times(2), label=f"{holder.label}, and a copy")
+        for holder in draws.collected
+    ]
+    return Allowance(
+        budget,
+        chains.programs,
+        beside=(*state, *draws.collected, *draws.earlier),
+        afterwards=(*twice, *draws.earlier),
+        subject="run",
+    )
+
+
+def _sampler_state(sampler: Sampler, chains: Chains, parameters: Any) -> list[Holder]:
+    leaves = jax.tree.leaves(parameters)
+    itemsize = max(leaf.dtype.itemsize for leaf in leaves)
+    count = sum(map(avals.elements, leaves))
+    vectors = _STATE_VECTORS[sampler.algorithm] + 2 * sampler.tree_depth
+    if chains.batch > 1 and sampler.tree_depth:
+        vectors += _VECTORIZED_NUTS_VECTORS
+    each = f"{chains.at_once} chains x " if chains.at_once > 1 else ""
+    label = f"the state of {sampler.algorithm}: {each}{vectors} x {plural(count, 'latent value')}"
+    holders = [Holder(chains.at_once * vectors * count * itemsize, label)]
+    for size, copies in collections.Counter(dense_blocks(sampler, parameters)).items():
+        matrices = copies * _DENSE_MATRICES
+        label = f"{DENSE_MASS}: {each}{matrices} arrays of {size:,} x {size:,}"
+        holders.append(Holder(chains.at_once * matrices * size**2 * itemsize, label))
+    return holders
+
+
+def dense_blocks(sampler: Sampler, parameters: Any) -> list[int]:
+    """How many latent values each dense block of the mass matrix couples."""
+    if isinstance(sampler.dense_mass, list) and isinstance(parameters, Mapping):
+        blocks = [[parameters.get(site) for site in block] for block in sampler.dense_mass]
+    else:
+        blocks = [parameters] if sampler.dense_mass else []
+    return [sum(map(avals.elements, jax.tree.leaves(block))) for block in blocks]
+
+
+def of_svi(budget: int, state: Any, parameters: Any) -> Allowance:
+    """`run` holds the first state, the old and the new. The gradient's peak has the parameters."""
+    count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(parameters))
+    label = f"the optimiser's state, three times over, for {plural(count, 'parameter')}"
+    nbytes = max(3 * size_of(state) - size_of(parameters), 0)
+    return Allowance(budget, beside=(Holder(nbytes, label),), subject="fit")

@@ -1,0 +1,50 @@
+"""`jaxmem.numpyro.shrink`: a kernel, an MCMC or an SVI that keeps to a budget."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from numpyro.infer import MCMC, SVI
+from numpyro.infer.mcmc import MCMCKernel
+
+from jaxmem._src.cost import device
+from jaxmem._src.errors import UsageError
+from jaxmem._src.numpyro.fitter import Fitter
+from jaxmem._src.numpyro.kernels import shrink_kernel, shrink_mcmc
+from jaxmem._src.numpyro.svi import shrink_svi
+from jaxmem._src.planning.search import check_remedies
+from jaxmem._src.sizes import Budget
+
+T = TypeVar("T", bound=MCMCKernel | MCMC | SVI)
+
+
+def shrink(subject: T, budget: Budget | None = None, *, remedies: Sequence[str] | None = None) -> T:
+    """A copy of a kernel, an MCMC or an SVI that gives the same results within `budget`.
+
+        mcmc = MCMC(jaxmem.numpyro.shrink(NUTS(model), "2GiB"), num_warmup=500, num_samples=1000)
+
+    It plans when it first sees the data, and logs one line on what it did. A model that already
+    fits runs as it is.
+
+    Args:
+      subject: for a kernel, the budget covers the gradients and the sampler's state of all the
+        chains that run at once. For an MCMC it covers the stored draws too. For an SVI it covers
+        the gradient and the optimiser's state.
+      budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
+        saving that costs little time, and stays within 80% of the device.
+      remedies: which rewrites it may use, as for `jaxmem.shrink`. The default is all.
+
+    Raises:
+      BudgetError: when the run starts and before its first gradient, if nothing fits.
+    """
+    device.check_budget(budget)
+    fitter = Fitter(budget, check_remedies(remedies))
+    if isinstance(subject, MCMC):
+        return shrink_mcmc(subject, fitter)
+    if isinstance(subject, SVI):
+        return shrink_svi(subject, fitter)
+    if isinstance(subject, MCMCKernel):
+        return shrink_kernel(subject, fitter)
+    raise UsageError(
+        f"jaxmem.numpyro.shrink takes a kernel, an MCMC or an SVI, not a {type(subject).__name__}. "
+        "For a model, write jaxmem.numpyro.shrink(NUTS(model))."
+    )

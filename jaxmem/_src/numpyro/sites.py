@@ -1,0 +1,46 @@
+"""Mark the equations that score or draw a NumPyro site.
+
+NumPyro calls `log_prob` after the model has returned, so the `sample` statement is in no
+traceback. A named scope carries it instead, and survives every transformation.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from jaxmem._src import compat
+
+
+class Site(str):
+    """A site's name, which remembers where its statement stands."""
+
+    tracebacks: tuple[compat.Traceback, ...] = ()  # innermost first
+
+
+def of(eqn: compat.Equation) -> Site | None:
+    names = compat.scope_names(eqn.source_info.name_stack)
+    return next((name for name in reversed(names) if isinstance(name, Site)), None)
+
+
+@contextlib.contextmanager
+def marking() -> Iterator[dict[str, Site]]:
+    """Mark what this block traces. Yields the sites that it meets."""
+    met: dict[str, Site] = {}
+    if "numpyro" not in sys.modules:
+        yield met
+        return
+    from jaxmem._src.numpyro import compat as numpyro_compat
+
+    def scope(name: str, is_replayed: bool) -> Callable[[], Any]:
+        site = Site(name)
+        in_loop = met[name].tracebacks if is_replayed and name in met else ()
+        site.tracebacks = *in_loop, source_info_util.current().traceback
+        met[name] = site
+        return lambda: jax.named_scope(site)
+
+    with numpyro_compat.scoping_sites(scope):
+        yield met

@@ -1,0 +1,159 @@
+"""What `jaxmem.numpyro` is given: its name, whose code it is, and its stock and shrunk classes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpyro
+from numpyro.infer import AIES, ESS, MCMC, SA, SVI
+from numpyro.infer.mcmc import MCMCKernel
+
+from jaxmem._src.calls import arguments, tracing, trees
+from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.errors import JaxmemError, UsageError
+from jaxmem._src.jaxprs import source
+from jaxmem._src.numpyro import compat as numpyro_compat
+
+ALGORITHMS = MCMCKernel, MCMC, SVI
+IN_TURN = "one particle at a time"
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """The user's model, or their potential."""
+
+    name: str
+    module: str
+
+    @property
+    def user(self) -> source.UserCode:
+        return source.UserCode(self.module)
+
+    @classmethod
+    def of(cls, algorithm: Any) -> "Subject":
+        if isinstance(algorithm, SVI):
+            fn = algorithm.model
+        else:
+            kernel = stock_copy(algorithm)
+            fn = numpyro_compat.model_of(kernel) or numpyro_compat.potential_fn_of(kernel) or kernel
+        # Kernels wrap the model in partials of their own.
+        while isinstance(fn, functools.partial) and _is_numpyros(fn.func) and fn.args:
+            fn = fn.args[0]
+        return cls(arguments.name_of(fn), source.module_of(fn))
+
+    def objective(
+        self, fn: Callable[[Any], Any], params: Any, has_aux: bool, batch: int
+    ) -> tuple[arguments.Call, Objective]:
+        # NumPyro does not read back what a model changes in its parameters.
+        call = arguments.Call.of(lambda params: fn(trees.copy(params)), [params], {}, self.name)
+        if not call.arrays:
+            raise UsageError(
+                f"{self.name} has no continuous latent site and no parameter, so there is no "
+                "gradient to take."
+            )
+        objective = Objective.of(call, tracing.trace(call, self.user), 0, has_aux)
+        return call, dataclasses.replace(objective, batch=batch)
+
+
+def _is_numpyros(fn: Any) -> bool:
+    return getattr(fn, "__module__", "").startswith("numpyro.")
+
+
+_classes: dict[tuple[type, type], type] = {}
+
+
+class Shrunk:
+    """Comes before a NumPyro class among the bases, so that `isinstance` tests still pass."""
+
+    stock: ClassVar[type]
+    mixin: ClassVar[type["Shrunk"]]
+
+    @classmethod
+    def over(cls, stock: type) -> type:
+        if (cls, stock) not in _classes:
+            attributes = {"stock": stock, "mixin": cls}
+            _classes[cls, stock] = type(stock)(stock.__name__, (cls, stock), attributes)
+        return _classes[cls, stock]
+
+    @classmethod
+    def of(cls, stock: Any, **attributes: Any) -> Any:
+        twin = _blank(cls, type(stock))
+        vars(twin).update(vars(stock), **attributes)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.mixin, self.stock), self.__getstate__()
+
+
+def _blank(mixin: type[Shrunk], stock: type) -> Any:
+    return object.__new__(mixin.over(stock))
+
+
+def stock_class(kind: type) -> type:
+    return kind.stock if issubclass(kind, Shrunk) else kind
+
+
+def stock_copy(kernel: MCMCKernel) -> Any:
+    """A kernel as NumPyro made it, which can be set up without touching the user's."""
+    twin = numpyro_compat.fresh_copy(kernel, stock_class)
+    for each in numpyro_compat.kernels_in(twin):
+        if (potential := vars(each).pop("jaxmem_potential", None)) and potential.potential_fn:
+            numpyro_compat.set_potential_fn(each, potential.potential_fn)
+    return twin
+
+
+def stock_svi(svi: SVI) -> Any:
+    twin: Any = object.__new__(stock_class(type(svi)))
+    vars(twin).update({k: v for k, v in vars(svi).items() if not k.startswith("jaxmem_")})
+    return twin
+
+
+def fitter_of(algorithm: Any) -> Any:
+    """The `Fitter` of what has been shrunk, or None."""
+    if isinstance(algorithm, MCMC):
+        return fitter_of(algorithm.sampler)
+    if not isinstance(algorithm, MCMCKernel):
+        return getattr(algorithm, "jaxmem_fitter", None)
+    shrunk = [each for each in numpyro_compat.kernels_in(algorithm) if isinstance(each, Shrunk)]
+    return vars(shrunk[0])["jaxmem_potential"].fitter if shrunk else None
+
+
+def takes_gradients(kernel: MCMCKernel) -> bool:
+    return not isinstance(kernel, SA | AIES | ESS)
+
+
+def call_on_shapes(fn: Callable[..., Any], args: tuple[Any, ...], name: str) -> arguments.Call:
+    """Real data stays real, as in NumPyro, since a model may read the values of a NumPy array."""
+    arrays, skeleton = trees.split(args)
+    shapes = {i: x for i, x in enumerate(arrays) if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def of_shapes(traced: dict[int, Any]) -> Any:
+        filled = [traced.get(i, x) for i, x in enumerate(arrays)]
+        return fn(*(skeleton.fill(filled) if shapes else args))
+
+    return arguments.Call.of(of_shapes, [shapes], {}, name)
+
+
+class _FirstStatement(BaseException):
+    """Carries whether the function that made it is a model."""
+
+
+class _Probe(numpyro.handlers.Messenger):
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] in ("sample", "control_flow"):
+            is_keyless = msg["kwargs"].get("rng_key") is None
+            raise _FirstStatement(is_keyless and not numpyro_compat.is_inference_under_way())
+
+
+def is_model(fn: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """Whether it states sites and leaves their values to someone else, unlike a potential."""
+    try:
+        with _Probe():
+            tracing.trace(call_on_shapes(fn, tuple(args), arguments.name_of(fn)))
+    except _FirstStatement as statement:
+        return bool(statement.args[0])
+    except JaxmemError:
+        pass  # inspecting it says why
+    return False

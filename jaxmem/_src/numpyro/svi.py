@@ -1,0 +1,113 @@
+"""An SVI that keeps to a budget, in an autoguide's set-up and in each step."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxmem._src.calls import arguments, tracing, wrapping
+from jaxmem._src.errors import BudgetError
+from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.numpyro import run_costs, subjects
+from jaxmem._src.numpyro.fitter import Fitter
+from jaxmem._src.numpyro.potential import Potential
+from jaxmem._src.numpyro.subjects import Shrunk, Subject
+
+
+class ShrunkSVI(Shrunk):
+    jaxmem_fitter: Fitter
+
+    def init(self, *args: Any, **kwargs: Any) -> Any:
+        vars(self).pop("jaxmem_steps", None)  # they know the guide as it was
+        potential = Potential(self.jaxmem_fitter, Subject.of(self), is_quiet=True)
+        try:
+            with numpyro_compat.potential_energy_as(potential.of_model):
+                return super().init(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            # A guide that keeps the potential calls it inside the ELBO, which has its own plan.
+            potential.is_retired = True
+            potential.forget()
+
+    def update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._step("update", svi_state, args, kwargs)
+
+    def stable_update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._step("stable_update", svi_state, args, kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "jaxmem_steps"}
+
+    def _step(self, method: str, state: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs.pop("forward_mode_differentiation", None)  # the plan decides that
+
+        def step(state: Any, *args: Any, **kwargs: Any) -> Any:
+            return _fitted_step(self, method, state, args, kwargs)
+
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+            return step(state, *args, **kwargs)
+        # Outside `jax.jit`, each step would be planned and compiled anew.
+        steps = vars(self).setdefault("jaxmem_steps", {})
+        compiled = steps.setdefault(method, wrapping.PerSignature(_compile, by_contents=True))
+        name = Subject.of(self).name
+        try:
+            call = arguments.Call.of(step, [state, *args], kwargs, name)
+            answer = compiled(call)
+        except tracing.NeedsValues:  # it reads its data, so that has to stay real
+            data = types.SimpleNamespace(args=args, kwargs=kwargs)
+            call = arguments.Call.of(
+                lambda s, d: step(s, *d.args, **d.kwargs), [state, data], {}, name
+            )
+            answer = compiled(call)
+        return answer(call)
+
+
+def _compile(call: arguments.Call, program: tracing.Program) -> wrapping.Replacement:
+    return wrapping.replacement(program, program)
+
+
+def _fitted_step(svi: Any, method: str, state: Any, args: Any, kwargs: Any) -> Any:
+    def attempt(loss: Any, *changes: str) -> Any:
+        stock = subjects.stock_svi(svi)
+        stock.loss, stock.optim = loss, _FittingOptimiser(svi, changes)
+        return getattr(stock, method)(state, *args, **kwargs)
+
+    try:
+        return attempt(svi.loss)
+    except BudgetError as at_once:
+        if (in_turn := numpyro_compat.with_particles_in_turn(svi.loss)) is None:
+            raise
+        try:
+            return attempt(in_turn, subjects.IN_TURN)
+        except BudgetError as error:
+            raise min(at_once, error, key=lambda each: each.smallest_bytes) from None
+
+
+class _FittingOptimiser:
+    """SVI hands its optimiser the very function to differentiate, whatever the ELBO."""
+
+    def __init__(self, svi: Any, changes: tuple[str, ...]) -> None:
+        self._svi, self._changes = svi, changes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._svi.optim, name)
+
+    def eval_and_update(self, fn: Any, state: Any, **options: Any) -> Any:
+        return self._svi.optim.eval_and_update(self._fit(fn, state), state, **options)
+
+    def eval_and_stable_update(self, fn: Any, state: Any, **options: Any) -> Any:
+        return self._svi.optim.eval_and_stable_update(self._fit(fn, state), state, **options)
+
+    def _fit(self, fn: Callable[[Any], Any], state: Any) -> Callable[[Any], Any]:
+        fitter, params = self._svi.jaxmem_fitter, self.get_params(state)
+        if not jax.tree.leaves(params):
+            return fn
+        allowance = run_costs.of_svi(fitter.budget, state, params)
+        fitted = fitter.fit(Subject.of(self._svi), fn, params, allowance, is_loss=True)
+        fitter.log(fitted.plan, *self._changes)
+        return (lambda params: fitted(params, fitted.program.captured)) if fitted.run else fn
+
+
+def shrink_svi(svi: Any, fitter: Fitter) -> Any:
+    """It shares the guide, which the user will ask for samples once this has set it up."""
+    return ShrunkSVI.of(subjects.stock_svi(svi), jaxmem_fitter=fitter)

@@ -1,1 +1,0 @@
-"""Rewrites of a whole program, one to a file."""

@@ -1,0 +1,112 @@
+"""Find a column of shape (N, 1) that meets a vector of shape (N,) by accident.
+
+It is deliberate if the program itself gave the column its extra axis, as `x[:, None]` does, if it
+wrote the vector as a row, or if the two are views of one array. What is left is a column that
+came out of a layer or in as data.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.cost import primitives
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs.avals import elements
+
+_SHORTEST = 32  # below this, equal lengths are as likely to be chance
+_ADD_AXES = ("broadcast_in_dim", "reshape", "expand_dims")
+_VIEWS = (*_ADD_AXES, "squeeze", "slice", "transpose", "convert_element_type")
+
+
+class Accident(NamedTuple):
+    where: walk.Located
+    column: compat.Aval
+    result: compat.Aval
+
+
+def find(jaxpr: Jaxpr) -> list[Accident]:
+    finder = _Finder()
+    finder.visit(jaxpr, [False] * len(jaxpr.invars), None)
+    return finder.accidents
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.accidents: list[Accident] = []
+        self._visited: dict[tuple[Any, ...], list[bool]] = {}
+
+    def visit(self, jaxpr: Jaxpr, given: Sequence[bool], parent: walk.Located | None) -> list[bool]:
+        """From whether each input was given an axis on purpose, the same for each output."""
+        key = id(jaxpr), *given
+        if key in self._visited:
+            return self._visited[key]
+        widened = {var for var, flag in zip(jaxpr.invars, given, strict=True) if flag}
+        makers: dict[Any, Equation] = {}
+
+        def is_widened(atom: Any) -> bool:
+            return elements(atom.aval) == 1 or (
+                not isinstance(atom, core.Literal) and atom in widened
+            )
+
+        for eqn in jaxpr.eqns:
+            name, flags = eqn.primitive.name, [is_widened(atom) for atom in eqn.invars]
+            results = [False] * len(eqn.outvars)
+            if name in _ADD_AXES:
+                results = [flags[0] or _unit_axes(eqn.outvars[0]) > _unit_axes(eqn.invars[0])]
+            elif name in primitives.POINTWISE or name in _VIEWS or name in primitives.VIEWS:
+                results = [all(flags)] * len(eqn.outvars)
+            if name in primitives.POINTWISE:
+                column = _stray_column(eqn, makers)
+                if column is not None and not is_widened(column):
+                    where = walk.Located(eqn, parent)
+                    self.accidents.append(Accident(where, column.aval, eqn.outvars[0].aval))
+            for inner in walk.inner_jaxprs(eqn):
+                # An inner jaxpr takes the last operands: a branch has no index, a body no test.
+                passed = ([True] * len(inner.invars) + flags)[len(flags) :]
+                returned = self.visit(inner, passed, walk.Located(eqn, parent))
+                results = returned if len(returned) == len(results) else results
+            widened.update(var for var, flag in zip(eqn.outvars, results, strict=True) if flag)
+            if name in _VIEWS:
+                makers[eqn.outvars[0]] = eqn
+        self._visited[key] = [is_widened(atom) for atom in jaxpr.outvars]
+        return self._visited[key]
+
+
+def _unit_axes(atom: Any) -> int:
+    return atom.aval.shape.count(1)
+
+
+def _stray_column(eqn: Equation, makers: dict[Any, Equation]) -> Any:
+    """The operand of shape (..., N, 1), if another was passed with the shape (N,)."""
+    shape = eqn.outvars[0].aval.shape
+    if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < _SHORTEST:
+        return None
+    passed = [
+        _as_passed(var, eqn, makers) for var in eqn.invars if not isinstance(var, core.Literal)
+    ]
+    for column in (var for var in passed if var.aval.shape[-2:] == (shape[-1], 1)):
+        for row in (var for var in passed if var.aval.shape == shape[-1:]):
+            if _viewed(row, makers) is not _viewed(column, makers):
+                return column
+    return None
+
+
+def _as_passed(var: Any, eqn: Equation, makers: dict[Any, Equation]) -> Any:
+    """An operand before the call that `eqn` belongs to broadcast it."""
+    while (maker := makers.get(var)) and not isinstance(maker.invars[0], core.Literal):
+        site = compat.call_site(maker.source_info.traceback)
+        if maker.primitive.name not in (*_ADD_AXES, "convert_element_type"):
+            break
+        if site != compat.call_site(eqn.source_info.traceback):
+            break
+        var = maker.invars[0]
+    return var
+
+
+def _viewed(var: Any, makers: dict[Any, Equation]) -> Any:
+    while not isinstance(var, core.Literal) and var in makers:
+        var = makers[var].invars[0]
+    return var

@@ -1,0 +1,158 @@
+"""Name the causes of a program's memory."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cost import holders, shares
+from jaxmem._src.cost.estimate import Estimate
+from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.source import Stack, place
+from jaxmem._src.reports import broadcasts, unrolled
+from jaxmem._src.reports.report import Finding
+from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS
+from jaxmem._src.sizes import MIB, format_size, plural
+
+# The findings that a rewrite may cure.
+CURABLE = ("loop-residuals", "while-not-reversible", "unrolled-loop", "large-intermediate")
+
+_LARGE = 16 * MIB
+_LARGE_CONSTANT = 8 * MIB
+_HUGE_CONSTANT = 128 * MIB
+_LARGE_SHARE = 0.2  # of the peak
+_MOST_OF_A_KIND = 3
+_IN_PLACE_OF = {
+    "triangle": 'jaxmem.pairwise_sum(term, xs, pairs="i<=j"), or with "i<j"',
+    "pairs": "jaxmem.pairwise_sum(term, xs, ys)",
+    "sum": "jaxmem.sum_map(term, xs), or as jaxmem.map to keep each result",
+    "recurrence": "jaxmem.scan(step, carry, xs)",
+}
+
+
+@dataclasses.dataclass
+class _Case:
+    program: Program
+    estimate: Estimate
+    budget: int
+    shares: list[shares.Share]
+
+    def matters(self, nbytes: int, times_the_data: int) -> bool:
+        """Whether so much memory is worth a word: it is a problem, or out of all proportion."""
+        peak = self.estimate.peak_bytes
+        if nbytes < _LARGE_SHARE * peak:
+            return False
+        data = peak - self.estimate.temp_bytes
+        return peak > self.budget or nbytes >= max(
+            _LARGE, min(times_the_data * data, self.budget / 4)
+        )
+
+
+def diagnose(program: Program, estimate: Estimate, budget: int) -> list[Finding]:
+    case = _Case(program, estimate, budget, shares.at_peak(estimate))
+    mistakes = list(accidental_broadcasts(program))
+    found = [*mistakes, *_loop_residuals(case), *_unrolled_loops(case)]
+    if not mistakes:  # else they are the large arrays
+        found += _large_intermediates(case, explained=bool(found))
+    return [*found, *_large_constants(case)]
+
+
+def irreversible_loops(program: Program, loops: Sequence[walk.Located]) -> Iterator[Finding]:
+    names = {program.user.stack(*loop.tracebacks()): walk.loop_name(loop.eqn) for loop in loops}
+    for stack, name in names.items():
+        cause = f"the while_loop at {place(stack)} has no fixed length"
+        cure = "write it as a scan of fixed length"
+        if name == "fori_loop":
+            cause = f"a bound of the fori_loop at {place(stack)} is traced"
+            cure = "make its bounds Python ints"
+        message = f"Reverse mode raises an error, because {cause}. Use jaxmem.{name}, or {cure}."
+        yield Finding("while-not-reversible", message, None, stack)
+
+
+def accidental_broadcasts(program: Program) -> Iterator[Finding]:
+    stacks: dict[Stack, broadcasts.Accident] = {}
+    for accident in broadcasts.find(program.jaxpr):
+        stacks.setdefault(program.user.stack(*accident.where.tracebacks()), accident)
+    for stack, (_, column, result) in list(stacks.items())[:_MOST_OF_A_KIND]:
+        message = (
+            f"At {place(stack)} an array of shape {column.shape} meets one of shape "
+            f"{result.shape[-1:]}, which makes {avals.describe(result)}: every row is paired with "
+            "every other. If rows were meant to match one to one, the result is wrong as well as "
+            "large. Drop the extra axis with .squeeze(-1)."
+        )
+        yield Finding("accidental-broadcast", message, avals.nbytes(result), stack)
+
+
+def _loop_residuals(case: _Case) -> Iterator[Finding]:
+    kept = [share for share in case.shares if share.is_loop_residual]
+    if not case.matters(sum(share.nbytes for share in kept), times_the_data=2):
+        return
+    loops = holders.group(kept, case.program.user)
+    for loop in loops[:_MOST_OF_A_KIND]:
+        if loop.bytes >= loops[0].bytes / 4:
+            copies = f", in each of its {loop.count} runs" if loop.count > 1 else ""
+            message = (
+                f"The gradient keeps every step of the loop at {place(loop.stack)}{copies}, until "
+                f"it has gone back through them: {format_size(loop.bytes)} in all."
+            )
+            yield Finding("loop-residuals", message, loop.bytes, loop.stack)
+
+
+def _unrolled_loops(case: _Case) -> Iterator[Finding]:
+    lines = _line_holders(case)
+    for loop in unrolled.find(case.program)[:_MOST_OF_A_KIND]:
+        held = sum(line.bytes for line in lines if loop.lines.intersection(line.stack))
+        costs = []
+        if loop.equations >= MANY_EQUATIONS:
+            costs.append(f"XLA has {plural(loop.equations, 'operation')} to compile")
+        if case.matters(held, times_the_data=8):
+            costs.append(f"the arrays add up to {format_size(held)}")
+        if costs:
+            message = (
+                f"Tracing unrolls the Python loop at {loop.head} into {loop.repeats:,} copies of "
+                f"its body: {', and '.join(costs)}. Written as {_IN_PLACE_OF[loop.pattern]}, "
+                "it compiles once and keeps little."
+            )
+            yield Finding("unrolled-loop", message, held, (loop.head,))
+
+
+def _line_holders(case: _Case) -> list[holders.Holder]:
+    return holders.group(
+        [share for share in case.shares if not share.stacked_by], case.program.user
+    )
+
+
+def _large_intermediates(case: _Case, explained: bool) -> Iterator[Finding]:
+    loose = [share for share in case.shares if not share.is_loop_residual]
+    if not loose or not case.matters(sum(share.nbytes for share in loose), times_the_data=8):
+        return
+    largest = max(loose, key=lambda share: share.nbytes)
+    if explained and largest.nbytes < case.estimate.peak_bytes / 20:
+        return
+    (holder,) = holders.group([largest], case.program.user)
+    alike = sum(share.nbytes == largest.nbytes for share in loose)
+    others = f", and {alike:,} arrays of that size are held at once" if alike > 1 else ""
+    if largest.stacked_by:
+        advice = "Reduce it inside the loop, or return less from each step."
+    elif largest.is_carry:
+        advice = "If it is sized for the most steps that could be taken, lower that limit."
+    else:
+        advice = "It fits if it is made a block of rows at a time, as jaxmem.map does."
+    message = (
+        f"At {place(holder.stack)}, {holders.describe(largest)} takes "
+        f"{format_size(largest.nbytes)}{others}. {advice}"
+    )
+    yield Finding("large-intermediate", message, alike * largest.nbytes, holder.stack)
+
+
+def _large_constants(case: _Case) -> Iterator[Finding]:
+    total = case.estimate.constant_bytes
+    is_much = total >= max(_LARGE_CONSTANT, _LARGE_SHARE * case.estimate.peak_bytes)
+    if is_much or total >= _HUGE_CONSTANT:
+        largest = max(case.estimate.constants, key=lambda value: value.nbytes)
+        stack = holders.first_use(largest, case.program.user)
+        message = (
+            f"{case.program.name} closes over {format_size(total)} of arrays, such as the "
+            f"{avals.describe(largest.aval)} used at {place(stack)}. JAX may copy them into the "
+            "compiled program, which costs memory and compile time. Pass them as arguments."
+        )
+        yield Finding("large-constant", message, total, stack)

@@ -1,0 +1,36 @@
+"""Reports as a page, or as part of a notebook. The template escapes every string."""
+
+import functools
+import importlib.resources
+from collections.abc import Sequence
+
+import jinja2
+
+from jaxmem._src.reports import charts, text
+from jaxmem._src.reports.report import Report
+from jaxmem._src.sizes import format_size
+
+
+def page(reports: Sequence[Report]) -> str:
+    return _template().render(reports=reports, is_page=True).lstrip()
+
+
+def fragment(reports: Sequence[Report]) -> str:
+    """It has no ids and styles only itself, so that a notebook can hold any number."""
+    return _template().render(reports=reports, is_page=False)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    folder = importlib.resources.files(__package__)
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["size"] = format_size
+    helpers = {
+        "charts": charts,
+        "subject_of": text.subject_of,
+        "time_of": text.time_of,
+        "style": (folder / "page.css").read_text(encoding="utf-8"),
+    }
+    return environment.from_string((folder / "page.html").read_text(encoding="utf-8"), helpers)

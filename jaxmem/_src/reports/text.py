@@ -1,0 +1,198 @@
+"""A report for the terminal: the verdict, the cause in the user's own lines, and what to type.
+
+All strings go in as `Text`, so that nothing in a file name or a source line is taken for markup.
+"""
+
+import io
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from jaxmem._src.cost.holders import Holder
+from jaxmem._src.jaxprs.source import Frame, Stack
+from jaxmem._src.reports.report import Option, Report
+from jaxmem._src.sizes import format_size
+
+WIDTH = 80
+
+_MOST_HOLDERS = 4
+_MOST_PARTS = 3
+_WIDEST_SUMMARY = 50
+_SMALLEST_SHARE = 0.02
+_SUBJECTS = {"gradient": "the gradient", "mcmc": "the run", "svi": "the fit"}
+
+
+def plain(report: Report) -> str:
+    file = io.StringIO()
+    Console(file=file, width=WIDTH, color_system=None, force_jupyter=False).print(
+        report, crop=False
+    )
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def render(report: Report) -> RenderableType:
+    sections: list[list[RenderableType]] = [list(_verdict(report))]
+    if not report.findings and report.fits is not False:
+        sections.append(list(_roles(report)))
+    else:
+        sections += [
+            list(_roles(report)),
+            list(_holders(report)),
+            list(_findings(report)),
+            list(_options(report)),
+        ]
+    return Group(*[row for section in sections if section for row in (Text(), *section)][1:])
+
+
+def subject_of(report: Report) -> str:
+    return "as it is, the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
+
+
+def _verdict(report: Report) -> Iterator[Text]:
+    subject = subject_of(report)
+    line = Text.assemble((report.name, "bold"), ": ")
+    if report.kind == "watch":
+        yield Text(" ".join(report.notes), "bold")
+        return
+    if report.peak_bytes is None:
+        line.append("reverse mode cannot take the gradient", "bold red")
+    else:
+        line.append(f"{subject} needs about ").append(format_size(report.peak_bytes), "bold")
+    if report.value_peak_bytes is not None:
+        line.append(f"; the value alone, {format_size(report.value_peak_bytes)}")
+    yield line.append(".")
+
+    line = Text()
+    if report.confirmed:
+        line.append(f"XLA's own figure is {format_size(report.confirmed.peak_bytes)}. ")
+    if report.fits is not None and report.budget_bytes is not None:
+        word, style = ("Fits", "green") if report.fits else ("Over", "bold red")
+        line.append(f"{word} the {format_size(report.budget_bytes)} budget.", style)
+        line.append(" Nothing to fix." if report.fits and not report.findings else "")
+    if line:
+        yield line
+    yield from map(Text, report.notes)
+
+
+def _roles(report: Report) -> Iterator[RenderableType]:
+    if report.roles:
+        table = _table()
+        for role in (role for role in report.roles if role.bytes):
+            share = role.bytes / (report.peak_bytes or 1)
+            table.add_row(Text(format_size(role.bytes), "bold"), f"{share:.0%}", Text(role.label))
+        yield Text("What it is for", "bold")
+        yield table
+
+
+def _table() -> Table:
+    table = Table.grid(padding=(0, 2, 0, 0))
+    table.add_column(justify="right", min_width=10, no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(overflow="fold")
+    return table
+
+
+def _holders(report: Report) -> Iterator[RenderableType]:
+    total = sum(holder.bytes for holder in report.holders)
+    if not total:
+        return
+    table = _table()
+    shown = _largest(report.holders, _MOST_HOLDERS, total)
+    for holder in shown:
+        size, share = Text(format_size(holder.bytes), "bold"), Text(f"{holder.bytes / total:.0%}")
+        table.add_row(size, share, Group(*_describe(holder, total)))
+    if (rest := total - sum(holder.bytes for holder in shown)) >= _SMALLEST_SHARE * total:
+        table.add_row(format_size(rest), f"{rest / total:.0%}", "all the rest", style="dim")
+    yield Text("Growing" if report.kind == "watch" else "Held at the peak", "bold")
+    yield table
+
+
+def _largest(holders: Sequence[Holder], most: int, total: int) -> list[Holder]:
+    return [holder for holder in holders[:most] if holder.bytes >= _SMALLEST_SHARE * total]
+
+
+def _describe(holder: Holder, total: int, loop: Holder | None = None) -> Iterator[RenderableType]:
+    """A holder, or a part of `loop`. Its source line is cut to the width, not wrapped."""
+    line = Text(f"{format_size(holder.bytes)}  " if loop else "")
+    is_elsewhere = holder.stack[:1] != (loop.stack[:1] if loop else ())
+    has_site = holder.site is not None and not (loop and loop.site == holder.site)
+    if holder.stack and is_elsewhere:
+        line.append(_place(holder.stack[0], loop.stack if loop else ()), "cyan")
+        if not loop and holder.stack[1:]:
+            line.append(f" from {_place(holder.stack[1], holder.stack)}", "dim")
+        line.append(", " if has_site else "  ")
+    if has_site:
+        line.append(f'site "{holder.site}"  ')
+    if holder.parts:
+        name, _, detail = holder.label.partition(": ")
+        yield line.append(name)
+        yield _indented(Text(detail), 2 if loop else 0)
+        for part in _largest(holder.parts, _MOST_PARTS, total):
+            yield _indented(Group(*_describe(part, total, holder)), 2)
+    else:
+        yield line.append(holder.label)
+        if holder.stack and is_elsewhere and (quote := holder.stack[0].text):
+            yield _indented(_Cut(quote), 2)
+
+
+def _place(frame: Frame, context: Stack) -> str:
+    return f"line {frame.line}" if context and context[0].file == frame.file else str(frame)
+
+
+def _indented(content: RenderableType, columns: int) -> RenderableType:
+    return Padding(content, (0, 0, 0, columns), expand=False)
+
+
+class _Cut:
+    """One line of source, ending in three dots if it is too long. Rich's own dots are not ASCII."""
+
+    def __init__(self, line: str) -> None:
+        self._line = line
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        text = Text(self._line, "dim", no_wrap=True)
+        if text.cell_len > options.max_width:
+            text.truncate(options.max_width - 3, overflow="crop")
+            text.append("...")
+        yield text
+
+
+def _findings(report: Report) -> Iterator[RenderableType]:
+    if report.findings:
+        yield Text("Why", "bold")
+    for finding in report.findings:
+        line = Text.assemble((f"{finding.code}: ", "yellow"), finding.message)
+        yield _indented(line, 2)
+
+
+def _options(report: Report) -> Iterator[RenderableType]:
+    if not report.options:
+        return
+    width = min(max(len(option.summary) for option in report.options) + 2, _WIDEST_SUMMARY)
+    yield Text(f"{'Options':{width}}  {'memory':>9}  time (predicted)", "bold")
+    for option in report.options:
+        memory = format_size(option.peak_bytes or 0)
+        summary = f"{'>' if option.recommended else ' '} {option.summary}"
+        style = "bold green" if option.recommended else "dim" if option.why_not else ""
+        figures = f"{memory:>9}  {time_of(option)}" if option.peak_bytes is not None else ""
+        if len(summary) > width:
+            yield Text(summary, style)
+            summary = ""
+        yield Text(f"{summary:{width}}  {figures or 'does not apply'}", style)
+        if option.why_not:
+            yield _indented(Text(option.why_not, "dim"), 4)
+        elif option.how:  # on one line however long, so that it can be copied
+            yield Text(f"    {option.how}", "cyan", no_wrap=True, overflow="ignore")
+
+
+def time_of(option: Option) -> str:
+    ratio = option.relative_time
+    if ratio is None:
+        return "-"
+    if 0.7 <= ratio <= 1.4:
+        return "about the same"
+    times = max(ratio, 1 / ratio) if ratio else 1
+    return f"{times:,.{0 if times >= 3 else 1}f}x {'slower' if ratio > 1 else 'faster'}"

@@ -1,0 +1,132 @@
+"""Read a function that takes its own gradient: what its arguments are for, and what to donate.
+
+The roles come from where each array flows, so they need no knowledge of any library.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cost import shares
+from jaxmem._src.cost.estimate import Estimate, Region, estimate
+from jaxmem._src.cost.graph import Value
+from jaxmem._src.cost.holders import Holder
+from jaxmem._src.jaxprs import avals
+from jaxmem._src.reports.report import Finding
+from jaxmem._src.sizes import MIB, format_size
+
+PARAMETERS, OPTIMISER, BATCH = "parameters", "optimiser state", "batch"
+
+_WORTH_DONATING = 0.05  # of the peak
+_MOST_PATHS = 12
+
+
+def roles_of_inputs(needs: Estimate) -> list[str]:
+    """State comes back updated. It is a parameter if the loss reads it."""
+    return [
+        BATCH
+        if not _is_updated(value)
+        else PARAMETERS
+        if _is_read_by_loss(value, needs.main)
+        else OPTIMISER
+        for value in needs.main.graph.inputs
+    ]
+
+
+def _copies(value: Value) -> Iterator[Value]:
+    """The value, and those of its size that are computed from it outside the derivative."""
+    queue, seen = [value], {value}
+    for each in queue:
+        yield each
+        for node in each.users:
+            if node.origin.backward is None:
+                alike = (
+                    v for v in node.outputs if avals.elements(v.aval) == avals.elements(value.aval)
+                )
+                queue += [v for v in alike if v not in seen]
+                seen.update(node.outputs)
+
+
+def _is_updated(value: Value) -> bool:
+    return any(each.is_output for each in _copies(value))
+
+
+def _is_read_by_loss(value: Value, region: Region) -> bool:
+    for node in value.users:
+        if node.origin.backward is not None:
+            return True
+        if node.op == "convert_element_type" and _is_read_by_loss(node.outputs[0], region):
+            return True
+        for inner in region.inner.get(node, ())[:1]:  # a loop over batches
+            inputs = zip(reversed(node.inputs), reversed(inner.graph.inputs), strict=False)
+            if any(outer is value and _is_read_by_loss(own, inner) for outer, own in inputs):
+                return True
+    return False
+
+
+def split_peak(call: Call, needs: Estimate) -> tuple[Holder, ...]:
+    """Parameters, optimiser state, batch, residuals and the rest, which add up to the peak."""
+    used, paths = set(needs.arguments), call.argument_paths()
+    members: dict[str, list[tuple[str, Value]]] = collections.defaultdict(list)
+    for path, value, role in zip(
+        paths, needs.main.graph.inputs, roles_of_inputs(needs), strict=False
+    ):
+        if value in used:
+            members[role].append((path, value))
+    holders = [_role(role, members[role]) for role in (PARAMETERS, OPTIMISER, BATCH)]
+    kept = sum(share.nbytes for share in shares.at_peak(needs) if share.is_residual)
+    holders.append(Holder(kept, "residuals: kept for the backward pass"))
+    rest = needs.peak_bytes - sum(holder.bytes for holder in holders)
+    return *holders, Holder(rest, "the rest: gradients, results and work in progress")
+
+
+def _role(role: str, members: list[tuple[str, Value]]) -> Holder:
+    members = sorted(members, key=lambda member: -member[1].nbytes)
+    parts = [
+        Holder(value.nbytes, f"{path}: {avals.describe(value.aval)}") for path, value in members
+    ]
+    if rest := parts[_MOST_PATHS:]:
+        parts[_MOST_PATHS:] = [Holder(sum(p.bytes for p in rest), "more arrays", count=len(rest))]
+    label = (
+        f"{role}: {', '.join(_shared_paths([path for path, _ in members]))}" if members else role
+    )
+    return Holder(sum(part.bytes for part in parts), label, count=len(members), parts=tuple(parts))
+
+
+def _shared_paths(paths: Sequence[str]) -> list[str]:
+    """For each argument, as much of the pytree path as its arrays have in common."""
+    common: dict[str, list[str]] = {}
+    for path in paths:
+        steps = path.replace("[", "\0[").replace(".", "\0.").split("\0")
+        known = common.setdefault(steps[0], steps)
+        same = [a == b for a, b in zip(known, steps, strict=False)]
+        common[steps[0]] = known[: [*same, False].index(False)]
+    return ["".join(steps) for steps in common.values()]
+
+
+def missing_donation(
+    call: Call, program: Program, needs: Estimate, donated: Sequence[int], budget: int
+) -> Iterator[Finding]:
+    sizes: dict[int | str, list[int]] = collections.defaultdict(lambda: [0, 0])
+    inputs = zip(call.owners, needs.main.graph.inputs, roles_of_inputs(needs), strict=False)
+    for owner, value, role in inputs:
+        sizes[owner][role != BATCH] += value.nbytes
+    state = [owner for owner, (other, updated) in sizes.items() if updated > other]
+    wanted = {*donated, *(i for i, owner in enumerate(call.owners) if owner in state)}
+    if wanted == {*donated}:
+        return
+    gain = needs.peak_bytes - estimate(program.jaxpr, wanted).peak_bytes
+    if gain < _WORTH_DONATING * needs.peak_bytes or (gain < MIB and needs.peak_bytes <= budget):
+        return
+    names = dict(zip(call.owners, call.argument_names(), strict=True))
+    positions = tuple(owner for owner in state if isinstance(owner, int))
+    how = f"donate_argnums={positions}"
+    if len(positions) < len(state):
+        how = f"donate_argnames={tuple(names[owner] for owner in state)}"
+    message = (
+        f"The old and the new {' and '.join(names[owner] for owner in state)} are held at once. "
+        f"jax.jit({program.name}, {how}) saves {format_size(gain)}. The arrays that were passed "
+        "in cannot be used afterwards."
+    )
+    yield Finding("missing-donation", message, gain)

@@ -1,0 +1,1 @@
+"""The remedies, one to a folder. Each proposes rewrites of a program, and chooses nothing."""

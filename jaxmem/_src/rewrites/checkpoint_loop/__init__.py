@@ -1,0 +1,1 @@
+"""Keep only some steps of a loop, and compute the others again in the backward pass."""

@@ -1,0 +1,44 @@
+"""Reverse a `cond` that can skip its work inside the branch that is taken.
+
+JAX passes the residuals of every branch out of a `cond`, so a branch that does nothing still has to
+fill those of the others with zeros. A scan that stands in for a while loop does little else.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff import transpose
+from jaxmem._src.compat import Equation
+from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.evaluate import Rewriter, bind, evaluate, retrace
+from jaxmem._src.jaxprs.rules import Indices, holds_custom_vjp
+
+_LOPSIDED = 4  # times the equations of the shortest branch
+
+
+class ReverseInBranches(Rewriter):
+    def is_target(self, eqn: Equation) -> bool:
+        if eqn.primitive.name != "cond" or eqn.effects or eqn.params.get("branches_platforms"):
+            return False
+        lengths = [*map(walk.Tally(), eqn.params["branches"])]
+        # Under a `vmap`, a `custom_vjp` in our backward pass would see each lane apart.
+        return max(lengths) > _LOPSIDED * min(lengths) and not holds_custom_vjp(eqn)
+
+    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+        jaxpr = retrace(functools.partial(bind, eqn), avals.of(args))
+
+        def pull(known: Sequence[Any], moving: Indices, cotangents: dict[int, Any]) -> Any:
+            def in_branch(branch: compat.Jaxpr, known: Sequence[Any], cotangents: Any) -> Any:
+                def taken(index: Any, *operands: Any) -> list[Any]:
+                    return evaluate(branch, *operands)
+
+                return transpose.pull_back(taken, known, moving, cotangents)
+
+            branches = [functools.partial(in_branch, each) for each in eqn.params["branches"]]
+            return lax.switch(known[0], branches, known, cotangents)
+
+        return transpose.reversed_by(jaxpr, pull)(*args)

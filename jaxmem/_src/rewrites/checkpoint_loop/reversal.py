@@ -1,0 +1,169 @@
+"""Reverse a loop of any length, known or not, in a fixed number of carries, and to any order."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from jax import lax
+from jax.extend import source_info_util
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff.transpose import as_differentiated, mapped_first, pull_back, with_reversal
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs.evaluate import (
+    FlatFunction,
+    Rewriter,
+    bind,
+    evaluate,
+    retrace,
+)
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.rules import Indices, Jvp
+from jaxmem._src.rewrites.checkpoint_loop import binomial
+from jaxmem._src.rewrites.checkpoint_loop.passes import Sweeps
+
+WHILE_SLOTS = 32
+_LONG_WHILE = 100_000
+_MOST_REPEATS = 40
+
+
+def default_slots(length: int | None) -> int:
+    """For a scan, the fewest with which no step is computed again more than once."""
+    return WHILE_SLOTS if length is None else max(1, math.isqrt(2 * length))
+
+
+def fewest_slots(length: int | None) -> int:
+    """With fewer, the time grows out of all proportion to the saving."""
+    return binomial.fewest_slots(length or _LONG_WHILE, _MOST_REPEATS)
+
+
+def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunction:
+    """A loop's equation, with a backward pass that keeps `slots` carries.
+
+    Args:
+      slots: may depend on which operands are differentiated.
+    """
+    loop = Loop.of(eqn)
+    if loop.test is not None and loop.test.outvars[0].aval.shape:
+        return _lane_by_lane(loop, slots)
+    with source_info_util.user_context(eqn.source_info.traceback):
+        plain = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
+
+    def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+        is_loop = eqn.primitive.name in ("scan", "while")
+        return _scheduled(eqn, slots)(*args) if is_loop else bind(eqn, *args)
+
+    return mapped_first(plain, lambda jaxpr: functools.partial(evaluate, jaxpr, apply=apply))
+
+
+def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunction:
+    loop = Loop.of(eqn)
+
+    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
+        count = slots(moving) if callable(slots) else slots
+        count = min(count, max((loop.length or count + 1) - 1, 1))
+        carries = range(loop.consts, loop.consts + loop.carries)
+        moves = {*moving} - {*carries} | {carries[k] for k in moved if k < loop.carries}
+        in_body = sorted(i - loop.test_consts for i in moves if i >= loop.test_consts)
+        sweeps = Sweeps(loop, count, as_differentiated(loop.body, in_body))
+        types = avals.of(args)
+
+        def forward(wanted: Collection[int] | None = None) -> Jaxpr:
+            return retrace(functools.partial(sweeps.forward, wanted), types)
+
+        outputs = in_both_modes(forward(), for_outputs=forward)(*args)
+
+        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> list[Any]:
+            # What has no derivative is left out, since zero times an infinite slope is NaN.
+            active, given = sorted(moves & loop.reaching([*cotangents])), [*cotangents]
+            first = len(known)
+
+            def run(*args: Any) -> list[Any]:
+                seeds = dict(zip(given, args[first:], strict=True))
+                return sweeps.backward(active, args[:first], seeds)
+
+            inputs = [*known, *cotangents.values()]
+            found = dict(
+                zip(active, in_both_modes(retrace(run, avals.of(inputs)))(*inputs), strict=True)
+            )
+            return [found.get(i) for i in moving]
+
+        return outputs[: len(eqn.outvars)], outputs[len(eqn.outvars) :], backward
+
+    with source_info_util.user_context(eqn.source_info.traceback):
+        plain = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
+    return with_reversal(plain, reversal, in_both_modes)
+
+
+def _lane_by_lane(loop: Loop, slots: Any) -> FlatFunction:
+    """A `while` that has been vmapped runs until its last lane ends, and selects for the rest."""
+
+    def run(*args: Any) -> list[Any]:
+        consts, init, _ = loop.split(args)
+
+        def test(carry: Any) -> Any:
+            return evaluate(loop.test, *consts[: loop.test_consts], *carry)[0]
+
+        def pick(is_live: Any, new: Any, old: Any) -> list[Any]:
+            axes = range(is_live.ndim)
+            return [
+                lax.select(lax.broadcast_in_dim(is_live, x.shape, axes), x, y)
+                for x, y in zip(new, old, strict=True)
+            ]
+
+        def step(state: Any) -> Any:
+            carry, safe = state
+            is_live = test(carry)
+            # A lane that has ended repeats its last step, since one more might make NaN.
+            safe = pick(is_live, carry, lax.stop_gradient(safe))
+            results = evaluate(loop.body, *consts[loop.test_consts :], *safe)
+            return pick(is_live, results, carry), safe
+
+        def plain() -> list[Any]:
+            return lax.while_loop(lambda state: test(state[0]).any(), step, (init, init))[0]
+
+        count = slots if isinstance(slots, int) else WHILE_SLOTS
+        return evaluate(retrace(plain, []), apply=functools.partial(_reversibly, count))
+
+    return run
+
+
+def _reversibly(slots: int, eqn: Equation, *args: Any) -> Sequence[Any]:
+    return reversible(eqn, slots)(*args) if eqn.primitive.name == "while" else bind(eqn, *args)
+
+
+# Derivatives of the schedule itself, for second and higher orders.
+
+
+def in_both_modes(
+    jaxpr: Jaxpr,
+    jvp: Jvp = compat.jvp_jaxpr,
+    for_outputs: Callable[[Collection[int]], Jaxpr] | None = None,
+) -> FlatFunction:
+    """Forward mode takes `jaxpr` as it is. Reverse mode takes it with its loops made reversible.
+
+    Args:
+      for_outputs: makes the jaxpr again, for a reverse pass from only these outputs.
+    """
+
+    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
+        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
+            own = for_outputs(cotangents) if for_outputs else jaxpr
+            return pull_back(_EveryLoop().function(own), known, moving, cotangents)
+
+        return fn(*args), [], backward
+
+    lift = functools.partial(in_both_modes, jvp=jvp)
+    fn: FlatFunction = with_reversal(jaxpr, reversal, lift, keeps_axes=True, jvp=jvp)
+    return fn
+
+
+class _EveryLoop(Rewriter):
+    def is_target(self, eqn: Equation) -> bool:
+        name = eqn.primitive.name
+        return name == "while" or (name == "scan" and eqn.params["length"] > 2 * WHILE_SLOTS)
+
+    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+        return reversible(self.within(eqn), default_slots(eqn.params.get("length")))(*args)

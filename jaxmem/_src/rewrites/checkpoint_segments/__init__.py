@@ -1,0 +1,1 @@
+"""Cut straight-line code into segments, and compute each again in the backward pass."""

@@ -1,0 +1,1 @@
+"""Compute a gradient in forward mode, which keeps nothing for a backward pass."""

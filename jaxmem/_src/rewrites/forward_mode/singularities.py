@@ -1,0 +1,224 @@
+"""Keep forward mode finite wherever reverse mode is.
+
+Take a loop that starts from a constant zero and takes its square root. Reverse mode finds an
+infinite derivative for that constant and drops it. Forward mode multiplies the infinity by the
+constant's zero tangent, and the NaN spreads to the whole gradient.
+
+Whatever the primitive or the custom rule, that happens where its derivative combines a tangent with
+some other value. So the guard is put into the differentiated program: at each such place, a tangent
+that is zero contributes zero. So does one that has overflowed, if its weight is a constant zero.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff import transpose
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import avals, dependence, splits
+from jaxmem._src.jaxprs.dependence import Marks
+from jaxmem._src.jaxprs.evaluate import (
+    TRANSPARENT,
+    bind,
+    evaluate,
+    in_place_of,
+    input_avals,
+    retrace,
+    with_jaxprs,
+)
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.rules import ADDITIVE, Indices
+
+_TANGENT, _PERTURBED = 1, 2  # the marks of the variables
+
+
+@dataclasses.dataclass(frozen=True)
+class Pushforward:
+    """From the inputs and the tangents of some, to the outputs and the tangents of the `moved`.
+
+    Attributes:
+      is_separable: whether the outputs are made apart from the tangents, so that no guard has
+        touched them.
+      unknown: linear primitives of which we do not know which elements they combine. They are
+        guarded only where their whole tangent is zero.
+    """
+
+    jaxpr: Jaxpr
+    moved: Indices
+    is_separable: bool
+    unknown: frozenset[str]
+
+
+def pushforward(jaxpr: Jaxpr, moving: Indices) -> Pushforward:
+    pushed, moved = compat.jvp_jaxpr(transpose.without_reversals(jaxpr), moving)
+    guard = _Guard()
+    marks = (
+        *(_PERTURBED * (i in moving) for i in range(len(jaxpr.invars))),
+        *[_TANGENT] * len(moving),
+    )
+    is_separable = not any(_tangents(guard.marks.outputs(pushed, marks)[: len(jaxpr.outvars)]))
+    guarded = guard.jaxpr(pushed, marks, (0,) * len(jaxpr.outvars) + (_TANGENT,) * len(moved))
+    return Pushforward(guarded, moved, is_separable, frozenset(guard.unknown))
+
+
+def guarded_jvp(jaxpr: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
+    """As `compat.jvp_jaxpr`."""
+    pushed = pushforward(jaxpr, moving)
+    return pushed.jaxpr, pushed.moved
+
+
+class _Guard:
+    def __init__(self) -> None:
+        self.marks = dependence.Dependence()
+        self.unknown: set[str] = set()
+        self._guarded: dict[tuple[int, Marks, Marks], Jaxpr] = {}
+
+    def jaxpr(self, jaxpr: Jaxpr, inputs: Marks, outputs: Marks) -> Jaxpr:
+        """`outputs` are the marks that its caller takes them to have."""
+
+        def run(*args: Any) -> list[Any]:
+            results = self._run(jaxpr, inputs, *args)
+            return _as_zero_tangents(results, self.marks.outputs(jaxpr, inputs), outputs)
+
+        if any(_tangents(inputs)) and (key := (id(jaxpr), inputs, outputs)) not in self._guarded:
+            self._guarded[key] = in_place_of(jaxpr, retrace(run, input_avals(jaxpr)))
+        return self._guarded.get((id(jaxpr), inputs, outputs), jaxpr)
+
+    def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
+        marks = self.marks.variables(jaxpr, inputs)
+        filled: set[int] = set()
+        factors: set[int] = set()
+        for eqn in jaxpr.eqns:
+            name = eqn.primitive.name
+            if name == "broadcast_in_dim" and _is_ordinary_number(eqn.invars[0], name):
+                filled.add(id(eqn.outvars[0]))
+            elif name == "dot_general" and not any(_tangents(dependence.read(marks, eqn.invars))):
+                factors.update(map(id, eqn.invars))
+
+        def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+            operands = dependence.read(marks, eqn.invars)
+            if not any(_tangents(operands)):
+                return bind(eqn, *args)
+            if eqn.primitive.name in TRANSPARENT:
+                inner = {id(each): own for each, own in self.marks.inner(eqn, operands)}
+                results = dependence.read(marks, eqn.outvars)
+                if eqn.primitive.name in ("scan", "while"):
+                    loop = Loop.of(eqn)
+                    carried = (0,) * loop.consts + results[: loop.carries]
+                    args = tuple(_as_zero_tangents(args, operands, carried))
+                eqn = with_jaxprs(eqn, lambda each: self.jaxpr(each, inner[id(each)], results))
+                return bind(eqn, *args)
+            if expansion := transpose.expansion_of(eqn):
+                return self._run(expansion, operands, *args)
+            if eqn.primitive.name in ADDITIVE:
+                # What is added to a tangent stands for zero. Reverse mode never computes it.
+                addends = {i for i in _others(eqn, operands) if id(eqn.invars[i]) not in filled}
+                args = tuple(_unless_nan(x) if i in addends else x for i, x in enumerate(args))
+                return bind(eqn, *args)
+            return self._scaled(eqn, operands, args, factors)
+
+        return evaluate(jaxpr, *args, apply=apply)
+
+    def _scaled(
+        self, eqn: Equation, operands: Marks, args: Sequence[Any], factors: set[int]
+    ) -> Sequence[Any]:
+        """`factors` are the matrices that the function itself multiplies by."""
+        name, slopes = eqn.primitive.name, _others(eqn, operands)
+        if not slopes or name == "select_and_gather_add":  # which only compares its other operand
+            return bind(eqn, *args)
+        slope = slopes[0]
+        is_constant = not operands[slope]
+        if name == "mul" and is_constant:
+            return [_unless_nan(bind(eqn, *args)[0], lax.bitwise_or(*map(_is_zero, args)))]
+        if name == "dot_general" and is_constant and np.ndim(args[slope]) == 1:
+            return [_product_with_singular(eqn, args, 1 - slope)]
+        # A rule's own matrix can be infinite in some columns. The value would show any other's.
+        if name == "dot_general" and id(eqn.invars[slope]) not in factors:
+            return [_product_with_singular(eqn, args, slope)]
+        return self._cleared(eqn, _tangents(operands), args)
+
+    def _cleared(self, eqn: Equation, operands: Marks, args: Sequence[Any]) -> list[Any]:
+        """The results, with zero for each NaN that only tangents of zero went into."""
+        results, tangents = bind(eqn, *args), [i for i, mark in enumerate(operands) if mark]
+        if eqn.primitive.name in ("mul", "div"):
+            return [_unless_nan(results[0], _is_zero(args[tangents[0]]))]
+        if not splits.is_known(eqn):
+            self.unknown.add(eqn.primitive.name)
+        independent = [split for split in splits.of_primitive(eqn) if not split.merge]
+
+        def is_idle(i: int, k: int) -> Any:
+            pairs = ((split.operands[i], split.results[k]) for split in independent)
+            axes: dict[int, Any] = {own: axis for own, axis in pairs if own is not None}
+            flags = jnp.all(_is_zero(args[i]), [d for d in range(args[i].ndim) if d not in axes])
+            flags = jnp.transpose(flags, np.argsort([axes[d] for d in sorted(axes)]).tolist())
+            return jnp.expand_dims(
+                flags, [d for d in range(results[k].ndim) if d not in axes.values()]
+            )
+
+        return [
+            _unless_nan(x, functools.reduce(jnp.logical_and, (is_idle(i, k) for i in tangents)))
+            if avals.is_inexact(x)
+            else x
+            for k, x in enumerate(results)
+        ]
+
+
+def _product_with_singular(eqn: Equation, args: Sequence[Any], side: int) -> Any:
+    """A matrix product in which the zeros of the other side cancel what is not finite on this."""
+    own, other = jnp.asarray(args[side]), jnp.asarray(args[1 - side])
+
+    def product(own: Any, other: Any) -> Any:
+        return bind(eqn, *((other, own) if side else (own, other)))[0]
+
+    is_finite = jnp.isfinite(own)
+    met = product((~is_finite).astype(own.dtype), (~_is_zero(other)).astype(other.dtype))
+    return jnp.where(_is_zero(met), product(jnp.where(is_finite, own, 0), other), np.nan)
+
+
+def _as_zero_tangents(values: Sequence[Any], own: Marks, expected: Marks) -> list[Any]:
+    """Clear the NaN from each value that stands in a tangent's place but depends on no tangent.
+
+    A custom rule makes those from the real zeros that it is given. Reverse mode drops them.
+    """
+    places = {i for i, mark in enumerate(expected) if mark & _TANGENT}
+    return [
+        _unless_nan(x) if i in places and not own[i] & _TANGENT and avals.is_inexact(x) else x
+        for i, x in enumerate(values)
+    ]
+
+
+def _tangents(marks: Marks) -> Marks:
+    return tuple(mark & _TANGENT for mark in marks)
+
+
+def _others(eqn: Equation, operands: Marks) -> list[int]:
+    """The floating operands that are no tangents, and that may be singular."""
+    return [
+        i
+        for i, atom in enumerate(eqn.invars)
+        if avals.is_inexact(atom.aval) and not operands[i] & _TANGENT
+        if not _is_ordinary_number(atom, eqn.primitive.name)
+    ]
+
+
+def _is_zero(x: Any) -> Any:
+    return lax.eq(x, lax.full_like(x, 0, shape=()))
+
+
+def _unless_nan(x: Any, where: Any = None) -> Any:
+    is_cleared = lax.ne(x, x) if where is None else lax.bitwise_and(lax.ne(x, x), where)
+    return lax.select(is_cleared, lax.full_like(x, 0), x)
+
+
+def _is_ordinary_number(atom: Any, primitive: str) -> bool:
+    is_number = (
+        isinstance(atom, core.Literal) and avals.is_inexact(atom.aval) and np.ndim(atom.val) == 0
+    )
+    return is_number and bool(np.isfinite(atom.val)) and (primitive != "div" or atom.val != 0)

@@ -1,0 +1,1 @@
+"""Apply a function to rows, or to pairs of rows, a batch at a time."""

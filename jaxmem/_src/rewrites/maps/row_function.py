@@ -1,0 +1,152 @@
+"""The function that a map applies to each row, and the custom rules in it.
+
+Under `jax.vmap`, a `custom_vjp` on a value that all the rows share runs once, and sees the sum of
+their cotangents. A rule that clips or normalises would give another gradient for each batch size if
+it ran once for each batch.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.calls import arguments
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import dependence, effects, rules, source, walk
+from jaxmem._src.jaxprs.evaluate import FlatFunction, bind, evaluate, input_avals, retrace
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFunction:
+    """A function of rows as a jaxpr, with all that it closes over as explicit `consts`."""
+
+    jaxpr: Jaxpr
+    results: Any  # their pytree structure
+
+    @classmethod
+    def trace(cls, f: Callable[..., Any], trees: Sequence[Any], name: str) -> "RowFunction":
+        arguments.check_callable(f, name)
+        rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), trees)
+        with jax.disable_jit(False):
+            jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*rows)
+        effects.refuse_unrepeatable(jaxpr, f"jaxmem.{name}", "jax.lax.map")
+        return cls(jaxpr, jax.tree.structure(shapes))
+
+    @property
+    def consts(self) -> list[Any]:
+        return list(compat.consts_of(self.jaxpr))
+
+    def given(self, consts: Sequence[Any]) -> FlatFunction:
+        return functools.partial(evaluate, self.jaxpr, consts=consts)
+
+    def unflatten(self, arrays: Sequence[Any]) -> Any:
+        return jax.tree.unflatten(self.results, arrays)
+
+    @functools.cached_property
+    def has_custom_vjp(self) -> bool:
+        return bool(walk.find(self.jaxpr, "custom_vjp_call"))
+
+    @property
+    def needs_mapping_first(self) -> bool:
+        """Whether its tangent would come out wrong, or not at all, from a `vmap` applied to it."""
+        # JAX cannot transpose the tangent of a `cond` once its lanes take different branches.
+        return self.has_custom_vjp or bool(walk.find(self.jaxpr, "cond"))
+
+    def masked(self, consts: Sequence[Any], counts: Any) -> FlatFunction:
+        """As `given`, for a flag that is mapped along every axis and says whether the rows count.
+
+        A nonlinear rule then sees each cotangent alone, and has no say where they do not count.
+        """
+
+        def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+            if not any(id(found.eqn) in self._nonlinear_rules for found in walk.equations_of(eqn)):
+                return bind(eqn, *args)
+            if _is_call(eqn):
+                return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=apply)
+            floats = rules.differentiable_operands(eqn)
+            return bind(
+                eqn,
+                *(
+                    jnp.where(counts, x, lax.stop_gradient(x)) if i in floats else x
+                    for i, x in enumerate(args)
+                ),
+            )
+
+        return functools.partial(self.given(consts), apply=apply if self._nonlinear_rules else bind)
+
+    @functools.cached_property
+    def _nonlinear_rules(self) -> set[int]:
+        return {id(eqn) for eqn, _ in walk.equations(self.jaxpr) if rules.may_be_nonlinear(eqn)}
+
+    def with_shared_rules_outside(self) -> "RowFunction":
+        """Run each `custom_vjp` that needs no row now, and close over its results."""
+        if not self._shared_rules:
+            return self
+        inputs, flat = input_avals(self.jaxpr), self._opened()
+        of_rows, shared = {*map(id, flat.invars)}, []
+        for eqn in flat.eqns:
+            if of_rows.isdisjoint(map(id, eqn.invars)):
+                shared.append(eqn)
+            else:
+                of_rows.update(map(id, eqn.outvars))
+        outside: dict[int, Any] = {}
+        needed: set[int] = set()
+        for eqn in reversed(shared):
+            if rules.holds_custom_vjp(eqn) or needed & {*map(id, eqn.outvars)}:
+                needed.update(map(id, eqn.invars))
+                outside[id(eqn)] = None
+
+        def before(eqn: Equation, *args: Any) -> Sequence[Any]:
+            if id(eqn) not in outside:
+                return [None] * len(eqn.outvars)
+            outside[id(eqn)] = bind(eqn, *args)
+            return outside[id(eqn)]
+
+        def for_a_row(eqn: Equation, *args: Any) -> Sequence[Any]:
+            return outside[id(eqn)] if id(eqn) in outside else bind(eqn, *args)
+
+        evaluate(flat, *[None] * len(inputs), apply=before)
+        rest = retrace(functools.partial(evaluate, flat, apply=for_a_row), inputs)
+        return RowFunction(rest, self.results)
+
+    def rule_on_shared_values(self, moving: Collection[int]) -> str | None:
+        """The place of a nonlinear rule that needs no row, and that these constants perturb."""
+        if not (shared := self._shared_rules):
+            return None
+        marks = dependence.marks_at(moving, len(self.consts) + len(self.jaxpr.invars))
+        for eqn, operands in dependence.Dependence().equations(self.jaxpr, marks):
+            if id(eqn) in shared and id(eqn) in self._nonlinear_rules and any(operands):
+                return source.place(source.UserCode().stack(eqn.source_info.traceback))
+        return None
+
+    @functools.cached_property
+    def _shared_rules(self) -> set[int]:
+        if not self.has_custom_vjp:
+            return set()
+        values = dependence.Dependence(of_values=True)
+        return {
+            id(eqn)
+            for eqn, operands in values.equations(self.jaxpr, (1,) * len(self.jaxpr.invars))
+            if eqn.primitive.name == "custom_vjp_call" and not all(values.results(eqn, operands))
+        }
+
+    def _opened(self) -> Jaxpr:
+        """With the calls inlined that hold a `custom_vjp`."""
+        opened = functools.partial(evaluate, self.jaxpr, apply=_opening_calls)
+        return retrace(opened, input_avals(self.jaxpr))
+
+
+def _is_call(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    return name in ("remat2", "closed_call") or (name == "jit" and compat.is_plain_jit(eqn))
+
+
+def _opening_calls(eqn: Equation, *args: Any) -> Sequence[Any]:
+    if _is_call(eqn) and rules.holds_custom_vjp(eqn):
+        return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=_opening_calls)
+    return bind(eqn, *args)

@@ -1,0 +1,208 @@
+"""One stretch that repeats, as a scan."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core, source_info_util
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs.evaluate import (
+    bind,
+    context_of,
+    evaluate,
+    retrace,
+)
+from jaxmem._src.jaxprs.hashing import constant_key
+from jaxmem._src.rewrites.roll_loop import rows
+from jaxmem._src.rewrites.roll_loop.repeats import Earlier, Outside, Repeat
+from jaxmem._src.rewrites.roll_loop.rows import Row
+from jaxmem._src.rewrites.roll_loop.zeros import Flow
+
+
+def _identity(atom: Any) -> Hashable:
+    return constant_key(atom.val) if isinstance(atom, core.Literal) else atom
+
+
+@dataclasses.dataclass
+class Scan:
+    repeat: Repeat
+    eqns: Sequence[Equation]
+    last_read: dict[int, int]
+    flow: Flow
+    roll: Callable[[Flow], Jaxpr]  # for the loops within its body
+
+    def __post_init__(self) -> None:
+        self.body = self._pass(0)
+        # The scan goes by this equation's traceback, so that must not be another loop's.
+        plain = (eqn for eqn in reversed(self.body) if eqn.primitive.name not in ("scan", "while"))
+        self.example = next(plain, self.body[0])
+
+    def _pass(self, number: int) -> Sequence[Equation]:
+        first = self.repeat.start + number * self.repeat.period
+        return self.eqns[first : first + self.repeat.period]
+
+    def _column(self, position: int) -> Sequence[Equation]:
+        return self.eqns[self.repeat.start + position : self.repeat.end : self.repeat.period]
+
+    def run(self, read: Callable[[Any], Any]) -> dict[Any, Any]:
+        """The values that later code reads."""
+        passes, body = self.repeat.passes, self.body
+        with source_info_util.user_context(self.example.source_info.traceback):
+            init, xs, sliced = self._inputs(read)
+            lasts, stacks = self._outputs()
+            for source in lasts:
+                if not any(key[:2] == source and len(key) == 3 for key in init):
+                    init[*source, None] = compat.zeros_like_aval(
+                        body[source[0]].outvars[source[1]].aval
+                    )
+            carries, names = [*init], [*xs]
+            wires = (wire for each in self.repeat.operands for wire in each)
+            atoms = (w.atoms[0] for w in wires if isinstance(w, Outside) and not _rows_key(w))
+            shared = {_identity(atom): atom for atom in atoms}
+            constants = {
+                key: atom.val for key, atom in shared.items() if isinstance(atom, core.Literal)
+            }
+            consts = {key: rows.array(read(key)) for key in shared if key not in constants}
+
+            def step(*args: Any) -> list[Any]:
+                given = iter(args)
+                carry, row, same = (
+                    dict(zip(keys, given, strict=False)) for keys in (carries, names, consts)
+                )
+                made = self._step(carry, row, sliced, constants | same)
+                # A value from several passes back moves up a queue of carries.
+                following = [made[k[:2]] if len(k) == 3 else carry[*k[:2], *k[3:]] for k in carries]
+                return [*following, *(made[source] for source in stacks)]
+
+            types = [body[p].outvars[k].aval for p, k, *_ in carries]
+            types += [compat.row_aval(jax.typeof(x)) for x in xs.values()]
+            types += avals.of([*consts.values()])
+            kept = [body[p].outvars[k] for p, k, *_ in (*carries, *stacks)]
+            origins = [*kept[: len(carries)], *map(self._origin, names), *consts]
+            marks = self.flow.sources(origins), self.flow.sinks(kept)
+            inner = self.roll(Flow(self.flow.dependence, retrace(step, types), *marks))
+
+            def scanned(carry: list[Any], row: list[Any]) -> tuple[Any, Any]:
+                results = evaluate(inner, *carry, *row, *consts.values())
+                return results[: len(carry)], results[len(carry) :]
+
+            final, ys = lax.scan(scanned, [*init.values()], [*xs.values()], passes)
+        newest = {key[:2]: x for key, x in zip(carries, final, strict=True) if len(key) == 3}
+        results = {self._pass(passes - 1)[p].outvars[k]: newest[p, k] for p, k in lasts}
+        for (position, k), stack in zip(stacks, ys, strict=True):
+            results |= {
+                eqn.outvars[k]: Row(stack, t) for t, eqn in enumerate(self._column(position))
+            }
+        return results
+
+    def _origin(self, name: Any) -> Any:
+        """A variable that one of the scan's `xs` stands for, or None if it holds constants."""
+        if isinstance(name, int):
+            return self.body[name].outvars[0]
+        return next((key for key in name if isinstance(key, core.Var)), None)
+
+    def _inputs(
+        self, read: Callable[[Any], Any]
+    ) -> tuple[dict[Any, Any], dict[Any, Any], set[int]]:
+        """The first carries, the rows, and the equations that only cut out such a row."""
+        init, sliced = {}, set()
+        xs: dict[Hashable, Any] = {}
+        for position, wires in enumerate(self.repeat.operands):
+            eqn, starts = self.body[position], self._starts(position)
+            if starts is not None and (blocks := self._blocks(position, starts, read)) is not None:
+                xs[position] = blocks
+                sliced.add(position)
+                continue
+            if eqn.primitive.name == "slice" and starts is not None:
+                xs[position] = starts
+            for wire, atom in zip(wires, eqn.invars, strict=True):
+                if isinstance(wire, Earlier):
+                    for first in range(wire.lag):
+                        init[_carry_key(wire, first)] = rows.array(read(wire.firsts[first]))
+                elif (key := _rows_key(wire)) is not None and key not in xs:
+                    xs[key] = rows.stacked([*map(read, wire.atoms)], atom.aval.dtype)
+        return init, xs, sliced
+
+    def _starts(self, position: int) -> Any:
+        """Where a slice begins in each pass, if that is known and changes."""
+        column = self._column(position)
+        if column[0].primitive.name == "slice":
+            starts = [eqn.params["start_indices"] for eqn in column]
+        elif column[0].primitive.name == "dynamic_slice":
+            indices = [eqn.invars[1:] for eqn in column]
+            if not all(isinstance(atom, core.Literal) for each in indices for atom in each):
+                return None
+            starts = [tuple(int(atom.val) for atom in each) for each in indices]
+        else:
+            return None
+        return np.array(starts, np.int32) if len(set(starts)) > 1 else None
+
+    def _blocks(self, position: int, starts: Any, read: Callable[[Any], Any]) -> Any:
+        """All of `x[t]` at once. The gradient of a slice in each pass would be quadratic."""
+        eqn, wire = self.body[position], self.repeat.operands[position][0]
+        if not isinstance(wire, Outside) or _rows_key(wire) is not None:
+            return None
+        steps, shape = np.unique(np.diff(starts, axis=0), axis=0), eqn.outvars[0].aval.shape
+        axis = int(np.argmax(np.abs(steps[0])))
+        is_regular = len(steps) == 1 and np.abs(steps).sum() == abs(steps[0, axis]) == shape[axis]
+        low, high = starts.min(axis=0), starts.max(axis=0) + shape
+        if not is_regular or (low < 0).any() or (high > eqn.invars[0].aval.shape).any():
+            return None
+        block = lax.slice(rows.array(read(wire.atoms[0])), low.tolist(), high.tolist())
+        block = jnp.moveaxis(block.reshape(*shape[:axis], len(starts), *shape[axis:]), axis, 0)
+        return block if steps[0, axis] > 0 else lax.rev(block, [0])
+
+    def _outputs(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+        """The results that are read after the loop: of the last pass only, and of others too."""
+        lasts: list[tuple[int, int]] = []
+        stacks: list[tuple[int, int]] = []
+        for position, eqn in enumerate(self.body):
+            for k in range(len(eqn.outvars)):
+                column = (each.outvars[k] for each in self._column(position))
+                is_read = [self.last_read.get(id(var), 0) >= self.repeat.end for var in column]
+                if any(is_read):
+                    (stacks if any(is_read[:-1]) else lasts).append((position, k))
+        return lasts, stacks
+
+    def _step(
+        self, carry: dict[Any, Any], row: dict[Any, Any], sliced: set[int], shared: dict[Any, Any]
+    ) -> dict[Any, Any]:
+        made: dict[Any, Any] = {}
+
+        def operand(wire: Earlier | Outside) -> Any:
+            if isinstance(wire, Earlier):
+                return carry[_carry_key(wire, 0)] if wire.lag else made[wire[:2]]
+            key = _rows_key(wire)
+            return shared[_identity(wire.atoms[0])] if key is None else row[key]
+
+        for position, eqn in enumerate(self.body):
+            with context_of(eqn):
+                if position in sliced:
+                    results = [row[position]]
+                elif position in row:
+                    whole, sizes = (
+                        operand(self.repeat.operands[position][0]),
+                        eqn.outvars[0].aval.shape,
+                    )
+                    results = [lax.dynamic_slice(whole, [*row[position]], sizes)]
+                else:
+                    results = bind(eqn, *map(operand, self.repeat.operands[position]))
+            made |= {(position, k): result for k, result in enumerate(results)}
+        return made
+
+
+def _carry_key(wire: Earlier, first: int) -> tuple[Any, ...]:
+    return wire.position, wire.result, *map(_identity, wire.firsts[first:])
+
+
+def _rows_key(wire: Outside) -> Hashable:
+    """None if it is the same in each pass."""
+    key = tuple(map(_identity, wire.atoms))
+    return key if len(set(key)) > 1 else None

@@ -1,0 +1,127 @@
+"""Tell the passes of a Python loop apart by which of their tangents and cotangents are zero.
+
+As written, JAX skips the derivative of an equation in a pass where its operands are constant, or
+where nothing differentiated reads its results. A scan treats all its steps alike, and would
+multiply a real zero by a slope that may be infinite. So only passes that are alike in this are
+rolled together. Usually that leaves out the first or the last.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff import transpose
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import avals, dependence, rules
+from jaxmem._src.jaxprs.dependence import Dependence, Marks
+from jaxmem._src.jaxprs.evaluate import FlatFunction, evaluate, input_avals, retrace
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.rules import Indices
+
+
+@dataclasses.dataclass(frozen=True)
+class Flow:
+    """For each variable of a jaxpr, which inputs of the program perturb it and which it reaches."""
+
+    dependence: Dependence
+    jaxpr: Jaxpr
+    inputs: Marks
+    outputs: Marks
+
+    @classmethod
+    def of_program(cls, jaxpr: Jaxpr) -> "Flow":
+        """Each floating input, and each output, has a bit of its own."""
+        inputs = (avals.is_inexact(var.aval) << i for i, var in enumerate(jaxpr.invars))
+        outputs = (1 << k for k in range(len(jaxpr.outvars)))
+        return cls(Dependence(), jaxpr, tuple(inputs), tuple(outputs))
+
+    @functools.cached_property
+    def _sinks(self) -> dict[Any, int]:
+        return self.dependence.reached_by(self.jaxpr, self.outputs)
+
+    def sources(self, atoms: Sequence[Any]) -> Marks:
+        return dependence.read(self.dependence.variables(self.jaxpr, self.inputs), atoms)
+
+    def sinks(self, atoms: Sequence[Any]) -> Marks:
+        return dependence.read(self._sinks, atoms)
+
+    def of_pass(self, eqns: Sequence[Equation]) -> tuple[Marks, Marks]:
+        """The marks that matter. A zero does no harm where there is no slope."""
+        sloped = [eqn for eqn in eqns if eqn.primitive.name not in rules.ADDITIVE]
+        operands = [atom for eqn in sloped for atom in eqn.invars]
+        return self.sources(operands), self.sinks([var for eqn in sloped for var in eqn.outvars])
+
+    def within(self, eqn: Equation, jaxpr: Jaxpr) -> "Flow":
+        """For one of the jaxprs of a call, a loop or a branch."""
+        marks, results = (
+            self.dependence.inner(eqn, self.sources(eqn.invars)),
+            self.sinks(eqn.outvars),
+        )
+        if eqn.primitive.name in ("scan", "while"):
+            loop = Loop.of(eqn)
+            carried = loop.split(self.dependence.operands(eqn, results))[1]
+            results = (*carried, *results[loop.carries :]) if jaxpr is loop.body else (0,)
+        inputs = next(inputs for each, inputs in marks if each is jaxpr)
+        return Flow(self.dependence, jaxpr, inputs, results)
+
+
+def masks(groups: Sequence[Hashable]) -> tuple[int, ...]:
+    """For each group, the bits of the inputs or outputs that belong to it."""
+    found = dict.fromkeys(groups, 0)
+    for index, group in enumerate(groups):
+        found[group] |= 1 << index
+    return tuple(found.values())
+
+
+def unrolled_for_some_aux(rolled: Jaxpr, original: Jaxpr, values: int) -> FlatFunction:
+    """`rolled`, but reversed as the original if only some of the auxiliary results are used.
+
+    Each pass gives one of its own, so which passes have a zero cotangent is not known before then.
+    """
+    count = len(rolled.outvars)
+    types = [*(atom.aval for atom in rolled.outvars), *input_avals(rolled)]
+    passed_on = retrace(lambda *args: args[:count], types)
+    made_again = retrace(lambda *args: evaluate(original, *args[count:]), types)
+    marks = Dependence().outputs(original, Flow.of_program(original).inputs)
+    route = _routed(passed_on, made_again, [{k for k in range(values, count) if marks[k]}])
+    return lambda *args: route(*evaluate(rolled, *args), *args)
+
+
+def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
+    """`usual`, which is reversed as `other` if a group of outputs has cotangents only in part."""
+
+    def for_outputs(given: Collection[int]) -> Jaxpr:
+        is_usual = all(group.isdisjoint(given) or group <= {*given} for group in groups)
+        return usual if is_usual else other
+
+    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
+        def backward(known: Sequence[Any], given: dict[int, Any]) -> list[Any]:
+            used = tuple(i for i in compat.inputs_used_for(usual, given) if i in moving)
+            pulled = transpose.pull_back(transpose.as_it_is(usual), known, used, given)
+            return [*map(dict(zip(used, pulled, strict=True)).get, moving)]
+
+        return fn(*args), [], backward
+
+    def jvp(jaxpr: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
+        if jaxpr is other:
+            return compat.jvp_jaxpr(other, moving)
+        (pushed, moved), count = compat.jvp_jaxpr(usual, moving), len(usual.invars)
+
+        def by_other(*args: Any) -> list[Any]:
+            tangents = dict(zip(moving, args[count:], strict=True))
+            outputs, found = rules.jvp_with_zeros(other, args[:count], tangents)
+            return [*outputs, *(found.get(k, jnp.zeros_like(outputs[k])) for k in moved)]
+
+        places = {k: len(usual.outvars) + i for i, k in enumerate(moved)}
+        more = [{places[k] for k in group if k in places} for group in groups]
+        types = input_avals(pushed)
+        return retrace(_routed(pushed, retrace(by_other, types), groups + more), types), moved
+
+    fn: FlatFunction = transpose.with_reversal(
+        usual, reversal, transpose.as_it_is, jvp=jvp, for_outputs=for_outputs
+    )
+    return fn

@@ -1,0 +1,66 @@
+"""Compute one tile of a primitive. Tiles keep their rank, so most parameters stay as they are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmem._src.compat import Equation
+from jaxmem._src.jaxprs.evaluate import bind
+from jaxmem._src.jaxprs.splits import Split, Window, index_axes
+
+# The parameter that spells out a shape, and whether it is the operand's.
+_SHAPES = {
+    "broadcast_in_dim": ("shape", False),
+    "iota": ("shape", False),
+    "reshape": ("new_sizes", False),
+    "slice": ("limit_indices", True),
+    "dynamic_slice": ("slice_sizes", True),
+    "gather": ("slice_sizes", True),
+}
+
+
+def of_primitive(eqn: Equation, split: Split, window: Window, args: Sequence[Any]) -> list[Any]:
+    name = eqn.primitive.name
+    if name == "gather" and split.merge:
+        return [_gather_from_tile(eqn, split.operands[0], window, *args)]
+    if name == "scatter-add" and split.merge:  # what it adds to must count only once
+        base = lax.select(jnp.equal(window.start, 0), args[0], _nothing(args[0]))
+        return bind(eqn, base, *args[1:])
+    if name not in _SHAPES:
+        return bind(eqn, *args)
+
+    parameter, is_operands = _SHAPES[name]
+    axis, sizes = (split.operands if is_operands else split.results)[0], [*eqn.params[parameter]]
+    if axis is None or (name == "gather" and split.operands[1] is not None):
+        return bind(eqn, *args)
+    length = sizes[axis]
+    sizes[axis] = window.extent(length)
+    if name == "iota" and axis == eqn.params["dimension"]:
+        counted = bind(
+            eqn.replace(params=eqn.params | {"shape": tuple(sizes), "dtype": jnp.dtype("int32")})
+        )
+        return [window.position(counted[0], length).astype(eqn.params["dtype"])]
+    return bind(eqn.replace(params=eqn.params | {parameter: tuple(sizes)}), *args)
+
+
+def _gather_from_tile(eqn: Equation, axis: Any, window: Window, table: Any, indices: Any) -> Any:
+    """Zero for an index that belongs to another tile. One out of bounds belongs to the nearest."""
+    length = eqn.invars[0].aval.shape[axis]
+    column = eqn.params["dimension_numbers"].start_index_map.index(axis)
+    indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
+    nearest = jnp.clip(wanted := indices[..., column], 0, length - 1)
+    place = jnp.clip(window.local(nearest, length), 0, table.shape[axis] - 1)
+    is_here = window.position(place, length) == nearest
+    place = jnp.where(is_here, place + wanted - nearest, 0)
+    local = indices.at[..., column].set(place.astype(indices.dtype))
+    promises = {"unique_indices": False, "indices_are_sorted": False}
+    (found,) = bind(eqn.replace(params=eqn.params | promises), table, local)
+    is_here = lax.broadcast_in_dim(is_here, found.shape, index_axes(eqn))
+    return lax.select(is_here, found, _nothing(found))
+
+
+def _nothing(x: Any) -> Any:
+    """What leaves any number as it is when it is added, -0.0 too."""
+    return jnp.full_like(x, -0.0)

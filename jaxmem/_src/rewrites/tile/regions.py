@@ -1,0 +1,255 @@
+"""Find the code around a large array that is independent along one of its axes."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxmem._src.compat import Equation
+from jaxmem._src.jaxprs.avals import elements, nbytes
+from jaxmem._src.jaxprs.rules import holds_custom_vjp
+from jaxmem._src.jaxprs.splits import Axis, Split
+from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter, Step, lengths
+
+Key = tuple[Any, Axis]  # a variable, and the axis that it is cut along
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    """Takes the place of equations, so it has their `invars`, `outvars` and `effects`.
+
+    Attributes:
+      units: into how many equal parts all its axes can be cut.
+      deferred: large arrays that other code needs. That computes them again, in a later region.
+    """
+
+    seed: Equation
+    steps: list[Step]
+    inputs: list[Key]
+    outputs: list[Key]
+    units: int
+    deferred: list[Any]
+    effects = ()
+
+    @property
+    def invars(self) -> list[Any]:
+        return [var for var, _ in self.inputs]
+
+    @property
+    def outvars(self) -> list[Any]:
+        return [var for var, _ in self.outputs]
+
+    @property
+    def working_bytes(self) -> int:
+        return sum(nbytes(var.aval) for eqn, split in self.steps for var in eqn.outvars)
+
+
+Node = Any  # an equation or a region
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+class Code:
+    """Straight-line code, in which regions take the place of more and more equations."""
+
+    def __init__(
+        self,
+        eqns: Sequence[Equation],
+        outputs: Sequence[Any],
+        is_large: Callable[[Any], bool],
+        splitter: Splitter,
+    ) -> None:
+        self.splitter, self.is_large = splitter, is_large
+        self.outputs = set(variables(outputs))
+        self._arrange(list(eqns))
+
+    def _arrange(self, nodes: list[Node]) -> None:
+        needed, self.nodes = set(self.outputs), []
+        for node in reversed(nodes):
+            if node.effects or needed.intersection(node.outvars):
+                needed.update(variables(node.invars))
+                self.nodes.append(node)
+        self.nodes.reverse()
+        self.place = {var: i for i, node in enumerate(self.nodes) for var in node.outvars}
+        self.readers: dict[Any, list[int]] = {}
+        for index, node in enumerate(self.nodes):
+            for var in variables(node.invars):
+                self.readers.setdefault(var, []).append(index)
+
+    def maker(self, var: Any) -> Equation | None:
+        node = self.nodes[self.place[var]] if var in self.place else None
+        return None if isinstance(node, Region) else node
+
+    def seeds(self) -> Iterator[Any]:
+        """The large variables, the largest first, and among equals the earliest."""
+        made = (var for var in self.place if self.is_large(var) and self.maker(var))
+        return iter(sorted(made, key=lambda var: -elements(var.aval)))
+
+    def regions_around(self, seed: Any) -> list[Region]:
+        grown = (_Growth(self, seed).along(axis) for axis in range(len(seed.aval.shape)))
+        return [region for region in grown if region is not None]
+
+    def insert(self, region: Region) -> None:
+        """All that depends on the region, and all later side effects, go after it."""
+        first = self.place[region.seed.outvars[0]]
+        made, later = set(region.outvars), set(region.outvars)
+        before, after = self.nodes[:first], []
+        for node in self.nodes[first:]:
+            if made.intersection(node.outvars):
+                if not made.issuperset(var for var in node.outvars if self._is_needed(var)):
+                    after.append(node)
+                    later.update(node.outvars)
+            elif node.effects or later.intersection(variables(node.invars)):
+                after.append(node)
+                later.update(node.outvars)
+            else:
+                before.append(node)
+        self._arrange([*before, region, *after])
+
+    def _is_needed(self, var: Any) -> bool:
+        return var in self.readers or var in self.outputs
+
+
+class _Growth:
+    """Follows an axis forwards from a seed, and backwards wherever another tile is needed."""
+
+    def __init__(self, code: Code, seed: Any) -> None:
+        self._code, self._seed = code, seed
+        self._steps: dict[Key, Step] = {}  # how each tile is computed
+        self._axes: dict[Any, int] = {}  # of the variables that were reached forwards
+        self._unavailable: set[Any] = set()  # as whole arrays, until the region has ended
+        self._members: list[tuple[int, Split]] = []
+
+    def along(self, axis: int) -> Region | None:
+        code, first = self._code, self._code.place[self._seed]
+        split = code.splitter.giving(code.nodes[first], self._seed, axis)
+        if split is None or not self._join(first, split):
+            return None
+        index, last = first, self._last_reader(first)
+        while (index := index + 1) <= last:
+            node = code.nodes[index]
+            if node.effects or self._unavailable.intersection(variables(node.invars)):
+                if any(self._join(index, split) for split in self._continuations(node)):
+                    last = max(last, self._last_reader(index))
+                self._unavailable.update(node.outvars)
+        return self._region()
+
+    def _last_reader(self, index: int) -> int:
+        tiled = (var for var in self._code.nodes[index].outvars if self._axes[var] != SUMMED)
+        return max((self._code.readers.get(var, [0])[-1] for var in tiled), default=0)
+
+    def _continuations(self, node: Node) -> list[Split]:
+        if isinstance(node, Region):
+            return []
+        atoms = sorted(enumerate(node.invars), key=lambda pair: -elements(pair[1].aval))
+        is_large = any(map(self._code.is_large, (*node.invars, *node.outvars)))
+        return [
+            split
+            for i, atom in atoms
+            if variables([atom]) and atom in self._axes
+            for split in self._code.splitter.splits(node)
+            # A reshape can leave fewer parts to cut into, which only a large array is worth.
+            if split.operands[i] == self._axes[atom]
+            and (is_large or len({*lengths(node, split)}) == 1)
+        ]
+
+    def _join(self, index: int, split: Split) -> bool:
+        eqn = self._code.nodes[index]
+        if None in split.results and not split.merge:
+            return False
+        added: dict[Key, Step] = {}
+        pending = list(zip(eqn.invars, split.operands, strict=True))
+        for var, axis in pending:
+            if not variables([var]) or (var, axis) in self._steps or (var, axis) in added:
+                continue
+            if step := self._again(var, axis):
+                added[var, axis] = step
+                pending += zip(step[0].invars, step[1].operands, strict=True)
+            elif var in self._unavailable:
+                return False
+        axes = [SUMMED] * len(eqn.outvars) if split.merge else split.results
+        self._axes.update(zip(eqn.outvars, axes, strict=True))  # type: ignore[arg-type]
+        self._steps |= added | dict.fromkeys(zip(eqn.outvars, axes, strict=True), (eqn, split))
+        self._unavailable.update(eqn.outvars)
+        self._members.append((index, split))
+        return True
+
+    def _again(self, var: Any, axis: Axis) -> Step | None:
+        """How to compute a tile of a large array, in place of cutting it from the whole."""
+        eqn = self._code.maker(var)
+        if axis is None or eqn is None or not self._code.is_large(var) or not _may_run_twice(eqn):
+            return None
+        split = self._code.splitter.giving(eqn, var, axis)
+        return split and (eqn, split)
+
+    def _region(self) -> Region | None:
+        code, kept = self._code, {}
+        feeds: set[Any] = set()
+        # The small steps after the last large one gain nothing.
+        for index, split in reversed(self._members):
+            eqn = code.nodes[index]
+            if any(map(code.is_large, (*eqn.invars, *eqn.outvars))) or feeds & {*eqn.outvars}:
+                feeds.update(variables(eqn.invars))
+                kept[index] = split
+
+        outputs: list[Key] = []
+        deferred, inside = [], set(kept)
+        for index in kept:
+            eqn = code.nodes[index]
+            read = [
+                var
+                for var in eqn.outvars
+                if var in code.outputs or not inside.issuperset(code.readers.get(var, ()))
+            ]
+            if read and all(self._can_wait(var, inside) for var in read):
+                deferred += read
+                inside.remove(index)
+            else:
+                outputs += [(var, self._axes[var]) for var in read]
+        return self._needed_for(outputs, deferred) if outputs else None
+
+    def _can_wait(self, var: Any, inside: set[int]) -> bool:
+        """Whether a later region is likely to make it again, so that it is never stored."""
+        code = self._code
+        if 2 * elements(var.aval) < elements(self._seed.aval) or var in code.outputs:
+            return False
+        readers = [code.nodes[index] for index in code.readers[var] if index not in inside]
+        return (
+            self._axes[var] != SUMMED
+            and _may_run_twice(code.maker(var))
+            and all(
+                not isinstance(node, Region)
+                and any(
+                    s.operands[node.invars.index(var)] is not None
+                    for s in code.splitter.splits(node)
+                )
+                for node in readers
+            )
+        )
+
+    def _needed_for(self, outputs: list[Key], deferred: list[Any]) -> Region | None:
+        steps: dict[tuple[int, Split], Step] = {}
+        inputs, pending, seen = [], list(outputs), set(outputs)
+        for key in pending:
+            if key not in self._steps:
+                inputs.append(key)
+                continue
+            eqn, split = self._steps[key]
+            steps[self._code.place[key[0]], split] = eqn, split
+            for operand in zip(eqn.invars, split.operands, strict=True):
+                if variables(operand[:1]) and operand not in seen:
+                    seen.add(operand)
+                    pending.append(operand)
+        ordered = [steps[key] for key in sorted(steps, key=lambda key: key[0])]
+        units = math.gcd(*(n for step in ordered for n in lengths(*step)))
+        seed = self._code.maker(self._seed)
+        return Region(seed, ordered, inputs, outputs, units, deferred) if units > 1 else None
+
+
+def _may_run_twice(eqn: Equation) -> bool:
+    """Each copy of a `custom_vjp` would see a part of the cotangent, and it need not be linear."""
+    return not holds_custom_vjp(eqn)

@@ -1,0 +1,252 @@
+"""Choose the regions of a program, and run each as a checkpointed loop over its tiles."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.api.maps import even_size
+from jaxmem._src.autodiff.opaque import tie
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.avals import nbytes
+from jaxmem._src.jaxprs.dependence import perturbed_variables
+from jaxmem._src.jaxprs.evaluate import (
+    TRANSPARENT,
+    FlatFunction,
+    bind,
+    evaluate,
+    in_place_of,
+    input_avals,
+    retrace,
+    with_jaxprs,
+)
+from jaxmem._src.jaxprs.inlining import inlined
+from jaxmem._src.jaxprs.source import UserCode
+from jaxmem._src.jaxprs.splits import Window
+from jaxmem._src.rewrites.tile import merging
+from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter
+from jaxmem._src.rewrites.tile.regions import Code, Region
+
+_MOST_REGIONS = 64  # each is two loops to compile
+_MOST_ATTEMPTS = 400
+_FEWEST_TILES = 4
+_MOST_AXES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """What was done to one region."""
+
+    largest: Equation
+    aval: compat.Aval
+    tiles: int
+    has_second_axis: bool
+
+
+class Tiler:
+    """Rewrites a jaxpr, and records in `done` what it tiled.
+
+    Args:
+      large_bytes: arrays from this size on, at four bytes an element, are to be tiled.
+      tile_bytes: what all the arrays of one tile should add up to.
+      most_tile_bytes: how far beyond that to go where tiles share large weights.
+      devices: how many the compiler may have spread any axis over.
+    """
+
+    def __init__(
+        self,
+        user: UserCode,
+        large_bytes: int,
+        tile_bytes: int,
+        most_tile_bytes: int,
+        devices: int = 1,
+    ) -> None:
+        self.done: list[Tiling] = []
+        self.devices = devices
+        self.splitter = Splitter()
+        self._user, self._large_bytes = user, large_bytes
+        self._tile_bytes, self._most_tile_bytes = tile_bytes, most_tile_bytes
+        self._holds_large = walk.Tally(
+            lambda eqn: any(_is_large(large_bytes, var) for var in eqn.outvars)
+        )
+        self._inner: dict[int, Jaxpr] = {}
+
+    def function(self, jaxpr: Jaxpr, moving: Collection[int], depth: int = 1) -> FlatFunction:
+        """`moving` are the inputs that will be differentiated. It bears on speed alone."""
+        large_bytes = (
+            self._large_bytes if depth == 1 else min(self._large_bytes, self._tile_bytes // 4)
+        )
+        is_large = functools.partial(_is_large, large_bytes)
+        jaxpr = merging.with_extremes_as_sums(inlined(jaxpr, self._user, is_large), is_large)
+        code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter)
+        moves = perturbed_variables(jaxpr, moving)
+        self._find_regions(code, moves)
+        nodes = [
+            _TiledLoop(node, self, moves, depth) if isinstance(node, Region) else self._within(node)
+            for node in code.nodes
+        ]
+
+        def apply(node: Any, *args: Any) -> Sequence[Any]:
+            return node(*args) if isinstance(node, _TiledLoop) else bind(node, *args)
+
+        return functools.partial(evaluate, jaxpr, eqns=nodes, apply=apply)
+
+    def _within(self, eqn: Equation) -> Equation:
+        def tiled(jaxpr: Jaxpr) -> Jaxpr:
+            if id(jaxpr) not in self._inner and self._holds_large(jaxpr):
+                fn = self.function(jaxpr, range(len(jaxpr.invars)))
+                self._inner[id(jaxpr)] = in_place_of(jaxpr, retrace(fn, input_avals(jaxpr)))
+            return self._inner.get(id(jaxpr), jaxpr)
+
+        return with_jaxprs(eqn, tiled) if eqn.primitive.name in TRANSPARENT else eqn
+
+    def _find_regions(self, code: Code, moves: set[Any]) -> None:
+        failed: set[Any] = set()
+        for _ in range(_MOST_REGIONS):
+            for seed in code.seeds():
+                if seed in failed or len(failed) > _MOST_ATTEMPTS:
+                    continue
+                regions = [each for each in code.regions_around(seed) if _saves(each, code)]
+                regions = [each for each in regions if self._divides(each.units)]
+                if regions:
+                    code.insert(min(regions, key=lambda each: self._cost(each, code, moves)))
+                    break
+                failed.add(seed)
+            else:
+                return
+
+    def _divides(self, units: int) -> bool:
+        return units % self.devices == 0 and units > self.devices
+
+    def target_bytes(self, region: Region, moves: set[Any]) -> int:
+        """Each tile adds to the gradient of what all share, which must not be most of its work."""
+        shared = [var for var, axis in region.inputs if axis is None and var in moves]
+        shared += [var for var, axis in region.outputs if axis == SUMMED]
+        worthwhile = 16 * sum(nbytes(var.aval) for var in shared)
+        return min(max(self._tile_bytes, worthwhile), self._most_tile_bytes)
+
+    def _cost(self, region: Region, code: Code, moves: set[Any]) -> float:
+        """Mostly the bytes that still have to be stored."""
+        stored = [
+            *region.outvars,
+            *(v for v in region.invars if v in code.place and code.is_large(v)),
+        ]
+        excess = max(region.working_bytes / region.units - self._tile_bytes, 0)
+        shared = sum(nbytes(v.aval) for v, axis in region.inputs if axis is None and v in moves)
+        deferred = sum(nbytes(var.aval) for var in region.deferred)
+        return sum(nbytes(var.aval) for var in stored) + shared + deferred / 2 + excess / 8
+
+
+def _is_large(large_bytes: int, atom: Any) -> bool:
+    """By elements, so that a mask goes with the array that it masks."""
+    return 4 * avals.elements(atom.aval) >= max(large_bytes, 8)
+
+
+def _saves(region: Region, code: Code) -> bool:
+    """Whether some large array is used up inside, and is more than a view of what is stored."""
+    used_up = sum(
+        nbytes(var.aval)
+        for eqn, _ in region.steps
+        for var in eqn.outvars
+        if code.is_large(var) and var not in region.outvars and eqn.primitive.name not in _FREE
+    )
+    return used_up >= max(sum(nbytes(var.aval) for var in region.outvars), 1)
+
+
+_FREE = ("broadcast_in_dim", "reshape", "squeeze", "iota", "stop_gradient")
+
+
+class _TiledLoop:
+    """A region that can be run. It stands among equations, so it has their source and context."""
+
+    def __init__(self, region: Region, tiler: Tiler, moves: set[Any], depth: int) -> None:
+        self._region, self._tiler, self._moves, self._depth = region, tiler, moves, depth
+        self.invars, self.outvars = region.invars, region.outvars
+        self.ctx = region.seed.ctx
+        self.source_info = region.seed.source_info.replace(name_stack=compat.empty_name_stack())
+        merges = {eqn.outvars[0]: split.merge for eqn, split in region.steps if split.merge}
+        self._merges = {
+            k: merges[v] for k, (v, axis) in enumerate(region.outputs) if axis == SUMMED
+        }
+        target = tiler.target_bytes(region, moves)
+        fitting = min(region.units * target // region.working_bytes, region.units // _FEWEST_TILES)
+        self._size = even_size(region.units, max(fitting, 1))
+        if tiler.devices > 1:
+            sizes = range(max(fitting // tiler.devices, 1) * tiler.devices, 0, -tiler.devices)
+            self._size = next(size for size in sizes if region.units % size == 0)
+        self._needs_second_axis = region.working_bytes * self._size // region.units > 2 * target
+        self._tiled_again: dict[int, FlatFunction] = {}
+        made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
+        eqn, var = max(made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in moves))
+        count = -(-region.units // self._size)
+        tiler.done.append(Tiling(eqn, var.aval, count, self._needs_second_axis))
+
+    def _window(self, start: Any, size: int) -> Window:
+        return Window(start, size, self._region.units, self._tiler.devices > 1)
+
+    def _tile(self, size: int, cut: Sequence[bool], start: Any, *args: Any) -> list[Any]:
+        """Where `cut` is false the whole array is given, and the tile is taken from it."""
+        region, window = self._region, self._window(start, size)
+        pairs = zip(region.inputs, cut, args, strict=True)
+        tiles = {(var, axis if is_cut else None): x for (var, axis), is_cut, x in pairs}
+        self._tiler.splitter.run(region.steps, tiles, window)
+        return [tiles[key] for key in region.outputs]
+
+    def _step(self, size: int, cut: Sequence[bool], whole: Sequence[Any]) -> Any:
+        """From the merged results so far and one tile's inputs, to those and its own results."""
+        merges = self._merges
+
+        def step(partials: dict[int, Any], row: Any) -> tuple[Any, Any]:
+            start, rows = row
+            args = tie(start, *(rows.get(i, x) for i, x in enumerate(whole)))
+            tile: FlatFunction = functools.partial(self._tile, size, cut)
+            if self._needs_second_axis and self._depth < _MOST_AXES:
+                tile = self._along_second_axis(tile, size, args)
+            own = dict(enumerate(tile(*args)))
+            merged = {k: merging.merged(how, partials[k], own.pop(k)) for k, how in merges.items()}
+            return merged, own
+
+        return step
+
+    def _along_second_axis(
+        self, tile: FlatFunction, size: int, args: Sequence[Any]
+    ) -> FlatFunction:
+        if size not in self._tiled_again:
+            moving = [1 + i for i, var in enumerate(self.invars) if var in self._moves]
+            self._tiled_again[size] = self._tiler.function(
+                retrace(tile, avals.of(args)), moving, self._depth + 1
+            )
+        return self._tiled_again[size]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        region, size = self._region, self._size
+        count, rest = divmod(region.units, size)
+        # A scan stacks the gradients of its rows. Of a slice, it would add up whole arrays.
+        cut = [axis is not None and var in self._moves for var, axis in region.inputs]
+        axes: dict[int, Any] = {i: axis for i, (_, axis) in enumerate(region.inputs) if cut[i]}
+        window = self._window(0, size)
+        partials = {
+            k: merging.neutral(how, self.outvars[k].aval) for k, how in self._merges.items()
+        }
+
+        step = jax.checkpoint(self._step(size, cut, args), prevent_cse=False)
+        starts = lax.iota(np.int32, count) * (1 if window.is_strided else size)
+        rows = starts, {i: window.stack(args[i], axis) for i, axis in axes.items()}
+        partials, stacks = lax.scan(step, partials, rows)
+        results = {k: window.unstack(stack, region.outputs[k][1]) for k, stack in stacks.items()}
+        if rest:  # Padding it to a whole tile would put NaN into gradients.
+            window = self._window(count * size, rest)
+            row = np.int32(window.start), {i: window.of(args[i], axis) for i, axis in axes.items()}
+            partials, last = jax.checkpoint(self._step(rest, cut, args))(partials, row)
+            results = {
+                k: jnp.concatenate([x, last[k]], region.outputs[k][1]) for k, x in results.items()
+            }
+        results |= {k: each.astype(region.outvars[k].aval.dtype) for k, each in partials.items()}
+        return [results[k] for k in range(len(region.outputs))]

@@ -1,1 +1,0 @@
-"""Watch a loop as it runs."""

@@ -1,1 +1,0 @@
-"""Function transformations that trade time for the memory of a gradient."""

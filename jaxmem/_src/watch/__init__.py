@@ -1,0 +1,1 @@
+"""Watch a running loop for memory that grows."""

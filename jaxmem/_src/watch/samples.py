@@ -1,0 +1,133 @@
+"""Who holds the device's arrays at one step, and whether that grows from sample to sample."""
+
+import collections
+import contextlib
+import itertools
+import operator
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from jaxmem._src.cost import device
+from jaxmem._src.cost.holders import Holder
+from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs.source import Stack, UserCode, place
+from jaxmem._src.reports.report import Finding
+from jaxmem._src.sizes import KIB, MIB, format_size, plural
+from jaxmem._src.watch import heap
+
+WINDOW = 4  # samples, all of which have to show the growth
+
+_LEAST_ARRAY_BYTES = 256  # a step: a list of losses does no harm
+_LEAST_PROCESS_BYTES = KIB
+_LEAST_PROCESS_GROWTH = 4 * MIB  # over the window: an allocator's own swings are smaller
+_LEAST_RESIDENT_RISE = 128 * KIB  # from one sample to the next
+_STEADY = 0.3  # the slowest growth in the window, over the fastest
+_LEAST_SHARE = 0.2  # the slowest growth of the process, over the median
+_PAUSE = 1e-4  # seconds: XLA frees a step's temporaries just after its results are ready
+
+
+class Sample(NamedTuple):
+    """Numbers and source lines only, so that it keeps no array alive."""
+
+    step: int
+    total: int  # of all the arrays
+    process: int  # resident bytes, less the arrays among them and `freed`
+    freed: int  # what the allocator keeps for reuse
+    # Slow to find, and so left empty unless the total has grown since the sample before.
+    by_line: collections.Counter[Stack]
+    arrays: collections.Counter[tuple[Stack, str]]
+
+
+def take(step: int, before: Sample | None, user: UserCode) -> Sample:
+    live = jax.live_arrays()
+    # Steps that are queued hold memory too, which would look like growth.
+    with contextlib.suppress(Exception):  # a failed computation is the loop's own to report
+        jax.block_until_ready(live[:32] + live[-32:])
+    time.sleep(_PAUSE)
+    # Counted in C first: most arrays share a few types, and come from a few lines.
+    kinds = [*map(operator.attrgetter("aval"), live)]
+    ids = [*map(id, kinds)]
+    types = dict(zip(ids, kinds, strict=True))
+    total = sum(n * avals.nbytes(types[kind]) for kind, n in collections.Counter(ids).items())
+    in_process = total if jax.default_backend() == "cpu" else 0
+    resident = psutil.Process().memory_info().rss - in_process
+    if before and resident - (before.process + before.freed) < _LEAST_RESIDENT_RISE:
+        freed = before.freed  # slow to find, and there is no rise for it to explain
+    else:
+        freed = heap.freed_bytes()
+    process = resident - freed
+    sample = Sample(step, total, process, freed, collections.Counter(), collections.Counter())
+    if before and total - before.total >= _LEAST_ARRAY_BYTES:
+        tracebacks = map(operator.attrgetter("traceback"), live)
+        for (traceback, kind), n in collections.Counter(zip(tracebacks, ids, strict=True)).items():
+            stack = user.stack(traceback)[:2]
+            sample.by_line[stack] += n * avals.nbytes(types[kind])
+            sample.arrays[stack, avals.describe(types[kind])] += n
+    return sample
+
+
+def _rates(window: Sequence[Sample], values: Sequence[int]) -> list[float]:
+    """Bytes a step, from each sample to the next."""
+    pairs = itertools.pairwise(zip(window, values, strict=True))
+    return [(new - old) / (later.step - earlier.step) for (earlier, old), (later, new) in pairs]
+
+
+def _steady_rate(window: Sequence[Sample], values: Sequence[int]) -> float:
+    """Bytes a step, or zero if it does not keep growing."""
+    rates = _rates(window, values)
+    is_steady = min(rates) > 0 and rates[-1] >= _STEADY * max(rates)
+    return (values[-1] - values[0]) / (window[-1].step - window[0].step) if is_steady else 0
+
+
+def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]:
+    is_growing = _steady_rate(window, [each.total for each in window])
+    window = window[1:]  # the first may not know its lines
+    if not is_growing or not all(each.by_line for each in window):
+        return
+    first, last = window[0], window[-1]
+    rates = {
+        stack: _steady_rate(window, [s.by_line[stack] for s in window]) for stack in last.by_line
+    }
+    total, gained = sum(rates.values()), last.arrays - first.arrays
+    for stack, rate in sorted(rates.items(), key=lambda item: -item[1])[:3]:
+        if rate < max(_LEAST_ARRAY_BYTES, total / 20):
+            return
+        own = [(kind, count) for (line, kind), count in gained.most_common() if line == stack]
+        kinds = ", ".join(kind for kind, _ in own[:3]) + (" and more" if own[3:] else "")
+        is_pullback = any(word in frame.text for frame in stack for word in ("vjp", "linearize"))
+        cure = "Keep float(x) or a summary of each, keep only the last few, or write them to disk."
+        if is_pullback:
+            cure = "A vjp function holds all its residuals: call it, and keep the result instead."
+        message = (
+            f"Arrays made at {place(stack)} ({kinds}) are never let go: {format_size(rate)} a "
+            f"step. {_time_left(device.free_bytes(), total)} {cure}"
+        )
+        count = sum(n for (line, _), n in last.arrays.items() if line == stack)
+        holder = Holder(
+            last.by_line[stack], f"{plural(count, 'array')}: {kinds}", count=count, stack=stack
+        )
+        yield holder, Finding("growing-arrays", message, round(rate), stack)
+
+
+def growing_process(window: Sequence[Sample]) -> Iterator[Finding]:
+    values = [each.process for each in window]
+    # The median, so that something that happens once, such as compiling, does not count.
+    slowest, rate, _ = sorted(_rates(window, values))
+    is_steady = _steady_rate(window, values) and slowest >= _LEAST_SHARE * rate
+    growth = rate * (window[-1].step - window[0].step)
+    least = max(_LEAST_PROCESS_GROWTH, (window[-1].total - window[0].total) / 4)
+    if is_steady and rate >= _LEAST_PROCESS_BYTES and growth >= least:
+        message = (
+            f"The process grows by {format_size(rate)} a step, and not in JAX arrays or compiled "
+            f"code. {_time_left(psutil.virtual_memory().available, rate)} Look for a list or a "
+            "cache of NumPy arrays, figures or log records; Python's tracemalloc finds the line."
+        )
+        yield Finding("growing-process", message, round(rate))
+
+
+def _time_left(free: int, rate: float) -> str:
+    return f"Memory is full in about {plural(int(float(f'{free / rate:.2g}')), 'step')}."
