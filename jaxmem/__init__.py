@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from jaxmem._src.errors import BudgetError, JaxmemError
     from jaxmem._src.reports.inspect import inspect
     from jaxmem._src.reports.report import Report
-    from jaxmem._src.rewrites.forward_mode.jacobians import forward_mode
+    from jaxmem._src.api.forward_mode import forward_mode
+    from jaxmem._src.planning.plan import Plan
     from jaxmem._src.watch.watch import watch
 else:
     from jaxmem._src.lazy import import_on_first_use as __getattr__  # noqa: F401
@@ -21,6 +22,7 @@ else:
 __all__ = [
     "BudgetError",
     "JaxmemError",
+    "Plan",
     "Report",
     "fori_loop",
     "forward_mode",

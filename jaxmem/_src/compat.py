@@ -5,7 +5,7 @@ Tested with JAX 0.10 and 0.12. What differs between them:
 - `ClosedJaxpr` is a class of its own on 0.10. Later, a `Jaxpr` carries its constants itself.
 - `scan` has `num_consts` and `num_carry` on 0.10, and `ft_in` from 0.11.
 - From 0.12, `checkify`'s rules take a context, and those for dead code the live inputs.
-- XLA counts closed-over constants among the arguments only where JAX passes them as such.
+- From 0.12, JAX passes closed-over constants to XLA as arguments, so that XLA counts them.
 """
 
 import os
@@ -33,11 +33,17 @@ from jax.extend.core import ClosedJaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.hooks import Hook
 
-# Open or closed: both have `constvars`, `invars`, `eqns`, `outvars` and `effects`.
-Jaxpr = Any
+# JAX's classes for these differ between versions, so they are named for the reader alone.
+Jaxpr = Any  # open or closed: both have `constvars`, `invars`, `eqns`, `outvars` and `effects`
 Equation = Any
+Var = Any
+Atom = Any  # a variable or a literal
 Aval = Any
 Traceback = Any
+Array = Any  # what a variable holds: an array, a tracer, or one of NumPy's or Python's numbers
+PyTree = Any
+Indices = tuple[int, ...]  # of inputs or outputs
+FlatFunction = Callable[..., Sequence[Array]]  # from a jaxpr's inputs to its outputs
 
 _JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -95,20 +101,19 @@ def inputs_used_for(jaxpr: Jaxpr, outputs: Collection[int]) -> list[int]:
     return [i for i, is_used in enumerate(used) if is_used]
 
 
-def jvp_jaxpr(jaxpr: Jaxpr, moving: Collection[int]) -> tuple[Jaxpr, tuple[int, ...]]:
+def jvp_jaxpr(jaxpr: Jaxpr, perturbed: Collection[int]) -> tuple[Jaxpr, tuple[int, ...]]:
     """The JVP for tangents of these inputs, and the outputs whose tangents it returns."""
-    pushed, moved = ad.jvp_jaxpr(jaxpr, [i in moving for i in range(len(jaxpr.invars))], False)
-    return pushed, tuple(k for k, is_moved in enumerate(moved) if is_moved)
+    pushed, nonzero_outputs = ad.jvp_jaxpr(jaxpr, [i in perturbed for i in range(len(jaxpr.invars))], False)
+    return pushed, tuple(k for k, is_nonzero in enumerate(nonzero_outputs) if is_nonzero)
 
 
 def row_aval(aval: Aval) -> Aval:
     return core.mapped_aval(aval.shape[0], 0, aval)
 
 
-def is_plain_jit(eqn: Equation) -> bool:
-    """Whether it sets no sharding, so that inlining it loses nothing."""
-    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-    return all(isinstance(each, sharding_impls.UnspecifiedValue) for each in shardings)
+def sets_shardings(jit: Equation) -> bool:
+    shardings = *jit.params["in_shardings"], *jit.params["out_shardings"]
+    return not all(isinstance(each, sharding_impls.UnspecifiedValue) for each in shardings)
 
 
 def is_jaxs_own_rule(eqn: Equation) -> bool:
@@ -183,8 +188,7 @@ def without_axis(effects: Any, name: Hashable) -> Any:
     return frozenset(effects) - {core.NamedAxisEffect(name)}
 
 
-def uses_outer_axis(jaxpr: Jaxpr) -> bool:
-    """Whether it only makes sense under a `vmap` or `shard_map` that lies outside it."""
+def has_axis_effect(jaxpr: Jaxpr) -> bool:
     return any(isinstance(effect, core.NamedAxisEffect) for effect in jaxpr.effects)
 
 
@@ -300,9 +304,9 @@ def xla_counts_constants() -> bool:
     return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))
 
 
-def checkpoint_stops_merging() -> bool:
-    """Whether XLA keeps straight-line code that `jax.checkpoint` recomputes apart from its twin."""
-    return VERSION >= (0, 11) or jax.default_backend() != "cpu"
+def cpu_keeps_checkpoint_barriers() -> bool:
+    """Whether XLA's CPU backend keeps what `jax.checkpoint` recomputes apart from the original."""
+    return VERSION >= (0, 11)
 
 
 def erf_inv_scratch_copies() -> int:
@@ -318,8 +322,31 @@ def is_custom_vjp_error(error: BaseException) -> bool:
     return "forward-mode autodiff (jvp) to a custom_vjp" in str(error)
 
 
-def register_expansion(primitive: core.Primitive, expand: Callable[..., Any]) -> None:
-    """Run, compile and checkify a primitive with several results as the JAX function `expand`."""
+def new_primitive(
+    name: str, abstract_eval: Callable[..., Any], expand: FlatFunction, batched: Callable[..., Any]
+) -> core.Primitive:
+    """A primitive with several results.
+
+    Args:
+      abstract_eval: returns the results' avals. The effects are those of the parameter `jaxpr` or
+        `linear`, if it has one.
+      expand: the JAX function as which it is run, compiled and checkified.
+      batched: `batched(args, axes, axis, **params)` returns the results and their batch axes.
+    """
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+
+    def with_effects(*avals: Aval, **params: Any) -> tuple[list[Aval], Any]:
+        code = params.get("jaxpr", params.get("linear"))
+        return [*abstract_eval(*avals, **params)], core.no_effects if code is None else code.effects
+
+    primitive.def_effectful_abstract_eval(with_effects)
+    _register_expansion(primitive, expand)
+    _register_batching(primitive, batched)
+    return primitive
+
+
+def _register_expansion(primitive: core.Primitive, expand: Callable[..., Any]) -> None:
     primitive.def_impl(expand)
     mlir.register_lowering(primitive, mlir.lower_fun(expand))
     # From 0.12, a jaxpr that holds `searchsorted` or the like has to be expanded before that.
@@ -339,7 +366,7 @@ def register_dce(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     partial_eval.dce_rules[primitive] = lambda used, *args: rule(used, args[-1])  # type: ignore[misc]
 
 
-class Axis(NamedTuple):
+class BatchAxis(NamedTuple):
     """The axis of the `vmap` that a batching rule serves."""
 
     name: Hashable
@@ -347,30 +374,29 @@ class Axis(NamedTuple):
     data: Any
 
 
-def batched_aval(aval: Aval, axis: Axis) -> Aval:
+def batched_aval(aval: Aval, axis: BatchAxis) -> Aval:
     return core.unmapped_aval(axis.size, 0, aval, axis.data.explicit_mesh_axis)
 
 
-def batch_axis_first(x: Any, place: int | None, axis: Axis) -> Any:
+def batch_axis_first(x: Any, place: int | None, axis: BatchAxis) -> Any:
     """Moved or broadcast there, and sharded as the axis of the `vmap` is."""
     return batching.bdim_at_front(x, place, axis.size, axis.data.explicit_mesh_axis)
 
 
-def batch_jaxpr(jaxpr: Jaxpr, axes: Sequence[Any], axis: Axis) -> tuple[Jaxpr, list[Any]]:
+def batch_jaxpr(jaxpr: Jaxpr, axes: Sequence[Any], axis: BatchAxis) -> tuple[Jaxpr, list[Any]]:
     """`jaxpr` under a `vmap`, and the batch axis of each output: None if it is not mapped."""
     mapped, out_axes = batching.batch_jaxpr2(jaxpr, axis.data, tuple(axes))
     return mapped, list(out_axes)
 
 
-def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """`rule(args, axes, axis, **params)` returns the results and their batch axes."""
+def _register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
 
     def adapted(data: Any, args: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
         name = None if data.name is core.no_axis_name else data.name
         if name is None and all(axis is None for axis in axes):
             results = primitive.bind(*args, **params)
-            return results, [None] * len(results) if primitive.multiple_results else None
-        return rule(args, axes, Axis(name, data.size, data), **params)
+            return results, [None] * len(results)
+        return rule(args, axes, BatchAxis(name, data.size, data), **params)
 
     batching.fancy_primitive_batchers[primitive] = adapted
 

@@ -4,6 +4,7 @@ So NumPyro is only needed by those who use it, and the command line leaves JAX a
 user's code has set its environment variables.
 """
 
+import contextlib
 import importlib
 import sys
 from typing import Any
@@ -12,9 +13,10 @@ _MODULES = ("numpyro", "testing")
 _HOMES = {
     "BudgetError": "errors",
     "JaxmemError": "errors",
+    "Plan": "planning.plan",
     "Report": "reports.report",
     "fori_loop": "api.loops",
-    "forward_mode": "rewrites.forward_mode.jacobians",
+    "forward_mode": "api.forward_mode",
     "inspect": "reports.inspect",
     "map": "api.maps",
     "pairwise_sum": "api.pairwise",
@@ -34,6 +36,13 @@ def import_on_first_use(name: str) -> Any:
     value = getattr(importlib.import_module(f"jaxmem._src.{_HOMES[name]}"), name)
     setattr(sys.modules["jaxmem"], name, value)
     return value
+
+
+def marking_sites() -> contextlib.AbstractContextManager[dict[str, Any]]:
+    """Any function may call a NumPyro model, but only if the user has imported NumPyro."""
+    if "numpyro" not in sys.modules:
+        return contextlib.nullcontext({})
+    return importlib.import_module("jaxmem._src.numpyro.sites").marking()
 
 
 def public_names() -> list[str]:

@@ -154,9 +154,9 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     if budget_bytes is None or any(map(_has_steps_to_drop, eqns)):
         return jax.tree.unflatten(jax.tree.structure(shapes), run(*consts))
 
-    def check(moving: Indices) -> int:
-        sizer = sizing.Sizer(lambda _: run, inputs, moving, budget_bytes, caller, "no step to drop")
-        return sizer.check(1) if moving else 1
+    def check(perturbed: Indices) -> int:
+        sizer = sizing.Sizer(lambda _: run, inputs, perturbed, budget_bytes, caller, "no step to drop")
+        return sizer.check(1) if perturbed else 1
 
     inputs = avals.of(consts)
     results = sizing.sized_on_use(lambda _: run, check, consts, is_mapped_first=True)
@@ -164,7 +164,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
 
 
 def _has_steps_to_drop(eqn: Equation) -> bool:
-    return eqn.primitive.name in ("scan", "while") and eqn.params.get("length", 2) >= 2
+    return primitives.is_loop(eqn) and eqn.params.get("length", 2) >= 2
 
 
 def _slots_within(eqn: Equation, budget: int, caller: str) -> Callable[[Indices], int]:
@@ -174,9 +174,9 @@ def _slots_within(eqn: Equation, budget: int, caller: str) -> Callable[[Indices]
     most = min(most, max(sizing.affordable(carry), 2 * reversal.default_slots(loop.length)))
 
     @functools.cache
-    def slots(moving: Indices) -> int:
+    def slots(perturbed: Indices) -> int:
         build = functools.partial(reversal.reversible, eqn)
-        sizer = sizing.Sizer(build, inputs, moving, budget, caller, plural(least, "checkpoint"))
+        sizer = sizing.Sizer(build, inputs, perturbed, budget, caller, plural(least, "checkpoint"))
         guess = max(least, min(most, budget // carry))
         guess = max(least, min(guess, guess + (budget - sizer.estimate(guess)) // carry))
         return sizer.lower_until_it_fits(guess, least, lambda size, over: size + -over // carry)

@@ -85,15 +85,15 @@ def _over_rows(
     if batch_size is not None and not traced.rule_on_shared_values(range(shared)):
         return traced.unflatten(build(batch_size)(*args))
 
-    def size_for(moving: Indices) -> int:
-        rule = traced.rule_on_shared_values(moving)
+    def size_for(perturbed: Indices) -> int:
+        rule = traced.rule_on_shared_values(perturbed)
         if batch_size is not None:
             if rule and batch_size < count:
                 warnings.warn(f"The gradient of {caller} takes {_at_once(rule)}.", stacklevel=1)
             return count if rule else batch_size
         least = _at_once(rule) if rule else "one row at a time"
         limit = budget_bytes or device.budget_bytes(None)
-        sizer = sizing.Sizer(even, inputs, moving, limit, caller, least)
+        sizer = sizing.Sizer(even, inputs, perturbed, limit, caller, least)
         return even_size(
             count, sizer.check(max(count, 1)) if rule else sizer.batch(1, max(count, 1))
         )
@@ -119,7 +119,7 @@ def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Array
     if size >= len(xs[0]):
         return jax.vmap(f)(xs)
     batches, rest = _cut(xs, size)
-    batch = jax.checkpoint(jax.vmap(f), prevent_cse=False)
+    batch = checkpoint_in_loop(jax.vmap(f))
     stacks = lax.map(batch, batches)
     ys = [lax.collapse(y, 0, 2) for y in stacks]
     if len(rest[0]):
@@ -151,7 +151,7 @@ def widened(x: Any) -> Any:
 
 def add_up(f: Callable[[Any], Arrays], xs: Any) -> Arrays:
     """The sum of `f` over the rows of `xs`, one at a time. Its gradient keeps only `xs`."""
-    step = jax.checkpoint(f, prevent_cse=False)
+    step = checkpoint_in_loop(f)
     rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), xs)
     zeros = [compat.zeros_like_aval(atom.aval) for atom in jax.make_jaxpr(step)(rows).outvars]
     return lax.scan(lambda sums, x: (jax.tree.map(jnp.add, sums, step(x)), None), zeros, xs)[0]

@@ -95,9 +95,9 @@ def pairwise_sum(
 
         return run
 
-    def area_for(moving: Indices) -> int:
+    def area_for(perturbed: Indices) -> int:
         sizer = sizing.Sizer(
-            build, inputs, moving, limit, "jaxmem.pairwise_sum", "the smallest tile"
+            build, inputs, perturbed, limit, "jaxmem.pairwise_sum", "the smallest tile"
         )
         most = _WIDEST_ON_CPU**2 if jax.default_backend() == "cpu" else rows * columns
         return sizer.batch(_NARROWEST**2, max(min(rows * columns, most), _NARROWEST**2))

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from jaxmem._src.calls import arguments, reading, wrapping
 from jaxmem._src.calls.arguments import Argnums, Call
-from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.calls.transforms import Objective
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import device
 from jaxmem._src.errors import UsageError

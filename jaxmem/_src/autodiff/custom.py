@@ -21,7 +21,7 @@ from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.jaxprs.dependence import Dependence
 from jaxmem._src.jaxprs.evaluate import FlatFunction
 
-Rule = Callable[[Sequence[Any], Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
+Rule = Callable[[Sequence[Array], Sequence[Array]], tuple[Sequence[Array], Sequence[Array]]]
 
 
 def custom_jvp(
@@ -60,9 +60,7 @@ def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Sequence[Any], results: Sequence[A
     Otherwise `out_axes=None` would fail, and a `custom_vjp` that reads a result that the lanes
     share would see each lane's cotangent alone.
     """
-    if compat.uses_outer_axis(jaxpr) or any(
-        compat.axes_crossed(found.eqn) & compat.outer_axes() for found in walk.equations(jaxpr)
-    ):
+    if walk.uses_outer_axis(jaxpr):
         return list(results)
     # They may begin with the jaxpr's constants.
     marks = Dependence(of_values=True).outputs(jaxpr, tuple(1 << i for i in range(len(inputs))))
@@ -72,19 +70,19 @@ def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Sequence[Any], results: Sequence[A
     ]
 
 
-def _shared_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
+def _shared_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis) -> Any:
     (x, *sources), place = args, axes[0]
     if place is not None and axis.size and all(i is None for i in axes[1:]):
         x, place = lax.index_in_dim(meshes.whole_along(x, place), 0, place, keepdims=False), None
     return _shared.bind(x, *sources), [place]
 
 
-def _witness_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis) -> Any:
+def _witness_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis) -> Any:
     return [compat.batch_axis_first(_witness.bind(*args)[0], None, axis)], [0]
 
 
 def _aligned_batched(
-    args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis, *, keeps_axes: bool
+    args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis, *, keeps_axes: bool
 ) -> Any:
     (x, *witness), place = args, axes[0]
     if place is None and any(i is not None for i in axes):
@@ -100,22 +98,23 @@ def _no_tangent(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
 
 
 # A flag that is mapped wherever the other primitives of this package map their results.
-_witness = core.Primitive("jaxmem_witness")
-_witness.multiple_results = True
-_witness.def_abstract_eval(lambda *args: [jax.typeof(np.True_)])
-compat.register_expansion(_witness, lambda *args: [jnp.ones((), bool)])
-compat.register_batching(_witness, _witness_batched)
+_witness = compat.new_primitive(
+    "jaxmem_witness",
+    abstract_eval=lambda *args: [jax.typeof(np.True_)],
+    expand=lambda *args: [jnp.ones((), bool)],
+    batched=_witness_batched,
+)
 ad.primitive_jvps[_witness] = _no_tangent
 ad.primitive_transposes[_witness] = lambda cotangents, *args: [None] * len(args)
 
 
+def _first(x: Any, *others: Any, **params: Any) -> list[Any]:
+    return [x]
+
+
 def _identity(name: str, batched: Callable[..., Any]) -> core.Primitive:
     """A primitive that returns its first operand. The others matter only to its batching rule."""
-    primitive = core.Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(lambda x, *others, **params: [x])
-    compat.register_expansion(primitive, lambda x, *others, **params: [x])
-    compat.register_batching(primitive, batched)
+    primitive = compat.new_primitive(name, _first, _first, batched)
     ad.primitive_jvps[primitive] = lambda primals, tangents, **params: (
         primitive.bind(*primals, **params),
         tangents[:1],

@@ -19,13 +19,12 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.calls.gradient import restricted
+from jaxmem._src.calls.transforms import restricted
 from jaxmem._src.compat import Jaxpr
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import FlatFunction, evaluate, input_avals, retrace
-from jaxmem._src.jaxprs.rules import Indices, jvp_with_zeros, moving_among
+from jaxmem._src.jaxprs.rules import Indices, jvp_with_zeros, perturbed_among
 
-NAME = "jaxmem_opaque_call"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -53,27 +52,27 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, derivative: Derivative
 ) -> Any:
     """In the open, so that reverse mode can split it as usual."""
-    moving = moving_among(tangents)
-    fn = derivative.for_inputs(moving) if derivative.for_inputs else derivative.of_jaxpr(jaxpr)  # type: ignore[misc]
+    perturbed = perturbed_among(tangents)
+    fn = derivative.for_inputs(perturbed) if derivative.for_inputs else derivative.of_jaxpr(jaxpr)  # type: ignore[misc]
     outputs, pushed = jvp_with_zeros(
-        retrace(fn, input_avals(jaxpr)), primals, {i: tangents[i] for i in moving}
+        retrace(fn, input_avals(jaxpr)), primals, {i: tangents[i] for i in perturbed}
     )
     types = (aval.to_tangent_aval() for aval in avals.of(outputs))
     return outputs, [pushed.get(k, ad.Zero(aval)) for k, aval in enumerate(types)]
 
 
 def _batched(
-    args: Sequence[Any], axes: Sequence[Any], axis: compat.Axis, *, jaxpr: Jaxpr, derivative: Any
+    args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis, *, jaxpr: Jaxpr, derivative: Any
 ) -> Any:
     mapped, out_axes = compat.batch_jaxpr(jaxpr, axes, axis)
     if derivative.of_jaxpr and any(map(_ends_lane_by_lane, mapped.eqns)):
-        # Each lane then has a cotangent of its own at every step, and ours masks them better.
+        # Nothing is then shared across the batch, and our schedule masks finished lanes better.
         fn = derivative.of_jaxpr(jaxpr)
-        derivative = Derivative(for_inputs=lambda moving: fn)
+        derivative = Derivative(for_inputs=lambda perturbed: fn)
     if make := derivative.for_inputs:
 
-        def for_inputs(moving: Indices) -> FlatFunction:
-            return jax.vmap(make(moving), tuple(axes), out_axes, axis.name, axis.size)
+        def for_inputs(perturbed: Indices) -> FlatFunction:
+            return jax.vmap(make(perturbed), tuple(axes), out_axes, axis.name, axis.size)
 
         derivative = Derivative(for_inputs=for_inputs)
     return call_opaquely(mapped, derivative, *args), out_axes
@@ -85,33 +84,45 @@ def _ends_lane_by_lane(eqn: compat.Equation) -> bool:
 
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Jaxpr, derivative: Any) -> Any:
     linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
-    along = restricted(functools.partial(evaluate, jaxpr), args, linear)
+    along = restricted(as_function(jaxpr), args, linear)
     transposed = jax.linear_transpose(along, *(args[i].aval for i in linear))
     found = dict(zip(linear, transposed([*map(ad.instantiate_zeros, cotangents)]), strict=True))
     return [found.get(i) for i in range(len(args))]
 
 
-_opaque_call = core.Primitive(NAME)
-_opaque_call.multiple_results = True
-_opaque_call.def_effectful_abstract_eval(
-    lambda *args, jaxpr, derivative: ([atom.aval for atom in jaxpr.outvars], jaxpr.effects)
+_opaque_call = compat.new_primitive(
+    primitives.OPAQUE_CALL,
+    abstract_eval=lambda *args, jaxpr, derivative: [atom.aval for atom in jaxpr.outvars],
+    expand=lambda *args, jaxpr, derivative: evaluate(jaxpr, *args),
+    batched=_batched,
 )
-compat.register_expansion(_opaque_call, lambda *args, jaxpr, derivative: evaluate(jaxpr, *args))
 ad.primitive_jvps[_opaque_call] = _jvp
 ad.primitive_transposes[_opaque_call] = _transpose
-compat.register_batching(_opaque_call, _batched)
 
 
-def tie(*args: Any) -> tuple[Any, ...]:
+def mapped_first(jaxpr: Jaxpr, rewrite: Callable[[Jaxpr], FlatFunction]) -> FlatFunction:
+    """`rewrite(jaxpr)`, made after any `vmap` has been applied where the order matters.
+
+    It matters to a `custom_vjp`, and on an explicit mesh, over which JAX cannot map the cotangent
+    of a Python scalar.
+    """
+    is_explicit = bool(jax.sharding.get_abstract_mesh().explicit_axes)
+    if not (is_explicit or walk.find(jaxpr, "custom_vjp_call")):
+        return rewrite(jaxpr)
+    return functools.partial(call_opaquely, jaxpr, Derivative(of_jaxpr=rewrite))
+
+
+def tie(*args: Array) -> tuple[Array, ...]:
     """The same values, none of which JAX takes to be constant in a loop unless all are."""
     return tuple(_tie.bind(*args))
 
 
-_tie = core.Primitive("jaxmem_tie")
-_tie.multiple_results = True
-_tie.def_abstract_eval(lambda *avals: avals)
-compat.register_expansion(_tie, lambda *args: args)
-compat.register_batching(_tie, lambda args, axes, _: (tie(*args), axes))
+_tie = compat.new_primitive(
+    "jaxmem_tie",
+    abstract_eval=lambda *avals: avals,
+    expand=lambda *args: args,
+    batched=lambda args, axes, axis: (tie(*args), axes),
+)
 ad.primitive_jvps[_tie] = lambda primals, tangents: (tie(*primals), tangents)
 ad.primitive_transposes[_tie] = lambda cotangents, *args: [
     ct if ad.is_undefined_primal(x) else None for x, ct in zip(args, cotangents, strict=True)

@@ -10,7 +10,7 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.source import Frame
 
-_MOST_EQUATIONS_SEARCHED = 2000
+_MOST_EQUATIONS_SEARCHED = 2000  # for a name, which is not worth a long search
 
 
 def needs_differentiating(program: Program, has_aux: bool) -> bool:
@@ -79,16 +79,7 @@ def own_donations(program: Program) -> list[int]:
     return [index for index, var in enumerate(program.jaxpr.invars) if id(var) in donated]
 
 
-def how_to_shrink_its_loss(program: Program) -> str:
-    """For a function that takes a gradient: the line to write in its place."""
-    loss = _loss_of(program)
-    if loss is None or not loss.function.isidentifier():
-        where = f" (at {loss})" if loss else ""
-        return f"wrap the loss that it differentiates{where}: jax.grad(jaxmem.shrink(loss))"
-    return f"wrap the loss that it differentiates: jax.grad(jaxmem.shrink({loss.function}))"
-
-
-def _loss_of(program: Program) -> Frame | None:
+def differentiated_function(program: Program) -> Frame | None:
     """The user's outermost frame under the derivative, and one with a name if there is one."""
     found = None
     for located in itertools.islice(walk.equations(program.jaxpr), _MOST_EQUATIONS_SEARCHED):
@@ -107,6 +98,6 @@ def outermost_function(program: Program) -> str | None:
     """The name of the first function of the user's that the program enters."""
     located = itertools.islice(walk.equations(program.jaxpr), _MOST_EQUATIONS_SEARCHED)
     frames = (
-        frame for each in located for frame in reversed(program.user.stack(*each.tracebacks()))
+        frame for each in located for frame in reversed(each.stack(program.user))
     )
     return next((frame.function for frame in frames if frame.function.isidentifier()), None)

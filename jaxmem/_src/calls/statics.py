@@ -18,19 +18,6 @@ _IMMUTABLE = (
 )
 
 
-class Identity:
-    """Equal only for one and the same object, which it keeps so that its id is not used again."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __hash__(self) -> int:
-        return id(self._value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and self._value is other._value
-
-
 def key_of(value: Any, mutables: list[Any]) -> Hashable:
     """A key that is equal for values that a function cannot tell apart, unlike 1 and True.
 
@@ -44,9 +31,9 @@ def key_of(value: Any, mutables: list[Any]) -> Hashable:
     if (parts := _immutable_parts(value)) is not None:
         return kind, *(key_of(part, mutables) for part in parts)
     if isinstance(value, jax.Ref) and not isinstance(value, jax.core.Tracer):
-        return Identity(value)  # the program reads its contents when it runs
+        return hashing.Identity(value)  # the program reads its contents when it runs
     if _is_sentinel(value):
-        return Identity(value)
+        return hashing.Identity(value)
     if _is_jaxs_own(value):
         return kind, value
     mutables.append(value)
@@ -113,10 +100,10 @@ def contents_of(root: Any) -> Hashable:
 
     def mark(value: Any) -> Hashable:
         if isinstance(value, np.ndarray):
-            return Identity(value), digest(value)
+            return hashing.Identity(value), hashing.digest(value)
         mutables: list[Any] = []
         key = key_of(value, mutables)
-        return Identity(value) if mutables and not objects.fields_of(value) else key
+        return hashing.Identity(value) if mutables and not objects.fields_of(value) else key
 
     marks: list[Any] = []
     for obj, path, fields in objects.reachable(root):
@@ -126,7 +113,3 @@ def contents_of(root: Any) -> Hashable:
         scalars = [repr(x) for x in (*values, *defaults) if type(x) in objects.SCALARS]
         marks.append((path, mark(obj), *fields, *map(type, values), *scalars))
     return tuple(marks)
-
-
-def digest(array: np.ndarray) -> Hashable:
-    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()

@@ -8,13 +8,16 @@ from typing import Any
 
 import jax
 
-from jaxmem._src import compat, progress
+from jaxmem._src import compat, lazy, progress
 from jaxmem._src.calls import arguments, trees
 from jaxmem._src.calls.updates import Updates
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import limit, meshes, source
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
 from jaxmem._src.numpyro import sites
+
+
+CLOSED_OVER = "(closed over)"  # in the place of an argument's name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +35,19 @@ class Program:
     input_names: list[str]
     outputs: trees.Skeleton
     user: source.UserCode
-    sites: dict[str, sites.Site]
+    sites: dict[str, scopes.Site]
     shardings: list[Any]  # of its first inputs, where they are known
     updates: Updates = dataclasses.field(default_factory=Updates)
     untraced: dict[int, Any] = dataclasses.field(default_factory=dict)  # outputs, by index
+
+    @classmethod
+    def of_jaxpr(cls, name: str, jaxpr: compat.Jaxpr) -> "Program":
+        """For code that is part of a larger program, and so has no call of its own."""
+        outputs = trees.split([0.0] * len(jaxpr.outvars))[1]
+        return cls(name, jaxpr, [], [], outputs, source.UserCode(), {}, [])
+
+    def rewritten(self, fn: FlatFunction) -> "Program":
+        return dataclasses.replace(self, jaxpr=retrace(fn, self.input_avals))
 
     @property
     def input_avals(self) -> list[compat.Aval]:
@@ -92,7 +104,7 @@ def trace(
     try:
         # `[layer] * 12` stands for twelve layers, unless the function changes one of them.
         for is_tied in False, True:
-            with limit.limiting_equations(name, user), sites.marking() as met:
+            with limit.limiting_equations(name, user), lazy.marking_sites() as met:
                 jaxpr = retrace(functools.partial(flat, is_tied), call.arrays)
             result, updates, untraced = outcomes[-1]
             if not (updates.fields and call.changes_a_tie(updates)):
@@ -114,7 +126,7 @@ def with_arrays_as_inputs(program: Program) -> Program:
 
 def _capturing(program: Program, kind: type) -> Program:
     jaxpr, captured = _with_consts_as_inputs(program.jaxpr, kind)
-    names = program.input_names + ["(closed over)"] * len(captured)
+    names = program.input_names + [CLOSED_OVER] * len(captured)
     captured = program.captured + captured
     return dataclasses.replace(program, jaxpr=jaxpr, captured=captured, input_names=names)
 

@@ -90,7 +90,7 @@ def split(tree: Any, is_hole: Callable[[Any], bool] = is_traced) -> tuple[list[A
         if (opened := _open(node)) is None:
             return Skeleton(None, node)
         # Python shares equal tuples as it likes, and they cannot change.
-        identity = object() if isinstance(node, tuple) else statics.Identity(node)
+        identity = object() if isinstance(node, tuple) else hashing.Identity(node)
         number, start = numbers.setdefault(identity, len(numbers)), len(arrays)
         children = tuple(map(visit, opened[0]))
         order = tuple(node) if isinstance(node, Mapping) else ()

@@ -109,7 +109,7 @@ class PerSignature:
         if variants.as_written:
             if (traced := _trace_as_written(call, keeps_host_values)) is None:
                 return variants.as_written
-            if known := variants.by_outline.get(fingerprints.outline(traced.jaxpr)):
+            if known := variants.by_outline.get(hashing.outline(traced.jaxpr)):
                 return _for_trace(known, traced)
         program = tracing.trace(call) if traced is None or keeps_host_values else traced
         traced = traced if keeps_host_values else program
@@ -153,9 +153,9 @@ class PerSignature:
         self._variants.put(signature, variants)
         if (traced := traced or _trace_as_written(call, True)) is None:
             return direct
-        is_direct = prepared.is_direct or fingerprints.exact(traced.jaxpr) is None
+        is_direct = prepared.is_direct or hashing.exact(traced.jaxpr) is None
         known = dataclasses.replace(direct, is_direct=is_direct)
-        variants.by_outline.put(fingerprints.outline(traced.jaxpr), known)
+        variants.by_outline.put(hashing.outline(traced.jaxpr), known)
         return _for_trace(known, traced)
 
 
@@ -175,7 +175,7 @@ def _without_objects(program: Program) -> Program:
 
 
 def _fingerprint(program: Program) -> Hashable | None:
-    exact = fingerprints.exact(program.jaxpr)
+    exact = hashing.exact(program.jaxpr)
     return exact and (exact, program.outputs.size, *(x.size for x in program.outputs.children))
 
 

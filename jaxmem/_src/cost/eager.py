@@ -32,11 +32,11 @@ class Eager(NamedTuple):
         return self.inputs + sum(share.nbytes for share in self.shares)
 
     def holders(self, user: UserCode) -> list[Holder]:
-        holders = [*group(self.shares, user), Holder(self.inputs, "the data")]
+        holders = [*group(self.shares, user), Holder(self.inputs, Label("the data"))]
         return sorted(holders, key=lambda holder: -holder.bytes)
 
 
-def eagerly(gradient: Jaxpr) -> Eager:
+def eagerly(gradient: Jaxpr, device: Device) -> Eager:
     eqns, ends = gradient.eqns, _lifetimes(gradient)
     changes = [0] * (len(eqns) + 2)
     for now, eqn in enumerate(eqns):
@@ -44,7 +44,7 @@ def eagerly(gradient: Jaxpr) -> Eager:
             changes[now] += nbytes(var.aval)
             changes[ends.get(var, now) + 1] -= nbytes(var.aval)
     known: dict[Hashable, int] = {}
-    inner = [_temp_bytes(eqn, known) for eqn in eqns]
+    inner = [_temp_bytes(eqn, device, known) for eqn in eqns]
     totals = [held + own for held, own in zip(itertools.accumulate(changes), inner, strict=False)]
     moment = max(range(len(eqns)), key=totals.__getitem__)
 
@@ -80,12 +80,11 @@ def _lifetimes(jaxpr: Jaxpr) -> dict[Any, int]:
     return ends | {var: len(eqns) for var in jaxpr.outvars if not isinstance(var, core.Literal)}
 
 
-def _temp_bytes(eqn: Equation, known: dict[Hashable, int]) -> int:
+def _temp_bytes(eqn: Equation, device: Device, known: dict[Hashable, int]) -> int:
     if not (inner := walk.inner_jaxprs(eqn)):
         return 0
     if (key := tuple(map(id, inner))) not in known:
-        alone = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
-        known[key] = estimate(alone).temp_bytes
+        known[key] = estimate(jaxpr_of(eqn), device).temp_bytes
     return known[key]
 
 

@@ -6,20 +6,21 @@ import functools
 from collections.abc import Collection, Hashable, Mapping
 
 from jaxmem._src import compat
-from jaxmem._src.cost import fusion, liveness, primitives, timing
+from jaxmem._src.cost import fusion, liveness, operations, timing
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.cost.graph import Graph, Node, Value
 from jaxmem._src.cost.lowering import lower, lower_scan_step
 from jaxmem._src.jaxprs import walk
 
 
 @dataclasses.dataclass
-class Region:
+class Computation:
     """A stretch of code that XLA schedules as one: the program, a loop's body or a branch."""
 
     graph: Graph
     peak: liveness.Peak
     durations: list[tuple[Node, float]]  # the predicted seconds of each kernel, in their order
-    inner: "dict[Node, list[Region]]"  # of each loop and branch; a loop's body comes first
+    inner: "dict[Node, list[Computation]]"  # of each loop and branch; a loop's body comes first
 
     @functools.cached_property
     def seconds(self) -> float:
@@ -28,9 +29,12 @@ class Region:
 
 @dataclasses.dataclass
 class Estimate:
-    main: Region
+    """The memory and the time of one call. The peak is its inputs, outputs and temporaries."""
+
+    main: Computation
     constants: list[Value]
     donated_bytes: int
+    device: Device
 
     @property
     def temp_bytes(self) -> int:
@@ -56,7 +60,7 @@ class Estimate:
 
     @property
     def seconds(self) -> float:
-        return self.main.seconds + timing.allocation_seconds(self.temp_bytes)
+        return self.main.seconds + self.temp_bytes * self.device.speeds.fresh_byte
 
     @property
     def residual_bytes(self) -> int:
@@ -75,14 +79,14 @@ def is_residual(value: Value) -> bool:
     return made_forwards and any(user.origin.backward for user in value.users)
 
 
-def estimate(jaxpr: compat.Jaxpr, donated: Collection[int] = ()) -> Estimate:
+def estimate(jaxpr: compat.Jaxpr, device: Device, donated: Collection[int] = ()) -> Estimate:
     """The needs of a closed jaxpr, whose inputs at the indices `donated` may be overwritten."""
-    graph = lower(compat.without_dead_code(jaxpr))
+    graph = lower(compat.without_dead_code(jaxpr), device)
     overwrites = _pair_donations(graph, donated)
-    analysis = _Analysis()
-    main = analysis.region(graph, overwrites)
+    analysis = _Analysis(device)
+    main = analysis.computation(graph, overwrites)
     donated_bytes = sum(value.nbytes for value in overwrites.values())
-    return Estimate(main, list(analysis.constants.values()), donated_bytes)
+    return Estimate(main, list(analysis.constants.values()), donated_bytes, device)
 
 
 def _pair_donations(graph: Graph, donated: Collection[int]) -> dict[int, Value]:
@@ -98,58 +102,59 @@ def _pair_donations(graph: Graph, donated: Collection[int]) -> dict[int, Value]:
 
 
 class _Analysis:
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self.constants: dict[int, Value] = {}
-        self._regions: dict[Hashable, list[Region]] = {}
+        self._computations: dict[Hashable, list[Computation]] = {}
 
-    def region(self, graph: Graph, overwrites: Mapping[int, Value]) -> Region:
+    def computation(self, graph: Graph, overwrites: Mapping[int, Value]) -> Computation:
         self.constants.update(graph.constants)
-        order = liveness.schedule(fusion.fuse(graph))
+        order = liveness.schedule(fusion.fuse(graph, self._device))
         inner = {
-            kernel.root: regions
+            kernel.root: computations
             for kernel in order
-            if (regions := self._inner_regions(kernel.root))
+            if (computations := self._inner_computations(kernel.root))
         }
 
         def inner_bytes(kernel: fusion.Kernel) -> int:
             if kernel.root in inner:
-                return max(region.peak.nbytes for region in inner[kernel.root])
-            return max(map(primitives.scratch_bytes, kernel.members))
+                return max(computation.peak.nbytes for computation in inner[kernel.root])
+            return max(map(operations.scratch_bytes, kernel.members))
 
         durations = [
             (kernel.root, _control_flow_seconds(kernel.root, inner[kernel.root]))
             if kernel.root in inner
-            else (kernel.root, timing.kernel_seconds(kernel))
+            else (kernel.root, timing.kernel_seconds(kernel, self._device))
             for kernel in order
         ]
         peak = liveness.find_peak(graph, order, overwrites, inner_bytes)
-        return Region(graph, peak, durations, inner)
+        return Computation(graph, peak, durations, inner)
 
-    def _inner_regions(self, node: Node) -> list[Region]:
-        if node.op not in ("scan", "while", "cond"):
+    def _inner_computations(self, node: Node) -> list[Computation]:
+        if node.op not in primitives.CONTROL_FLOW:
             return []
         eqn = node.origin.eqn
         layout = compat.scan_layout(eqn) if node.op == "scan" else None
         key = layout, *map(id, walk.inner_jaxprs(eqn))
-        if key not in self._regions:
-            self._regions[key] = self._analyse(eqn)
-        return self._regions[key]
+        if key not in self._computations:
+            self._computations[key] = self._analyse(eqn)
+        return self._computations[key]
 
-    def _analyse(self, eqn: compat.Equation) -> list[Region]:
+    def _analyse(self, eqn: compat.Equation) -> list[Computation]:
         if eqn.primitive.name == "cond":
-            return [self.region(lower(branch), {}) for branch in eqn.params["branches"]]
+            return [self.computation(lower(branch, self._device), {}) for branch in eqn.params["branches"]]
         if eqn.primitive.name == "scan":
-            step = lower_scan_step(eqn)
+            step = lower_scan_step(eqn, self._device)
             consts, carries = compat.scan_layout(eqn)
-            return [self.region(step, dict(enumerate(step.inputs[consts : consts + carries])))]
-        step = lower(eqn.params["body_jaxpr"])
+            return [self.computation(step, dict(enumerate(step.inputs[consts : consts + carries])))]
+        step = lower(eqn.params["body_jaxpr"], self._device)
         return [
-            self.region(step, dict(enumerate(step.inputs[eqn.params["body_nconsts"] :]))),
-            self.region(lower(eqn.params["cond_jaxpr"]), {}),
+            self.computation(step, dict(enumerate(step.inputs[eqn.params["body_nconsts"] :]))),
+            self.computation(lower(eqn.params["cond_jaxpr"], self._device), {}),
         ]
 
 
-def _control_flow_seconds(node: Node, regions: list[Region]) -> float:
+def _control_flow_seconds(node: Node, computations: list[Computation]) -> float:
     if node.op == "cond":
-        return max(region.seconds for region in regions)
-    return walk.steps_of(node.origin.eqn) * sum(region.seconds for region in regions)
+        return max(computation.seconds for computation in computations)
+    return scopes.steps_of(node.origin.eqn) * sum(computation.seconds for computation in computations)

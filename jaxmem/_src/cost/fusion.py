@@ -5,10 +5,12 @@ import dataclasses
 
 import jax
 
-from jaxmem._src.cost import primitives
+from jaxmem._src.cost import operations
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.cost.graph import Graph, Node, Value
 from jaxmem._src.jaxprs.avals import elements
 
+# XLA's own limits.
 _MOST_COPIES = 15  # of one cheap operation, across kernels
 _SMALLEST_LIBRARY_OPERATION = 4096  # elements
 
@@ -23,83 +25,83 @@ class Kernel:
 
 
 # The kernels that compute a node, and whether each uses it element by element.
-_Homes = dict[Kernel, bool]
+_Consumers = dict[Kernel, bool]
 
 
-def fuse(graph: Graph) -> list[Kernel]:
+def fuse(graph: Graph, device: Device) -> list[Kernel]:
     """The kernels of a graph, each after those whose results it reads."""
-    library = _library_groups(graph) if jax.default_backend() == "cpu" else {}
+    library = _library_groups(graph) if device.has_reduction_library else {}
     depths = _depths(graph, library)
-    homes: dict[Node, _Homes] = {}
+    fused_into: dict[Node, _Consumers] = {}
     kernels = []
     for node in reversed(graph.nodes):
         root = library.get(node, node)
         if root is not node:
-            (kernel,) = homes[root]
+            (kernel,) = fused_into[root]
             uses = node.outputs[0].users
-            homes[node] = {
-                kernel: all(homes[u][kernel] and u.op in primitives.POINTWISE for u in uses)
+            fused_into[node] = {
+                kernel: all(fused_into[u][kernel] and u.op in operations.ELEMENTWISE for u in uses)
             }
         else:
-            hosts, stored = ({}, True) if node in library else _hosts(node, homes, library, depths)
+            consumers, stored = ({}, True) if node in library else _consumers(node, fused_into, library, depths)
             if stored:
                 kernels.append(Kernel(node, [], {}))
-                hosts[kernels[-1]] = True
-            homes[node] = hosts
-        for kernel in homes[node]:
+                consumers[kernels[-1]] = True
+            fused_into[node] = consumers
+        for kernel in fused_into[node]:
             kernel.members.append(node)
     for kernel in kernels:
-        _collect_reads(kernel, homes)
+        _collect_reads(kernel, fused_into)
     return kernels[::-1]
 
 
-def _hosts(
-    node: Node, homes: dict[Node, _Homes], library: dict[Node, Node], depths: dict[Node, int]
-) -> tuple[_Homes, bool]:
+def _consumers(
+    node: Node, fused_into: dict[Node, _Consumers], library: dict[Node, Node], depths: dict[Node, int]
+) -> tuple[_Consumers, bool]:
     """The kernels that compute `node` on the fly, and whether it is also stored."""
-    if node.op not in primitives.FUSIBLE:
+    if node.op not in operations.FUSIBLE:
         return {}, True
     value = node.outputs[0]
-    costly = node.op in primitives.COSTLY
-    hosts: _Homes = {}
+    costly = node.op in operations.COSTLY
+    consumers: _Consumers = {}
     stored = value.is_output
     for user in value.users:
         if user in library or not _absorbs(user, value):
             stored = True
             continue
-        for kernel, aligned in homes[user].items():
+        for kernel, is_aligned in fused_into[user].items():
             if costly and _extent(kernel.root) > elements(value.aval):
                 return {}, True  # it would be computed again for each element of a broadcast
-            pointwise = aligned and user.op in primitives.POINTWISE
-            hosts[kernel] = hosts.get(kernel, True) and pointwise
-    copies = len(hosts) + stored
+            elementwise = is_aligned and user.op in operations.ELEMENTWISE
+            consumers[kernel] = consumers.get(kernel, True) and elementwise
+    copies = len(consumers) + stored
     if copies == 1 or node.op in primitives.FILLERS:
-        return hosts, stored
+        return consumers, stored
     if costly or copies > _MOST_COPIES:
         return {}, True
     # XLA repeats an operation on several large operands only where it can fuse every path from
     # it to its users. That test is quadratic; these two stand in for it.
     if _reads_more_than_it_writes(node):
         is_behind = any(depths[user] > depths[node] for user in value.users)
-        if stored or is_behind or (len(value.users) > 1 and _feed_each_other(hosts, homes)):
+        if stored or is_behind or (len(value.users) > 1 and _feed_each_other(consumers, fused_into)):
             return {}, True
-    return hosts, stored
+    return consumers, stored
 
 
-def _feed_each_other(kernels: _Homes, homes: dict[Node, _Homes]) -> bool:
+def _feed_each_other(kernels: _Consumers, fused_into: dict[Node, _Consumers]) -> bool:
     return any(
-        reader in kernels and reader not in homes[kernel.root]
+        reader in kernels and reader not in fused_into[kernel.root]
         for kernel in kernels
         for value in kernel.root.outputs
         for user in value.users
-        for reader in homes[user]
+        for reader in fused_into[user]
     )
 
 
 def _absorbs(user: Node, value: Value) -> bool:
     if user.op == "dynamic_update_slice":
         return value is not user.inputs[0]
-    return user.op in primitives.ABSORBING or user.op == "stack_row"
+    return user.op in operations.ABSORBING or user.op == "stack_row"
 
 
 def _extent(node: Node) -> int:
@@ -127,18 +129,18 @@ def _depths(graph: Graph, library: dict[Node, Node]) -> dict[Node, int]:
     after: dict[Node | None, int] = {None: 0}
     for node in graph.nodes:
         depths[node] = max((after[value.node] for value in node.inputs), default=0)
-        fusible = node.op in primitives.FUSIBLE and node not in library
-        shared = node.op in primitives.COSTLY and len(node.outputs[0].users) > 1
+        fusible = node.op in operations.FUSIBLE and node not in library
+        shared = node.op in operations.COSTLY and len(node.outputs[0].users) > 1
         after[node] = depths[node] + (shared or not fusible)
     return depths
 
 
-def _collect_reads(kernel: Kernel, homes: dict[Node, _Homes]) -> None:
+def _collect_reads(kernel: Kernel, fused_into: dict[Node, _Consumers]) -> None:
     for node in kernel.members:
-        pointwise = homes[node][kernel] and node.op in primitives.POINTWISE
+        elementwise = fused_into[node][kernel] and node.op in operations.ELEMENTWISE
         for value in node.inputs:
-            if value.node is None or kernel not in homes[value.node]:
-                kernel.reads[value] = kernel.reads.get(value, True) and pointwise
+            if value.node is None or kernel not in fused_into[value.node]:
+                kernel.reads[value] = kernel.reads.get(value, True) and elementwise
 
 
 def _library_groups(graph: Graph) -> dict[Node, Node]:
@@ -149,7 +151,7 @@ def _library_groups(graph: Graph) -> dict[Node, Node]:
         return node is not None and node not in roots and _library_runs(node)
 
     for start in reversed(graph.nodes):
-        if start.op not in primitives.LIBRARY_REDUCTIONS or not is_free(start):
+        if start.op not in operations.LIBRARY_REDUCTIONS or not is_free(start):
             continue
         group = [start]
         while len(users := group[-1].outputs[0].users) == 1 and is_free(users[0]):
@@ -175,8 +177,8 @@ def _library_groups(graph: Graph) -> dict[Node, Node]:
 
 
 def _library_runs(node: Node) -> bool:
-    if node.op not in primitives.LIBRARY_OPERATIONS:
+    if node.op not in operations.LIBRARY_OPERATIONS:
         return False
-    if not all(primitives.is_library_type(v.aval.dtype) for v in (*node.inputs, *node.outputs)):
+    if not all(operations.is_library_type(v.aval.dtype) for v in (*node.inputs, *node.outputs)):
         return False
     return _extent(node) >= _SMALLEST_LIBRARY_OPERATION

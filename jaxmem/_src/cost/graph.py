@@ -11,6 +11,10 @@ from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.avals import nbytes
 
 
+# The operation that makes a buffer of zeros, which XLA copies to start the outputs of each scan.
+ZERO_FILL = "zero_fill"
+
+
 class Origin(NamedTuple):
     """The equation that a node computes or serves."""
 
@@ -54,13 +58,16 @@ class Graph:
 
 
 class Builder:
-    def __init__(self) -> None:
+    """Collects the nodes of one graph, and merges those that compute the same value."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
         self._nodes: list[Node] = []
         self._constants: dict[int, Value] = {}
         self._scalars: dict[Hashable, Value] = {}
         self._merged: dict[Hashable, list[Value]] = {}
 
-    def constant(self, array: Any, aval: Aval) -> Value:
+    def constant(self, array: Array, aval: Aval) -> Value:
         if isinstance(array, int | float | np.generic | np.ndarray) and not aval.shape:
             scalar = np.asarray(array).item()
             return self._scalars.setdefault((scalar, aval.dtype), Value(aval, 0, scalar=scalar))

@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import types
 from collections.abc import Iterator, Sequence
 
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cost import primitives
+from jaxmem._src.cost import operations
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import Node, Value
 from jaxmem._src.cost.shares import Share, at_peak
@@ -14,7 +16,27 @@ from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.numpyro import sites
 from jaxmem._src.sizes import format_size, plural
 
-_MOST_PRODUCERS_SEARCHED = 200
+_MOST_PRODUCERS_SEARCHED = 200  # keeps the search linear in long library code
+
+
+class Label(str):
+    """The text "title: detail". It keeps its two parts, so that a view can set them apart."""
+
+    title: str  # type: ignore[assignment]
+    detail: str
+
+    def __new__(cls, title: str, detail: str = "") -> "Label":
+        label = super().__new__(cls, f"{title}: {detail}" if detail else title)
+        label.title, label.detail = title, detail
+        return label
+
+
+class Titles(NamedTuple):
+    """What the inputs and outputs of a program are called. The defaults suit any function."""
+
+    arguments: Mapping[str, str] = types.MappingProxyType({})  # by the argument's name
+    constants: str = "closed-over constants"
+    results: str = "the results"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +52,7 @@ class Holder:
     """
 
     bytes: int
-    label: str
+    label: Label
     site: str | None = None
     count: int = 1
     steps: int | None = None
@@ -42,8 +64,8 @@ class Holder:
         return dataclasses.replace(self, bytes=round(copies * self.bytes), parts=parts)
 
 
-def find_holders(estimate: Estimate, program: Program) -> list[Holder]:
-    holders = group(at_peak(estimate), program.user) + _inputs_and_outputs(estimate, program)
+def find_holders(estimate: Estimate, program: Program, titles: Titles) -> list[Holder]:
+    holders = group(at_peak(estimate), program.user) + _inputs_and_outputs(estimate, program, titles)
     return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
 
 
@@ -66,7 +88,7 @@ def _loops_around(share: Share) -> list[tuple[Node, tuple[Node, ...]]]:
     """Each loop that a share is in or comes out of, with what that loop is in."""
     maker = share.value.node
     path = share.trail
-    if maker is not None and (maker.op in primitives.LOOPS or maker.op == "blank"):
+    if maker is not None and (maker.op in primitives.LOOPS or maker.op == ZERO_FILL):
         path = (*path, maker)
     return [(node, path[:index]) for index, node in enumerate(path) if node.op != "cond"]
 
@@ -74,7 +96,7 @@ def _loops_around(share: Share) -> list[tuple[Node, tuple[Node, ...]]]:
 def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Holder:
     placed = [(share, _loops_around(share)[depth][0]) for share in shares]
     eqn = placed[0][1].origin.eqn
-    name, steps = walk.loop_name(eqn), eqn.params.get("length")
+    name, steps = scopes.loop_name(eqn), eqn.params.get("length")
     stacks = [(share, loop) for share, loop in placed if loop in share.stacked_by]
     if kept := [(share, loop) for share, loop in stacks if share.for_backward]:
         stacks = kept
@@ -83,16 +105,16 @@ def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Hold
     for share, loop in stacks:
         filled[loop] += share.nbytes
     count = sum(10 * nbytes >= max(filled.values()) for nbytes in filled.values()) or 1
-    if rows := walk.checkpoints_of(eqn):
-        label, steps = f"{name}: {rows:,} carries, and the work of one step", None
+    if rows := scopes.checkpoints_of(eqn):
+        label, steps = Label(name, f"{rows:,} carries, and the work of one step"), None
     elif stacks:
         # An outer loop's steps multiply the bytes too, but they are in its own label.
         per_step = sum(share.nbytes / _steps_down_to(loop, share) for share, loop in stacks) / count
         copies = f" x {count}" if count > 1 else ""
         purpose = "kept for the backward pass" if kept else "stacked as its output"
-        label = f"{name}{copies}: {plural(steps, 'step')} x {format_size(per_step)}, {purpose}"
+        label = Label(name + copies, f"{plural(steps, 'step')} x {format_size(per_step)}, {purpose}")
     else:
-        label = f"{name}: its carry, and the work of one step"
+        label = Label(name, "its carry, and the work of one step")
     parts = tuple(group(shares, user, depth + 1))
     return Holder(_total(shares), label, _site(shares, user), count, steps, stack, parts)
 
@@ -113,14 +135,14 @@ def _line(stack: Stack, shares: list[Share], user: UserCode) -> Holder:
     label = f"{largest} x {count:,}" if count > 1 else largest
     if _total(kinds[largest]) < 0.95 * _total(shares):
         label += f", and {len(shares) - count:,} more"
-    return Holder(_total(shares), label, _site(shares, user), len(shares), stack=stack)
+    return Holder(_total(shares), Label(label), _site(shares, user), len(shares), stack=stack)
 
 
 def describe(share: Share) -> str:
     steps = [node.origin.eqn.params["length"] for node in share.stacked_by]
     array = avals.describe(share.value.aval, steps)
-    if share.value.node is not None and share.value.node.op == "blank":
-        return f"XLA's blank {array}"
+    if share.value.node is not None and share.value.node.op == ZERO_FILL:
+        return f"the zero-filled buffer for its outputs, {array}"
     return f"the carry {array}" if share.is_carry else array
 
 
@@ -136,7 +158,7 @@ def _site(shares: Sequence[Share], user: UserCode) -> str | None:
         # NumPyro's scan stacks a site's parameters, and scores them after the loop.
         readers = share.readers if share.stacked_by and not share.for_backward else ()
         nodes = filter(None, [maker, *reversed(share.trail), *readers])
-        marks = (sites.of(eqn) for node in nodes for eqn in node.origin.where.outwards())
+        marks = (scopes.site_of(eqn) for node in nodes for eqn in node.origin.where.outwards())
         served[next((str(mark) for mark in marks if mark), None)] += share.nbytes
     ((site, nbytes),) = served.most_common(1)
     return site if 2 * nbytes > _total(shares) else None
@@ -171,26 +193,26 @@ def _producers(node: Node) -> Iterator[Node]:
 
 
 def first_use(value: Value, user: UserCode) -> Stack:
-    stacks = (user.stack(*node.origin.where.tracebacks()) for node in reversed(value.users))
+    stacks = (node.origin.where.stack(user) for node in reversed(value.users))
     return next(filter(None, stacks), ())
 
 
-def _inputs_and_outputs(estimate: Estimate, program: Program) -> list[Holder]:
+def _inputs_and_outputs(estimate: Estimate, program: Program, titles: Titles) -> list[Holder]:
     used = set(estimate.arguments)
     groups: dict[str, list[Value]] = collections.defaultdict(list)
     for name, value in zip(program.input_names, estimate.main.graph.inputs, strict=True):
         if value in used:
-            groups[f"argument {name}"].append(value)
-    groups["closed-over constants"] = estimate.constants
+            groups[titles.arguments.get(name, f"argument {name}")].append(value)
+    groups[titles.constants] += estimate.constants
     holders = []
-    for label, values in groups.items():
+    for title, values in groups.items():
         if values:
             largest = max(values, key=lambda value: value.nbytes)
             more = f", and {len(values) - 1:,} more" if len(values) > 1 else ""
-            text = f"{label}: {avals.describe(largest.aval)}{more}"
+            text = Label(title, avals.describe(largest.aval) + more)
             stack = first_use(largest, program.user)
             holders.append(
                 Holder(sum(v.nbytes for v in values), text, count=len(values), stack=stack)
             )
     outputs = estimate.main.graph.outputs
-    return [*holders, Holder(estimate.output_bytes, "the results", count=len(outputs))]
+    return [*holders, Holder(estimate.output_bytes, Label(titles.results), count=len(outputs))]

@@ -7,30 +7,31 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxmem._src import compat
-from jaxmem._src.cost import primitives
+from jaxmem._src.cost import operations
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.cost.fusion import Kernel
 from jaxmem._src.cost.graph import Graph, Node, Value
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _Buffer:
-    """Memory that one value after another lives in."""
+    """Memory that is reused: each value in it is written over the one before."""
 
-    tenants: list[tuple[int, Value]]  # each with the moment at which it moves in
+    contents: list[tuple[int, Value]]  # each with the moment at which it is written
     first: int
     last: int
     is_temporary: bool = True
 
     @property
     def nbytes(self) -> int:
-        return self.tenants[0][1].nbytes
+        return self.contents[0][1].nbytes
 
     def overlaps(self, other: "_Buffer") -> bool:
         return self.first <= other.last and other.first <= self.last
 
-    def tenant_at(self, moment: int) -> Value:
-        arrived = [value for since, value in self.tenants if since <= moment]
-        return arrived[-1] if arrived else self.tenants[0][1]
+    def value_at(self, moment: int) -> Value:
+        written = [value for since, value in self.contents if since <= moment]
+        return written[-1] if written else self.contents[0][1]
 
 
 class Peak(NamedTuple):
@@ -87,8 +88,8 @@ def find_peak(
         # While the old value is still being read, the new one has to wait in a temporary.
         buffer.is_temporary = old is not None and last_reads.get(old, -1) >= buffer.first
     temporaries = [b for b in dict.fromkeys(buffers.values()) if b.is_temporary and b.nbytes]
-    temporaries += _blanks(order)
-    _lend(spare, temporaries)
+    temporaries += _zero_fills(order)
+    _reuse_outputs(spare, temporaries)
 
     changes = [0] * (len(order) + 2)
     for buffer in temporaries:
@@ -99,16 +100,16 @@ def find_peak(
     totals = [live + inner_bytes(kernel) for kernel, live in zip(order, held, strict=False)]
     moment = max(range(len(order)), key=totals.__getitem__)
     values = [
-        buffer.tenant_at(moment)
+        buffer.value_at(moment)
         for buffer in temporaries
         if buffer.is_temporary and buffer.first <= moment <= buffer.last
     ]
-    firsts = ((buffer, buffer.tenants[0][1]) for buffer in temporaries if buffer.is_temporary)
+    starts = ((buffer, buffer.contents[0][1]) for buffer in temporaries if buffer.is_temporary)
     stacks = [
         (buffer.first, min(buffer.last, len(order) - 1), value)
-        for buffer, value in firsts
+        for buffer, value in starts
         if value.node
-        and (value.node.op == "blank" or is_stack(value.node, value.node.outputs.index(value)))
+        and (value.node.op == ZERO_FILL or is_stack(value.node, value.node.outputs.index(value)))
     ]
     return Peak(totals[moment], values, order[moment].root, totals, stacks)
 
@@ -136,7 +137,7 @@ def _assign(
                 if is_barrier or (buffer.last == now and buffer not in taken):
                     buffer.last = max(buffer.last, last)
                     if not is_barrier:
-                        buffer.tenants.append((now, value))
+                        buffer.contents.append((now, value))
                     break
             else:
                 if is_barrier:
@@ -154,11 +155,11 @@ def _overwritable(kernel: Kernel, index: int) -> list[Value]:
     node = kernel.root
     if node.op in primitives.LOOPS:
         return [] if is_stack(node, index) else [node.inputs[first_carry(node) + index]]
-    if node.op in primitives.UPDATES or node.op == "optimization_barrier":
+    if node.op in operations.UPDATES or node.op == "optimization_barrier":
         return node.inputs[index : index + 1]
     if node.op == "triangular_solve":
         return node.inputs[1:]
-    return [value for value, pointwise in kernel.reads.items() if pointwise]
+    return [value for value, elementwise in kernel.reads.items() if elementwise]
 
 
 def first_carry(loop: Node) -> int:
@@ -172,34 +173,34 @@ def is_stack(node: Node, index: int) -> bool:
     return node.op == "scan" and index >= compat.scan_layout(node.origin.eqn)[1]
 
 
-def _blanks(order: list[Kernel]) -> list[_Buffer]:
-    """Where several scans fill stacks of one shape, XLA makes a blank and copies it for each."""
+def _zero_fills(order: list[Kernel]) -> list[_Buffer]:
+    """Where several scans stack outputs of one shape, XLA copies one buffer of zeros for each."""
     fillers: dict[tuple[object, ...], dict[int, Value]] = collections.defaultdict(dict)
     for now, kernel in enumerate(order):
         for index, value in enumerate(kernel.root.outputs):
             if is_stack(kernel.root, index):
                 fillers[value.aval.shape, value.aval.dtype][now] = value
-    blanks = []
+    buffers = []
     for stacks in fillers.values():
         if len(stacks) > 1:
             now, stack = next(iter(stacks.items()))
-            maker = Node("blank", [], [], order[now].root.origin)
-            blanks.append(_Buffer([(0, Value(stack.aval, stack.nbytes, maker))], 0, now))
-    return blanks
+            maker = Node(ZERO_FILL, [], [], order[now].root.origin)
+            buffers.append(_Buffer([(0, Value(stack.aval, stack.nbytes, maker))], 0, now))
+    return buffers
 
 
-_MOST_LENDERS = 32  # keeps the search linear; the largest outputs are the ones that matter
+_MOST_REUSES = 32  # keeps the search linear; the largest outputs are the ones that matter
 
 
-def _lend(outputs: list[_Buffer], temporaries: list[_Buffer]) -> None:
-    """Until an output is written, XLA keeps temporaries in its memory, one at a time."""
+def _reuse_outputs(outputs: list[_Buffer], temporaries: list[_Buffer]) -> None:
+    """Until an output is written, XLA reuses its buffer for temporaries, one at a time."""
     by_size = sorted(temporaries, key=lambda buffer: -buffer.nbytes)
-    for output in sorted(outputs, key=lambda buffer: -buffer.nbytes)[:_MOST_LENDERS]:
-        guests: list[_Buffer] = []
+    for output in sorted(outputs, key=lambda buffer: -buffer.nbytes)[:_MOST_REUSES]:
+        placed: list[_Buffer] = []
         for buffer in by_size:
-            if len(guests) == _MOST_LENDERS:
+            if len(placed) == _MOST_REUSES:
                 break
             fits = buffer.nbytes <= output.nbytes and buffer.last < output.first
-            if fits and buffer.is_temporary and not any(map(buffer.overlaps, guests)):
+            if fits and buffer.is_temporary and not any(map(buffer.overlaps, placed)):
                 buffer.is_temporary = False
-                guests.append(buffer)
+                placed.append(buffer)

@@ -9,21 +9,22 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.cost import primitives, simplifications
+from jaxmem._src.cost import operations, simplifications
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.cost.graph import Builder, Graph, Origin, Value
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.avals import elements, nbytes
 
 
-def lower(jaxpr: Jaxpr) -> Graph:
-    builder, inputs = Builder(), _inputs(jaxpr)
+def lower(jaxpr: Jaxpr, device: Device) -> Graph:
+    builder, inputs = Builder(device), _inputs(jaxpr)
     return builder.finish(inputs, _inline(builder, jaxpr, inputs, None))
 
 
-def lower_scan_step(eqn: Equation) -> Graph:
+def lower_scan_step(eqn: Equation, device: Device) -> Graph:
     """One step of a scan, with the slicing of `xs` before it and the stacking of `ys` after it."""
     body = eqn.params["jaxpr"]
-    builder, inputs = Builder(), _inputs(body)
+    builder, inputs = Builder(device), _inputs(body)
     consts, carries = compat.scan_layout(eqn)
     first_row = consts + carries
     origin = Origin(walk.Located(eqn, None), None)
@@ -52,13 +53,14 @@ def _inline(
         return values[atom]
 
     parent, inherited = caller or (None, None)
-    for eqn in jaxpr.eqns:
+
+    def apply(eqn: Equation, *operands: Value) -> list[Value]:
         backward = (
             compat.is_backward(eqn.source_info.name_stack) if inherited is None else inherited
         )
-        origin = Origin(walk.Located(eqn, parent), backward)
-        results = _lower_equation(builder, [read(atom) for atom in eqn.invars], origin)
-        values.update(zip(eqn.outvars, results, strict=True))
+        return _lower_equation(builder, [*operands], Origin(walk.Located(eqn, parent), backward))
+
+    interpret(jaxpr.eqns, values, apply, read)
     return [read(atom) for atom in jaxpr.outvars]
 
 
@@ -66,7 +68,7 @@ def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list
     eqn = origin.eqn
     op = eqn.primitive.name
     if op in primitives.CALLS:
-        if op == "remat2" and _has_barrier(eqn):
+        if op == "remat2" and _has_barrier(eqn) and builder.device.keeps_checkpoint_barriers:
             args = builder.add("optimization_barrier", args, [x.aval for x in args], origin, None)
         return _inline(builder, walk.inner_jaxprs(eqn)[0], args, origin)
     if op == "custom_linear_solve":
@@ -74,7 +76,7 @@ def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list
         first = lengths.matvec + lengths.vecmat
         operands = args[first : first + lengths.solve] + args[sum(lengths) :]
         return _inline(builder, eqn.params["jaxprs"].solve, operands, origin)
-    if op == "cond" and (branch := _branch_for_this_platform(eqn)) is not None:
+    if op == "cond" and (branch := _branch_for(builder.device, eqn)) is not None:
         return _inline(builder, branch, args[1:], origin)
     if _is_view(eqn):
         return args[: len(eqn.outvars)]
@@ -83,11 +85,12 @@ def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list
 
 def _has_barrier(eqn: Equation) -> bool:
     prevents = np.any(eqn.params["prevent_cse"])
-    return bool(eqn.params["differentiated"] and prevents) and compat.checkpoint_stops_merging()
+    return bool(eqn.params["differentiated"] and prevents)
 
 
-def _branch_for_this_platform(eqn: Equation) -> Jaxpr | None:
-    here = {"cuda", "rocm"} if jax.default_backend() == "gpu" else {jax.default_backend()}
+def _branch_for(device: Device, eqn: Equation) -> Jaxpr | None:
+    """The one that `lax.platform_dependent` takes. None for an ordinary `cond`."""
+    here = device.platforms
     choices = zip(eqn.params.get("branches_platforms") or (), eqn.params["branches"], strict=False)
     return next((branch for names, branch in choices if names is None or here & {*names}), None)
 
@@ -103,5 +106,5 @@ def _is_view(eqn: Equation) -> bool:
         return bool(operand.dtype == result.dtype)
     if op == "transpose":
         return simplifications.keeps_order(operand.shape, eqn.params["permutation"])
-    keeps_size = op in primitives.RESHAPING or op in primitives.LIBRARY_REDUCTIONS
+    keeps_size = op in operations.RESHAPING or op in operations.LIBRARY_REDUCTIONS
     return keeps_size and elements(operand) == elements(result)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmem._src.compat import Aval
-from jaxmem._src.cost import primitives
+from jaxmem._src.cost import operations
 from jaxmem._src.cost.graph import Builder, Origin, Value
 from jaxmem._src.jaxprs.avals import elements
 
@@ -27,12 +27,12 @@ def _as_written(builder: Builder, args: list[Value], origin: Origin) -> list[Val
     eqn = origin.eqn
     op = eqn.primitive.name
     avals = [var.aval for var in eqn.outvars]
-    if op in primitives.POINTWISE:
+    if op in operations.ELEMENTWISE:
         params = tuple(eqn.params.values())
-        return [_pointwise(builder, op, _widened(builder, args, origin), origin, params)]
+        return [_elementwise(builder, op, _widened(builder, args, origin), origin, params)]
     if op == "broadcast_in_dim" and elements(args[0].aval) == 1:
         return [_filled(builder, args[0], avals[0], origin)]
-    if op in primitives.LIBRARY_REDUCTIONS and _is_broadcast(args[0]):
+    if op in operations.LIBRARY_REDUCTIONS and _is_broadcast(args[0]):
         args = args[0].node.inputs  # type: ignore[union-attr]
     # A view shares its operand's value, so the shape is what tells two uses of it apart.
     shape = getattr(eqn.invars[0].aval, "shape", None) if args else None
@@ -41,7 +41,7 @@ def _as_written(builder: Builder, args: list[Value], origin: Origin) -> list[Val
 
 
 def _widened(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
-    """A pointwise equation broadcasts its operands implicitly. XLA spells that out."""
+    """A elementwise equation broadcasts its operands implicitly. XLA spells that out."""
     result = origin.eqn.outvars[0].aval
     size = elements(result)
 
@@ -54,7 +54,7 @@ def _widened(builder: Builder, args: list[Value], origin: Origin) -> list[Value]
     return [widen(value, atom.aval) for value, atom in zip(args, origin.eqn.invars, strict=True)]
 
 
-def _pointwise(
+def _elementwise(
     builder: Builder, op: str, args: list[Value], origin: Origin, details: Hashable = ()
 ) -> Value:
     """Arithmetic on a broadcast array and scalars is done before the broadcast."""
@@ -99,7 +99,7 @@ def _multiply(builder: Builder, args: list[Value], origin: Origin) -> list[Value
 
 def _product(builder: Builder, x: Value, y: Value, origin: Origin) -> Value:
     operands = [x, y] if id(x) < id(y) else [y, x]  # so that x * y and y * x are merged
-    return _pointwise(builder, "mul", operands, origin)
+    return _elementwise(builder, "mul", operands, origin)
 
 
 def _divide(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
@@ -124,7 +124,7 @@ def _power(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
     one = _filled_with(builder, 1, aval, origin)
     if result is None:
         return [one]
-    return [_pointwise(builder, "div", [one, result], origin) if exponent < 0 else result]
+    return [_elementwise(builder, "div", [one, result], origin) if exponent < 0 else result]
 
 
 def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
@@ -137,10 +137,10 @@ def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
         if (node := term.node) and node.op == "scatter-add" and node.origin.backward:
             base, *updates = node.inputs
             total = (
-                other if _uniform(base) == 0 else _pointwise(builder, "add", [base, other], origin)
+                other if _uniform(base) == 0 else _elementwise(builder, "add", [base, other], origin)
             )
             return [builder.one(node.op, [total, *updates], aval, node.origin)]
-    return [_pointwise(builder, origin.eqn.primitive.name, [x, y], origin)]
+    return [_elementwise(builder, origin.eqn.primitive.name, [x, y], origin)]
 
 
 def _pieces(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
@@ -170,8 +170,7 @@ def _dot(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
 
 
 def _convolve(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
-    """On CPU a convolution wants its features last, and gets copies in that order."""
-    if jax.default_backend() != "cpu":
+    if not builder.device.wants_features_last:
         return _as_written(builder, args, origin)
     eqn = origin.eqn
     image, kernel, result = eqn.params["dimension_numbers"]
@@ -185,8 +184,8 @@ def _convolve(builder: Builder, args: list[Value], origin: Origin) -> list[Value
 
 
 def _unpool(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
-    """On CPU the gradient of max pooling finds each winner's index, along every axis."""
-    if jax.default_backend() != "cpu":
+    """The gradient of max pooling. It may store each maximum's index along every axis."""
+    if not builder.device.unpools_by_index:
         return _as_written(builder, args, origin)
     pooled, image = (atom.aval for atom in origin.eqn.invars)
     indices = image.update(dtype=jnp.int32)

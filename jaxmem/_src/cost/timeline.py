@@ -35,7 +35,7 @@ def timeline(needs: Estimate) -> tuple[Moment, ...]:
     for first, last, value in main.peak.stacks:
         made = (
             place.get(value.node, last + 1) if value.node else last + 1
-        )  # a blank is never filled
+        )  # a buffer of zeros is only copied
         spans = [(2 * first, min(2 * made + 1, 2 * last + 2))]
         if last > made and nodes[last].op == "scan" and nodes[last].origin.backward:
             spans.append((2 * last + 1, 2 * last + 2))

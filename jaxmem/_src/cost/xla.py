@@ -15,50 +15,42 @@ from jaxmem._src.jaxprs import meshes, walk
 from jaxmem._src.jaxprs.evaluate import FlatFunction, evaluate, input_avals
 
 
+_MOST_TO_COMPILE = 2**60  # XLA counts bytes in 64 bits, and ends the process if they overflow
+
+
 @dataclasses.dataclass(frozen=True)
 class Confirmed:
+    """XLA's figures for one call: the peak, and the temporaries in it."""
+
     peak_bytes: int
     temp_bytes: int
 
 
-def can_compile(jaxpr: compat.Jaxpr) -> bool:
-    """Whether the jaxpr stands alone, apart from any transformation that is under way."""
-    outer = compat.outer_axes()
-    if outer and any(outer & compat.axes_crossed(found.eqn) for found in walk.equations(jaxpr)):
-        return False
-    return not walk.holds_tracers(jaxpr) and not compat.uses_outer_axis(jaxpr)
-
-
 def confirm(
     jaxpr: compat.Jaxpr,
-    constant_bytes: int,
+    needs: Estimate,
     shardings: Sequence[Any] = (),
     donated: Sequence[int] = (),
 ) -> Confirmed:
     """On one device. `shardings` are those of its first inputs, where they are known."""
+    if needs.peak_bytes > _MOST_TO_COMPILE:
+        raise JaxmemError(f"{format_size(needs.peak_bytes)} is too much for XLA to count.")
     try:
         with jax.disable_jit(False), _standing_alone(jaxpr, shardings) as (fn, inputs):
             lowered = jax.jit(fn, donate_argnums=tuple(donated)).lower(*inputs)
-            memory = lowered.compile(_quick_options()).memory_analysis()
+            memory = lowered.compile(dict(needs.device.quick_compile_options)).memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         raise JaxmemError(f"XLA cannot compile this program: {error}") from error
     if memory is None:
-        raise JaxmemError(
-            f"The {jax.default_backend()} backend does not report a program's memory."
-        )
+        raise JaxmemError("This backend does not report a program's memory.")
     peak = (
         memory.temp_size_in_bytes
         + memory.argument_size_in_bytes
         + memory.output_size_in_bytes
         - memory.alias_size_in_bytes
-        + (0 if compat.xla_counts_constants() else constant_bytes)
+        + (0 if compat.xla_counts_constants() else needs.constant_bytes)
     )
     return Confirmed(peak, memory.temp_size_in_bytes)
-
-
-def _quick_options() -> dict[str, Any]:
-    """Buffers are assigned before the machine code is polished, and this code never runs."""
-    return {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
 
 
 @contextlib.contextmanager
@@ -68,7 +60,7 @@ def _standing_alone(
     """What was traced for one device, under `shard_map` or `pmap`, only compiles under another."""
     mesh, inputs = jax.sharding.get_abstract_mesh(), input_avals(jaxpr)
     if not mesh.manual_axes:
-        yield functools.partial(evaluate, jaxpr), meshes.placed_inputs(jaxpr, shardings)
+        yield as_function(jaxpr), meshes.placed_inputs(jaxpr, shardings)
         return
 
     def typed_as(x: Any, aval: compat.Aval) -> Any:
@@ -98,10 +90,8 @@ class Confirmer:
     def __init__(self) -> None:
         self._known: dict[tuple[bytes, int], Confirmed] = {}
 
-    def __call__(
-        self, jaxpr: compat.Jaxpr, constant_bytes: int, shardings: Sequence[Any] = ()
-    ) -> Confirmed:
-        key = hashlib.sha256(f"{jaxpr}{shardings}".encode()).digest(), constant_bytes
+    def __call__(self, jaxpr: compat.Jaxpr, needs: Estimate, *options: Sequence[Any]) -> Confirmed:
+        key = hashlib.sha256(f"{jaxpr}{options}".encode()).digest(), needs.constant_bytes
         if key not in self._known:
-            self._known[key] = confirm(jaxpr, constant_bytes, shardings)
+            self._known[key] = confirm(jaxpr, needs, *options)
         return self._known[key]

@@ -20,8 +20,6 @@ Marks = tuple[int, ...]
 
 _ALL = -1
 _PASSED_THROUGH = ("optimization_barrier", "device_put", "jaxmem_tie")
-# Their values are those of their jaxprs. Their tangents are up to their rules.
-_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call", "jaxmem_opaque_call")
 
 
 def marks_at(indices: Collection[int], count: int) -> Marks:
@@ -65,10 +63,10 @@ class Dependence:
             results = (_ALL,) * len(eqn.outvars)
         elif name in _PASSED_THROUGH:
             results = operands
-        elif name not in TRANSPARENT and not (self._of_values and name in _CUSTOM_CALLS):
+        elif name not in primitives.TRANSPARENT and not (self._of_values and _has_rule(name)):
             is_stopped = name == "stop_gradient" and not self._of_values
             results = (0 if is_stopped else _union(operands),) * len(eqn.outvars)
-        elif name in ("scan", "while"):
+        elif name in primitives.LOOPS:
             loop = Loop.of(eqn)
             settled = self._settled(loop, operands)
             stacked = self.outputs(loop.body, settled[loop.test_consts :])[loop.carries :]
@@ -108,7 +106,7 @@ class Dependence:
         name, jaxprs = eqn.primitive.name, walk.inner_jaxprs(eqn)
         if name == "cond":
             return [(each, tuple(mark | operands[0] for mark in operands[1:])) for each in jaxprs]
-        if name not in ("scan", "while"):
+        if name not in primitives.LOOPS:
             return [(each, operands) for each in jaxprs if len(each.invars) == len(operands)]
         loop = Loop.of(eqn)
         settled = self._settled(loop, operands)
@@ -140,6 +138,11 @@ class Dependence:
 
 def read(marks: dict[Any, int], atoms: Sequence[Any]) -> Marks:
     return tuple(0 if isinstance(atom, core.Literal) else marks.get(atom, 0) for atom in atoms)
+
+
+def _has_rule(name: str) -> bool:
+    """Whether a primitive's values are those of its jaxpr, but its tangents need not be."""
+    return name in primitives.CUSTOM_CALLS or name == primitives.OPAQUE_CALL
 
 
 def _of_test(loop: Loop, operands: Marks) -> Marks:

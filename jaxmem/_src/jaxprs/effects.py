@@ -27,8 +27,14 @@ def describe_first(
         is_felt = is_own and all(map(compat.has_side_effects, found.outwards()))
         if (is_felt and not (but_prints and compat.only_prints(eqn))) or name == "rng_uniform":
             what = _DESCRIPTIONS.get(name, f"the side effect of {name}")
-            return f"{what} at {source.place(user.stack(*found.tracebacks()))}"
+            return f"{what} at {found.place(user)}"
     return None
+
+
+def has_effects(eqn: Equation) -> bool:
+    """Whether running it again would show. JAX gives `rng_uniform` no effect, but it has state."""
+    inner = (found.eqn for found in walk.equations_of(eqn))
+    return compat.has_side_effects(eqn) or any(e.primitive.name == "rng_uniform" for e in inner)
 
 
 def refuse_unrepeatable(jaxpr: compat.Jaxpr, caller: str, instead: str) -> None:

@@ -3,8 +3,8 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,13 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.jaxprs import walk
 
-FlatFunction = Callable[..., Sequence[Any]]
-
-# Primitives that do nothing but run their jaxprs, so that equivalent ones can take their place.
-TRANSPARENT = frozenset("jit closed_call eval_jaxpr remat2 scan while cond shard_map".split())
+T = TypeVar("T")
 
 
 def bind(eqn: Equation, *args: Any) -> list[Any]:
     """Apply an equation's primitive to `args`."""
+    if eqn.primitive is GROUP:
+        return list(eqn.params["fn"](*args))
     if eqn.primitive.name == "custom_vjp_call":  # its rule may index them with a tracer
         args = tuple(
             jnp.asarray(x) if np.ndim(x) and not isinstance(x, jax.Array | jax.Ref) else x
@@ -44,25 +43,84 @@ def context_of(eqn: Equation) -> Iterator[None]:
         yield
 
 
+def interpret(
+    eqns: Iterable[Equation],
+    values: dict[Any, Any],
+    apply: Callable[..., Sequence[Any]],
+    read: Callable[[Atom], Any] | None = None,
+) -> None:
+    """Add the results of each equation to `values`, which need not be arrays."""
+    read = read or functools.partial(value_of, values)
+    for eqn in eqns:
+        values.update(zip(eqn.outvars, apply(eqn, *map(read, eqn.invars)), strict=True))
+
+
+def value_of(values: dict[Var, Array], atom: Atom) -> Array:
+    return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+
+def in_context(apply: FlatFunction = bind) -> FlatFunction:
+    """`apply`, with what it traces placed at the equation that it is given."""
+
+    def placed(eqn: Equation, *args: Array) -> Sequence[Array]:
+        with context_of(eqn):
+            return apply(eqn, *args)
+
+    return placed
+
+
 def evaluate(
     jaxpr: Jaxpr,
-    *args: Any,
-    consts: Sequence[Any] | None = None,
+    *args: Array,
+    consts: Sequence[Array] | None = None,
     eqns: Sequence[Equation] | None = None,
-    apply: Callable[..., Sequence[Any]] = bind,
-) -> list[Any]:
-    """Run `jaxpr`, computing each equation as `apply(eqn, *operands)`."""
+    apply: FlatFunction = bind,
+) -> list[Array]:
+    """Run `jaxpr`, or other `eqns` in its place, computing each as `apply(eqn, *operands)`."""
     consts = compat.consts_of(jaxpr) if consts is None else consts
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    interpret(jaxpr.eqns if eqns is None else eqns, values, in_context(apply))
+    return [value_of(values, atom) for atom in jaxpr.outvars]
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
 
-    for eqn in jaxpr.eqns if eqns is None else eqns:
-        with context_of(eqn):
-            results = apply(eqn, *map(read, eqn.invars))
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+def as_function(jaxpr: Jaxpr) -> FlatFunction:
+    return functools.partial(evaluate, jaxpr)
+
+
+GROUP = core.Primitive("jaxmem_group")  # it is never traced: `bind` calls its function
+
+
+def group(
+    fn: FlatFunction, invars: Iterable[Any], outvars: Iterable[Any], like: Equation
+) -> Equation:
+    """An equation that stands for several, and that `bind` computes as `fn(*operands)`.
+
+    It has the source line and the mesh of `like`. Those that it stands for keep their own scopes.
+    """
+    return like.replace(
+        primitive=GROUP,
+        params={"fn": fn},
+        invars=[*invars],
+        outvars=[*outvars],
+        effects=frozenset(),
+        source_info=like.source_info.replace(name_stack=compat.empty_name_stack()),
+    )
+
+
+def restricted(fn: Callable[..., T], inputs: Sequence[Array], indices: Sequence[int]) -> Callable[..., T]:
+    """`fn` as a function of its inputs at `indices`, with the others fixed."""
+
+    def of_some(*chosen: Array) -> T:
+        replaced = dict(zip(indices, chosen, strict=True))
+        return fn(*(replaced.get(i, value) for i, value in enumerate(inputs)))
+
+    return of_some
+
+
+def jaxpr_of(eqn: Equation) -> Jaxpr:
+    """The equation alone, with its operands as inputs."""
+    with source_info_util.user_context(eqn.source_info.traceback):
+        return retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
 
 
 def retrace(fn: FlatFunction, avals: Sequence[compat.Aval]) -> Jaxpr:
@@ -74,7 +132,7 @@ def retrace(fn: FlatFunction, avals: Sequence[compat.Aval]) -> Jaxpr:
 def in_place_of(model: Jaxpr, new: Jaxpr) -> Jaxpr:
     """`new`, fit to stand where `model` does in an equation, which may allow it no constants."""
     if new.constvars and not model.constvars:
-        new = retrace(jax.jit(functools.partial(evaluate, new)), input_avals(new))
+        new = retrace(jax.jit(as_function(new)), input_avals(new))
     return compat.in_form_of(model, new)
 
 
@@ -83,6 +141,7 @@ def input_avals(jaxpr: Jaxpr) -> list[compat.Aval]:
 
 
 def with_jaxprs(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
+    """The equation, with `change` applied to each jaxpr among its parameters."""
     if eqn.primitive.name == "shard_map":
         return _shard_map_with(eqn, change)
     changes = {key: change(value) for key, value in eqn.params.items() if compat.is_jaxpr(value)}
@@ -103,39 +162,3 @@ def _shard_map_with(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation
         mapped = jax.jit(jax.shard_map(on_each_device, **compat.shard_map_options(eqn)))
         (call,) = retrace(mapped, [atom.aval for atom in eqn.invars]).eqns
     return eqn if changed[0] is body else eqn.replace(primitive=call.primitive, params=call.params)
-
-
-class Rewriter(abc.ABC):
-    """Replaces chosen equations at any depth, and leaves all that surrounds them as it is."""
-
-    def __init__(self) -> None:
-        self._targets = walk.Tally(self.is_target)
-        self._rewritten: dict[int, Jaxpr] = {}
-
-    @abc.abstractmethod
-    def is_target(self, eqn: Equation) -> bool: ...
-
-    @abc.abstractmethod
-    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
-        """Compute the results of a target."""
-
-    def function(self, jaxpr: Jaxpr) -> FlatFunction:
-        return functools.partial(evaluate, jaxpr, apply=self.apply)
-
-    def apply(self, eqn: Equation, *args: Any) -> Sequence[Any]:
-        if self.is_target(eqn):
-            return self.replace(eqn, *args)
-        is_open = eqn.primitive.name in TRANSPARENT and self._targets.within(eqn)
-        return bind(self.within(eqn) if is_open else eqn, *args)
-
-    def within(self, eqn: Equation) -> Equation:
-        """The equation, with the targets in its jaxprs replaced."""
-        return with_jaxprs(eqn, self._jaxpr)
-
-    def _jaxpr(self, jaxpr: Jaxpr) -> Jaxpr:
-        if not self._targets(jaxpr):
-            return jaxpr
-        if id(jaxpr) not in self._rewritten:
-            rewritten = retrace(self.function(jaxpr), input_avals(jaxpr))
-            self._rewritten[id(jaxpr)] = in_place_of(jaxpr, rewritten)
-        return self._rewritten[id(jaxpr)]

@@ -1,8 +1,10 @@
-"""Which equations do the same thing, but for their operands and where they slice."""
+"""Structural hashes, which tell whether two equations or two jaxprs do the same thing."""
 
+import hashlib
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -12,12 +14,28 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import rules
 
-_RULES = ("custom_jvp_call", "custom_vjp_call")
 _DEEPEST_RULE = 2  # a rule may call its own function
 
 
-class Likeness:
-    """Gives equations numbers that are equal only if they are alike."""
+class Identity:
+    """Equal only for one and the same object, which it keeps so that its id is not used again."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self._value is other._value
+
+
+def digest(array: np.ndarray) -> Hashable:
+    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+
+
+class StructuralHash:
+    """Numbers equations. Two get one number if they differ only in operands and slice bounds."""
 
     def __init__(self, with_rules: bool) -> None:
         """Rules are slow to trace, so a first look leaves them out."""
@@ -39,7 +57,7 @@ class Likeness:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def _operation(self, eqn: Equation, depth: int, skipped: tuple[str, ...] = ()) -> Hashable:
-        if eqn.primitive.name in _RULES:
+        if eqn.primitive.name in primitives.CUSTOM_CALLS:
             return (
                 eqn.primitive,
                 self._jaxpr(eqn.params["call_jaxpr"], depth),
@@ -52,10 +70,8 @@ class Likeness:
         """The same function can have another rule in each pass, through a closure."""
         if not self._with_rules or depth == _DEEPEST_RULE or compat.is_jaxs_own_rule(eqn):
             return None
-        trace = rules.trace_jvp if eqn.primitive.name == "custom_jvp_call" else rules.trace_vjp
-        moving = [i for i in rules.float_operands(eqn) if i >= eqn.params.get("num_consts", 0)]
         try:
-            return self._jaxpr(trace(eqn, moving), depth + 1)
+            return self._jaxpr(rules.trace_rule(eqn, rules.differentiable_operands(eqn)), depth + 1)
         except JaxmemError:  # what cannot be compared is like nothing else
             return self._untraceable_rule()
 
@@ -73,7 +89,7 @@ class Likeness:
         try:
             hash(value)
         except TypeError:
-            return statics.Identity(value)
+            return Identity(value)
         return type(value).__name__, value
 
     def _jaxpr(self, jaxpr: Jaxpr, depth: int) -> int:
@@ -105,3 +121,49 @@ def constant_key(value: Any) -> Hashable:
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
     return "array", id(value)
+
+
+def outline(jaxpr: compat.Jaxpr) -> Hashable:
+    """Its primitives, shapes and lengths, which decide its memory, but none of its values."""
+    numbers: dict[Hashable, int] = {}
+    known: dict[int, int] = {}
+
+    def step(eqn: compat.Equation) -> Hashable:
+        types = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+        return eqn.primitive, eqn.params.get("length"), *types, *map(number, walk.inner_jaxprs(eqn))
+
+    def number(jaxpr: compat.Jaxpr) -> int:
+        if id(jaxpr) not in known:
+            key = *map(step, jaxpr.eqns), *(atom.aval for atom in (*jaxpr.invars, *jaxpr.outvars))
+            known[id(jaxpr)] = numbers.setdefault(key, len(numbers))
+        return known[id(jaxpr)]
+
+    number(jaxpr)
+    return tuple(numbers)
+
+
+def exact(jaxpr: compat.Jaxpr) -> Hashable | None:
+    """All that decides its values and derivatives, or None if a custom rule cannot be replayed."""
+    hashes = _Exact(with_rules=True)
+    hashes.of_jaxpr(jaxpr)
+    types = (atom.aval for atom in (*jaxpr.invars, *jaxpr.outvars))  # with their weak types
+    return (*hashes.keys(), *types) if hashes.is_replayable else None
+
+
+class _Exact(StructuralHash):
+    """Its keys stay true after the jaxpr is gone, and after NumPy arrays have changed in place."""
+
+    is_replayable = True
+
+    def keys(self) -> list[Hashable]:
+        return list(self._numbers)
+
+    def _constant(self, value: Any) -> Hashable:
+        if isinstance(value, int | float | complex | np.generic | np.ndarray):
+            return digest(np.asarray(value))
+        self.is_replayable &= not isinstance(value, jax.core.Tracer)
+        return Identity(value)
+
+    def _untraceable_rule(self) -> Hashable:
+        self.is_replayable = False
+        return None

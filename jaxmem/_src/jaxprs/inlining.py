@@ -27,13 +27,8 @@ def inlined(
         )
 
     def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
-        name = eqn.primitive.name
         is_opened = compat.is_normaliser(eqn) and opens(eqn.invars[0])
-        if (
-            not is_opened
-            and name != "closed_call"
-            and not (name == "jit" and compat.is_plain_jit(eqn))
-        ):
+        if not is_opened and (not primitives.is_plain_call(eqn) or eqn.primitive.name == "remat2"):
             return bind(eqn, *args)
         (inner,) = walk.inner_jaxprs(eqn)
         eqns = [each if has_own_place(each) else _placed_at(eqn, each) for each in inner.eqns]
@@ -42,8 +37,8 @@ def inlined(
         )
 
     def has_own_place(eqn: Equation) -> bool:
-        is_loop = eqn.primitive.name in ("scan", "while")  # which is known by its traceback
-        return is_loop or bool(user.stack(eqn.source_info.traceback))
+        # A loop's traceback is part of its identity.
+        return primitives.is_loop(eqn) or bool(user.stack(eqn.source_info.traceback))
 
     flat = retrace(lambda *args: evaluate(jaxpr, *args, apply=apply), input_avals(jaxpr))
     return compat.without_dead_code(flat)

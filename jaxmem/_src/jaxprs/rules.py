@@ -8,28 +8,21 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.calls.gradient import restricted
+from jaxmem._src.calls.transforms import restricted
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, dependence, walk
 from jaxmem._src.jaxprs.evaluate import TRANSPARENT, bind, evaluate, retrace
 from jaxmem._src.jaxprs.source import summarise
 
-Indices = tuple[int, ...]
 Jvp = Callable[[Jaxpr, Indices], tuple[Jaxpr, Indices]]
-
-# Linear in all their floating operands together, and so with no slope that could be infinite.
-ADDITIVE = frozenset(
-    "add add_any sub select_n concatenate stack pad dynamic_update_slice scatter scatter-add "
-    "scatter-sub complex".split()
-)
 
 
 class RuleFailed(JaxmemError):
     """The user's rule raised. Some do for a tangent of an operand that is never perturbed."""
 
 
-def moving_among(tangents: Sequence[Any]) -> Indices:
+def perturbed_among(tangents: Sequence[Any]) -> Indices:
     zeros = SymbolicZero, ad.Zero
     return tuple(
         i for i, t in enumerate(tangents) if not isinstance(t, zeros) and avals.is_inexact(t)
@@ -40,12 +33,24 @@ def jvp_with_zeros(
     jaxpr: Jaxpr, primals: Sequence[Any], tangents: Mapping[int, Any], jvp: Jvp = compat.jvp_jaxpr
 ) -> tuple[list[Any], dict[int, Any]]:
     """As `jax.jvp`, but only the inputs and outputs that are perturbed have a tangent."""
-    moving, count = tuple(sorted(tangents)), len(jaxpr.outvars)
-    pushed, moved = jvp(jaxpr, moving)
-    given = (compat.as_varying_as(tangents[i], jax.typeof(primals[i])) for i in moving)
+    perturbed, count = tuple(sorted(tangents)), len(jaxpr.outvars)
+    pushed, nonzero_outputs = jvp(jaxpr, perturbed)
+    given = (compat.as_varying_as(tangents[i], jax.typeof(primals[i])) for i in perturbed)
     results = evaluate(pushed, *primals, *given)
-    pairs = zip(moved, results[count:], strict=True)
+    pairs = zip(nonzero_outputs, results[count:], strict=True)
     return results[:count], {k: tangent for k, tangent in pairs if avals.is_inexact(tangent)}
+
+
+def pull_back(
+    fn: FlatFunction, args: Sequence[Any], perturbed: Indices, cotangents: dict[int, Any]
+) -> list[Any]:
+    """As `jax.vjp`, but only the outputs that have a cotangent are differentiated."""
+
+    def wanted(*point: Any) -> dict[int, Any]:
+        outputs = restricted(fn, args, perturbed)(*point)
+        return {k: outputs[k] for k in cotangents}
+
+    return list(jax.vjp(wanted, *(args[i] for i in perturbed))[1](cotangents))
 
 
 def float_operands(eqn: Equation) -> tuple[int, ...]:
@@ -56,45 +61,50 @@ def float_results(eqn: Equation) -> tuple[int, ...]:
     return tuple(k for k, var in enumerate(eqn.outvars) if avals.is_inexact(var.aval))
 
 
-def trace_jvp(eqn: Equation, moving: Sequence[int]) -> Jaxpr:
-    """From the operands and the `moving` ones' tangents to the results and the floats' tangents."""
-    count = len(eqn.invars)
+def trace_rule(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
+    """The rule of a custom call, as one jaxpr.
 
-    def push(*args: Any) -> list[Any]:
-        call = restricted(lambda *operands: bind(eqn, *operands), args[:count], moving)
-        outputs, tangents = jax.jvp(call, [args[i] for i in moving], list(args[count:]))
-        return [*outputs, *filter(avals.is_inexact, tangents)]
-
-    operands = [atom.aval for atom in eqn.invars]
-    return _trace_rule(push, operands + [operands[i].to_tangent_aval() for i in moving])
-
-
-def trace_vjp(eqn: Equation, moving: Sequence[int]) -> Jaxpr:
-    """From the operands and the floats' cotangents to the results and the `moving` ones'."""
-    count, floats = len(eqn.invars), float_results(eqn)
-
-    def pull(*args: Any) -> list[Any]:
-        def call(*point: Any) -> tuple[list[Any], list[Any]]:
-            outputs = restricted(lambda *operands: bind(eqn, *operands), args[:count], moving)(
-                *point
-            )
-            return [outputs[k] for k in floats], outputs
-
-        _, pullback, outputs = jax.vjp(call, *(args[i] for i in moving), has_aux=True)
-        return [*outputs, *pullback(list(args[count:]))]
-
-    return _trace_rule(
-        pull, [atom.aval for atom in (*eqn.invars, *(eqn.outvars[k] for k in floats))]
-    )
-
-
-def _trace_rule(fn: Callable[..., list[Any]], inputs: Sequence[compat.Aval]) -> Jaxpr:
+    That of a `custom_jvp` takes the operands and the perturbed ones' tangents, and gives the
+    results and the floating ones' tangents. That of a `custom_vjp` takes the operands and the
+    floating results' cotangents, and gives the results and the perturbed operands' cotangents.
+    """
+    trace = _trace_jvp if eqn.primitive.name == "custom_jvp_call" else _trace_vjp
     try:
-        return retrace(fn, inputs)
+        return trace(eqn, perturbed)
     except JaxmemError:
         raise
     except Exception as error:
         raise RuleFailed(f"a custom derivative rule raised {summarise(error)}") from error
+
+
+def _trace_jvp(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
+    count = len(eqn.invars)
+
+    def push(*args: Any) -> list[Any]:
+        call = restricted(lambda *operands: bind(eqn, *operands), args[:count], perturbed)
+        outputs, tangents = jax.jvp(call, [args[i] for i in perturbed], list(args[count:]))
+        return [*outputs, *filter(avals.is_inexact, tangents)]
+
+    operands = [atom.aval for atom in eqn.invars]
+    return retrace(push, operands + [operands[i].to_tangent_aval() for i in perturbed])
+
+
+def _trace_vjp(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
+    count, floats = len(eqn.invars), float_results(eqn)
+
+    def pull(*args: Any) -> list[Any]:
+        def call(*point: Any) -> tuple[list[Any], list[Any]]:
+            outputs = restricted(lambda *operands: bind(eqn, *operands), args[:count], perturbed)(
+                *point
+            )
+            return [outputs[k] for k in floats], outputs
+
+        _, pullback, outputs = jax.vjp(call, *(args[i] for i in perturbed), has_aux=True)
+        return [*outputs, *pullback(list(args[count:]))]
+
+    return retrace(
+        pull, [atom.aval for atom in (*eqn.invars, *(eqn.outvars[k] for k in floats))]
+    )
 
 
 def holds_custom_vjp(eqn: Equation) -> bool:
@@ -110,7 +120,7 @@ def may_be_nonlinear(eqn: Equation) -> bool:
     if eqn.primitive.name != "custom_vjp_call":
         return False
     try:
-        rule = trace_vjp(eqn, differentiable_operands(eqn))
+        rule = trace_rule(eqn, differentiable_operands(eqn))
     except RuleFailed:
         return not walk.find(eqn.params["call_jaxpr"], "while")
     if walk.find(rule, "while"):
@@ -122,7 +132,7 @@ def may_be_nonlinear(eqn: Equation) -> bool:
 
 def differentiable_operands(eqn: Equation) -> Indices:
     """Not those that a custom rule's function closes over."""
-    closed_over = eqn.params["num_consts"] if eqn.primitive.name.startswith("custom_") else 0
+    closed_over = eqn.params["num_consts"] if eqn.primitive.name in primitives.CUSTOM_CALLS else 0
     return tuple(i for i in float_operands(eqn) if i >= closed_over)
 
 
@@ -134,7 +144,7 @@ def _is_linear(eqn: Equation, operands: dependence.Marks) -> bool:
         return not all(operands)
     if name == "div":
         return not operands[1]
-    if name in TRANSPARENT:  # what is inside it is looked at too
+    if name in primitives.TRANSPARENT:  # what is inside it is looked at too
         return True
     if name in ("eq", "ne", "is_finite"):  # as in `nan_to_num`, which leaves numbers as they are
         return True

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmem._src import compat
-from jaxmem._src.numpyro.sites import Site
+from jaxmem._src.jaxprs.scopes import Site
 
 _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

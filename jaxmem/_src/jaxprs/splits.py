@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src.compat import Equation
-from jaxmem._src.cost import primitives
+from jaxmem._src.jaxprs import primitives
 
 Axis = int | None  # None: the whole array
 
@@ -27,76 +27,23 @@ class Split(NamedTuple):
     inner_units: int = 0
 
 
-class Window(NamedTuple):
-    """A tile: `size` of `units` equal parts of an axis, from `start` on.
-
-    Attributes:
-      is_strided: whether its parts are spread evenly, so that each device has its share of them
-        however the axis is sharded. `size` then divides `units`.
-    """
-
-    start: Any
-    size: int
-    units: int
-    is_strided: bool = False
-
-    def extent(self, length: int) -> int:
-        return self.size * (length // self.units)
-
-    def position(self, local: Any, length: int) -> Any:
-        """In the whole axis, of an index into the tile."""
-        part, stride = length // self.units, self.units // self.size if self.is_strided else 1
-        return (
-            local + self.start * part + (local // part * part * (stride - 1) if stride > 1 else 0)
-        )
-
-    def local(self, position: Any, length: int) -> Any:
-        """The inverse of `position`, for those that are in the tile."""
-        part = length // self.units
-        if not self.is_strided:
-            return position - self.start * part
-        return position // (part * self.units // self.size) * part + position % part
-
-    def stack(self, x: Any, axis: int) -> Any:
-        """All the whole tiles of `x`, along a new first axis."""
-        count, extent = self.units // self.size, self.extent(x.shape[axis])
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
-        if not self.is_strided:
-            head = lax.slice_in_dim(x, 0, count * extent, axis=axis)
-            return jnp.moveaxis(head.reshape(*before, count, extent, *after), axis, 0)
-        parts = x.reshape(*before, self.size, count, extent // self.size, *after)
-        return jnp.moveaxis(parts, axis + 1, 0).reshape(count, *before, extent, *after)
-
-    def unstack(self, tiles: Any, axis: int) -> Any:
-        if not self.is_strided:
-            return lax.collapse(jnp.moveaxis(tiles, 0, axis), axis, axis + 2)
-        parts = tiles.reshape(*tiles.shape[: axis + 1], self.size, -1, *tiles.shape[axis + 2 :])
-        return lax.collapse(jnp.moveaxis(parts, 0, axis + 1), axis, axis + 3)
-
-    def of(self, x: Any, axis: int) -> Any:
-        if self.is_strided:
-            return lax.dynamic_index_in_dim(self.stack(x, axis), self.start, keepdims=False)
-        bounds = self.position(0, x.shape[axis]), self.extent(x.shape[axis])
-        return lax.dynamic_slice_in_dim(x, *bounds, axis, allow_negative_indices=False)
-
-
 def of_primitive(eqn: Equation) -> Iterable[Split]:
     name = eqn.primitive.name
-    if name in primitives.POINTWISE or name in _ALSO_POINTWISE:
-        return _pointwise(eqn)
+    if name in primitives.ELEMENTWISE:
+        return _elementwise(eqn)
     return _RULES[name](eqn) if name in _RULES else ()
 
 
 def is_known(eqn: Equation) -> bool:
     name = eqn.primitive.name
-    return name in primitives.POINTWISE or name in _ALSO_POINTWISE or name in _RULES
+    return name in primitives.ELEMENTWISE or name in _RULES
 
 
 def _shape(atom: Any) -> tuple[int, ...]:
     return atom.aval.shape
 
 
-def _pointwise(eqn: Equation) -> Iterator[Split]:
+def _elementwise(eqn: Equation) -> Iterator[Split]:
     shape = _shape(eqn.outvars[0])
     if all(len(_shape(atom)) in (0, len(shape)) for atom in eqn.invars):
         for d, length in enumerate(shape):
@@ -252,10 +199,6 @@ def _for_each_key(eqn: Equation) -> Iterator[Split]:
     return _alike(eqn, range(keys.ndim if str(keys.dtype) == "key<fry>" else 0))
 
 
-_ALSO_POINTWISE = frozenset(
-    "stop_gradient copy name igamma igammac polygamma zeta regularized_incomplete_beta "
-    "population_count clz".split()
-)
 _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
     **{f"reduce_{name}": _reduce for name in ("sum", "prod", "max", "min", "and", "or")},
     **dict.fromkeys(["argmax", "argmin"], _reduce),

@@ -9,7 +9,7 @@ import jax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.numpyro import sites
+from jaxmem._src.jaxprs import scopes, source
 
 
 class Located(NamedTuple):
@@ -26,8 +26,15 @@ class Located(NamedTuple):
 
     def tracebacks(self) -> list[compat.Traceback]:
         """For `UserCode.stack`. A site stands for the tracebacks of its statement."""
-        pairs = ((eqn.source_info.traceback, sites.of(eqn)) for eqn in self.outwards())
+        pairs = ((eqn.source_info.traceback, scopes.site_of(eqn)) for eqn in self.outwards())
         return [each for pair in pairs for each in pair if each is not None]
+
+    def stack(self, user: source.UserCode) -> source.Stack:
+        return user.stack(*self.tracebacks())
+
+    def place(self, user: source.UserCode) -> str:
+        """The user's file and line, for use in a sentence."""
+        return source.place(self.stack(user))
 
 
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
@@ -97,47 +104,18 @@ class Tally:
         return self._counts(eqn) + sum(map(self, inner_jaxprs(eqn)))
 
 
-ASSUMED_STEPS = 100  # of a `while` of which nothing is known
+def can_stand_alone(jaxpr: Jaxpr) -> bool:
+    """Whether it makes sense apart from any transformation that is under way."""
+    return not holds_tracers(jaxpr) and not uses_outer_axis(jaxpr)
 
 
-class _About(str):
-    steps: float
-    checkpoints: int
+def uses_outer_axis(jaxpr: Jaxpr) -> bool:
+    """Whether it names an axis of a `vmap` or a `shard_map` that lies outside it."""
+    return compat.has_axis_effect(jaxpr) or outer_collective(jaxpr) is not None
 
 
-def about(steps: float, checkpoints: int = 0) -> AbstractContextManager[None]:
-    """Marks the loops that are traced in this block as parts of a checkpoint schedule.
-
-    Args:
-      steps: how many they take on average.
-      checkpoints: how many carries they keep.
-    """
-    mark = _About("schedule")
-    mark.steps, mark.checkpoints = max(steps, 0), checkpoints
-    return jax.named_scope(mark)
-
-
-def _mark(eqn: Equation) -> _About | None:
-    names = compat.scope_names(eqn.source_info.name_stack)
-    return next((name for name in reversed(names) if isinstance(name, _About)), None)
-
-
-def checkpoints_of(eqn: Equation) -> int:
-    mark = _mark(eqn)
-    return mark.checkpoints if mark else 0
-
-
-def steps_of(eqn: Equation) -> float:
-    mark = _mark(eqn)
-    return eqn.params.get("length", ASSUMED_STEPS if mark is None else mark.steps)
-
-
-def loop_name(eqn: Equation) -> str:
-    """What the user called: a `fori_loop` and a `map` leave the same equation as a `scan`."""
-    if _mark(eqn):
-        return "checkpointed loop"
-    name = "while_loop" if eqn.primitive.name == "while" else "scan"
-    for code, _ in compat.code_locations(eqn.source_info.traceback):
-        if "control_flow" in code.co_filename and code.co_name in ("fori_loop", "map"):
-            name = code.co_name
-    return name
+def outer_collective(jaxpr: Jaxpr) -> Located | None:
+    """The first that passes values along such an axis. Not every one has an effect that tells."""
+    outer = compat.outer_axes()
+    found = equations(jaxpr) if outer else ()
+    return next((each for each in found if outer & compat.axes_crossed(each.eqn)), None)

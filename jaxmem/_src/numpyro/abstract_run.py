@@ -15,7 +15,7 @@ from jaxmem._src.jaxprs import source
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.chains import Chains
-from jaxmem._src.numpyro.sites import Site
+from jaxmem._src.jaxprs.scopes import Site
 from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.rewrites.remedy import Baseline
 
@@ -27,7 +27,7 @@ class Gradient:
 
 
 @dataclasses.dataclass
-class Rehearsal:
+class AbstractRun:
     """What NumPyro would do, found by running its set-up on shapes.
 
     Attributes:
@@ -76,7 +76,7 @@ def of_kernel(
     postprocess: Callable[[Any], Any] | None = None,
     trace_args: bool = False,
     with_gradients: bool = True,
-) -> Rehearsal:
+) -> AbstractRun:
     """One chain, from `init_params` that are one chain's too.
 
     Args:
@@ -100,7 +100,7 @@ def of_kernel(
 
     with numpyro_compat.potential_energy_as(recorder.potential_energy):
         (state, draw), sites = _on_shapes(subject, start, (args, kwargs, init_params), trace_args)
-    return Rehearsal([*recorder.gradients.values()], [], state, draw, sites)
+    return AbstractRun([*recorder.gradients.values()], [], state, draw, sites)
 
 
 def of_mcmc(
@@ -109,7 +109,7 @@ def of_mcmc(
     kwargs: Mapping[str, Any],
     init_params: Any,
     with_gradients: bool = True,
-) -> Rehearsal:
+) -> AbstractRun:
     return of_kernel(
         mcmc.sampler,
         args,
@@ -122,7 +122,7 @@ def of_mcmc(
     )
 
 
-def of_svi(svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params: Any) -> Rehearsal:
+def of_svi(svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params: Any) -> AbstractRun:
     subject = Subject.of(svi)
     set_up, steps = _Recorder(subject, 1), _Recorder(subject, 1)
     svi = subjects.stock_svi(svi)
@@ -149,7 +149,7 @@ def of_svi(svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params
 
     with numpyro_compat.potential_energy_as(energy), numpyro_compat.undoing_guide_setup():
         state, sites = _on_shapes(subject, start, (args, kwargs, init_params), False)
-    return Rehearsal([*steps.gradients.values()], [*set_up.gradients.values()], state, None, sites)
+    return AbstractRun([*steps.gradients.values()], [*set_up.gradients.values()], state, None, sites)
 
 
 def _on_shapes(

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.calls import wrapping
-from jaxmem._src.calls.gradient import restricted
+from jaxmem._src.calls.transforms import restricted
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import device, xla
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.jaxprs.evaluate import FlatFunction
-from jaxmem._src.jaxprs.rules import moving_among
+from jaxmem._src.jaxprs.rules import perturbed_among
 from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import Plan, choose, starting_point
@@ -108,10 +108,10 @@ def _in_one_piece(fn: FlatFunction) -> FlatFunction:
     """
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        moving = moving_among(tangents)
-        along = restricted(lambda *inputs: fn(*inputs)[0], primals, moving)
-        value, grads = jax.value_and_grad(lambda xs: along(*xs))([primals[i] for i in moving])
-        terms = [jnp.sum(g * tangents[i]).real for i, g in zip(moving, grads, strict=True)]
+        perturbed = perturbed_among(tangents)
+        along = restricted(lambda *inputs: fn(*inputs)[0], primals, perturbed)
+        value, grads = jax.value_and_grad(lambda xs: along(*xs))([primals[i] for i in perturbed])
+        terms = [jnp.sum(g * tangents[i]).real for i, g in zip(perturbed, grads, strict=True)]
         return [value], [sum(terms, jnp.zeros(())).astype(value.dtype)]
 
     return custom_jvp(lambda *inputs: fn(*inputs), rule)

@@ -179,7 +179,7 @@ def _inspect_svi(svi: SVI, args: Any, kwargs: Any, budget: int, confirm: bool) -
     return _with_findings(report, [*run_findings.about_full_rank_guide(parameters, peak, budget)])
 
 
-def _largest(shapes: abstract_run.Rehearsal) -> abstract_run.Gradient:
+def _largest(shapes: abstract_run.AbstractRun) -> abstract_run.Gradient:
     def size(gradient: abstract_run.Gradient) -> float:
         plain = gradient.baseline.plain
         return plain.estimate.peak_bytes if plain else float("inf")

@@ -11,10 +11,10 @@ from jaxmem._src.numpyro.chains import Chains, key_batch_shape
 from jaxmem._src.numpyro.fitter import Fitter, logger
 from jaxmem._src.numpyro.potential import Potential
 from jaxmem._src.numpyro.run_costs import Draws
-from jaxmem._src.numpyro.subjects import Shrunk, Subject
+from jaxmem._src.numpyro.subjects import ShrunkMixin, Subject
 
 
-class ShrunkKernel(Shrunk):
+class ShrunkKernel(ShrunkMixin):
     jaxmem_potential: Potential
 
     def init(
@@ -71,7 +71,7 @@ def shrink_kernel(kernel: Any, fitter: Fitter) -> Any:
     return ShrunkKernel.of(twin, jaxmem_potential=potential)
 
 
-class ShrunkMCMC(Shrunk):
+class ShrunkMCMC(ShrunkMixin):
     _holds_blank_draws = False
 
     def warmup(self: Any, *args: Any, collect_warmup: bool = False, **kwargs: Any) -> None:

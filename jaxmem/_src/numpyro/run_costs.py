@@ -16,7 +16,7 @@ from jaxmem._src.cost.holders import Holder
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro.abstract_run import Rehearsal
+from jaxmem._src.numpyro.abstract_run import AbstractRun
 from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.compat import Sampler
 from jaxmem._src.numpyro.subjects import Subject
@@ -52,7 +52,7 @@ class Draws:
         return sum(holder.bytes for holder in (*self.collected, *self.earlier))
 
     @classmethod
-    def of(cls, mcmc: MCMC, rehearsal: Rehearsal, extra_fields: Sequence[str]) -> "Draws":
+    def of(cls, mcmc: MCMC, rehearsal: AbstractRun, extra_fields: Sequence[str]) -> "Draws":
         chains, count = Chains.of_run(mcmc).stored, numpyro_compat.draws_a_chain(mcmc)
         user = Subject.of(mcmc.sampler).user
         times = f"{plural(chains, 'chain')} x {plural(count, 'draw')}"
@@ -68,7 +68,7 @@ class Draws:
 
 
 def _fields(
-    kernel: Any, rehearsal: Rehearsal, extra_fields: Sequence[str]
+    kernel: Any, rehearsal: AbstractRun, extra_fields: Sequence[str]
 ) -> Iterator[tuple[str, str | None, Any]]:
     """What is kept of each draw: its kind, its site and its shapes."""
     if not isinstance(extra_fields, tuple | list):

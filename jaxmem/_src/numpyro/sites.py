@@ -12,28 +12,14 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from jaxmem._src import compat
-
-
-class Site(str):
-    """A site's name, which remembers where its statement stands."""
-
-    tracebacks: tuple[compat.Traceback, ...] = ()  # innermost first
-
-
-def of(eqn: compat.Equation) -> Site | None:
-    names = compat.scope_names(eqn.source_info.name_stack)
-    return next((name for name in reversed(names) if isinstance(name, Site)), None)
+from jaxmem._src.jaxprs.scopes import Site
+from jaxmem._src.numpyro import compat as numpyro_compat
 
 
 @contextlib.contextmanager
 def marking() -> Iterator[dict[str, Site]]:
     """Mark what this block traces. Yields the sites that it meets."""
     met: dict[str, Site] = {}
-    if "numpyro" not in sys.modules:
-        yield met
-        return
-    from jaxmem._src.numpyro import compat as numpyro_compat
 
     def scope(name: str, is_replayed: bool) -> Callable[[], Any]:
         site = Site(name)

@@ -11,7 +11,7 @@ from numpyro.infer import AIES, ESS, MCMC, SA, SVI
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src.calls import arguments, tracing, trees
-from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.calls.transforms import Objective
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.jaxprs import source
 from jaxmem._src.numpyro import compat as numpyro_compat
@@ -64,11 +64,11 @@ def _is_numpyros(fn: Any) -> bool:
 _classes: dict[tuple[type, type], type] = {}
 
 
-class Shrunk:
+class ShrunkMixin:
     """Comes before a NumPyro class among the bases, so that `isinstance` tests still pass."""
 
     stock: ClassVar[type]
-    mixin: ClassVar[type["Shrunk"]]
+    mixin: ClassVar[type["ShrunkMixin"]]
 
     @classmethod
     def over(cls, stock: type) -> type:
@@ -87,12 +87,12 @@ class Shrunk:
         return _blank, (self.mixin, self.stock), self.__getstate__()
 
 
-def _blank(mixin: type[Shrunk], stock: type) -> Any:
+def _blank(mixin: type[ShrunkMixin], stock: type) -> Any:
     return object.__new__(mixin.over(stock))
 
 
 def stock_class(kind: type) -> type:
-    return kind.stock if issubclass(kind, Shrunk) else kind
+    return kind.stock if issubclass(kind, ShrunkMixin) else kind
 
 
 def stock_copy(kernel: MCMCKernel) -> Any:
@@ -116,7 +116,7 @@ def fitter_of(algorithm: Any) -> Any:
         return fitter_of(algorithm.sampler)
     if not isinstance(algorithm, MCMCKernel):
         return getattr(algorithm, "jaxmem_fitter", None)
-    shrunk = [each for each in numpyro_compat.kernels_in(algorithm) if isinstance(each, Shrunk)]
+    shrunk = [each for each in numpyro_compat.kernels_in(algorithm) if isinstance(each, ShrunkMixin)]
     return vars(shrunk[0])["jaxmem_potential"].fitter if shrunk else None
 
 

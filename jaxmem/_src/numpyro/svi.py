@@ -12,10 +12,10 @@ from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import run_costs, subjects
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.potential import Potential
-from jaxmem._src.numpyro.subjects import Shrunk, Subject
+from jaxmem._src.numpyro.subjects import ShrunkMixin, Subject
 
 
-class ShrunkSVI(Shrunk):
+class ShrunkSVI(ShrunkMixin):
     jaxmem_fitter: Fitter
 
     def init(self, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxmem._src.calls.arguments import Call
-from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.calls.transforms import Objective
 from jaxmem._src.cost import holders
 from jaxmem._src.errors import BudgetError, JaxmemError, is_strict
 from jaxmem._src.jaxprs import source, walk
@@ -167,7 +167,7 @@ def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
 
 def _no_gradient(search: Search) -> JaxmemError:
     program = search.baseline.objective.program
-    loop = program.user.stack(*search.baseline.irreversible[0].tracebacks())
+    loop = search.baseline.irreversible[0].stack(program.user)
     lines = [
         f"{program.name} has no gradient, because reverse mode cannot pass through this loop of "
         f"unknown length:{source.quote(loop)}",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxmem._src import compat, progress
-from jaxmem._src.calls.gradient import LEAKY_RULE
+from jaxmem._src.calls.transforms import LEAKY_RULE
 from jaxmem._src.cost import xla
 from jaxmem._src.errors import STRICT, JaxmemError, UsageError, is_strict
 from jaxmem._src.jaxprs import source, walk

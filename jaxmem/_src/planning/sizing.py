@@ -12,13 +12,13 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff import opaque
 from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.calls import arguments
-from jaxmem._src.calls.gradient import restricted
+from jaxmem._src.calls.transforms import restricted
 from jaxmem._src.cost import device, xla
 from jaxmem._src.cost.estimate import estimate
 from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import FlatFunction, retrace
-from jaxmem._src.jaxprs.rules import Indices, jvp_with_zeros, moving_among
+from jaxmem._src.jaxprs.rules import Indices, jvp_with_zeros, perturbed_among
 from jaxmem._src.sizes import Budget, format_budget, format_size
 
 _SAFETY = 8  # times the estimated temporaries: with that much room, XLA need not be asked
@@ -44,13 +44,13 @@ class Sizer:
     """A function that comes in sizes, and whose memory grows about linearly with them.
 
     Attributes:
-      moving: the inputs that are differentiated. With none, the value's memory is what counts.
+      perturbed: the inputs that are differentiated. With none, the value's memory is what counts.
       smallest: the least size in words, for the error.
     """
 
     build: Callable[[int], FlatFunction]
     inputs: Sequence[compat.Aval]
-    moving: Indices
+    perturbed: Indices
     budget: int
     caller: str
     smallest: str
@@ -60,7 +60,7 @@ class Sizer:
 
     def _trace(self, size: int) -> tuple[compat.Jaxpr, Any]:
         fn = self.build(size)
-        jaxpr = retrace(_with_gradient(fn, self.moving) if self.moving else fn, self.inputs)
+        jaxpr = retrace(_with_gradient(fn, self.perturbed) if self.perturbed else fn, self.inputs)
         return jaxpr, estimate(jaxpr)
 
     def estimate(self, size: int) -> int:
@@ -87,7 +87,7 @@ class Sizer:
         return size
 
     def refusal(self, least: int) -> BudgetError:
-        subject = f"The gradient of {self.caller}" if self.moving else self.caller
+        subject = f"The gradient of {self.caller}" if self.perturbed else self.caller
         message = (
             f"{subject} does not fit in {format_size(self.budget)}. With {self.smallest}, its "
             f'arguments and its results, it needs {format_size(least)}. Raise the budget to "'
@@ -106,14 +106,14 @@ class Sizer:
         return self.lower_until_it_fits(size, least, lambda size, _: size // 2)
 
 
-def _with_gradient(fn: FlatFunction, moving: Indices) -> FlatFunction:
+def _with_gradient(fn: FlatFunction, perturbed: Indices) -> FlatFunction:
     def gradient(*inputs: Any) -> list[Any]:
         def floats(*point: Any) -> tuple[list[Any], Sequence[Any]]:
-            outputs = restricted(fn, inputs, moving)(*point)
+            outputs = restricted(fn, inputs, perturbed)(*point)
             return [x for x in outputs if avals.is_inexact(x)], outputs
 
         # The results stand in for their cotangents, which have their size.
-        seeds, pull, outputs = jax.vjp(floats, *(inputs[i] for i in moving), has_aux=True)
+        seeds, pull, outputs = jax.vjp(floats, *(inputs[i] for i in perturbed), has_aux=True)
         return [*outputs, *pull([2 * seed for seed in seeds])]
 
     return gradient
@@ -133,13 +133,13 @@ def sized_on_use(
     """
     size_for = functools.cache(size_for)
     if is_mapped_first:
-        derivative = opaque.Derivative(for_inputs=lambda moving: build(size_for(moving)))
+        derivative = opaque.Derivative(for_inputs=lambda perturbed: build(size_for(perturbed)))
         return opaque.call_opaquely(retrace(build(size_for(())), avals.of(args)), derivative, *args)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        moving = moving_among(tangents)
-        jaxpr = retrace(build(size_for(moving)), avals.of(primals))
-        outputs, pushed = jvp_with_zeros(jaxpr, primals, {i: tangents[i] for i in moving})
+        perturbed = perturbed_among(tangents)
+        jaxpr = retrace(build(size_for(perturbed)), avals.of(primals))
+        outputs, pushed = jvp_with_zeros(jaxpr, primals, {i: tangents[i] for i in perturbed})
         types = [jax.typeof(output).to_tangent_aval() for output in outputs]
         return outputs, [pushed.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
 

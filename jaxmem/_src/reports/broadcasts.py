@@ -12,7 +12,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.cost import primitives
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.avals import elements
 
@@ -56,9 +56,9 @@ class _Finder:
             results = [False] * len(eqn.outvars)
             if name in _ADD_AXES:
                 results = [flags[0] or _unit_axes(eqn.outvars[0]) > _unit_axes(eqn.invars[0])]
-            elif name in primitives.POINTWISE or name in _VIEWS or name in primitives.VIEWS:
+            elif name in primitives.ELEMENTWISE or name in _VIEWS or name in primitives.VIEWS:
                 results = [all(flags)] * len(eqn.outvars)
-            if name in primitives.POINTWISE:
+            if name in primitives.ELEMENTWISE:
                 column = _stray_column(eqn, makers)
                 if column is not None and not is_widened(column):
                     where = walk.Located(eqn, parent)

@@ -57,7 +57,7 @@ def diagnose(program: Program, estimate: Estimate, budget: int) -> list[Finding]
 
 
 def irreversible_loops(program: Program, loops: Sequence[walk.Located]) -> Iterator[Finding]:
-    names = {program.user.stack(*loop.tracebacks()): walk.loop_name(loop.eqn) for loop in loops}
+    names = {loop.stack(program.user): scopes.loop_name(loop.eqn) for loop in loops}
     for stack, name in names.items():
         cause = f"the while_loop at {place(stack)} has no fixed length"
         cure = "write it as a scan of fixed length"
@@ -71,7 +71,7 @@ def irreversible_loops(program: Program, loops: Sequence[walk.Located]) -> Itera
 def accidental_broadcasts(program: Program) -> Iterator[Finding]:
     stacks: dict[Stack, broadcasts.Accident] = {}
     for accident in broadcasts.find(program.jaxpr):
-        stacks.setdefault(program.user.stack(*accident.where.tracebacks()), accident)
+        stacks.setdefault(accident.where.stack(program.user), accident)
     for stack, (_, column, result) in list(stacks.items())[:_MOST_OF_A_KIND]:
         message = (
             f"At {place(stack)} an array of shape {column.shape} meets one of shape "

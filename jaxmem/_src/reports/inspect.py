@@ -7,7 +7,7 @@ from typing import Any
 from jaxmem._src import progress
 from jaxmem._src.calls import arguments, reading, tracing
 from jaxmem._src.calls.arguments import Argnums
-from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.calls.transforms import Objective
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import device, xla
 from jaxmem._src.cost.estimate import Estimate, estimate

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import shares
-from jaxmem._src.cost.estimate import Estimate, Region, estimate
+from jaxmem._src.cost.estimate import Estimate, Computation, estimate
 from jaxmem._src.cost.graph import Value
 from jaxmem._src.cost.holders import Holder
 from jaxmem._src.jaxprs import avals
@@ -52,13 +52,13 @@ def _is_updated(value: Value) -> bool:
     return any(each.is_output for each in _copies(value))
 
 
-def _is_read_by_loss(value: Value, region: Region) -> bool:
+def _is_read_by_loss(value: Value, computation: Computation) -> bool:
     for node in value.users:
         if node.origin.backward is not None:
             return True
-        if node.op == "convert_element_type" and _is_read_by_loss(node.outputs[0], region):
+        if node.op == "convert_element_type" and _is_read_by_loss(node.outputs[0], computation):
             return True
-        for inner in region.inner.get(node, ())[:1]:  # a loop over batches
+        for inner in computation.inner.get(node, ())[:1]:  # a loop over batches
             inputs = zip(reversed(node.inputs), reversed(inner.graph.inputs), strict=False)
             if any(outer is value and _is_read_by_loss(own, inner) for outer, own in inputs):
                 return True

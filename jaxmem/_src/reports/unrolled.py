@@ -31,7 +31,7 @@ def find(program: Program) -> list[Unrolled]:
 
     loops: dict[Frame, list[tuple[Stack, list[walk.Located]]]] = collections.defaultdict(list)
     for run in runs.values():
-        if len(run) >= _FEWEST_REPEATS and (stack := program.user.stack(*run[0].tracebacks())):
+        if len(run) >= _FEWEST_REPEATS and (stack := run[0].stack(program.user)):
             head = enclosing_loop(stack)
             if head is None and not stack[-1].text and len(run) >= _FEWEST_WITHOUT_SOURCE:
                 head = stack[-1]

@@ -12,13 +12,13 @@ import jax
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments, closures, reading, tracing, wrapping
 from jaxmem._src.calls.arguments import Call
-from jaxmem._src.calls.gradient import Objective
+from jaxmem._src.calls.transforms import Objective
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cli.guard.guard import Entry, Guard, describe
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import source
 from jaxmem._src.jaxprs.evaluate import FlatFunction
-from jaxmem._src.jaxprs.hashing import Likeness
+from jaxmem._src.jaxprs.hashing import StructuralHash
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import choose, starting_point
 from jaxmem._src.planning.search import Search
@@ -94,7 +94,7 @@ class _Gradients:
         """Traced at each call, as the script expects: what it closes over may have changed."""
         call = Call.of(task.fn, args, kwargs, entry.name)
         program = tracing.with_arrays_as_inputs(tracing.trace(call))
-        known, likeness = self._rewritten.get(id(entry)), Likeness(with_rules=True)
+        known, likeness = self._rewritten.get(id(entry)), StructuralHash(with_rules=True)
         if not known or likeness.of_jaxpr(known[0].jaxpr) != likeness.of_jaxpr(program.jaxpr):
             allowance = task.allowance
             try:

@@ -17,7 +17,7 @@ from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.evaluate import Rewriter, bind, evaluate, retrace
 from jaxmem._src.jaxprs.rules import Indices, holds_custom_vjp
 
-_LOPSIDED = 4  # times the equations of the shortest branch
+_LOPSIDED = 4  # a branch with this many times the equations of another does the real work
 
 
 class ReverseInBranches(Rewriter):
@@ -31,14 +31,14 @@ class ReverseInBranches(Rewriter):
     def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
         jaxpr = retrace(functools.partial(bind, eqn), avals.of(args))
 
-        def pull(known: Sequence[Any], moving: Indices, cotangents: dict[int, Any]) -> Any:
+        def pull(known: Sequence[Any], perturbed: Indices, cotangents: dict[int, Any]) -> Any:
             def in_branch(branch: compat.Jaxpr, known: Sequence[Any], cotangents: Any) -> Any:
                 def taken(index: Any, *operands: Any) -> list[Any]:
                     return evaluate(branch, *operands)
 
-                return transpose.pull_back(taken, known, moving, cotangents)
+                return rules.pull_back(taken, known, perturbed, cotangents)
 
             branches = [functools.partial(in_branch, each) for each in eqn.params["branches"]]
             return lax.switch(known[0], branches, known, cotangents)
 
-        return transpose.reversed_by(jaxpr, pull)(*args)
+        return recomputed(jaxpr, pull)(*args)

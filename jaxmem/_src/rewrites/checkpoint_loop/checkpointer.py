@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.custom import custom_jvp
-from jaxmem._src.autodiff.transpose import has_reversal
+from jaxmem._src.autodiff.transpose import has_custom_transpose
 from jaxmem._src.compat import Equation
 from jaxmem._src.jaxprs import rules, walk
 from jaxmem._src.jaxprs.evaluate import Rewriter, bind, evaluate
@@ -18,6 +18,8 @@ from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, nest
 
 @dataclasses.dataclass(frozen=True)
 class Binomial:
+    """The binomial schedule, with room for this many carries."""
+
     slots: int
 
 
@@ -32,20 +34,20 @@ class Checkpointer(Rewriter):
         self._branches = ReverseInBranches()
 
     def _is_scheduled(self, eqn: Equation) -> bool:
-        is_loop = eqn.primitive.name in ("scan", "while")
+        is_loop = primitives.is_loop(eqn)
         # A rule is traced anew for each derivative, so its loops have not all been vetted.
         return is_loop and self._schedule_of(eqn) is not None and not compat.has_side_effects(eqn)
 
     def is_target(self, eqn: Equation) -> bool:
-        if has_reversal(eqn):
+        if has_custom_transpose(eqn):
             return bool(self._scheduled.within(eqn))
         return self._is_scheduled(eqn) or is_rule_over_a_loop(eqn)
 
     def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
-        if has_reversal(eqn):  # its rule is only a schedule, which this one replaces
+        if has_custom_transpose(eqn):  # its rule is only a schedule, which this one replaces
             return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=self._reschedule)
         if eqn.primitive.name == "custom_jvp_call":
-            return self._custom_jvp(eqn, *args)
+            return self.within_rule(eqn)(*args)
         schedule = self._schedule_of(eqn)
         if schedule == EACH_STEP or isinstance(schedule, Binomial):  # these reverse a step alone
             eqn = self._branches.within(eqn)
@@ -55,10 +57,10 @@ class Checkpointer(Rewriter):
         return reversal.reversible(self.within(eqn), slots)(*args)
 
     def _reschedule(self, eqn: Equation, *args: Any) -> Sequence[Any]:
-        return (self.replace if eqn.primitive.name in ("scan", "while") else self.apply)(eqn, *args)
+        return (self.replace if primitives.is_loop(eqn) else self.apply)(eqn, *args)
 
     def _nested(self, loop: Loop, nesting: Nesting, *args: Any) -> list[Any]:
-        body, (consts, init, xs) = self.function(loop.body), loop.split(args)
+        body, (consts, init, xs) = self.replacing_targets(loop.body), loop.split(args)
 
         def step(carry: Sequence[Any], row: Sequence[Any]) -> tuple[Any, Any]:
             results = list(body(*consts, *carry, *row))
@@ -67,17 +69,6 @@ class Checkpointer(Rewriter):
         assert loop.length is not None
         carry, ys = nested_scan(step, init, xs, loop.length, nesting, loop.reverse, loop.unroll)
         return [*carry, *ys]
-
-    def _custom_jvp(self, eqn: Equation, *args: Any) -> list[Any]:
-        """The gradient comes from the rule, so the rule is what has to be rewritten."""
-
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            moving = rules.moving_among(tangents)
-            rewritten = self.function(rules.trace_jvp(eqn, moving))
-            results = rewritten(*primals, *(tangents[i] for i in moving))
-            return rules.with_zeros(results[: len(eqn.outvars)], results[len(eqn.outvars) :])
-
-        return list(custom_jvp(lambda *args: bind(eqn, *args), rule)(*args))
 
 
 def is_rule_over_a_loop(eqn: Equation) -> bool:

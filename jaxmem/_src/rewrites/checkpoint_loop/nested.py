@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+ScanBody = Callable[[Any, Any], tuple[Any, Any]]
 
 # Steps that are left over need their own copy of the body, and can cost a copy of `xs` and `ys`.
 _REMAINDER_PENALTY = 1.3
@@ -45,13 +45,13 @@ def best_nesting(length: int, carry_bytes: int, step_bytes: int) -> Nesting:
 
 
 def nested_scan(
-    step: Step, init: Any, xs: Any, length: int, nesting: Nesting, reverse: bool, unroll: int | bool
+    step: ScanBody, init: Any, xs: Any, length: int, nesting: Nesting, reverse: bool, unroll: int | bool
 ) -> tuple[Any, Any]:
     """`lax.scan(step, init, xs, length, reverse, unroll)`, keeping less for its gradient."""
     if nesting == EACH_STEP:
-        return lax.scan(_checkpoint_in_loop(step), init, xs, length, reverse, unroll)
+        return lax.scan(checkpoint_in_loop(step), init, xs, length, reverse, unroll)
 
-    def steps(count: int) -> Step:
+    def steps(count: int) -> ScanBody:
         return lambda carry, xs: lax.scan(step, carry, xs, count, reverse, unroll)
 
     block = nesting.block
@@ -62,7 +62,7 @@ def nested_scan(
     rows = jax.tree.map(
         lambda x: x[start : start + covered].reshape(count, block, *x.shape[1:]), xs
     )
-    carry, ys = lax.scan(_checkpoint_in_loop(steps(block)), init, rows, count, reverse)
+    carry, ys = lax.scan(checkpoint_in_loop(steps(block)), init, rows, count, reverse)
     ys = jax.tree.map(lambda y: y.reshape(covered, *y.shape[2:]), ys)
     if not rest:
         return carry, ys
@@ -70,8 +70,3 @@ def nested_scan(
     carry, more = jax.checkpoint(steps(rest))(carry, rows)
     pieces = (more, ys) if reverse else (ys, more)
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *pieces)
-
-
-def _checkpoint_in_loop(step: Step) -> Step:
-    # XLA cannot merge the recomputation with a twin in another loop, so it needs no barrier.
-    return jax.checkpoint(step, prevent_cse=False)

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import batching
-from jaxmem._src.calls.gradient import restricted
+from jaxmem._src.calls.transforms import restricted
 from jaxmem._src.compat import Jaxpr
 from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate
@@ -21,10 +21,12 @@ from jaxmem._src.rewrites.checkpoint_loop import binomial
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweeps:
+class Passes:
+    """The forward and the backward pass of one loop."""
+
     loop: Loop
     slots: int
-    body: Jaxpr  # for going forwards
+    body: Jaxpr  # as it runs under a derivative
 
     def _step(self, consts: Sequence[Any], carry: Sequence[Any], row: Sequence[Any]) -> list[Any]:
         return evaluate(self.body, *consts[self.loop.test_consts :], *carry, *row)
@@ -69,13 +71,13 @@ class Sweeps:
         places = self._places()
         bounds = np.array([*places, *[loop.length] * (self.slots + 2 - len(places))], np.int32)
 
-        def stretch(state: Any, ends: Any) -> Any:
-            with walk.about(bounds[-1] / (self.slots + 1)):
+        def between_checkpoints(state: Any, ends: Any) -> Any:
+            with scopes.in_schedule(bounds[-1] / (self.slots + 1)):
                 return lax.fori_loop(ends[0], ends[1], step, state), state[0]
 
         ys = [_zeros(atom.aval, loop.length) for atom in loop.body.outvars[loop.carries :]]
-        with walk.about(self.slots + 1, self.slots + 1):
-            (carry, ys), stack = lax.scan(stretch, (init, ys), (bounds[:-1], bounds[1:]))
+        with scopes.in_schedule(self.slots + 1, self.slots + 1):
+            (carry, ys), stack = lax.scan(between_checkpoints, (init, ys), (bounds[:-1], bounds[1:]))
         return [*carry, *ys, *stack]
 
     def backward(
@@ -84,24 +86,24 @@ class Sweeps:
         """The cotangents of the `active` operands."""
         loop, slots = self.loop, self.slots
         operands = len(loop.body.invars) + loop.test_consts
-        (consts, init, xs), kept = loop.split(known[:operands]), known[operands:]
+        (consts, init, xs), residuals = loop.split(known[:operands]), known[operands:]
         shared, carried, sliced = (
             [i for i in active if i in part] for part in loop.split(range(operands))
         )
         stacked = [k for k in cotangents if k >= loop.carries]
         places = self._places()
         if loop.length is None:
-            steps = _most_of_devices(batching.most(kept[0]), frozenset())
+            steps = _max_over_devices(batching.max_over_batch(residuals[0]), frozenset())
             stack = [lax.broadcast(x, (slots + 1,)) for x in init]
         else:
-            steps, stack = np.int32(loop.length), list(kept)
+            steps, stack = np.int32(loop.length), list(residuals)
         stride = binomial.stride_rule(loop.length or binomial.MOST_STEPS, slots)
-        nominal = loop.length or walk.ASSUMED_STEPS
+        nominal = loop.length or scopes.ASSUMED_STEPS
 
-        ends_by_device = loop.length is None and bool(compat.varying_axes(jax.typeof(kept[0])))
+        ends_by_device = loop.length is None and bool(compat.varying_axes(jax.typeof(residuals[0])))
 
         def step(index: Any, *operands: Any) -> list[Any]:
-            apply = functools.partial(_unless_ended, index < kept[0]) if ends_by_device else bind
+            apply = functools.partial(_unless_ended, index < residuals[0]) if ends_by_device else bind
             return evaluate(loop.body, *operands[loop.test_consts :], apply=apply)
 
         def unless_ended(index: Any, new: Any, old: Any) -> Any:
@@ -109,7 +111,7 @@ class Sweeps:
                 return new
 
             def pick(new: Any, old: Any) -> Any:
-                length = _most_of_devices(kept[0], compat.varying_axes(jax.typeof(new)))
+                length = _max_over_devices(residuals[0], compat.varying_axes(jax.typeof(new)))
                 is_live = index < length
                 if not compat.varying_axes(jax.typeof(length)):
                     is_live = batching.true_unless_vmapped(is_live)
@@ -122,13 +124,13 @@ class Sweeps:
             # A lane that has ended stays at its last step, since one more might make NaN.
             return unless_ended(index + 1, results[: loop.carries], carry)
 
-        def catch_up(index: Any, top: Any, places: Any, stack: Any) -> Any:
+        def recompute_to(index: Any, top: Any, places: Any, stack: Any) -> Any:
             """Run from the last checkpoint to step `index`, and set new ones on the way."""
 
             def push(state: Any) -> Any:
                 here, carry, top, places, stack = state
                 ahead = here + stride(index + 1 - here, slots - top)
-                with walk.about(
+                with scopes.in_schedule(
                     binomial.forward_steps(nominal, slots) / nominal - bool(loop.length)
                 ):
                     carry = lax.fori_loop(here, ahead, advance, carry)
@@ -136,27 +138,24 @@ class Sweeps:
                 return ahead, carry, top + 1, places, stack
 
             here, *carry = _read([places, *stack], top)
-            with walk.about(1, slots + 1):
+            with scopes.in_schedule(1, slots + 1):
                 state = here, carry, top, places, stack
                 return lax.while_loop(lambda state: state[0] < index, push, state)[1:]
 
         def reverse(state: Any) -> Any:
-            left, top, places, stack, (totals, flowing, rows) = state
+            left, top, places, stack, (of_consts, of_carries, rows) = state
             index = left - 1
-            carry, top, places, stack = catch_up(index, top, places, stack)
+            carry, top, places, stack = recompute_to(index, top, places, stack)
             inputs = [*consts, *carry, *self._row(xs, index)]
 
-            def outputs(*args: Any) -> list[Any]:
-                results = restricted(functools.partial(step, index), inputs, active)(*args)
-                return [results[k] for k in (*(i - loop.consts for i in carried), *stacked)]
-
-            _, pull = jax.vjp(outputs, *(inputs[i] for i in active))
-            seeds = [*flowing, *self._row([cotangents[k] for k in stacked], index)]
+            outputs = [*(i - loop.consts for i in carried), *stacked]
+            seeds = [*of_carries, *self._row([cotangents[k] for k in stacked], index)]
             if ends_by_device:
                 seeds = unless_ended(index, seeds, [*map(jnp.zeros_like, seeds)])
-            pulled = dict(zip(active, pull(seeds), strict=True))
+            found = pull_back(functools.partial(step, index), inputs, tuple(active), dict(zip(outputs, seeds, strict=True)))
+            pulled = dict(zip(active, found, strict=True))
             new = (
-                [total + pulled[i] for total, i in zip(totals, shared, strict=True)],
+                [total + pulled[i] for total, i in zip(of_consts, shared, strict=True)],
                 [pulled[i] for i in carried],
                 _write(rows, loop.row_at(index), [pulled[i] for i in sliced]),
             )
@@ -171,13 +170,13 @@ class Sweeps:
         ]
         padded = np.array(places + [0] * (slots + 1 - len(places)), np.int32)
         top = np.int32(len(places) - 1)
-        with walk.about(nominal, slots + 1):
+        with scopes.in_schedule(nominal, slots + 1):
             state = steps, top, padded, stack, (zeros(shared), last, zeros(sliced))
-            totals, flowing, rows = lax.while_loop(lambda state: state[0] > 0, reverse, state)[-1]
-        return [*totals, *flowing, *rows]
+            of_consts, of_carries, rows = lax.while_loop(lambda state: state[0] > 0, reverse, state)[-1]
+        return [*of_consts, *of_carries, *rows]
 
 
-def _most_of_devices(count: Any, but: frozenset[Any]) -> Any:
+def _max_over_devices(count: Any, but: frozenset[Any]) -> Any:
     """The largest under a `shard_map`, along all its axes but these.
 
     The devices go backwards in step, because the gradient of what they share is summed in each.
@@ -188,7 +187,7 @@ def _most_of_devices(count: Any, but: frozenset[Any]) -> Any:
 
 def _unless_ended(is_live: Any, eqn: compat.Equation, *args: Any) -> list[Any]:
     """A device that has ended adds nothing, not even NaN, to the gradient of what all share."""
-    if eqn.primitive.name == "jit" and compat.is_plain_jit(eqn):
+    if eqn.primitive.name == "jit" and primitives.is_plain_call(eqn):
         return evaluate(eqn.params["jaxpr"], *args, apply=functools.partial(_unless_ended, is_live))
     results = bind(eqn, *args)
     if eqn.primitive.name != "pvary" or not avals.is_inexact(results[0]):

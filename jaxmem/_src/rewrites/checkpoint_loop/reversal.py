@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.transpose import as_differentiated, mapped_first, pull_back, with_reversal
+from jaxmem._src.autodiff.transpose import as_differentiated, mapped_first, pull_back, custom_transpose
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import (
@@ -22,11 +22,11 @@ from jaxmem._src.jaxprs.evaluate import (
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import Indices, Jvp
 from jaxmem._src.rewrites.checkpoint_loop import binomial
-from jaxmem._src.rewrites.checkpoint_loop.passes import Sweeps
+from jaxmem._src.rewrites.checkpoint_loop.passes import Passes
 
-WHILE_SLOTS = 32
-_LONG_WHILE = 100_000
-_MOST_REPEATS = 40
+WHILE_SLOTS = 32  # with these, a million steps are each run at most six times more
+_LONG_WHILE = 100_000  # the steps that a `while` is given enough slots for, at the least
+_MOST_REPEATS = 40  # of one step
 
 
 def default_slots(length: int | None) -> int:
@@ -48,12 +48,10 @@ def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
     loop = Loop.of(eqn)
     if loop.test is not None and loop.test.outvars[0].aval.shape:
         return _lane_by_lane(loop, slots)
-    with source_info_util.user_context(eqn.source_info.traceback):
-        plain = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
+    plain = jaxpr_of(eqn)
 
     def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
-        is_loop = eqn.primitive.name in ("scan", "while")
-        return _scheduled(eqn, slots)(*args) if is_loop else bind(eqn, *args)
+        return _scheduled(eqn, slots)(*args) if primitives.is_loop(eqn) else bind(eqn, *args)
 
     return mapped_first(plain, lambda jaxpr: functools.partial(evaluate, jaxpr, apply=apply))
 
@@ -61,40 +59,39 @@ def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
 def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunction:
     loop = Loop.of(eqn)
 
-    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
-        count = slots(moving) if callable(slots) else slots
+    def forward_pass(args: Sequence[Any], perturbed: Indices, nonzero_outputs: Indices) -> Any:
+        count = slots(perturbed) if callable(slots) else slots
         count = min(count, max((loop.length or count + 1) - 1, 1))
         carries = range(loop.consts, loop.consts + loop.carries)
-        moves = {*moving} - {*carries} | {carries[k] for k in moved if k < loop.carries}
-        in_body = sorted(i - loop.test_consts for i in moves if i >= loop.test_consts)
-        sweeps = Sweeps(loop, count, as_differentiated(loop.body, in_body))
+        has_tangent = {*perturbed} - {*carries} | {carries[k] for k in nonzero_outputs if k < loop.carries}
+        in_body = sorted(i - loop.test_consts for i in has_tangent if i >= loop.test_consts)
+        passes = Passes(loop, count, as_differentiated(loop.body, in_body))
         types = avals.of(args)
 
         def forward(wanted: Collection[int] | None = None) -> Jaxpr:
-            return retrace(functools.partial(sweeps.forward, wanted), types)
+            return retrace(functools.partial(passes.forward, wanted), types)
 
         outputs = in_both_modes(forward(), for_outputs=forward)(*args)
 
         def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> list[Any]:
             # What has no derivative is left out, since zero times an infinite slope is NaN.
-            active, given = sorted(moves & loop.reaching([*cotangents])), [*cotangents]
+            active, given = sorted(has_tangent & loop.reaching([*cotangents])), [*cotangents]
             first = len(known)
 
             def run(*args: Any) -> list[Any]:
                 seeds = dict(zip(given, args[first:], strict=True))
-                return sweeps.backward(active, args[:first], seeds)
+                return passes.backward(active, args[:first], seeds)
 
             inputs = [*known, *cotangents.values()]
             found = dict(
                 zip(active, in_both_modes(retrace(run, avals.of(inputs)))(*inputs), strict=True)
             )
-            return [found.get(i) for i in moving]
+            return [found.get(i) for i in perturbed]
 
         return outputs[: len(eqn.outvars)], outputs[len(eqn.outvars) :], backward
 
-    with source_info_util.user_context(eqn.source_info.traceback):
-        plain = retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
-    return with_reversal(plain, reversal, in_both_modes)
+    plain = jaxpr_of(eqn)
+    return custom_transpose(plain, forward_pass, in_both_modes)
 
 
 def _lane_by_lane(loop: Loop, slots: Any) -> FlatFunction:
@@ -148,16 +145,12 @@ def in_both_modes(
       for_outputs: makes the jaxpr again, for a reverse pass from only these outputs.
     """
 
-    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
-        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
-            own = for_outputs(cotangents) if for_outputs else jaxpr
-            return pull_back(_EveryLoop().function(own), known, moving, cotangents)
+    def pullback(args: Sequence[Array], perturbed: Indices, cotangents: dict[int, Array]) -> list[Array]:
+        own = for_outputs(cotangents) if for_outputs else jaxpr
+        return pull_back(_EveryLoop().replacing_targets(own), args, perturbed, cotangents)
 
-        return fn(*args), [], backward
-
-    lift = functools.partial(in_both_modes, jvp=jvp)
-    fn: FlatFunction = with_reversal(jaxpr, reversal, lift, keeps_axes=True, jvp=jvp)
-    return fn
+    again = functools.partial(in_both_modes, jvp=jvp)
+    return recomputed(jaxpr, pullback, again, at_every_order=True, keeps_axes=True, jvp=jvp)
 
 
 class _EveryLoop(Rewriter):

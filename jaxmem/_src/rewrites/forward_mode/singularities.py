@@ -41,7 +41,7 @@ _TANGENT, _PERTURBED = 1, 2  # the marks of the variables
 
 @dataclasses.dataclass(frozen=True)
 class Pushforward:
-    """From the inputs and the tangents of some, to the outputs and the tangents of the `moved`.
+    """A guarded JVP: from the inputs and their nonzero tangents, to the outputs and theirs.
 
     Attributes:
       is_separable: whether the outputs are made apart from the tangents, so that no guard has
@@ -51,45 +51,57 @@ class Pushforward:
     """
 
     jaxpr: Jaxpr
-    moved: Indices
+    nonzero_outputs: Indices
     is_separable: bool
     unknown: frozenset[str]
 
 
-def pushforward(jaxpr: Jaxpr, moving: Indices) -> Pushforward:
-    pushed, moved = compat.jvp_jaxpr(transpose.without_reversals(jaxpr), moving)
+def pushforward(jaxpr: Jaxpr, perturbed: Indices) -> Pushforward:
+    pushed, nonzero_outputs = compat.jvp_jaxpr(without_custom_transposes(jaxpr), perturbed)
     guard = _Guard()
     marks = (
-        *(_PERTURBED * (i in moving) for i in range(len(jaxpr.invars))),
-        *[_TANGENT] * len(moving),
+        *(_PERTURBED * (i in perturbed) for i in range(len(jaxpr.invars))),
+        *[_TANGENT] * len(perturbed),
     )
     is_separable = not any(_tangents(guard.marks.outputs(pushed, marks)[: len(jaxpr.outvars)]))
-    guarded = guard.jaxpr(pushed, marks, (0,) * len(jaxpr.outvars) + (_TANGENT,) * len(moved))
-    return Pushforward(guarded, moved, is_separable, frozenset(guard.unknown))
+    guarded = guard.jaxpr(pushed, (marks, (0,) * len(jaxpr.outvars) + (_TANGENT,) * len(nonzero_outputs)))
+    return Pushforward(guarded, nonzero_outputs, is_separable, frozenset(guard.unknown))
 
 
-def guarded_jvp(jaxpr: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
+def guarded_jvp(jaxpr: Jaxpr, perturbed: Indices) -> tuple[Jaxpr, Indices]:
     """As `compat.jvp_jaxpr`."""
-    pushed = pushforward(jaxpr, moving)
-    return pushed.jaxpr, pushed.moved
+    pushed = pushforward(jaxpr, perturbed)
+    return pushed.jaxpr, pushed.nonzero_outputs
 
 
-class _Guard:
+def without_custom_transposes(jaxpr: Jaxpr) -> Jaxpr:
+    """Forward mode needs no checkpoints."""
+    return _WithoutCustomTransposes().jaxpr(jaxpr)
+
+
+class _WithoutCustomTransposes(Rewriter):
+    def is_target(self, eqn: Equation) -> bool:
+        return transpose.has_custom_transpose(eqn)
+
+    def replace(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+        return self.replacing_targets(walk.inner_jaxprs(eqn)[0])(*args)
+
+
+class _Guard(Rewriter):
     def __init__(self) -> None:
+        super().__init__()
         self.marks = dependence.Dependence()
         self.unknown: set[str] = set()
-        self._guarded: dict[tuple[int, Marks, Marks], Jaxpr] = {}
 
-    def jaxpr(self, jaxpr: Jaxpr, inputs: Marks, outputs: Marks) -> Jaxpr:
-        """`outputs` are the marks that its caller takes them to have."""
+    def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
+        """`context` holds the marks of its inputs, and those that its caller gives its outputs."""
+        inputs, outputs = context
 
-        def run(*args: Any) -> list[Any]:
+        def run(*args: Array) -> list[Array]:
             results = self._run(jaxpr, inputs, *args)
             return _as_zero_tangents(results, self.marks.outputs(jaxpr, inputs), outputs)
 
-        if any(_tangents(inputs)) and (key := (id(jaxpr), inputs, outputs)) not in self._guarded:
-            self._guarded[key] = in_place_of(jaxpr, retrace(run, input_avals(jaxpr)))
-        return self._guarded.get((id(jaxpr), inputs, outputs), jaxpr)
+        return run if any(_tangents(inputs)) else None
 
     def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
         marks = self.marks.variables(jaxpr, inputs)
@@ -106,18 +118,17 @@ class _Guard:
             operands = dependence.read(marks, eqn.invars)
             if not any(_tangents(operands)):
                 return bind(eqn, *args)
-            if eqn.primitive.name in TRANSPARENT:
+            if eqn.primitive.name in primitives.TRANSPARENT:
                 inner = {id(each): own for each, own in self.marks.inner(eqn, operands)}
                 results = dependence.read(marks, eqn.outvars)
-                if eqn.primitive.name in ("scan", "while"):
+                if primitives.is_loop(eqn):
                     loop = Loop.of(eqn)
                     carried = (0,) * loop.consts + results[: loop.carries]
                     args = tuple(_as_zero_tangents(args, operands, carried))
-                eqn = with_jaxprs(eqn, lambda each: self.jaxpr(each, inner[id(each)], results))
-                return bind(eqn, *args)
+                return bind(self.within(eqn, lambda each: (inner[id(each)], results)), *args)
             if expansion := transpose.expansion_of(eqn):
                 return self._run(expansion, operands, *args)
-            if eqn.primitive.name in ADDITIVE:
+            if eqn.primitive.name in primitives.ADDITIVE:
                 # What is added to a tangent stands for zero. Reverse mode never computes it.
                 addends = {i for i in _others(eqn, operands) if id(eqn.invars[i]) not in filled}
                 args = tuple(_unless_nan(x) if i in addends else x for i, x in enumerate(args))

@@ -66,7 +66,7 @@ class RowFunction:
         def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
             if not any(id(found.eqn) in self._nonlinear_rules for found in walk.equations_of(eqn)):
                 return bind(eqn, *args)
-            if _is_call(eqn):
+            if primitives.is_plain_call(eqn):
                 return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=apply)
             floats = rules.differentiable_operands(eqn)
             return bind(
@@ -114,11 +114,11 @@ class RowFunction:
         rest = retrace(functools.partial(evaluate, flat, apply=for_a_row), inputs)
         return RowFunction(rest, self.results)
 
-    def rule_on_shared_values(self, moving: Collection[int]) -> str | None:
+    def rule_on_shared_values(self, perturbed: Collection[int]) -> str | None:
         """The place of a nonlinear rule that needs no row, and that these constants perturb."""
         if not (shared := self._shared_rules):
             return None
-        marks = dependence.marks_at(moving, len(self.consts) + len(self.jaxpr.invars))
+        marks = dependence.marks_at(perturbed, len(self.consts) + len(self.jaxpr.invars))
         for eqn, operands in dependence.Dependence().equations(self.jaxpr, marks):
             if id(eqn) in shared and id(eqn) in self._nonlinear_rules and any(operands):
                 return source.place(source.UserCode().stack(eqn.source_info.traceback))
@@ -141,12 +141,7 @@ class RowFunction:
         return retrace(opened, input_avals(self.jaxpr))
 
 
-def _is_call(eqn: Equation) -> bool:
-    name = eqn.primitive.name
-    return name in ("remat2", "closed_call") or (name == "jit" and compat.is_plain_jit(eqn))
-
-
 def _opening_calls(eqn: Equation, *args: Any) -> Sequence[Any]:
-    if _is_call(eqn) and rules.holds_custom_vjp(eqn):
+    if primitives.is_plain_call(eqn) and rules.holds_custom_vjp(eqn):
         return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=_opening_calls)
     return bind(eqn, *args)

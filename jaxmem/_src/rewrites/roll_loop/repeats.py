@@ -10,12 +10,12 @@ import numpy as np
 from jax.extend import core
 
 from jaxmem._src.compat import Equation
-from jaxmem._src.jaxprs.hashing import Likeness
+from jaxmem._src.jaxprs.hashing import StructuralHash
 
-FEWEST_PASSES = 8
+FEWEST_PASSES = 8  # a shorter loop costs little as it is
 _FEWEST_LEFT = 4  # once those are set aside that differ in their zeros or in how they are wired
-_MOST_PERIODS = 24
-_LONGEST_LAG = 4
+_MOST_PERIODS = 24  # each costs a pass over the equations
+_LONGEST_LAG = 4  # enough for the usual multistep methods and autoregressions
 
 
 class Earlier(NamedTuple):
@@ -55,12 +55,12 @@ def find(
     """
     if len(eqns) < FEWEST_PASSES:
         return []
-    tokens = np.array([*map(Likeness(with_rules=False), eqns)])
+    tokens = np.array([*map(StructuralHash(with_rules=False), eqns)])
     makers = {var: (i, k) for i, eqn in enumerate(eqns) for k, var in enumerate(eqn.outvars)}
     runs = [
         run for period in _likely_periods(tokens) for run in _runs(tokens, period, FEWEST_PASSES)
     ]
-    exact, is_taken, found = Likeness(with_rules=True), np.zeros(len(eqns), bool), []
+    exact, is_taken, found = StructuralHash(with_rules=True), np.zeros(len(eqns), bool), []
     # An outer Python loop covers a little more than all the runs of its inner one together.
     for start, end, period in sorted(runs, key=lambda run: (run[0] - run[1], run[2])):
         free = np.flatnonzero(~is_taken[start:end])
@@ -136,7 +136,7 @@ def _wire(
     return Earlier(index - repeat.start, result, lag, atoms[:lag])
 
 
-def _is_uniform(eqns: Sequence[Equation], repeat: Repeat, exact: Likeness) -> bool:
+def _is_uniform(eqns: Sequence[Equation], repeat: Repeat, exact: StructuralHash) -> bool:
     for first in range(repeat.start, repeat.start + repeat.period):
         column = eqns[first : repeat.end : repeat.period]
         strides = column[0].params["strides"] if column[0].primitive.name == "slice" else None

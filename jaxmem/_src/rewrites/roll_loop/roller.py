@@ -31,7 +31,7 @@ class Rolled(NamedTuple):
     passes: int
 
 
-class Roller:
+class Roller(Rewriter):
     """Rolls the loops of one program.
 
     Args:
@@ -40,29 +40,27 @@ class Roller:
     """
 
     def __init__(self, jaxpr: Jaxpr, arguments: Sequence[Hashable], values: int) -> None:
+        super().__init__()
         self.done: list[Rolled] = []
+        self._flow = Flow.of_program(jaxpr)
         self._jaxpr, self._values = jaxpr, values
         self._groups = (
             zeros.masks(arguments),
             zeros.masks([k < values for k in range(len(jaxpr.outvars))]),
         )
         self._has_aux_of_each_pass = False
-        self._known: dict[Hashable, tuple[Jaxpr, Jaxpr]] = {}
 
     def rolled(self) -> Jaxpr:
         """The same jaxpr if nothing in it repeats."""
-        rolled = self._once(Flow.of_program(self._jaxpr))
+        rolled = self._rolled(self._flow)
         if not (self.done and self._has_aux_of_each_pass) or not compat.is_self_contained(rolled):
             return rolled
         return retrace(
             zeros.unrolled_for_some_aux(rolled, self._jaxpr, self._values), input_avals(rolled)
         )
 
-    def _once(self, flow: Flow) -> Jaxpr:
-        key = id(flow.jaxpr), flow.inputs, flow.outputs
-        if key not in self._known:
-            self._known[key] = flow.jaxpr, self._roll(flow)
-        return self._known[key][1]
+    def _rolled(self, flow: Flow) -> Jaxpr:
+        return self.jaxpr(flow.jaxpr, (flow.inputs, flow.outputs))
 
     def _kinds(self, flow: Flow, passes: list[Sequence[Equation]]) -> Any:
         """Where each pass has parameters or results of its own, those of a group count as one."""
@@ -81,30 +79,23 @@ class Roller:
             sides.append(marks)
         return _numbered([*zip(*sides, strict=True)])
 
-    def _roll(self, flow: Flow) -> Jaxpr:
-        jaxpr, before = flow.jaxpr, len(self.done)
-        live = walk.live_equations(jaxpr)
-        found = {
-            each.start: each for each in repeats.find(live, functools.partial(self._kinds, flow))
-        }
-        plan: list[Equation | Scan] = []
-        index, last_read = 0, _last_reads(live, jaxpr.outvars)
+    def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
+        """`context` holds the marks of its inputs and its outputs."""
+        flow, live = Flow(self._flow.dependence, jaxpr, *context), walk.live_equations(jaxpr)
+        kinds = functools.partial(self._kinds, flow)
+        found = {repeat.start: repeat for repeat in repeats.find(live, kinds)}
+        eqns, index, last_read = [], 0, _last_reads(live, jaxpr.outvars)
         while index < len(live):
             if repeat := found.get(index):
-                plan.append(scan := Scan(repeat, live, last_read, flow, self._once))
+                scan = Scan(repeat, live, last_read, flow, self._rolled)
+                eqns.append(scan.as_equation())
                 self.done.append(Rolled(scan.example, repeat.passes))
-                index = repeat.end
             else:
-                eqn = live[index]
-                plan.append(self._within(flow, eqn) if eqn.primitive.name in TRANSPARENT else eqn)
-                index += 1
-        if len(self.done) == before and all(map(_is_unchanged, plan, live)):
-            return jaxpr
-        rolled = retrace(lambda *args: _run(jaxpr, plan, args), input_avals(jaxpr))
-        return in_place_of(jaxpr, rolled)
-
-    def _within(self, flow: Flow, eqn: Equation) -> Equation:
-        return with_jaxprs(eqn, lambda jaxpr: self._once(flow.within(eqn, jaxpr)))
+                eqns.append(self.within(live[index], functools.partial(flow.marks_within, live[index])))
+            index = repeat.end if repeat else index + 1
+        if not found and all(map(_is_unchanged, eqns, live)):
+            return None
+        return lambda *args: [*map(rows.array, evaluate(jaxpr, *args, eqns=eqns, apply=_apply))]
 
 
 def _is_unchanged(new: Equation, old: Equation) -> bool:
@@ -121,26 +112,10 @@ def _last_reads(eqns: Sequence[Equation], outputs: Sequence[Any]) -> dict[int, i
     return reads | {id(atom): len(eqns) for atom in outputs}
 
 
-def _run(jaxpr: Jaxpr, plan: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-    inputs = [*compat.consts_of(jaxpr), *args]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
-
-    for step in plan:
-        if isinstance(step, Scan):
-            values |= step.run(read)
-        else:
-            with context_of(step):
-                values.update(
-                    zip(step.outvars, _apply(step, [*map(read, step.invars)]), strict=True)
-                )
-    return [rows.array(read(atom)) for atom in jaxpr.outvars]
-
-
-def _apply(eqn: Equation, args: Sequence[Any]) -> Sequence[Any]:
+def _apply(eqn: Equation, *args: Array) -> Sequence[Any]:
     """Taking an array apart and putting it together again costs no equation for each row."""
+    if eqn.primitive is GROUP:
+        return bind(eqn, *args)
     name = eqn.primitive.name
     if name == "unstack":
         stack = jnp.moveaxis(rows.array(args[0]), eqn.params["axis"], 0)

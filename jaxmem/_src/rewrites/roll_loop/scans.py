@@ -26,12 +26,17 @@ from jaxmem._src.rewrites.roll_loop.rows import Row
 from jaxmem._src.rewrites.roll_loop.zeros import Flow
 
 
+_Result = tuple[int, int]  # the position of an equation in the body, and which of its results
+
+
 def _identity(atom: Any) -> Hashable:
     return constant_key(atom.val) if isinstance(atom, core.Literal) else atom
 
 
 @dataclasses.dataclass
 class Scan:
+    """Values that later passes read are its carries, and those that differ by pass its `xs`."""
+
     repeat: Repeat
     eqns: Sequence[Equation]
     last_read: dict[int, int]
@@ -41,7 +46,7 @@ class Scan:
     def __post_init__(self) -> None:
         self.body = self._pass(0)
         # The scan goes by this equation's traceback, so that must not be another loop's.
-        plain = (eqn for eqn in reversed(self.body) if eqn.primitive.name not in ("scan", "while"))
+        plain = (eqn for eqn in reversed(self.body) if not primitives.is_loop(eqn))
         self.example = next(plain, self.body[0])
 
     def _pass(self, number: int) -> Sequence[Equation]:
@@ -51,56 +56,66 @@ class Scan:
     def _column(self, position: int) -> Sequence[Equation]:
         return self.eqns[self.repeat.start + position : self.repeat.end : self.repeat.period]
 
-    def run(self, read: Callable[[Any], Any]) -> dict[Any, Any]:
-        """The values that later code reads."""
+    def as_equation(self) -> Equation:
+        """From the variables that the passes read, to those of theirs that later code reads."""
+        wires = (wire for each in self.repeat.operands for wire in each)
+        atoms = (a for w in wires for a in (w.atoms if isinstance(w, Outside) else w.firsts))
+        inputs = [*dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var))]
+        lasts, stacks = self._outputs()
+        outputs = [self._pass(self.repeat.passes - 1)[p].outvars[k] for p, k in lasts]
+        outputs += [eqn.outvars[k] for p, k in stacks for eqn in self._column(p)]
+
+        def run(*args: Array) -> list[Array | Row]:
+            values = dict(zip(inputs, args, strict=True))
+            return self._run(functools.partial(value_of, values), lasts, stacks)
+
+        return group(run, inputs, outputs, self.example)
+
+    def _run(
+        self, read: Callable[[Atom], Array], lasts: list[_Result], stacks: list[_Result]
+    ) -> list[Array | Row]:
         passes, body = self.repeat.passes, self.body
-        with source_info_util.user_context(self.example.source_info.traceback):
-            init, xs, sliced = self._inputs(read)
-            lasts, stacks = self._outputs()
-            for source in lasts:
-                if not any(key[:2] == source and len(key) == 3 for key in init):
-                    init[*source, None] = compat.zeros_like_aval(
-                        body[source[0]].outvars[source[1]].aval
-                    )
-            carries, names = [*init], [*xs]
-            wires = (wire for each in self.repeat.operands for wire in each)
-            atoms = (w.atoms[0] for w in wires if isinstance(w, Outside) and not _rows_key(w))
-            shared = {_identity(atom): atom for atom in atoms}
-            constants = {
-                key: atom.val for key, atom in shared.items() if isinstance(atom, core.Literal)
-            }
-            consts = {key: rows.array(read(key)) for key in shared if key not in constants}
-
-            def step(*args: Any) -> list[Any]:
-                given = iter(args)
-                carry, row, same = (
-                    dict(zip(keys, given, strict=False)) for keys in (carries, names, consts)
+        init, xs, sliced = self._inputs(read)
+        for source in lasts:
+            if not any(key[:2] == source and len(key) == 3 for key in init):
+                init[*source, None] = compat.zeros_like_aval(
+                    body[source[0]].outvars[source[1]].aval
                 )
-                made = self._step(carry, row, sliced, constants | same)
-                # A value from several passes back moves up a queue of carries.
-                following = [made[k[:2]] if len(k) == 3 else carry[*k[:2], *k[3:]] for k in carries]
-                return [*following, *(made[source] for source in stacks)]
+        carries, names = [*init], [*xs]
+        wires = (wire for each in self.repeat.operands for wire in each)
+        atoms = (w.atoms[0] for w in wires if isinstance(w, Outside) and not _rows_key(w))
+        shared = {_identity(atom): atom for atom in atoms}
+        constants = {
+            key: atom.val for key, atom in shared.items() if isinstance(atom, core.Literal)
+        }
+        consts = {key: rows.array(read(key)) for key in shared if key not in constants}
 
-            types = [body[p].outvars[k].aval for p, k, *_ in carries]
-            types += [compat.row_aval(jax.typeof(x)) for x in xs.values()]
-            types += avals.of([*consts.values()])
-            kept = [body[p].outvars[k] for p, k, *_ in (*carries, *stacks)]
-            origins = [*kept[: len(carries)], *map(self._origin, names), *consts]
-            marks = self.flow.sources(origins), self.flow.sinks(kept)
-            inner = self.roll(Flow(self.flow.dependence, retrace(step, types), *marks))
+        def step(*args: Any) -> list[Any]:
+            given = iter(args)
+            carry, row, same = (
+                dict(zip(keys, given, strict=False)) for keys in (carries, names, consts)
+            )
+            made = self._step(carry, row, sliced, constants | same)
+            # A value from several passes back has_tangent up a queue of carries.
+            following = [made[k[:2]] if len(k) == 3 else carry[*k[:2], *k[3:]] for k in carries]
+            return [*following, *(made[source] for source in stacks)]
 
-            def scanned(carry: list[Any], row: list[Any]) -> tuple[Any, Any]:
-                results = evaluate(inner, *carry, *row, *consts.values())
-                return results[: len(carry)], results[len(carry) :]
+        types = [body[p].outvars[k].aval for p, k, *_ in carries]
+        types += [compat.row_aval(jax.typeof(x)) for x in xs.values()]
+        types += avals.of([*consts.values()])
+        kept = [body[p].outvars[k] for p, k, *_ in (*carries, *stacks)]
+        origins = [*kept[: len(carries)], *map(self._origin, names), *consts]
+        marks = self.flow.sources(origins), self.flow.sinks(kept)
+        inner = self.roll(Flow(self.flow.dependence, retrace(step, types), *marks))
 
-            final, ys = lax.scan(scanned, [*init.values()], [*xs.values()], passes)
+        def scanned(carry: list[Any], row: list[Any]) -> tuple[Any, Any]:
+            results = evaluate(inner, *carry, *row, *consts.values())
+            return results[: len(carry)], results[len(carry) :]
+
+        final, ys = lax.scan(scanned, [*init.values()], [*xs.values()], passes)
         newest = {key[:2]: x for key, x in zip(carries, final, strict=True) if len(key) == 3}
-        results = {self._pass(passes - 1)[p].outvars[k]: newest[p, k] for p, k in lasts}
-        for (position, k), stack in zip(stacks, ys, strict=True):
-            results |= {
-                eqn.outvars[k]: Row(stack, t) for t, eqn in enumerate(self._column(position))
-            }
-        return results
+        stacked = (Row(stack, t) for stack in ys for t in range(passes))
+        return [*(newest[result] for result in lasts), *stacked]
 
     def _origin(self, name: Any) -> Any:
         """A variable that one of the scan's `xs` stands for, or None if it holds constants."""
@@ -159,10 +174,10 @@ class Scan:
         block = jnp.moveaxis(block.reshape(*shape[:axis], len(starts), *shape[axis:]), axis, 0)
         return block if steps[0, axis] > 0 else lax.rev(block, [0])
 
-    def _outputs(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    def _outputs(self) -> tuple[list[_Result], list[_Result]]:
         """The results that are read after the loop: of the last pass only, and of others too."""
-        lasts: list[tuple[int, int]] = []
-        stacks: list[tuple[int, int]] = []
+        lasts: list[_Result] = []
+        stacks: list[_Result] = []
         for position, eqn in enumerate(self.body):
             for k in range(len(eqn.outvars)):
                 column = (each.outvars[k] for each in self._column(position))

@@ -51,22 +51,21 @@ class Flow:
 
     def of_pass(self, eqns: Sequence[Equation]) -> tuple[Marks, Marks]:
         """The marks that matter. A zero does no harm where there is no slope."""
-        sloped = [eqn for eqn in eqns if eqn.primitive.name not in rules.ADDITIVE]
+        sloped = [eqn for eqn in eqns if eqn.primitive.name not in primitives.ADDITIVE]
         operands = [atom for eqn in sloped for atom in eqn.invars]
         return self.sources(operands), self.sinks([var for eqn in sloped for var in eqn.outvars])
 
-    def within(self, eqn: Equation, jaxpr: Jaxpr) -> "Flow":
-        """For one of the jaxprs of a call, a loop or a branch."""
+    def marks_within(self, eqn: Equation, jaxpr: Jaxpr) -> tuple[Marks, Marks]:
+        """Those of the inputs and the outputs of one jaxpr of a call, a loop or a branch."""
         marks, results = (
             self.dependence.inner(eqn, self.sources(eqn.invars)),
             self.sinks(eqn.outvars),
         )
-        if eqn.primitive.name in ("scan", "while"):
+        if primitives.is_loop(eqn):
             loop = Loop.of(eqn)
             carried = loop.split(self.dependence.operands(eqn, results))[1]
             results = (*carried, *results[loop.carries :]) if jaxpr is loop.body else (0,)
-        inputs = next(inputs for each, inputs in marks if each is jaxpr)
-        return Flow(self.dependence, jaxpr, inputs, results)
+        return next(inputs for each, inputs in marks if each is jaxpr), results
 
 
 def masks(groups: Sequence[Hashable]) -> tuple[int, ...]:
@@ -98,30 +97,24 @@ def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
         is_usual = all(group.isdisjoint(given) or group <= {*given} for group in groups)
         return usual if is_usual else other
 
-    def reversal(args: Sequence[Any], moving: Indices, moved: Indices) -> Any:
-        def backward(known: Sequence[Any], given: dict[int, Any]) -> list[Any]:
-            used = tuple(i for i in compat.inputs_used_for(usual, given) if i in moving)
-            pulled = transpose.pull_back(transpose.as_it_is(usual), known, used, given)
-            return [*map(dict(zip(used, pulled, strict=True)).get, moving)]
+    def pullback(args: Sequence[Array], perturbed: Indices, given: dict[int, Array]) -> list[Array]:
+        used = tuple(i for i in compat.inputs_used_for(usual, given) if i in perturbed)
+        pulled = rules.pull_back(as_function(usual), args, used, given)
+        return [*map(dict(zip(used, pulled, strict=True)).get, perturbed)]
 
-        return fn(*args), [], backward
-
-    def jvp(jaxpr: Jaxpr, moving: Indices) -> tuple[Jaxpr, Indices]:
+    def jvp(jaxpr: Jaxpr, perturbed: Indices) -> tuple[Jaxpr, Indices]:
         if jaxpr is other:
-            return compat.jvp_jaxpr(other, moving)
-        (pushed, moved), count = compat.jvp_jaxpr(usual, moving), len(usual.invars)
+            return compat.jvp_jaxpr(other, perturbed)
+        (pushed, nonzero_outputs), count = compat.jvp_jaxpr(usual, perturbed), len(usual.invars)
 
         def by_other(*args: Any) -> list[Any]:
-            tangents = dict(zip(moving, args[count:], strict=True))
+            tangents = dict(zip(perturbed, args[count:], strict=True))
             outputs, found = rules.jvp_with_zeros(other, args[:count], tangents)
-            return [*outputs, *(found.get(k, jnp.zeros_like(outputs[k])) for k in moved)]
+            return [*outputs, *(found.get(k, jnp.zeros_like(outputs[k])) for k in nonzero_outputs)]
 
-        places = {k: len(usual.outvars) + i for i, k in enumerate(moved)}
+        places = {k: len(usual.outvars) + i for i, k in enumerate(nonzero_outputs)}
         more = [{places[k] for k in group if k in places} for group in groups]
         types = input_avals(pushed)
-        return retrace(_routed(pushed, retrace(by_other, types), groups + more), types), moved
+        return retrace(_routed(pushed, retrace(by_other, types), groups + more), types), nonzero_outputs
 
-    fn: FlatFunction = transpose.with_reversal(
-        usual, reversal, transpose.as_it_is, jvp=jvp, for_outputs=for_outputs
-    )
-    return fn
+    return recomputed(usual, pullback, at_every_order=True, jvp=jvp, for_outputs=for_outputs)

@@ -19,18 +19,19 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import rules, splits, walk
 from jaxmem._src.jaxprs.evaluate import bind, context_of
-from jaxmem._src.jaxprs.rules import moving_among
+from jaxmem._src.jaxprs.rules import perturbed_among
 from jaxmem._src.jaxprs.splits import Axis, Split, Window
 from jaxmem._src.rewrites.tile import pieces
 
 SUMMED = -1  # in place of an axis: the tiles' results add up to the whole
 
-Step = tuple[Equation, Split]
+SplitEquation = tuple[Equation, Split]
+Key = tuple[Atom, Axis]  # a variable, and the axis that it is cut along
 
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
-_ADDITIVE = frozenset(
-    "add add_any sub neg reshape squeeze transpose broadcast_in_dim convert_element_type".split()
-)
+# A sum of tiles can be passed through these, and added up afterwards.
+_COMMUTE_WITH_SUMS = primitives.names("""
+    add add_any sub neg reshape squeeze transpose broadcast_in_dim convert_element_type reduce_sum
+""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Tiled:
     """From a window and the inputs' tiles to the outputs' tiles."""
 
     run: Callable[[Window, Sequence[Any]], list[Any]]
-    steps: list[Step]
+    steps: list[SplitEquation]
 
 
 class Splitter:
@@ -52,8 +53,7 @@ class Splitter:
 
     def splits(self, eqn: Equation) -> list[Split]:
         if id(eqn) not in self._known:
-            is_call = eqn.primitive.name in _CALLS
-            found = self._of_call(eqn) if is_call else splits.of_primitive(eqn)
+            found = self._of_call(eqn) if _is_call(eqn) else splits.of_primitive(eqn)
             self._known[id(eqn)] = eqn, [s for s in found if _is_usable(eqn, s)]
         return self._known[id(eqn)][1]
 
@@ -61,35 +61,37 @@ class Splitter:
         index = eqn.outvars.index(var)
         return next((s for s in self.splits(eqn) if s.results[index] == axis), None)
 
-    def run(self, steps: Sequence[Step], tiles: dict[Any, Any], window: Window) -> None:
-        """Add the results of `steps` to `tiles`, whose keys are a variable and an axis."""
-        for eqn, split in steps:
-            with context_of(eqn):
-                pairs = zip(eqn.invars, split.operands, strict=True)
-                args = [read(tiles, atom, axis, window) for atom, axis in pairs]
-                if not any(
-                    axis not in (None, SUMMED) for axis in (*split.operands, *split.results)
-                ):
-                    results = bind(eqn, *args)
-                elif eqn.primitive.name in _CALLS:
-                    results = self._call(eqn, split, window, args)
-                else:
-                    results = pieces.of_primitive(eqn, split, window, args)
-            axes = [SUMMED] * len(results) if split.merge else split.results
-            tiles.update(zip(zip(eqn.outvars, axes, strict=True), results, strict=True))
+    def run(self, steps: Sequence[SplitEquation], tiles: dict[Key, Array], window: Window) -> None:
+        """Add the results of `steps` to `tiles`."""
+
+        def on_tiles(eqn: Equation, split: Split) -> Equation:
+            axes = [SUMMED] * len(eqn.outvars) if split.merge else split.results
+            inputs, outputs = zip(eqn.invars, split.operands, strict=True), zip(eqn.outvars, axes, strict=True)
+            return group(functools.partial(self._tile, eqn, split, window), inputs, outputs, eqn)
+
+        eqns = itertools.starmap(on_tiles, steps)
+        interpret(eqns, tiles, bind, lambda key: read(tiles, *key, window=window))
+
+    def _tile(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Sequence[Array]:
+        with context_of(eqn):
+            if {*split.operands, *split.results} <= {None, SUMMED}:
+                return bind(eqn, *args)
+            if _is_call(eqn):
+                return self._call(eqn, split, window, args)
+            return pieces.of_primitive(eqn, split, window, args)
 
     def _of_call(self, eqn: Equation) -> list[Split]:
         (jaxpr,) = walk.inner_jaxprs(eqn)
-        if not eqn.outvars or (eqn.primitive.name == "jit" and not compat.is_plain_jit(eqn)):
+        if not eqn.outvars:
             return []
         found = []
         for d, length in enumerate(eqn.outvars[0].aval.shape):
             results = tuple(_axis_of(var.aval.shape, length, d) for var in eqn.outvars)
-            if (recipe := self._recipe(jaxpr, results)) is None:
+            if (recipe := self._steps_for(jaxpr, results)) is None:
                 continue
             wanted = [recipe[1][var] for var in jaxpr.invars]
             split = Split(tuple(min(axes) if len(axes) == 1 else None for axes in wanted), results)
-            is_custom = eqn.primitive.name.startswith("custom_")
+            is_custom = eqn.primitive.name in primitives.CUSTOM_CALLS
             if not is_custom and (rule := _divided_rule(recipe[0])):
                 self.coupled[id(rule)] = rule
             elif (of_rule := self._steps_of_rule(eqn, split) if is_custom else []) is None:
@@ -99,7 +101,7 @@ class Splitter:
                 found.append(split._replace(inner_units=math.gcd(*inner)))
         return found
 
-    def _steps_of_rule(self, eqn: Equation, split: Split) -> list[Step] | None:
+    def _steps_of_rule(self, eqn: Equation, split: Split) -> list[SplitEquation] | None:
         """None if the rule couples the axis.
 
         Rules call their own function, so those within a rule are checked only on use.
@@ -116,7 +118,7 @@ class Splitter:
         finally:
             self._is_in_rule = False
 
-    def _recipe(self, jaxpr: Jaxpr, outputs: Sequence[Axis]) -> tuple[list[Step], Any] | None:
+    def _steps_for(self, jaxpr: Jaxpr, outputs: Sequence[Axis]) -> tuple[list[SplitEquation], Any] | None:
         """The steps that give these tiles of the outputs, and the axes that they need of each."""
         wanted: dict[Any, set[Any]] = collections.defaultdict(set)
 
@@ -128,7 +130,7 @@ class Splitter:
                     return False
             return True
 
-        steps: list[Step] = []
+        steps: list[SplitEquation] = []
         is_possible = want(jaxpr.outvars, outputs)
         for eqn in reversed(jaxpr.eqns):
             needed = {
@@ -150,12 +152,12 @@ class Splitter:
         for split in sums:
             if _length(eqn, split) == self._summed_length:
                 return split
-        if eqn.primitive.name in _ADDITIVE or (eqn.primitive.name == "reduce_sum"):
+        if eqn.primitive.name in _COMMUTE_WITH_SUMS:
             return Split((SUMMED,) * len(eqn.invars), (SUMMED,))
         return None
 
     def _tiled(self, jaxpr: Jaxpr, inputs: Sequence[Axis], outputs: Sequence[Axis]) -> Tiled:
-        recipe = self._recipe(jaxpr, outputs)
+        recipe = self._steps_for(jaxpr, outputs)
         given = list(zip(jaxpr.invars, inputs, strict=True))
         if recipe is None or any(axis is not None and recipe[1][v] - {axis} for v, axis in given):
             raise JaxmemError("a custom derivative rule couples the axis that jaxmem has tiled")
@@ -170,58 +172,38 @@ class Splitter:
 
         return Tiled(run, recipe[0])
 
-    def _derivative(self, eqn: Equation, split: Split, moving: Sequence[int]) -> Tiled:
+    def _derivative(self, eqn: Equation, split: Split, perturbed: Sequence[int]) -> Tiled:
         """From the operands and some tangents or cotangents to the results and the others."""
-        of_inputs = [split.operands[i] for i in moving]
+        of_inputs = [split.operands[i] for i in perturbed]
         of_results = [split.results[k] for k in rules.float_results(eqn)]
         if eqn.primitive.name == "custom_jvp_call":
-            jaxpr = rules.trace_jvp(eqn, moving)
+            jaxpr = rules.trace_rule(eqn, perturbed)
             return self._tiled(jaxpr, [*split.operands, *of_inputs], [*split.results, *of_results])
         if None in of_results:  # each tile would get a part of its cotangent
             raise JaxmemError("a custom_vjp has a result that does not follow the tiles")
         self._summed_length = _length(eqn, split)
         of_inputs = [SUMMED if axis is None else axis for axis in of_inputs]
-        jaxpr = rules.trace_vjp(eqn, moving)
+        jaxpr = rules.trace_rule(eqn, perturbed)
         return self._tiled(jaxpr, [*split.operands, *of_results], [*split.results, *of_inputs])
 
-    def _call(self, eqn: Equation, split: Split, window: Window, args: Sequence[Any]) -> list[Any]:
+    def _call(self, eqn: Equation, split: Split, window: Window, args: Sequence[Any]) -> Sequence[Array]:
         value = self._tiled(walk.inner_jaxprs(eqn)[0], split.operands, split.results).run
-        if not eqn.primitive.name.startswith("custom_"):
+        if eqn.primitive.name not in primitives.CUSTOM_CALLS:
             return value(window, args)
-        derivative = functools.cache(lambda moving: self._derivative(eqn, split, moving).run)
-        count, floats = len(eqn.outvars), rules.float_results(eqn)
 
-        def at(start: Any) -> Window:
-            return window._replace(start=start)
+        # A rule may not close over the tile's start, which is a tracer, so that is an operand.
+        def taking_start(run: Callable[[Window, Sequence[Array]], list[Array]]) -> FlatFunction:
+            at = len(args)
+            return lambda *xs: run(window._replace(start=xs[at]), [*xs[:at], *xs[at + 1 :]])
 
-        def push(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            (start, *args), moving = primals, moving_among(tangents[1:])
-            results = derivative(moving)(at(start), [*args, *(tangents[1 + i] for i in moving)])
-            return rules.with_zeros(results[:count], results[count:])
+        def derivative(perturbed: Indices) -> FlatFunction:
+            return taking_start(self._derivative(eqn, split, perturbed).run)
 
-        def forward(start: Any, *primals: Any) -> tuple[list[Any], Any]:
-            args = [primal.value for primal in primals]
-            moving = tuple(i for i in rules.float_operands(eqn) if primals[i].perturbed)
-            seeds = jax.eval_shape(lambda: value(at(start.value), args))
-            seeds = [jax.numpy.zeros_like(seeds[k]) for k in floats]
-            results = derivative(moving)(at(start.value), [*args, *seeds])
-            return results[:count], (start.value, args, dict.fromkeys(moving))
+        return with_rule(eqn, taking_start(value), derivative)(*args, window.start)
 
-        def backward(kept: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-            start, args, moving = kept
-            seeds = [
-                compat.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
-                for ct in (cotangents[k] for k in floats)
-            ]
-            pulled = derivative(tuple(moving))(at(start), [*args, *seeds])[count:]
-            return None, *map(dict(zip(moving, pulled, strict=True)).get, range(len(args)))
 
-        fn: Any = lambda start, *args: value(at(start), args)  # noqa: E731
-        if eqn.primitive.name == "custom_jvp_call":
-            (fn := jax.custom_jvp(fn)).defjvp(push, symbolic_zeros=True)
-        else:
-            (fn := jax.custom_vjp(fn)).defvjp(forward, backward, symbolic_zeros=True)
-        return fn(window.start, *args)
+def _is_call(eqn: Equation) -> bool:
+    return primitives.is_plain_call(eqn) or eqn.primitive.name in primitives.CUSTOM_CALLS
 
 
 def read(tiles: dict[Any, Any], atom: Any, axis: Axis, window: Window) -> Any:
@@ -239,7 +221,7 @@ def lengths(eqn: Equation, split: Split) -> list[int]:
     return [*own, split.inner_units] if split.inner_units else own
 
 
-def _divided_rule(steps: Sequence[Step]) -> Equation | None:
+def _divided_rule(steps: Sequence[SplitEquation]) -> Equation | None:
     """A `custom_vjp` that runs whole in each tile, or twice, and so gets its cotangent in parts."""
     runs = collections.Counter(id(eqn) for eqn, _ in steps)
     divided = (eqn for eqn, split in steps if None in split.results or runs[id(eqn)] > 1)

@@ -45,7 +45,7 @@ def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxp
     JAX divides that derivative equally among the tied elements. A maximum of the tiles' maxima
     would divide it among the tied tiles.
     """
-    moves, felt = perturbed_variables(jaxpr, range(len(jaxpr.invars))), set(map(id, jaxpr.outvars))
+    has_tangent, felt = perturbed_variables(jaxpr, range(len(jaxpr.invars))), set(map(id, jaxpr.outvars))
     targets = set()
     for eqn in reversed(jaxpr.eqns):
         is_felt = eqn.effects or any(
@@ -54,7 +54,7 @@ def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxp
         if is_felt and eqn.primitive.name != "stop_gradient":
             felt.update(map(id, eqn.invars))
             is_extreme = eqn.primitive.name in ("reduce_max", "reduce_min")
-            if is_extreme and eqn.outvars[0] in moves and is_large(eqn.invars[0]):
+            if is_extreme and eqn.outvars[0] in has_tangent and is_large(eqn.invars[0]):
                 targets.add(id(eqn))
 
     def apply(eqn: Equation, *args: Any) -> Sequence[Any]:

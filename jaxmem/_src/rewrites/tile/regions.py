@@ -11,14 +11,13 @@ from jaxmem._src.compat import Equation
 from jaxmem._src.jaxprs.avals import elements, nbytes
 from jaxmem._src.jaxprs.rules import holds_custom_vjp
 from jaxmem._src.jaxprs.splits import Axis, Split
-from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter, Step, lengths
+from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter, SplitEquation, lengths
 
-Key = tuple[Any, Axis]  # a variable, and the axis that it is cut along
 
 
 @dataclasses.dataclass(eq=False)
 class Region:
-    """Takes the place of equations, so it has their `invars`, `outvars` and `effects`.
+    """Equations that can be computed together, one tile at a time.
 
     Attributes:
       units: into how many equal parts all its axes can be cut.
@@ -26,12 +25,11 @@ class Region:
     """
 
     seed: Equation
-    steps: list[Step]
+    steps: list[SplitEquation]
     inputs: list[Key]
     outputs: list[Key]
     units: int
     deferred: list[Any]
-    effects = ()
 
     @property
     def invars(self) -> list[Any]:
@@ -46,7 +44,6 @@ class Region:
         return sum(nbytes(var.aval) for eqn, split in self.steps for var in eqn.outvars)
 
 
-Node = Any  # an equation or a region
 
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
@@ -67,22 +64,22 @@ class Code:
         self.outputs = set(variables(outputs))
         self._arrange(list(eqns))
 
-    def _arrange(self, nodes: list[Node]) -> None:
-        needed, self.nodes = set(self.outputs), []
-        for node in reversed(nodes):
-            if node.effects or needed.intersection(node.outvars):
-                needed.update(variables(node.invars))
-                self.nodes.append(node)
-        self.nodes.reverse()
-        self.place = {var: i for i, node in enumerate(self.nodes) for var in node.outvars}
+    def _arrange(self, eqns: list[Equation]) -> None:
+        needed, self.eqns = set(self.outputs), []
+        for eqn in reversed(eqns):
+            if eqn.effects or needed.intersection(eqn.outvars):
+                needed.update(variables(eqn.invars))
+                self.eqns.append(eqn)
+        self.eqns.reverse()
+        self.place = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.readers: dict[Any, list[int]] = {}
-        for index, node in enumerate(self.nodes):
-            for var in variables(node.invars):
+        for index, eqn in enumerate(self.eqns):
+            for var in variables(eqn.invars):
                 self.readers.setdefault(var, []).append(index)
 
     def maker(self, var: Any) -> Equation | None:
-        node = self.nodes[self.place[var]] if var in self.place else None
-        return None if isinstance(node, Region) else node
+        eqn = self.eqns[self.place[var]] if var in self.place else None
+        return None if eqn is None or eqn.primitive is GROUP else eqn
 
     def seeds(self) -> Iterator[Any]:
         """The large variables, the largest first, and among equals the earliest."""
@@ -93,22 +90,22 @@ class Code:
         grown = (_Growth(self, seed).along(axis) for axis in range(len(seed.aval.shape)))
         return [region for region in grown if region is not None]
 
-    def insert(self, region: Region) -> None:
-        """All that depends on the region, and all later side effects, go after it."""
+    def insert(self, region: Region, fn: FlatFunction) -> None:
+        """Compute it as `fn`. What depends on it, and all later side effects, go after it."""
         first = self.place[region.seed.outvars[0]]
         made, later = set(region.outvars), set(region.outvars)
-        before, after = self.nodes[:first], []
-        for node in self.nodes[first:]:
-            if made.intersection(node.outvars):
-                if not made.issuperset(var for var in node.outvars if self._is_needed(var)):
-                    after.append(node)
-                    later.update(node.outvars)
-            elif node.effects or later.intersection(variables(node.invars)):
-                after.append(node)
-                later.update(node.outvars)
+        before, after = self.eqns[:first], []
+        for eqn in self.eqns[first:]:
+            if made.intersection(eqn.outvars):
+                if not made.issuperset(var for var in eqn.outvars if self._is_needed(var)):
+                    after.append(eqn)
+                    later.update(eqn.outvars)
+            elif eqn.effects or later.intersection(variables(eqn.invars)):
+                after.append(eqn)
+                later.update(eqn.outvars)
             else:
-                before.append(node)
-        self._arrange([*before, region, *after])
+                before.append(eqn)
+        self._arrange([*before, group(fn, region.invars, region.outvars, region.seed), *after])
 
     def _is_needed(self, var: Any) -> bool:
         return var in self.readers or var in self.outputs
@@ -119,49 +116,47 @@ class _Growth:
 
     def __init__(self, code: Code, seed: Any) -> None:
         self._code, self._seed = code, seed
-        self._steps: dict[Key, Step] = {}  # how each tile is computed
+        self._steps: dict[Key, SplitEquation] = {}  # how each tile is computed
         self._axes: dict[Any, int] = {}  # of the variables that were reached forwards
         self._unavailable: set[Any] = set()  # as whole arrays, until the region has ended
         self._members: list[tuple[int, Split]] = []
 
     def along(self, axis: int) -> Region | None:
         code, first = self._code, self._code.place[self._seed]
-        split = code.splitter.giving(code.nodes[first], self._seed, axis)
+        split = code.splitter.giving(code.eqns[first], self._seed, axis)
         if split is None or not self._join(first, split):
             return None
         index, last = first, self._last_reader(first)
         while (index := index + 1) <= last:
-            node = code.nodes[index]
-            if node.effects or self._unavailable.intersection(variables(node.invars)):
-                if any(self._join(index, split) for split in self._continuations(node)):
+            eqn = code.eqns[index]
+            if eqn.effects or self._unavailable.intersection(variables(eqn.invars)):
+                if any(self._join(index, split) for split in self._continuations(eqn)):
                     last = max(last, self._last_reader(index))
-                self._unavailable.update(node.outvars)
+                self._unavailable.update(eqn.outvars)
         return self._region()
 
     def _last_reader(self, index: int) -> int:
-        tiled = (var for var in self._code.nodes[index].outvars if self._axes[var] != SUMMED)
+        tiled = (var for var in self._code.eqns[index].outvars if self._axes[var] != SUMMED)
         return max((self._code.readers.get(var, [0])[-1] for var in tiled), default=0)
 
-    def _continuations(self, node: Node) -> list[Split]:
-        if isinstance(node, Region):
-            return []
-        atoms = sorted(enumerate(node.invars), key=lambda pair: -elements(pair[1].aval))
-        is_large = any(map(self._code.is_large, (*node.invars, *node.outvars)))
+    def _continuations(self, eqn: Equation) -> list[Split]:
+        atoms = sorted(enumerate(eqn.invars), key=lambda pair: -elements(pair[1].aval))
+        is_large = any(map(self._code.is_large, (*eqn.invars, *eqn.outvars)))
         return [
             split
             for i, atom in atoms
             if variables([atom]) and atom in self._axes
-            for split in self._code.splitter.splits(node)
+            for split in self._code.splitter.splits(eqn)
             # A reshape can leave fewer parts to cut into, which only a large array is worth.
             if split.operands[i] == self._axes[atom]
-            and (is_large or len({*lengths(node, split)}) == 1)
+            and (is_large or len({*lengths(eqn, split)}) == 1)
         ]
 
     def _join(self, index: int, split: Split) -> bool:
-        eqn = self._code.nodes[index]
+        eqn = self._code.eqns[index]
         if None in split.results and not split.merge:
             return False
-        added: dict[Key, Step] = {}
+        added: dict[Key, SplitEquation] = {}
         pending = list(zip(eqn.invars, split.operands, strict=True))
         for var, axis in pending:
             if not variables([var]) or (var, axis) in self._steps or (var, axis) in added:
@@ -178,7 +173,7 @@ class _Growth:
         self._members.append((index, split))
         return True
 
-    def _again(self, var: Any, axis: Axis) -> Step | None:
+    def _again(self, var: Any, axis: Axis) -> SplitEquation | None:
         """How to compute a tile of a large array, in place of cutting it from the whole."""
         eqn = self._code.maker(var)
         if axis is None or eqn is None or not self._code.is_large(var) or not _may_run_twice(eqn):
@@ -191,7 +186,7 @@ class _Growth:
         feeds: set[Any] = set()
         # The small steps after the last large one gain nothing.
         for index, split in reversed(self._members):
-            eqn = code.nodes[index]
+            eqn = code.eqns[index]
             if any(map(code.is_large, (*eqn.invars, *eqn.outvars))) or feeds & {*eqn.outvars}:
                 feeds.update(variables(eqn.invars))
                 kept[index] = split
@@ -199,7 +194,7 @@ class _Growth:
         outputs: list[Key] = []
         deferred, inside = [], set(kept)
         for index in kept:
-            eqn = code.nodes[index]
+            eqn = code.eqns[index]
             read = [
                 var
                 for var in eqn.outvars
@@ -217,22 +212,21 @@ class _Growth:
         code = self._code
         if 2 * elements(var.aval) < elements(self._seed.aval) or var in code.outputs:
             return False
-        readers = [code.nodes[index] for index in code.readers[var] if index not in inside]
+        readers = [code.eqns[index] for index in code.readers[var] if index not in inside]
         return (
             self._axes[var] != SUMMED
             and _may_run_twice(code.maker(var))
             and all(
-                not isinstance(node, Region)
-                and any(
-                    s.operands[node.invars.index(var)] is not None
-                    for s in code.splitter.splits(node)
+                any(
+                    s.operands[other.invars.index(var)] is not None
+                    for s in code.splitter.splits(other)
                 )
-                for node in readers
+                for other in readers
             )
         )
 
     def _needed_for(self, outputs: list[Key], deferred: list[Any]) -> Region | None:
-        steps: dict[tuple[int, Split], Step] = {}
+        steps: dict[tuple[int, Split], SplitEquation] = {}
         inputs, pending, seen = [], list(outputs), set(outputs)
         for key in pending:
             if key not in self._steps:

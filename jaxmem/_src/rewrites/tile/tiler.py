@@ -35,9 +35,9 @@ from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter
 from jaxmem._src.rewrites.tile.regions import Code, Region
 
 _MOST_REGIONS = 64  # each is two loops to compile
-_MOST_ATTEMPTS = 400
-_FEWEST_TILES = 4
-_MOST_AXES = 3
+_MOST_ATTEMPTS = 400  # arrays around which no region was found, before the search ends
+_FEWEST_TILES = 4  # fewer save too little for the recomputation
+_MOST_AXES = 3  # each is another loop inside the last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Tiling:
     has_second_axis: bool
 
 
-class Tiler:
+class Tiler(Rewriter):
     """Rewrites a jaxpr, and records in `done` what it tiled.
 
     Args:
@@ -68,6 +68,7 @@ class Tiler:
         most_tile_bytes: int,
         devices: int = 1,
     ) -> None:
+        super().__init__()
         self.done: list[Tiling] = []
         self.devices = devices
         self.splitter = Splitter()
@@ -76,38 +77,23 @@ class Tiler:
         self._holds_large = walk.Tally(
             lambda eqn: any(_is_large(large_bytes, var) for var in eqn.outvars)
         )
-        self._inner: dict[int, Jaxpr] = {}
 
-    def function(self, jaxpr: Jaxpr, moving: Collection[int], depth: int = 1) -> FlatFunction:
-        """`moving` are the inputs that will be differentiated. It bears on speed alone."""
+    def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
+        return self.tiled(jaxpr, range(len(jaxpr.invars))) if self._holds_large(jaxpr) else None
+
+    def tiled(self, jaxpr: Jaxpr, perturbed: Collection[int], depth: int = 1) -> FlatFunction:
+        """`perturbed` are the inputs that will be differentiated. It bears on speed alone."""
         large_bytes = (
             self._large_bytes if depth == 1 else min(self._large_bytes, self._tile_bytes // 4)
         )
         is_large = functools.partial(_is_large, large_bytes)
         jaxpr = merging.with_extremes_as_sums(inlined(jaxpr, self._user, is_large), is_large)
         code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter)
-        moves = perturbed_variables(jaxpr, moving)
-        self._find_regions(code, moves)
-        nodes = [
-            _TiledLoop(node, self, moves, depth) if isinstance(node, Region) else self._within(node)
-            for node in code.nodes
-        ]
+        self._find_regions(code, perturbed_variables(jaxpr, perturbed), depth)
+        self.done += [eqn.params["fn"].tiling for eqn in code.eqns if eqn.primitive is GROUP]
+        return functools.partial(evaluate, jaxpr, eqns=[*map(self.within, code.eqns)])
 
-        def apply(node: Any, *args: Any) -> Sequence[Any]:
-            return node(*args) if isinstance(node, _TiledLoop) else bind(node, *args)
-
-        return functools.partial(evaluate, jaxpr, eqns=nodes, apply=apply)
-
-    def _within(self, eqn: Equation) -> Equation:
-        def tiled(jaxpr: Jaxpr) -> Jaxpr:
-            if id(jaxpr) not in self._inner and self._holds_large(jaxpr):
-                fn = self.function(jaxpr, range(len(jaxpr.invars)))
-                self._inner[id(jaxpr)] = in_place_of(jaxpr, retrace(fn, input_avals(jaxpr)))
-            return self._inner.get(id(jaxpr), jaxpr)
-
-        return with_jaxprs(eqn, tiled) if eqn.primitive.name in TRANSPARENT else eqn
-
-    def _find_regions(self, code: Code, moves: set[Any]) -> None:
+    def _find_regions(self, code: Code, has_tangent: set[Any], depth: int) -> None:
         failed: set[Any] = set()
         for _ in range(_MOST_REGIONS):
             for seed in code.seeds():
@@ -116,7 +102,8 @@ class Tiler:
                 regions = [each for each in code.regions_around(seed) if _saves(each, code)]
                 regions = [each for each in regions if self._divides(each.units)]
                 if regions:
-                    code.insert(min(regions, key=lambda each: self._cost(each, code, moves)))
+                    best = min(regions, key=lambda each: self._cost(each, code, has_tangent))
+                    code.insert(best, _TiledLoop(best, self, has_tangent, depth))
                     break
                 failed.add(seed)
             else:
@@ -125,21 +112,21 @@ class Tiler:
     def _divides(self, units: int) -> bool:
         return units % self.devices == 0 and units > self.devices
 
-    def target_bytes(self, region: Region, moves: set[Any]) -> int:
+    def target_bytes(self, region: Region, has_tangent: set[Any]) -> int:
         """Each tile adds to the gradient of what all share, which must not be most of its work."""
-        shared = [var for var, axis in region.inputs if axis is None and var in moves]
+        shared = [var for var, axis in region.inputs if axis is None and var in has_tangent]
         shared += [var for var, axis in region.outputs if axis == SUMMED]
         worthwhile = 16 * sum(nbytes(var.aval) for var in shared)
         return min(max(self._tile_bytes, worthwhile), self._most_tile_bytes)
 
-    def _cost(self, region: Region, code: Code, moves: set[Any]) -> float:
+    def _cost(self, region: Region, code: Code, has_tangent: set[Any]) -> float:
         """Mostly the bytes that still have to be stored."""
         stored = [
             *region.outvars,
             *(v for v in region.invars if v in code.place and code.is_large(v)),
         ]
         excess = max(region.working_bytes / region.units - self._tile_bytes, 0)
-        shared = sum(nbytes(v.aval) for v, axis in region.inputs if axis is None and v in moves)
+        shared = sum(nbytes(v.aval) for v, axis in region.inputs if axis is None and v in has_tangent)
         deferred = sum(nbytes(var.aval) for var in region.deferred)
         return sum(nbytes(var.aval) for var in stored) + shared + deferred / 2 + excess / 8
 
@@ -160,22 +147,20 @@ def _saves(region: Region, code: Code) -> bool:
     return used_up >= max(sum(nbytes(var.aval) for var in region.outvars), 1)
 
 
+# These take no memory of their own.
 _FREE = ("broadcast_in_dim", "reshape", "squeeze", "iota", "stop_gradient")
 
 
 class _TiledLoop:
-    """A region that can be run. It stands among equations, so it has their source and context."""
+    """The function of a region: a checkpointed scan over whole tiles, and then what is left."""
 
-    def __init__(self, region: Region, tiler: Tiler, moves: set[Any], depth: int) -> None:
-        self._region, self._tiler, self._moves, self._depth = region, tiler, moves, depth
-        self.invars, self.outvars = region.invars, region.outvars
-        self.ctx = region.seed.ctx
-        self.source_info = region.seed.source_info.replace(name_stack=compat.empty_name_stack())
+    def __init__(self, region: Region, tiler: Tiler, has_tangent: set[Any], depth: int) -> None:
+        self._region, self._tiler, self._has_tangent, self._depth = region, tiler, has_tangent, depth
         merges = {eqn.outvars[0]: split.merge for eqn, split in region.steps if split.merge}
         self._merges = {
             k: merges[v] for k, (v, axis) in enumerate(region.outputs) if axis == SUMMED
         }
-        target = tiler.target_bytes(region, moves)
+        target = tiler.target_bytes(region, has_tangent)
         fitting = min(region.units * target // region.working_bytes, region.units // _FEWEST_TILES)
         self._size = even_size(region.units, max(fitting, 1))
         if tiler.devices > 1:
@@ -184,9 +169,9 @@ class _TiledLoop:
         self._needs_second_axis = region.working_bytes * self._size // region.units > 2 * target
         self._tiled_again: dict[int, FlatFunction] = {}
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
-        eqn, var = max(made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in moves))
+        eqn, var = max(made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in has_tangent))
         count = -(-region.units // self._size)
-        tiler.done.append(Tiling(eqn, var.aval, count, self._needs_second_axis))
+        self.tiling = Tiling(eqn, var.aval, count, self._needs_second_axis)
 
     def _window(self, start: Any, size: int) -> Window:
         return Window(start, size, self._region.units, self._tiler.devices > 1)
@@ -219,9 +204,9 @@ class _TiledLoop:
         self, tile: FlatFunction, size: int, args: Sequence[Any]
     ) -> FlatFunction:
         if size not in self._tiled_again:
-            moving = [1 + i for i, var in enumerate(self.invars) if var in self._moves]
-            self._tiled_again[size] = self._tiler.function(
-                retrace(tile, avals.of(args)), moving, self._depth + 1
+            perturbed = [1 + i for i, var in enumerate(self._region.invars) if var in self._has_tangent]
+            self._tiled_again[size] = self._tiler.tiled(
+                retrace(tile, avals.of(args)), perturbed, self._depth + 1
             )
         return self._tiled_again[size]
 
@@ -229,14 +214,14 @@ class _TiledLoop:
         region, size = self._region, self._size
         count, rest = divmod(region.units, size)
         # A scan stacks the gradients of its rows. Of a slice, it would add up whole arrays.
-        cut = [axis is not None and var in self._moves for var, axis in region.inputs]
+        cut = [axis is not None and var in self._has_tangent for var, axis in region.inputs]
         axes: dict[int, Any] = {i: axis for i, (_, axis) in enumerate(region.inputs) if cut[i]}
         window = self._window(0, size)
         partials = {
-            k: merging.neutral(how, self.outvars[k].aval) for k, how in self._merges.items()
+            k: merging.neutral(how, region.outvars[k].aval) for k, how in self._merges.items()
         }
 
-        step = jax.checkpoint(self._step(size, cut, args), prevent_cse=False)
+        step = checkpoint_in_loop(self._step(size, cut, args))
         starts = lax.iota(np.int32, count) * (1 if window.is_strided else size)
         rows = starts, {i: window.stack(args[i], axis) for i, axis in axes.items()}
         partials, stacks = lax.scan(step, partials, rows)

@@ -1,4 +1,4 @@
-"""How XLA treats each primitive. One that is not listed is a kernel of its own."""
+"""How XLA fuses and runs each operation. One that is not listed is a kernel of its own."""
 
 import math
 
@@ -7,56 +7,23 @@ import jax.numpy as jnp
 from jaxmem._src import compat
 from jaxmem._src.cost.graph import Node
 from jaxmem._src.jaxprs.avals import elements
+from jaxmem._src.jaxprs.primitives import ARITHMETIC, REDUCTIONS, TRANSCENDENTAL, names
 
+# These are views too, where they leave the size, and so the order, of the elements as it is.
+RESHAPING = names("broadcast_in_dim broadcast_to slice concatenate stack pad tile")
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# The result is the operand's own buffer.
-VIEWS = _names("""
-    reshape squeeze expand_dims stop_gradient copy name pvary sharding_constraint reshard
-    device_put random_wrap random_unwrap random_clone to_edtype from_edtype stage
-    jaxmem_most jaxmem_true jaxmem_tie jaxmem_aligned jaxmem_shared
-    layout_constraint create_linear nonbatchable nondifferentiable_backward announce_transform
-""")
-# Views too, where they leave the size, and so the order, of the elements as it is.
-RESHAPING = _names("broadcast_in_dim broadcast_to slice concatenate stack pad tile")
-
-# Their one jaxpr is inlined.
-CALLS = _names("""
-    jit closed_call core_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call custom_vmap_call
-    composite shard_map jaxmem_opaque_call
-""")
-LOOPS = _names("scan while")
-
-# XLA computes a cheap value again in each kernel that reads it. A costly one it computes once.
-_CHEAP_POINTWISE = _names("""
-    add add_any sub mul neg abs sign max min clamp and or not xor eq ne lt le gt ge select_n
-    convert_element_type bitcast_convert_type reduce_precision floor ceil round is_finite square
-    integer_pow shift_left shift_right_logical shift_right_arithmetic real imag complex conj
-    sin cos fma fmuladd one_minus_square polynomial nextafter select_if_vmap
-""")
-_COSTLY_POINTWISE = _names("""
-    div rem pow exp exp2 expm1 log log2 log1p sqrt rsqrt cbrt logistic tan tanh sinh cosh asin
-    acos atan atan2 asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e
-    sinpi cospi tanpi
-""")
-_REARRANGING = _names("""
+_REARRANGING = names("""
     broadcast_in_dim broadcast_to iota transpose rev slice dynamic_slice concatenate stack pad
     tile split unstack empty empty2 zeros_like
 """)
-POINTWISE = _CHEAP_POINTWISE | _COSTLY_POINTWISE
-FILLERS = _names("broadcast_in_dim iota empty empty2 zeros_like")  # large, but with no content
-COSTLY = _COSTLY_POINTWISE | {"gather"}
+ELEMENTWISE = ARITHMETIC | TRANSCENDENTAL
+# XLA computes a cheap value again in each kernel that reads it. A costly one it computes once.
+COSTLY = (TRANSCENDENTAL - {"sin", "cos"}) | {"div", "rem", "gather"}
 # These can be computed inside the kernel that reads them.
-FUSIBLE = POINTWISE | _REARRANGING | {"gather"}
+FUSIBLE = ELEMENTWISE | _REARRANGING | {"gather"}
 
-REDUCTIONS = _names("""
-    reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce argmax argmin
-""")
 # These write into their first operand, if nothing reads that later.
-UPDATES = _names("""
+UPDATES = names("""
     dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max
     sort cholesky lu
 """)
@@ -64,8 +31,8 @@ UPDATES = _names("""
 ABSORBING = FUSIBLE | REDUCTIONS | {"dynamic_update_slice"}
 
 # On CPU, a library runs large reductions, with any of these operations that are next to them.
-LIBRARY_REDUCTIONS = _names("reduce_sum reduce_max reduce_min")
-LIBRARY_OPERATIONS = LIBRARY_REDUCTIONS | _names("""
+LIBRARY_REDUCTIONS = names("reduce_sum reduce_max reduce_min")
+LIBRARY_OPERATIONS = LIBRARY_REDUCTIONS | names("""
     add add_any sub mul div neg abs max min one_minus_square exp expm1 log log1p sqrt rsqrt tanh
     logistic erf floor ceil round convert_element_type broadcast_in_dim dot_general
 """)
@@ -78,7 +45,7 @@ _WORK_PER_ELEMENT = (
 )
 _SCRATCH_COPIES = {"random_bits": 3, "cumsum": 1, "erf_inv": compat.erf_inv_scratch_copies()}
 _MATRIX_SPEEDUP = 8  # of a tuned matrix product over an elementwise loop
-_FACTORISATIONS = _names("cholesky lu qr geqrf eigh eig svd triangular_solve")
+_FACTORISATIONS = names("cholesky lu qr geqrf eigh eig svd triangular_solve")
 
 
 def work(node: Node) -> float:

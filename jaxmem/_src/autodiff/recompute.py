@@ -1,0 +1,52 @@
+"""Recompute a function in the backward pass, and then pull its cotangents back.
+
+`jax.checkpoint` does that for code that JAX may arrange as it likes. `recomputed` is for where a
+rewrite has to decide what the backward pass looks like.
+"""
+
+import jax
+
+from jaxmem._src import compat
+
+# From the inputs, the perturbed ones' indices and the nonzero cotangents, to those inputs' own.
+Pullback = Callable[[Sequence[Array], Indices, dict[int, Array]], Sequence[Array]]
+
+
+def recomputed(
+    jaxpr: Jaxpr,
+    pullback: Pullback,
+    make_reversible: Callable[[Jaxpr], FlatFunction] = as_function,
+    at_every_order: bool = False,
+    **options: Any,
+) -> FlatFunction:
+    """The function of `jaxpr`, which saves only its inputs and has `pullback` as its backward pass.
+
+    Args:
+      at_every_order: whether a derivative of its forward pass is recomputed as well.
+      make_reversible, options: as for `custom_transpose`.
+    """
+
+    def forward(args: Sequence[Array], perturbed: Indices, nonzero_outputs: Indices) -> Any:
+        primal = fn if at_every_order else as_function(as_differentiated(jaxpr, perturbed))
+        return primal(*args), [], lambda inputs, cotangents: pullback(inputs, perturbed, cotangents)
+
+    fn = custom_transpose(jaxpr, forward, make_reversible, **options)
+    return fn
+
+
+def checkpoint_in_loop(body: Callable[..., Any]) -> Callable[..., Any]:
+    """It needs no barrier, since XLA merges nothing between two loops."""
+    return jax.checkpoint(body, prevent_cse=False)
+
+
+def as_differentiated(jaxpr: compat.Jaxpr, perturbed: Sequence[int]) -> compat.Jaxpr:
+    """A jaxpr as it runs under a derivative, where a custom rule stands in for its function."""
+    rules = walk.find(jaxpr, "custom_jvp_call", "custom_vjp_call")
+    if all(has_custom_transpose(found.eqn) for found in rules):
+        return jaxpr
+
+    def forwards(*args: Any) -> list[Any]:
+        along = restricted(as_function(jaxpr), args, perturbed)
+        return jax.vjp(along, *(args[i] for i in perturbed))[0]
+
+    return compat.without_dead_code(retrace(forwards, input_avals(jaxpr)))

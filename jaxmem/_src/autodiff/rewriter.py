@@ -1,0 +1,114 @@
+"""The one recursion into the jaxprs of calls, loops, branches and custom rules."""
+
+import functools
+
+import jax
+
+from jax.custom_derivatives import CustomVJPPrimal
+
+from jaxmem._src import compat
+
+
+class Rewriter:
+    """Rewrites a jaxpr at any depth, and leaves all that surrounds the changes as it is.
+
+    To replace single equations, override `is_target` and `replace`. To rewrite each jaxpr as a
+    whole, override `function`, and call `within` on the equations that it keeps.
+    """
+
+    def __init__(self) -> None:
+        self._targets = walk.Tally(self.is_target)
+        self._rewritten: dict[Hashable, tuple[Jaxpr, Jaxpr]] = {}
+
+    def is_target(self, eqn: Equation) -> bool:
+        return False
+
+    def replace(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+        """Compute the results of a target."""
+        raise NotImplementedError
+
+    def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
+        """The function that is to stand for `jaxpr`, or None to leave it as it is."""
+        return self.replacing_targets(jaxpr) if self._targets(jaxpr) else None
+
+    def replacing_targets(self, jaxpr: Jaxpr) -> FlatFunction:
+        return functools.partial(evaluate, jaxpr, apply=self.apply)
+
+    def apply(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+        if self.is_target(eqn):
+            return self.replace(eqn, *args)
+        return bind(self.within(eqn) if self._targets.within(eqn) else eqn, *args)
+
+    def jaxpr(self, jaxpr: Jaxpr, context: Hashable = None) -> Jaxpr:
+        """The rewritten jaxpr. One that is called from many places is rewritten once."""
+        if (key := (id(jaxpr), context)) not in self._rewritten:
+            fn = self.function(jaxpr, context)
+            new = in_place_of(jaxpr, retrace(fn, input_avals(jaxpr))) if fn else jaxpr
+            self._rewritten[key] = jaxpr, new  # the old one is kept so that its id is too
+        return self._rewritten[key][1]
+
+    def within(
+        self, eqn: Equation, context_of: Callable[[Jaxpr], Hashable] = lambda jaxpr: None
+    ) -> Equation:
+        """A plain call, a loop or a branch, with its jaxprs rewritten. Any other is unchanged."""
+        if eqn.primitive.name not in primitives.TRANSPARENT:
+            return eqn
+        return with_jaxprs(eqn, lambda jaxpr: self.jaxpr(jaxpr, context_of(jaxpr)))
+
+    def within_rule(self, eqn: Equation) -> FlatFunction:
+        """A `custom_jvp` or `custom_vjp` call, with its rule rewritten whenever JAX asks for it."""
+
+        def derivative(perturbed: Indices) -> FlatFunction:
+            rule = rules.trace_rule(eqn, perturbed)
+            return self.function(rule) or as_function(rule)
+
+        return with_rule(eqn, functools.partial(bind, eqn), derivative, custom.custom_jvp)
+
+
+def _plain_custom_jvp(fn: FlatFunction, rule: Rule) -> FlatFunction:
+    call = jax.custom_jvp(fn)
+    call.defjvp(rule, symbolic_zeros=True)
+    return call
+
+
+def with_rule(
+    eqn: Equation,
+    fn: FlatFunction,
+    derivative: Callable[[Indices], FlatFunction],
+    custom_jvp: Callable[[FlatFunction, Rule], FlatFunction] = _plain_custom_jvp,
+) -> FlatFunction:
+    """`fn`, as a custom call of the same kind as `eqn`. It may take more integer operands, last.
+
+    Args:
+      derivative: for the perturbed operands, a function in the form that `rules.trace_rule` gives.
+        For a `custom_vjp` that is its forward and its backward function together.
+    """
+    derivative, count = functools.cache(derivative), len(eqn.outvars)
+    floats = rules.float_results(eqn)
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        perturbed = rules.perturbed_among(tangents)
+        results = derivative(perturbed)(*primals, *(tangents[i] for i in perturbed))
+        return rules.with_zeros(results[:count], results[count:])
+
+    def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], PyTree]:
+        args = [primal.value for primal in primals]
+        perturbed = tuple(i for i in rules.float_operands(eqn) if primals[i].perturbed)
+        shapes = jax.eval_shape(lambda: fn(*args))
+        results = derivative(perturbed)(*args, *(jnp.zeros_like(shapes[k]) for k in floats))
+        return results[:count], (args, dict.fromkeys(perturbed))
+
+    def backward(residuals: PyTree, cotangents: Sequence[Array]) -> tuple[Array, ...]:
+        args, perturbed = residuals
+        seeds = [
+            compat.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
+            for ct in (cotangents[k] for k in floats)
+        ]
+        pulled = derivative(tuple(perturbed))(*args, *seeds)[count:]
+        return (*map(dict(zip(perturbed, pulled, strict=True)).get, range(len(args))),)
+
+    if eqn.primitive.name == "custom_jvp_call":
+        return custom_jvp(lambda *args: fn(*args), jvp)
+    call = jax.custom_vjp(lambda *args: fn(*args))
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return call

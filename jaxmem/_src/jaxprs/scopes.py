@@ -1,0 +1,66 @@
+"""Facts that are attached to equations as named scopes, which survive every transformation."""
+
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+import jax
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Traceback
+
+Mark = TypeVar("Mark", bound=str)
+
+ASSUMED_STEPS = 100  # of a `while` of which nothing is known
+
+
+def marks_of(eqn: Equation, kind: type[Mark]) -> list[Mark]:
+    """The equation's scopes that are of this subclass of `str`, innermost first."""
+    names = compat.scope_names(eqn.source_info.name_stack)
+    return [name for name in reversed(names) if isinstance(name, kind)]
+
+
+class Site(str):
+    """The name of a statement that is in no traceback, because a library does its work later."""
+
+    tracebacks: tuple[Traceback, ...] = ()  # of the statement, innermost first
+
+
+def site_of(eqn: Equation) -> Site | None:
+    return next(iter(marks_of(eqn, Site)), None)
+
+
+class _Schedule(str):
+    steps: float
+    checkpoints: int
+
+
+def in_schedule(steps: float, checkpoints: int = 0) -> AbstractContextManager[None]:
+    """Mark the loops that are traced in this block as parts of a checkpoint schedule.
+
+    Args:
+      steps: how many they take on average.
+      checkpoints: how many carries they keep.
+    """
+    mark = _Schedule("schedule")
+    mark.steps, mark.checkpoints = max(steps, 0), checkpoints
+    return jax.named_scope(mark)
+
+
+def checkpoints_of(loop: Equation) -> int:
+    return next((mark.checkpoints for mark in marks_of(loop, _Schedule)), 0)
+
+
+def steps_of(loop: Equation) -> float:
+    marked = next((mark.steps for mark in marks_of(loop, _Schedule)), ASSUMED_STEPS)
+    return loop.params.get("length", marked)
+
+
+def loop_name(loop: Equation) -> str:
+    """What the user called: a `fori_loop` and a `map` leave the same equation as a `scan`."""
+    if marks_of(loop, _Schedule):
+        return "checkpointed loop"
+    name = "while_loop" if loop.primitive.name == "while" else "scan"
+    for code, _ in compat.code_locations(loop.source_info.traceback):
+        if "control_flow" in code.co_filename and code.co_name in ("fori_loop", "map"):
+            name = code.co_name
+    return name

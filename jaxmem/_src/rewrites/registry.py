@@ -1,0 +1,27 @@
+"""All the remedies. `shrink` and the reports use whatever is listed here."""
+
+from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
+from jaxmem._src.rewrites.checkpoint_segments.remedy import CHECKPOINT_SEGMENTS
+from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE
+from jaxmem._src.rewrites.roll_loop.remedy import ROLL_LOOP
+from jaxmem._src.rewrites.tile.remedy import TILE
+
+REMEDIES = FORWARD_MODE, CHECKPOINT_LOOP, TILE, CHECKPOINT_SEGMENTS, ROLL_LOOP
+
+# Those that can be applied one after another, in this order.
+CHAIN = TILE, CHECKPOINT_LOOP, CHECKPOINT_SEGMENTS
+
+
+def remedies_named(names: Sequence[str] | str | None) -> tuple[Remedy, ...]:
+    """From the user's `remedies=`."""
+    if names is None:
+        return REMEDIES
+    known = [remedy.name for remedy in REMEDIES]
+    listed = ", ".join(map(repr, known))
+    if not isinstance(names, str | list | tuple | set | frozenset):
+        raise UsageError(f"remedies is a list of names, not {names!r}. There are: {listed}.")
+    chosen = (names,) if isinstance(names, str) else tuple(names)
+    for name in chosen:
+        if name not in known:
+            raise UsageError(f"There is no remedy {name!r}. There are: {listed}.")
+    return tuple(remedy for remedy in REMEDIES if remedy.name in chosen)

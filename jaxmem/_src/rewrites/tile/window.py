@@ -1,0 +1,61 @@
+"""Where in an axis a tile lies."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+
+class Window(NamedTuple):
+    """A tile: `size` of `units` equal parts of an axis, from `start` on.
+
+    Attributes:
+      is_strided: whether its parts are spread evenly, so that each device has its share of them
+        however the axis is sharded. `size` then divides `units`.
+    """
+
+    start: Any
+    size: int
+    units: int
+    is_strided: bool = False
+
+    def extent(self, length: int) -> int:
+        return self.size * (length // self.units)
+
+    def position(self, local: Any, length: int) -> Any:
+        """In the whole axis, of an index into the tile."""
+        part, stride = length // self.units, self.units // self.size if self.is_strided else 1
+        return (
+            local + self.start * part + (local // part * part * (stride - 1) if stride > 1 else 0)
+        )
+
+    def local(self, position: Any, length: int) -> Any:
+        """The inverse of `position`, for those that are in the tile."""
+        part = length // self.units
+        if not self.is_strided:
+            return position - self.start * part
+        return position // (part * self.units // self.size) * part + position % part
+
+    def stack(self, x: Any, axis: int) -> Any:
+        """All the whole tiles of `x`, along a new first axis."""
+        count, extent = self.units // self.size, self.extent(x.shape[axis])
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        if not self.is_strided:
+            head = lax.slice_in_dim(x, 0, count * extent, axis=axis)
+            return jnp.moveaxis(head.reshape(*before, count, extent, *after), axis, 0)
+        parts = x.reshape(*before, self.size, count, extent // self.size, *after)
+        return jnp.moveaxis(parts, axis + 1, 0).reshape(count, *before, extent, *after)
+
+    def unstack(self, tiles: Any, axis: int) -> Any:
+        if not self.is_strided:
+            return lax.collapse(jnp.moveaxis(tiles, 0, axis), axis, axis + 2)
+        parts = tiles.reshape(*tiles.shape[: axis + 1], self.size, -1, *tiles.shape[axis + 2 :])
+        return lax.collapse(jnp.moveaxis(parts, 0, axis + 1), axis, axis + 3)
+
+    def of(self, x: Any, axis: int) -> Any:
+        if self.is_strided:
+            return lax.dynamic_index_in_dim(self.stack(x, axis), self.start, keepdims=False)
+        bounds = self.position(0, x.shape[axis]), self.extent(x.shape[axis])
+        return lax.dynamic_slice_in_dim(x, *bounds, axis, allow_negative_indices=False)
+
+
