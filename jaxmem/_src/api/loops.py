@@ -40,6 +40,10 @@ def scan(
 ) -> tuple[Carry, Y]:
     """`jax.lax.scan`, whose gradient keeps a few carries and computes the other steps again.
 
+    The backward pass follows the binomial checkpointing schedule of Griewank and Walther (2000),
+    which recomputes the fewest steps for a given number of carries. Forward mode, `vmap` and
+    higher derivatives work as they do on `jax.lax.scan`. The outputs are still stacked in full.
+
     >>> import jax, jax.numpy as jnp
     >>> def loss(rate):
     ...     step = lambda x, _: (x - rate * x, None)
@@ -55,8 +59,12 @@ def scan(
       budget: in place of `checkpoints`, a bound on the peak of this loop's gradient, with its
         arguments and results: bytes, or text such as "2GiB".
 
+    Returns:
+      The last carry and the stacked outputs, as from `jax.lax.scan`.
+
     Raises:
       BudgetError: if the budget is too small even for the fewest checkpoints.
+      JaxmemError: if `f` has a side effect, which a recomputed step would repeat.
     """
     arguments.check_callable(f, "scan")
     if length is None or jax.tree.leaves(xs):
@@ -78,7 +86,18 @@ def fori_loop(
 ) -> Carry:
     """`jax.lax.fori_loop`, whose gradient keeps a few carries, also when its bounds are traced.
 
-    See `jaxmem.scan` for `checkpoints` and `budget`, and `jaxmem.while_loop` for traced bounds.
+    With bounds that are Python ints it is a `jaxmem.scan`, and otherwise a `jaxmem.while_loop`.
+
+    Args:
+      lower, upper, body_fun, init_val, unroll: as for `jax.lax.fori_loop`.
+      checkpoints, budget: as for `jaxmem.scan`.
+
+    Returns:
+      The value after the last step.
+
+    Raises:
+      BudgetError: if the budget is too small even for the fewest checkpoints.
+      JaxmemError: if `body_fun` has a side effect, which a recomputed step would repeat.
     """
     arguments.check_callable(body_fun, "fori_loop")
     plain = functools.partial(lax.fori_loop, lower, upper, body_fun, init_val, unroll=unroll)
@@ -95,14 +114,27 @@ def while_loop(
 ) -> Carry:
     """`jax.lax.while_loop` that reverse mode can differentiate, for any number of steps.
 
+    The forward pass counts the steps. The backward pass follows the binomial schedule for that
+    count, as in `jaxmem.scan`. The number of steps itself has no derivative.
+
     >>> import jax
     >>> def root(a):
     ...     return while_loop(lambda x: abs(x * x - a) > 1e-5, lambda x: (x + a / x) / 2, a)
     >>> print(f"{jax.grad(root)(4.0):.3f}")
     0.250
 
-    `checkpoints` and `budget` are as for `jaxmem.scan`. The default is 32 carries, with which up
-    to 6,545 steps are each computed at most three times more, and a million at most six.
+    Args:
+      cond_fun, body_fun, init_val: as for `jax.lax.while_loop`.
+      checkpoints: how many carries to keep. The default is 32, with which up to 6,545 steps are
+        each computed at most three times more, and a million at most six.
+      budget: in place of `checkpoints`, as for `jaxmem.scan`.
+
+    Returns:
+      The first value for which `cond_fun` is false.
+
+    Raises:
+      BudgetError: if the budget is too small even for the fewest checkpoints.
+      JaxmemError: if a function has a side effect, which a recomputed step would repeat.
     """
     arguments.check_callable(cond_fun, "while_loop")
     arguments.check_callable(body_fun, "while_loop")
@@ -110,26 +142,10 @@ def while_loop(
     return _run(plain, "while_loop", checkpoints, budget)
 
 
-def count_rows(tree: Any, name: str, hint: str = "") -> int:
-    """The length of the leading axis that all the arrays share."""
-    shapes: dict[str, tuple[int, ...]] = {
-        name + jax.tree_util.keystr(path): getattr(leaf, "shape", ())
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-    if not shapes:
-        raise UsageError(f"{name} holds no array to loop over.{hint}")
-    if len({shape[:1] for shape in shapes.values()}) > 1 or () in shapes.values():
-        found = ", ".join(f"{path} has shape {shape}" for path, shape in [*shapes.items()][:6])
-        raise UsageError(
-            f"Every array in {name} needs a leading axis of the same length, but {found}. Stack a "
-            "list with jnp.stack, pad what is ragged, and close over what all the rows share."
-        )
-    return next(iter(shapes.values()))[0]
-
-
 def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Budget | None) -> Y:
     """JAX traces the loop, so that every rule about carries and types is its own."""
-    caller, budget_bytes = f"jaxmem.{name}", sizing.check_choice("checkpoints", checkpoints, budget)
+    check_choice("checkpoints", checkpoints, budget)
+    caller, device = f"jaxmem.{name}", default_device()
     with jax.disable_jit(False):
         jaxpr, shapes = jax.make_jaxpr(lambda: plain(), return_shape=True)()
     effects.refuse_unrepeatable(jaxpr, caller, f"jax.lax.{name}")
@@ -138,10 +154,9 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
         if not _has_steps_to_drop(eqn):
             return bind(eqn, *args)
-        if budget_bytes is None:
-            slots: Any = checkpoints or reversal.default_slots(Loop.of(eqn).length)
-        else:
-            slots = _slots_within(eqn, budget_bytes, caller)
+        if budget is not None:
+            return reversal.reversible(eqn, _slots_within(eqn, budget, device, caller))(*args)
+        slots = checkpoints or reversal.default_slots(Loop.of(eqn).length)
         return reversal.reversible(eqn, slots)(*args)
 
     # The trace above cut the caller's frames off, and a report needs them.
@@ -151,15 +166,17 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
         return evaluate(jaxpr, consts=consts, eqns=eqns, apply=apply)
 
     consts = compat.consts_of(jaxpr)
-    if budget_bytes is None or any(map(_has_steps_to_drop, eqns)):
+    if budget is None or any(map(_has_steps_to_drop, eqns)):
         return jax.tree.unflatten(jax.tree.structure(shapes), run(*consts))
 
     def check(perturbed: Indices) -> int:
-        sizer = sizing.Sizer(lambda _: run, inputs, perturbed, budget_bytes, caller, "no step to drop")
-        return sizer.check(1) if perturbed else 1
+        if not perturbed:
+            return 1
+        problem = sizing.part_of_program(caller, closed, perturbed, device.budget_bytes(budget), device)
+        return sizing.largest_size(problem, Sizes(lambda _: Rewrite(run), 1, 1), "no step to drop")
 
-    inputs = avals.of(consts)
-    results = sizing.sized_on_use(lambda _: run, check, consts, is_mapped_first=True)
+    closed = retrace(run, avals.of(consts))
+    results = sized_on_use(lambda _: run, check, consts, is_mapped_first=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -167,21 +184,20 @@ def _has_steps_to_drop(eqn: Equation) -> bool:
     return primitives.is_loop(eqn) and eqn.params.get("length", 2) >= 2
 
 
-def _slots_within(eqn: Equation, budget: int, caller: str) -> Callable[[Indices], int]:
-    loop, inputs = Loop.of(eqn), [atom.aval for atom in eqn.invars]
+def _slots_within(eqn: Equation, budget: Budget, device: Device, caller: str) -> Callable[[Indices], int]:
+    loop, limit = Loop.of(eqn), device.budget_bytes(budget)
     least, carry = reversal.fewest_slots(loop.length), max(loop.carry_bytes, 1)
-    most = _MOST_WHILE_SLOTS if loop.length is None else loop.length - 1
-    most = min(most, max(sizing.affordable(carry), 2 * reversal.default_slots(loop.length)))
+    # Beyond a working set, a carry costs more to keep than to compute again.
+    useful = max(device.working_set_bytes // carry, 2 * reversal.default_slots(loop.length))
+    most = min(_MOST_WHILE_SLOTS if loop.length is None else loop.length - 1, useful, limit // carry)
+    sizes = Sizes(lambda n: Rewrite(reversal.reversible(eqn, n)), least, max(most, least), bytes_each=carry)
 
     @functools.cache
     def slots(perturbed: Indices) -> int:
-        build = functools.partial(reversal.reversible, eqn)
-        sizer = sizing.Sizer(build, inputs, perturbed, budget, caller, plural(least, "checkpoint"))
-        guess = max(least, min(most, budget // carry))
-        guess = max(least, min(guess, guess + (budget - sizer.estimate(guess)) // carry))
-        return sizer.lower_until_it_fits(guess, least, lambda size, over: size + -over // carry)
+        problem = sizing.part_of_program(caller, jaxpr_of(eqn), perturbed, limit, device)
+        return sizing.largest_size(problem, sizes, plural(least, "checkpoint"))
 
-    # Which operands move is known only under a derivative. A hopeless budget need not wait.
-    if budget < (least + 1) * carry:
-        slots(tuple(i for i, aval in enumerate(inputs) if avals.is_inexact(aval)))
+    # Which operands are perturbed is known only under a derivative. A hopeless budget need not wait.
+    if limit < (least + 1) * carry:
+        slots(float_operands(eqn))
     return slots

@@ -19,7 +19,7 @@ P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
 
 
-class Shrunk(Protocol[P, R_co]):
+class ShrunkFunction(Protocol[P, R_co]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
@@ -34,7 +34,7 @@ def shrink(
     argnums: Argnums = 0,
     has_aux: bool = False,
     remedies: Sequence[str] | None = None,
-) -> Shrunk[P, R_co]: ...
+) -> ShrunkFunction[P, R_co]: ...
 
 
 @overload
@@ -44,7 +44,7 @@ def shrink(
     argnums: Argnums = 0,
     has_aux: bool = False,
     remedies: Sequence[str] | None = None,
-) -> Callable[[Callable[P, R_co]], Shrunk[P, R_co]]: ...
+) -> Callable[[Callable[P, R_co]], ShrunkFunction[P, R_co]]: ...
 
 
 def shrink(
@@ -80,11 +80,16 @@ def shrink(
       remedies: which rewrites it may use: "forward-mode", "checkpoint-loop", "tile",
         "checkpoint-segments" and "roll-loop". The default is all.
 
+    Returns:
+      A function that is called as `fn` is, and that any JAX transformation accepts. Its method
+      `plan` takes the same arguments, runs nothing, and returns a `jaxmem.Plan`.
+
     Raises:
       BudgetError: on a call, before anything large is allocated, if no rewrite fits.
+      JaxmemError: on a call, if `fn` cannot be traced or differentiated.
     """
-    device.check_budget(budget)
-    names = check_remedies(remedies)
+    check_budget(budget)
+    allowed = remedies_named(remedies)
     arguments.as_positions(argnums)
     if fn is None:
         return functools.partial(
@@ -98,15 +103,11 @@ def shrink(
         if not has_aux and reading.is_gradient_or_step(program):
             raise UsageError(
                 f"{program.name} already takes a gradient. Instead, "
-                f"{reading.how_to_shrink_its_loss(program)}."
+                f"{how_to_shrink_its_loss(program)}."
             )
-        objective = Objective.of(call, program, argnums, has_aux)
-        budget_bytes = device.budget_bytes(budget)
-        baseline = starting_point(call, objective, None if budget is None else budget_bytes, names)
-        plan, chosen = choose(Search(baseline, Allowance(budget_bytes), names), budget is None)
-        if not chosen.remedies:
-            return wrapping.Replacement(program, None, plan, is_direct=not baseline.is_rewritable)
-        return wrapping.replacement(program, chosen.fn, plan)
+        transform, device = ValueAndGrad.of(call, program, argnums, has_aux), default_device()
+        problem = Problem(program, transform, device, Allowance(device.budget_bytes(budget)), call=call)
+        return solve(problem, allowed, saves_anyway=budget is None).replacement()
 
     prepared = wrapping.PerSignature(prepare)
 

@@ -20,7 +20,7 @@ from jaxmem._src.numpyro import sites
 CLOSED_OVER = "(closed over)"  # in the place of an argument's name
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     """A call as a jaxpr with no tracers among its constants.
 

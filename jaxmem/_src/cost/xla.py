@@ -26,6 +26,20 @@ class Confirmed:
     temp_bytes: int
 
 
+def obstacle(jaxpr: Jaxpr, needs: Estimate) -> str | None:
+    """Why XLA cannot be asked about this program, or None if it can."""
+    if needs.device.handle is None:
+        return "there is no compiler for its device"
+    if needs.peak_bytes > _MOST_TO_COMPILE:
+        return f"{format_size(needs.peak_bytes)} is too much for XLA to count"
+    if not walk.can_stand_alone(jaxpr):
+        return (
+            "it is part of the transformation that it is called in. Inspect it outside, or pass "
+            "confirm=False"
+        )
+    return None
+
+
 def confirm(
     jaxpr: compat.Jaxpr,
     needs: Estimate,
@@ -33,8 +47,6 @@ def confirm(
     donated: Sequence[int] = (),
 ) -> Confirmed:
     """On one device. `shardings` are those of its first inputs, where they are known."""
-    if needs.peak_bytes > _MOST_TO_COMPILE:
-        raise JaxmemError(f"{format_size(needs.peak_bytes)} is too much for XLA to count.")
     try:
         with jax.disable_jit(False), _standing_alone(jaxpr, shardings) as (fn, inputs):
             lowered = jax.jit(fn, donate_argnums=tuple(donated)).lower(*inputs)

@@ -71,12 +71,12 @@ class Fitter:
           is_loss: whether it is SVI's, which has auxiliary data and only runs under `jax.jit`.
         """
         call, objective = subject.objective(fn, params, is_loss, batch)
-        budget = None if self.is_default else allowance.for_gradient
+        budget = None if self.is_default else allowance.for_program
         baseline = starting_point(call, objective, budget, self.remedies)
         plan, chosen = self.choose(baseline, allowance)
         program = baseline.objective.program
         if not chosen.remedies:
-            fits_eagerly = is_loss or eagerly(chosen.gradient).peak_bytes <= allowance.for_gradient
+            fits_eagerly = is_loss or eagerly(chosen.gradient).peak_bytes <= allowance.for_program
             if fits_eagerly or not baseline.is_rewritable:
                 return Fitted(plan, program, None)
         rewritten = chosen.fn if is_loss else _in_one_piece(chosen.fn)

@@ -1,4 +1,4 @@
-"""A budget that a gradient has to share."""
+"""A budget that a program has to share."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ class Allowance:
     """A budget, and what else it has to cover.
 
     Attributes:
-      copies: how many gradients run at once, each as a program of its own.
+      copies: how many copies of the program run at once.
       beside: what is held while they run.
-      afterwards: what is held at another time, when no gradient runs.
-      subject: what the budget is for, if that is more than one gradient.
+      afterwards: what is held at another time, when the program does not run.
+      subject: what the budget is for, if that is more than the program.
     """
 
     total: int
@@ -24,18 +24,18 @@ class Allowance:
     subject: str | None = None
 
     @property
-    def for_gradient(self) -> int:
+    def for_program(self) -> int:
         if _total(self.afterwards) > self.total:
             return 0
         return max(self.total - _total(self.beside), 0) // self.copies
 
-    def peak(self, gradient_bytes: int) -> int:
-        """Of the whole, with a gradient of this size."""
-        return max(self.copies * gradient_bytes + _total(self.beside), _total(self.afterwards))
+    def peak(self, program_bytes: int) -> int:
+        """Of the whole, with a program of this size."""
+        return max(self.copies * program_bytes + _total(self.beside), _total(self.afterwards))
 
-    def holders(self, of_gradient: list[Holder]) -> list[Holder]:
+    def holders(self, of_program: list[Holder]) -> list[Holder]:
         """Of the whole, largest first."""
-        during = [*(holder.times(self.copies) for holder in of_gradient), *self.beside]
+        during = [*(holder.times(self.copies) for holder in of_program), *self.beside]
         at_peak = max(during, self.afterwards, key=_total)
         return sorted((holder for holder in at_peak if holder.bytes), key=lambda h: -h.bytes)
 

@@ -1,23 +1,4 @@
-"""Choose how to compute a gradient within a budget, and hold the choice against XLA's figure."""
-
-import contextlib
-import dataclasses
-from collections.abc import Sequence
-
-from jaxmem._src.calls.arguments import Call
-from jaxmem._src.calls.transforms import Objective
-from jaxmem._src.cost import holders
-from jaxmem._src.errors import BudgetError, JaxmemError, is_strict
-from jaxmem._src.jaxprs import source, walk
-from jaxmem._src.planning.search import Search
-from jaxmem._src.rewrites.remedy import Baseline, Candidate
-from jaxmem._src.rewrites.roll_loop import remedy
-from jaxmem._src.sizes import format_budget, format_size
-
-# An estimate that is over the budget by less than this may be wrong, so XLA is asked.
-_NEAR_MISS = 1.5
-# With no budget given, an estimate this far below the default is trusted without compiling.
-_FAR_BELOW = 8
+"""Choose the rewrite with which a program fits, and hold the choice against XLA's figure."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +6,11 @@ class Plan:
     """What `shrink` does to a function for one shape of its arguments. Print it.
 
     Attributes:
+      name: the function's.
       remedies: the names of those applied. Empty if the function is unchanged.
       peak_bytes: the peak of the gradient under this plan.
       confirmed: whether `peak_bytes` is XLA's own figure, and not an estimate.
+      budget_bytes: the budget that it fits.
       plain_peak_bytes: the peak as written, or None if that has no gradient or was too long to
         look at.
       relative_time: the predicted time, over that of the gradient as written.
@@ -56,82 +39,84 @@ class Plan:
         return "\n  ".join([headline, *self.changes, *self.notes])
 
 
-def starting_point(
-    call: Call, objective: Objective, budget: int | None, remedies: Sequence[str] | None
-) -> Baseline:
-    """The function as written or, if a long Python loop in it is bound to be rolled, after that.
+class Solution(NamedTuple):
+    plan: Plan
+    chosen: Candidate
+    problem: Problem
 
-    Tracing the gradient of such a loop would take a good part of the time that rolling saves.
-    """
-    program, tally = objective.program, walk.Tally()
-    may_roll = remedies is None or remedy.NAME in remedies
-    if may_roll and remedy.is_long(program):
-        # Whatever goes wrong here goes wrong again below, where it is explained.
-        with contextlib.suppress(JaxmemError if is_strict() else Exception):
-            for rolled in remedy.candidates(Baseline(objective, None, [])):
-                is_shorter = 2 * tally(rolled.gradient) < tally(program.jaxpr)
-                is_needed = budget is None or rolled.estimate.peak_bytes > _NEAR_MISS * budget
-                if is_shorter and is_needed and not walk.holds_tracers(rolled.gradient):
-                    return Baseline(objective, None, []).after(rolled)
-    return Baseline.of(call, objective)
+    def replacement(self) -> wrapping.Replacement:
+        """What answers the calls from now on."""
+        program, rewrite = self.problem.program, self.chosen.rewrite
+        if rewrite.remedies:
+            return wrapping.replacement(program, rewrite.fn, self.plan)
+        return wrapping.Replacement(program, None, self.plan, not self.problem.is_rewritable)
 
 
-def choose(search: Search, is_default: bool) -> tuple[Plan, Candidate]:
+def solve(problem: Problem, remedies: Sequence[Remedy] = REMEDIES, saves_anyway: bool = False) -> Solution:
     """Raises BudgetError if nothing fits.
 
     Args:
-      is_default: whether the user gave no budget, and so wants every cheap saving.
+      saves_anyway: take any large saving that costs little time, also if the program fits. That is
+        for a user who gave no budget, and so an estimate far below it is trusted too.
     """
+    search = Search(_rolled_if_bound_to_be(problem, remedies, saves_anyway), remedies)
+    holds = functools.partial(search.problem.holds, trusts_estimate=saves_anyway)
+    if (chosen := choose(search, saves_anyway, holds)) is None:
+        raise _no_gradient(search)
+    if not search.problem.fits(chosen):
+        raise _over_budget(search, chosen)
+    return Solution(_plan(search, chosen), chosen, problem)
 
-    def holds(candidate: Candidate) -> bool:
-        if not (is_default and _FAR_BELOW * candidate.estimate.peak_bytes < search.budget):
-            search.confirm(candidate)
-        return search.fits(candidate)
 
-    plain = search.baseline.plain
-    plain_fits = plain is not None and _is_close(search, plain) and holds(plain)
-    if is_default or not plain_fits:
+def _rolled_if_bound_to_be(problem: Problem, remedies: Sequence[Remedy], saves_anyway: bool) -> Problem:
+    """Tracing the gradient of a long Python loop would take much of the time that rolling saves."""
+    program, tally = problem.program, walk.Tally()
+    if ROLL_LOOP in remedies and is_long(program):
+        # Whatever goes wrong here goes wrong again in the search, where it is explained.
+        with contextlib.suppress(JaxmemError if is_strict() else Exception):
+            if rewrite := rolled(program, problem.transform):
+                candidate = problem.measure(dataclasses.replace(rewrite, remedies=(ROLL_LOOP.name,)))
+                is_shorter = 2 * tally(candidate.jaxpr) < tally(program.jaxpr)
+                is_needed = saves_anyway or not problem.is_within_reach(candidate)
+                if is_shorter and is_needed and not walk.holds_tracers(candidate.jaxpr):
+                    return problem.after(candidate)
+    return problem
+
+
+def choose(search: Search, saves_anyway: bool, holds: Callable[[Candidate], bool]) -> Candidate | None:
+    """The best that `holds`, or else the smallest. None if nothing can run at all."""
+    problem = search.problem
+    fits_as_it_is = problem.is_runnable and problem.is_within_reach(problem.unchanged) and holds(problem.unchanged)
+    if saves_anyway or not fits_as_it_is:
         search.extend()
         while best := search.best():
             if holds(best):
-                return _plan(search, best), best
+                return best
             search.extend()
-    if plain is not None and plain_fits:
-        return _plan(search, plain), plain
-    return _last_resort(search)
-
-
-def _is_close(search: Search, candidate: Candidate) -> bool:
-    return min(candidate.estimate.peak_bytes, search.peak(candidate)) <= _NEAR_MISS * search.budget
-
-
-def _last_resort(search: Search) -> tuple[Plan, Candidate]:
-    """By the estimates nothing fits. XLA has the last word on the close ones and the smallest."""
-    plain = search.baseline.plain
-    known = [*([plain] if plain else []), *search.candidates]
-    if not known:
-        raise _no_gradient(search)
-    smallest = min(known, key=lambda candidate: candidate.estimate.peak_bytes)
-    for candidate in sorted(known, key=lambda candidate: candidate.estimate.seconds):
-        if candidate is smallest or _is_close(search, candidate):
-            search.confirm(candidate)
-            if search.fits(candidate):
-                return _plan(search, candidate), candidate
-    raise _over_budget(search, min(search.confirmed or known, key=search.peak))
+    if fits_as_it_is:
+        return problem.unchanged
+    # By the estimates nothing fits. XLA has the last word on the close ones and on the smallest.
+    known = sorted(search.known(), key=lambda candidate: candidate.estimate.seconds)
+    smallest = min(known, key=lambda candidate: candidate.estimate.peak_bytes, default=None)
+    for candidate in known:
+        if (candidate is smallest or problem.is_within_reach(candidate)) and holds(candidate):
+            return candidate
+    return min([each for each in known if each.confirmed] or known, key=problem.peak, default=None)
 
 
 def _plan(search: Search, chosen: Candidate) -> Plan:
-    plain = search.baseline.plain
+    problem, rewrite = search.problem, chosen.rewrite
+    knows_original = problem.is_runnable and not problem.previous
     return Plan(
-        name=search.baseline.objective.program.name,
-        remedies=chosen.remedies,
-        peak_bytes=search.whole_peak(chosen),
-        confirmed=chosen in search.confirmed,
-        budget_bytes=search.allowance.total,
-        plain_peak_bytes=None if plain is None or plain.remedies else search.whole_peak(plain),
-        relative_time=search.relative_time(chosen),
-        changes=chosen.details,
-        notes=(*_notes(search, chosen.remedies), *filter(None, [chosen.risk])),
+        name=problem.program.name,
+        remedies=rewrite.remedies,
+        peak_bytes=problem.whole_peak(chosen),
+        confirmed=chosen.confirmed is not None,
+        budget_bytes=problem.allowance.total,
+        plain_peak_bytes=problem.whole_peak(problem.unchanged) if knows_original else None,
+        relative_time=ranking.relative_time(problem, chosen),
+        changes=rewrite.details,
+        notes=(*_notes(search, rewrite.remedies), *filter(None, [rewrite.risk])),
     )
 
 
@@ -145,13 +130,13 @@ def _notes(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
 
 
 def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
-    program, allowance = search.baseline.objective.program, search.allowance
-    subject, least = allowance.subject or "gradient", search.whole_peak(smallest)
+    program, allowance = search.problem.program, search.problem.allowance
+    subject, least = allowance.subject or "gradient", search.problem.whole_peak(smallest)
     lines = [
         f"The {subject} of {program.name} does not fit in {format_size(allowance.total)}. The "
-        f"least that it can be brought to is {format_size(least)} ({smallest.summary}), held by:"
+        f"least that it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), held by:"
     ]
-    for holder in allowance.holders(holders.find_holders(smallest.estimate, program))[:3]:
+    for holder in allowance.holders(find_holders(smallest.estimate, program, Titles()))[:3]:
         place = f"{holder.stack[0]}  " if holder.stack else ""
         site = f'site "{holder.site}"  ' if holder.site else ""
         lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")
@@ -166,8 +151,8 @@ def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
 
 
 def _no_gradient(search: Search) -> JaxmemError:
-    program = search.baseline.objective.program
-    loop = search.baseline.irreversible[0].stack(program.user)
+    program = search.problem.program
+    loop = search.problem.irreversible_loops[0].stack(program.user)
     lines = [
         f"{program.name} has no gradient, because reverse mode cannot pass through this loop of "
         f"unknown length:{source.quote(loop)}",

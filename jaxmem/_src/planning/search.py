@@ -1,231 +1,174 @@
-"""Gather candidates from the remedies, and rank them against a budget."""
+"""Gather candidates from the remedies, alone and one after another, until one is small enough."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-
-from jaxmem._src import compat, progress
-from jaxmem._src.calls.transforms import LEAKY_RULE
-from jaxmem._src.cost import xla
-from jaxmem._src.errors import STRICT, JaxmemError, UsageError, is_strict
-from jaxmem._src.jaxprs import source, walk
-from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.rewrites.checkpoint_loop import remedy
-from jaxmem._src.rewrites.checkpoint_segments import remedy
-from jaxmem._src.rewrites.forward_mode import remedy
-from jaxmem._src.rewrites.remedy import Baseline, Candidate, Obstacle, Remedy
-from jaxmem._src.rewrites.roll_loop import remedy
-from jaxmem._src.rewrites.tile import remedy
-from jaxmem._src.sizes import MIB
-
-REMEDIES: dict[str, Remedy] = {
-    module.NAME: module
-    for module in (forward_mode, checkpoint_loop, tile, checkpoint_segments, roll_loop)
-}
-_AFTER_ROLLING, _COMBINED = "after rolling", "combined"
-
-LARGE_SAVING = 2  # times less memory
-_SMALLEST_SAVING = MIB
-_LITTLE_TIME = 2  # times the plain gradient's
-
-
-def check_remedies(names: Sequence[str] | str | None) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    known = ", ".join(map(repr, REMEDIES))
-    if not isinstance(names, str | list | tuple | set | frozenset):
-        raise UsageError(f"remedies is a list of names, not {names!r}. There are: {known}.")
-    chosen = (names,) if isinstance(names, str) else tuple(names)
-    for name in chosen:
-        if name not in REMEDIES:
-            raise UsageError(f"There is no remedy {name!r}. There are: {known}.")
-    return tuple(name for name in REMEDIES if name in chosen)
+_MOST_CANDIDATES = 16  # of one remedy: each costs a trace
+_MOST_STALLS = 3  # candidates in a row that save next to nothing
+_PROGRESS = 0.97  # of the peak before
+_WORTH_CHAINING = 0.9  # of the peak before: a remedy that leaves more is left out of a chain
+_ABOUT_AS_SMALL = 1.1
 
 
 @dataclasses.dataclass
-class _Source:
-    proposals: Iterator[Candidate | Obstacle]
-    candidates: list[Candidate] = dataclasses.field(default_factory=list)
+class _Stream:
+    """The candidates of a remedy or of a chain, each made only when it is asked for."""
+
+    pending: Iterator[Candidate | Obstacle]
+    always_compared: int
+    found: list[Candidate] = dataclasses.field(default_factory=list)
 
 
 class Search:
-    """The candidates found so far. The report and `shrink` both choose through this."""
+    """The candidates found so far. A report and `shrink` both get theirs here."""
 
-    def __init__(
-        self,
-        baseline: Baseline,
-        allowance: Allowance,
-        names: Sequence[str] | None = None,
-        confirm: Callable[[compat.Jaxpr, int, Sequence[Any]], xla.Confirmed] = xla.confirm,
-    ) -> None:
-        self.baseline = baseline
-        self.allowance = allowance
-        self.budget = allowance.for_gradient
-        self._confirm = confirm
+    def __init__(self, problem: Problem, remedies: Sequence[Remedy] = REMEDIES) -> None:
+        self.problem = problem
         self.candidates: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
-        self.confirmed: dict[Candidate, xla.Confirmed] = {}
-        self._names = tuple(REMEDIES if names is None else names)
-        self._insists = names is not None and len(names) == 1
-        self._sources: dict[str, _Source] = {}
+        self._insists = len(remedies) == 1
+        self._remedies = [r for r in remedies if not (r is ROLL_LOOP and problem.previous)]
+        self._rolls_first = ROLL_LOOP in self._remedies and is_long(problem.program)
+        self._alone = {
+            remedy: _Stream(self._propose(remedy, problem), remedy.always_compared)
+            for remedy in self._remedies
+        }
+        # A scan saves nothing by itself, so as many are compared on it as on any loop.
+        self._after_rolling = _Stream(self._rolled_chain(), CHECKPOINT_LOOP.always_compared)
+        self._chained = _Stream(self._plain_chain(), CHECKPOINT_LOOP.always_compared)
+
+    def best(self) -> Candidate | None:
+        return ranking.best(self.problem, self.candidates)
+
+    def known(self) -> list[Candidate]:
+        """The candidates, after the unchanged program if that can run."""
+        return [self.problem.unchanged, *self.candidates] if self.problem.is_runnable else self.candidates
 
     def extend(self) -> None:
         """Ask each remedy for candidates until one is small enough or it has no more."""
-        if remedy.NAME in self._names and remedy.is_long(self.baseline.objective.program):
-            self._draw(remedy.NAME)
-            if not any(map(self._is_negligible, self.candidates)):
-                self._draw(_AFTER_ROLLING)
-            if (best := self.best()) and self.saves_compiling(best):
+        problem = self.problem
+        if self._rolls_first:
+            self._draw(self._alone[ROLL_LOOP])
+            if all(problem.peak(each) >= self._negligible for each in self.candidates):
+                self._draw(self._after_rolling)
+            if (best := self.best()) and ranking.saves_compiling(problem, best):
                 return  # the others would be slow to try, and lose to it
-        plain = self.baseline.plain
-        if plain and self._is_negligible(plain):
+        if problem.unchanged_peak < self._negligible:
             return
-        for name in self._names:
-            if self._insists or REMEDIES[name].is_promising(self.baseline, self._goal()):
-                self._draw(name)
-        if self._sources.get(remedy.NAME, _Source(iter(()))).candidates:
-            self._draw(_AFTER_ROLLING)
-        for name in (*self._names, _AFTER_ROLLING, _COMBINED):
-            if not any(
-                self.fits(c) and not c.risk for c in filter(None, [plain, *self.candidates])
-            ):
-                self._draw(name)
+        for remedy, stream in self._alone.items():
+            if self._insists or remedy.is_promising(problem, self._goal()):
+                self._draw(stream)
+        if self._found_by(ROLL_LOOP):
+            self._draw(self._after_rolling)
+        for stream in (*self._alone.values(), self._after_rolling, self._chained):
+            if not any(problem.fits(each) and not each.rewrite.risk for each in self.known()):
+                self._draw(stream)
 
-    def _is_negligible(self, candidate: Candidate) -> bool:
-        return self.fits(candidate) and self.peak(candidate) < _SMALLEST_SAVING
+    @property
+    def _negligible(self) -> int:
+        return min(ranking.SMALLEST_SAVING, self.problem.budget + 1)
 
-    def _draw(self, name: str) -> None:
-        if name not in self._sources:
-            is_single = name in REMEDIES
-            proposals = self._propose(name, self.baseline) if is_single else self._combine(name)
-            self._sources[name] = _Source(proposals)
-        own, proposals = self._sources[name].candidates, self._sources[name].proposals
-        # A scan saves nothing by itself, so the remedies for loops are compared on it too.
-        fewest = REMEDIES.get(name, checkpoint_loop).ALWAYS_COMPARED
-        while len(own) < fewest or all(self.peak(each) > self._goal() for each in own):
-            if (proposal := next(proposals, None)) is None:
+    def _found_by(self, remedy: Remedy) -> list[Candidate]:
+        return self._alone[remedy].found if remedy in self._alone else []
+
+    def _draw(self, stream: _Stream) -> None:
+        found, peak = stream.found, self.problem.peak
+        while len(found) < stream.always_compared or min(map(peak, found)) > self._goal():
+            if (proposal := next(stream.pending, None)) is None:
                 return
             if isinstance(proposal, Obstacle):
                 self.obstacles.append(proposal)
             else:
-                own.append(proposal)
+                found.append(proposal)
                 self.candidates.append(proposal)
 
-    def _propose(self, name: str, baseline: Baseline) -> Iterator[Candidate | Obstacle]:
-        title = name.replace("-", " ")
-        if not baseline.is_rewritable:
-            yield Obstacle(name, title, LEAKY_RULE)
-            return
-        try:
-            yield from REMEDIES[name].propose(baseline, self._estimated_goal(), self._insists)
-        except JaxmemError as error:
-            yield Obstacle(name, title, str(error))
-        except NotImplementedError as error:  # a primitive lacks a rule, such as that for `vmap`
-            yield Obstacle(name, title, f"JAX raised {source.summarise(error)}")
-        except Exception as error:
-            if is_strict():
-                raise
-            reason = f"it failed with {source.summarise(error)}, which may be a bug in jaxmem"
-            yield Obstacle(name, title, f"{reason}; set {STRICT}=1 for the traceback")
-
-    def _combine(self, way: str) -> Iterator[Candidate]:
-        """Each remedy in turn starts from about the smallest that those before it reached."""
-        order = [remedy.NAME, remedy.NAME, remedy.NAME]
-        if way == _AFTER_ROLLING:
-            order.insert(0, remedy.NAME)
-        elif self.baseline.plain is None:  # there is no gradient to improve before its loop has one
-            order[:2] = order[1::-1]
-        base: Baseline | None = None
-        for name in (name for name in order if name in self._names):
-            if base is None:
-                found = self._sources[name].candidates if name in self._sources else []
-            elif name == remedy.NAME and not remedy.is_promising(base, self._goal()):
-                continue
-            else:
-                found = []
-                for proposal in self._propose(name, base):
-                    if isinstance(proposal, Candidate):
-                        found.append(proposal)
-                        yield proposal
-            if base is None and way == _AFTER_ROLLING and (name != order[0] or not found):
-                return
-            before = (base or self.baseline).plain
-            least = min(map(self.peak, found), default=0)
-            if found and (before is None or name == remedy.NAME or least < 0.9 * self.peak(before)):
-                close = [each for each in found if self.peak(each) <= 1.1 * least]
-                base = self.baseline.after(min(close, key=lambda each: each.estimate.seconds))
-
     def _goal(self) -> int:
-        """The budget, or if the function fits as it is, a saving that is worth having."""
-        plain = self.baseline.plain
-        if plain is None or not self.fits(plain):
-            return self.budget
-        return min(max(self.peak(plain) // LARGE_SAVING, _SMALLEST_SAVING // 2), self.budget)
+        """The budget, or if the program fits as it is, a saving that is worth having."""
+        budget, peak = self.problem.budget, self.problem.unchanged_peak
+        if peak > budget:
+            return budget
+        return min(max(int(peak) // ranking.LARGE_SAVING, ranking.SMALLEST_SAVING // 2), budget)
 
     def _estimated_goal(self) -> int:
         """Remedies go by estimates, which do not know how automatic axes are split."""
-        plain = self.baseline.plain
-        if plain is None or self.baseline.objective.program.automatic_devices == 1:
+        problem = self.problem
+        if not problem.is_runnable or problem.program.automatic_devices == 1:
             return self._goal()
-        return self._goal() * plain.estimate.peak_bytes // self.peak(plain)
+        return int(self._goal() * problem.needs.peak_bytes // problem.unchanged_peak)
 
-    def peak(self, candidate: Candidate) -> int:
-        """XLA's figure where it has been asked for, and otherwise the estimate."""
-        if self.baseline.objective.program.automatic_devices > 1:  # only XLA knows how it is split
-            self.confirm(candidate)
-        return self.confirmed.get(candidate, candidate.estimate).peak_bytes
+    def _propose(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
+        """A failure of the remedy becomes an obstacle, so that the others are still tried."""
+        try:
+            if not start.is_rewritable:
+                raise JaxmemError(LEAKY_RULE)
+            yield from _while_improving(self._measured(remedy, start))
+            return
+        except JaxmemError as error:
+            reason = str(error)
+        except NotImplementedError as error:  # a primitive lacks a rule, such as that for `vmap`
+            reason = f"JAX raised {source.summarise(error)}"
+        except Exception as error:
+            if is_strict():
+                raise
+            reason = (
+                f"it failed with {source.summarise(error)}, which may be a bug in jaxmem; set "
+                f"{STRICT}=1 for the traceback"
+            )
+        yield Obstacle(remedy.name, remedy.name.replace("-", " "), reason)
 
-    def whole_peak(self, candidate: Candidate) -> int:
-        """With all that shares the budget."""
-        return self.allowance.peak(self.peak(candidate))
+    def _measured(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
+        goal = self._estimated_goal()
+        for proposal in remedy.propose(start, goal, self._insists):
+            if isinstance(proposal, Sizes):
+                yield from sizing.descend(start, proposal, self._goal())
+            elif isinstance(proposal, Rewrite):
+                yield start.measure(dataclasses.replace(proposal, remedies=(remedy.name,)))
+            else:
+                yield proposal
 
-    def fits(self, candidate: Candidate) -> bool:
-        return self.peak(candidate) <= self.budget
+    def _rolled_chain(self) -> Iterator[Candidate]:
+        for rolled in self._found_by(ROLL_LOOP):
+            yield from self._chain(self.problem.after(rolled), CHAIN)
 
-    def confirm(self, candidate: Candidate) -> None:
-        if candidate not in self.confirmed and xla.can_compile(candidate.gradient):
-            progress.announce(f"Compiling the gradient ({candidate.summary})")
-            constant_bytes = candidate.estimate.constant_bytes
-            shardings = self.baseline.objective.program.shardings
-            self.confirmed[candidate] = self._confirm(candidate.gradient, constant_bytes, shardings)
+    def _plain_chain(self) -> Iterator[Candidate]:
+        """It starts from the first remedy that has helped by itself."""
+        order = list(CHAIN)
+        if not self.problem.is_runnable:  # there is no gradient to improve before its loop has one
+            order.sort(key=lambda remedy: remedy is not CHECKPOINT_LOOP)
+        for index, remedy in enumerate(order):
+            if start := self._next_start(self.problem, self._found_by(remedy)):
+                yield from self._chain(start, order[index + 1 :])
+                return
 
-    def relative_time(self, candidate: Candidate) -> float | None:
-        plain = self.baseline.plain
-        if plain is None:
+    def _chain(self, start: Problem, order: Sequence[Remedy]) -> Iterator[Candidate]:
+        for remedy in order:
+            is_futile = remedy is TILE and not remedy.is_promising(start, self._goal())
+            if remedy in self._remedies and not is_futile:
+                found = []
+                for proposal in self._propose(remedy, start):
+                    if isinstance(proposal, Candidate):
+                        found.append(proposal)
+                        yield proposal
+                start = self._next_start(start, found) or start
+
+    def _next_start(self, start: Problem, found: Sequence[Candidate]) -> Problem | None:
+        """The fastest of those that are about the smallest, unless they save next to nothing."""
+        peak = self.problem.peak
+        least = min(map(peak, found), default=math.inf)
+        if least >= _WORTH_CHAINING * start.unchanged_peak:
             return None
-        # XLA may leave nothing of a function such as `x * 1`.
-        return (
-            candidate.estimate.seconds / plain.estimate.seconds if plain.estimate.seconds else 1.0
-        )
+        close = [each for each in found if peak(each) <= _ABOUT_AS_SMALL * least]
+        return self.problem.after(min(close, key=lambda each: each.estimate.seconds))
 
-    def saves_much(self, candidate: Candidate) -> bool:
-        if self.baseline.plain is None:
-            return True
-        before, after = self.peak(self.baseline.plain), self.peak(candidate)
-        return before >= LARGE_SAVING * after and before - after >= _SMALLEST_SAVING
 
-    def saves_compiling(self, candidate: Candidate) -> bool:
-        plain = self.baseline.plain
-        if plain is None or remedy.NAME not in candidate.remedies:
-            return False
-        before, after = map(walk.Tally(), (plain.gradient, candidate.gradient))
-        return before >= max(2 * remedy.MANY_EQUATIONS, 4 * after)
+def is_long(program: Program) -> bool:
+    return walk.Tally()(program.jaxpr) >= MANY_EQUATIONS
 
-    def best(self) -> Candidate | None:
-        """The fastest that fits. If the function fits already: a large saving that costs little."""
-        fitting = [c for c in self.candidates if self.fits(c) and not c.risk]
-        plain = self.baseline.plain
-        if plain is None or not self.fits(plain):
-            fitting = fitting or [c for c in self.candidates if self.fits(c)]
-            # Compiling would cost more than any number of runs is likely to win back.
-            fitting = [c for c in fitting if self.saves_compiling(c)] or fitting
-        else:
-            limit = _LITTLE_TIME * plain.estimate.seconds
-            fitting = [c for c in fitting if c.estimate.seconds <= limit]
-            rolled = [c for c in fitting if self.saves_compiling(c)]
-            fitting = [c for c in rolled or fitting if self.saves_much(c)] or rolled
-            # Once nearly all the memory is gone, time matters more than the last few percent.
-            least = min(map(self.peak, fitting), default=0)
-            enough = max(LARGE_SAVING * least, self.peak(plain) / 20)
-            fitting = [candidate for candidate in fitting if self.peak(candidate) <= enough]
-        return min(fitting, key=lambda candidate: candidate.estimate.seconds, default=None)
+
+def _while_improving(proposals: Iterator[Candidate | Obstacle]) -> Iterator[Candidate | Obstacle]:
+    peaks: list[int] = []
+    stalls = 0
+    for proposal in proposals:
+        yield proposal
+        if isinstance(proposal, Candidate):
+            peaks.append(proposal.estimate.peak_bytes)
+            stalls = stalls + 1 if len(peaks) > 1 and peaks[-1] >= _PROGRESS * peaks[-2] else 0
+            if stalls == _MOST_STALLS or len(peaks) == _MOST_CANDIDATES:
+                return

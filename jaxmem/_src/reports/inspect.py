@@ -121,7 +121,7 @@ def inspect_gradient(
 ) -> Report:
     program, plain = baseline.objective.program, baseline.plain
     search, value = Search(baseline, allowance), program.output_avals[0]
-    budget = allowance.for_gradient
+    budget = allowance.for_program
     notes = (
         [f"It returns {avals.describe(value)}; this is the gradient of the sum."]
         if value.shape

@@ -24,6 +24,15 @@ class Rewrite:
     size: int = 0
     remedies: tuple[str, ...] = ()
 
+    def then(self, later: "Rewrite") -> "Rewrite":
+        """`later`, which is a rewrite of this one, described as both together."""
+        return dataclasses.replace(
+            later,
+            summary=f"{self.summary}; {later.summary}",
+            details=self.details + later.details,
+            remedies=self.remedies + later.remedies,
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:

@@ -100,7 +100,7 @@ class _Gradients:
             try:
                 with self.guard.unnoticed():
                     objective = Objective.of(call, program, task.argnums, task.has_aux)
-                    baseline = starting_point(call, objective, allowance.for_gradient, None)
+                    baseline = starting_point(call, objective, allowance.for_program, None)
                     plan, chosen = choose(Search(baseline, allowance), is_default=False)
             except JaxmemError as error:
                 self.guard.stop(entry, error)

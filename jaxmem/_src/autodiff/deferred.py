@@ -1,0 +1,28 @@
+"""Put off the choice of a size until it is known which inputs are differentiated."""
+
+
+def sized_on_use(
+    build: Callable[[int], FlatFunction],
+    size_for: Callable[[Indices], int],
+    args: Sequence[Array],
+    is_mapped_first: bool,
+) -> Sequence[Array]:
+    """`build(size)(*args)`, where `size_for` gives the size for the inputs that are perturbed.
+
+    Args:
+      is_mapped_first: whether a `vmap` has to be applied before the derivative, as it must be to a
+        `custom_vjp`. `shrink` then cannot reach what is inside.
+    """
+    size_for = functools.cache(size_for)
+    if is_mapped_first:
+        derivative = Derivative(for_inputs=lambda perturbed: build(size_for(perturbed)))
+        return call_opaquely(retrace(build(size_for(())), avals.of(args)), derivative, *args)
+
+    def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        perturbed = perturbed_among(tangents)
+        jaxpr = retrace(build(size_for(perturbed)), avals.of(primals))
+        outputs, pushed = jvp_with_zeros(jaxpr, primals, {i: tangents[i] for i in perturbed})
+        types = [jax.typeof(output).to_tangent_aval() for output in outputs]
+        return outputs, [pushed.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
+
+    return custom_jvp(lambda *args: build(size_for(()))(*args), rule)(*args)

@@ -1,0 +1,189 @@
+"""The one question that every entry point asks: what does this program need on this device?
+
+This is also the one place that decides when XLA is asked, since compiling is slow.
+"""
+
+# On library code the estimate has been from 0.5 to 1.5 times XLA's figure.
+_NEAR_MISS = 1.5
+_FAR_BELOW = 8  # times the estimated temporaries: no estimate has been as wrong as that
+
+
+@dataclasses.dataclass(eq=False)
+class Candidate:
+    """A rewrite under the problem's transform, and what that needs."""
+
+    rewrite: Rewrite
+    jaxpr: Jaxpr
+    estimate: Estimate
+    confirmed: xla.Confirmed | None = None
+
+    @property
+    def peak_bytes(self) -> int:
+        """XLA's figure if it has been asked for, and otherwise the estimate."""
+        return (self.confirmed or self.estimate).peak_bytes
+
+
+class _Traced(NamedTuple):
+    candidate: Candidate | None
+    irreversible_loops: Sequence[walk.Located] = ()
+    is_rewritable: bool = True
+
+
+@dataclasses.dataclass(eq=False)
+class Problem:
+    """A program, what is done to it, where it runs, and how much memory it may take.
+
+    Attributes:
+      donated: the inputs whose memory the outputs may take over.
+      call: what the program was traced from. It is traced again to explain a failure.
+      previous: the rewrite that gave this program, if it is not the user's own.
+    """
+
+    program: Program
+    transform: Transform
+    device: Device
+    allowance: Allowance
+    donated: Sequence[int] = ()
+    call: Call | None = None
+    previous: Candidate | None = None
+    ask_xla: Callable[..., xla.Confirmed] = xla.confirm
+
+    def __post_init__(self) -> None:
+        self._measured: dict[FlatFunction, tuple[Jaxpr, Estimate]] = {}
+
+    def after(self, candidate: Candidate) -> "Problem":
+        """The same problem, with a rewrite as its program."""
+        program = self.program.rewritten(candidate.rewrite.fn)
+        return dataclasses.replace(self, program=program, call=None, previous=candidate)
+
+    def within(self, allowance: Allowance) -> "Problem":
+        """The same problem with another allowance. What has been traced is kept."""
+        twin = copy.copy(self)
+        twin.allowance = allowance
+        return twin
+
+    @property
+    def budget(self) -> int:
+        """The part of the allowance that is left for one run of the program."""
+        return self.allowance.for_program
+
+    @property
+    def irreversible_loops(self) -> Sequence[walk.Located]:
+        return self._traced.irreversible_loops
+
+    @property
+    def is_runnable(self) -> bool:
+        """Whether JAX can transform the program as it is. It cannot reverse a `while_loop`."""
+        return not self.irreversible_loops
+
+    @property
+    def is_rewritable(self) -> bool:
+        """False if only the user's function can be differentiated, and not its jaxpr."""
+        return self._traced.is_rewritable
+
+    @property
+    def unchanged(self) -> Candidate:
+        """The program with no further rewrite. It has to be runnable."""
+        assert self._traced.candidate is not None
+        return self._traced.candidate
+
+    @property
+    def unchanged_peak(self) -> float:
+        return self.peak(self.unchanged) if self.is_runnable else math.inf
+
+    @property
+    def needs(self) -> Estimate:
+        return self.unchanged.estimate
+
+    @functools.cached_property
+    def value_needs(self) -> Estimate:
+        return estimate(self.program.jaxpr, self.device)
+
+    def trace_now(self) -> "Problem":
+        """For a caller whose function will not be traceable later."""
+        _ = self._traced
+        return self
+
+    @functools.cached_property
+    def _traced(self) -> _Traced:
+        if self.previous:
+            return _Traced(self.previous)
+        program, call = self.program, self.call
+        if not self.transform.parameters or call is None:
+            return _Traced(self._as_written(program))
+        progress.announce(f"Tracing the gradient of {program.name}")
+        try:
+            jaxpr = self.transform.trace(program, program)
+        except Exception as error:
+            is_while = compat.is_while_reversal_error(error)
+            if is_while and (loops := self.transform.irreversible_loops(program)):
+                return _Traced(None, loops)
+        else:
+            if not walk.holds_tracers(jaxpr):
+                return _Traced(self._as_written(program, jaxpr))
+
+        # Differentiating the function itself either works, or fails with the user's frames.
+        def itself(*inputs: Array) -> list[Array]:
+            return call.on(inputs[: len(call.arrays)]).arrays
+
+        try:
+            jaxpr = self.transform.trace(itself, program)
+        except JaxmemError:
+            raise
+        except Exception as error:
+            failure = f"JAX cannot differentiate {program.name}"
+            raise tracing.explain(error, failure, call, program.user) from error
+        return _Traced(self._as_written(itself, jaxpr), is_rewritable=False)
+
+    def _as_written(self, fn: FlatFunction, jaxpr: Jaxpr | None = None) -> Candidate:
+        jaxpr = jaxpr or self.transform.trace(fn, self.program)
+        return Candidate(Rewrite(fn, "as written"), jaxpr, estimate(jaxpr, self.device, self.donated))
+
+    def measure(self, rewrite: Rewrite) -> Candidate:
+        """Estimate a rewrite in the same way as the original, so that advice and fix agree."""
+        if rewrite.fn not in self._measured:
+            if rewrite.summary:
+                progress.announce(f"Trying: {rewrite.summary}")
+            jaxpr = self.transform.trace(rewrite.fn, self.program)
+            self._measured[rewrite.fn] = jaxpr, estimate(jaxpr, self.device, self.donated)
+        whole = self.previous.rewrite.then(rewrite) if self.previous else rewrite
+        return Candidate(whole, *self._measured[rewrite.fn])
+
+    def estimate(self, rewrite: Rewrite) -> Estimate:
+        return self.measure(rewrite).estimate
+
+    def confirm(self, candidate: Candidate, insists: bool = False) -> None:
+        """Ask XLA for its figure. Where it cannot be asked, raise if the caller `insists`."""
+        if candidate.confirmed is None and (reason := xla.obstacle(candidate.jaxpr, candidate.estimate)):
+            if insists:
+                raise UsageError(f"{self.program.name} cannot be compiled: {reason}.")
+        elif candidate.confirmed is None:
+            progress.announce(f"Compiling {self.program.name} ({candidate.rewrite.summary})")
+            shardings = self.program.shardings
+            candidate.confirmed = self.ask_xla(candidate.jaxpr, candidate.estimate, shardings, self.donated)
+
+    def peak(self, candidate: Candidate) -> int:
+        """The best figure so far. Only XLA knows how automatic axes are split, so it is asked."""
+        if self.program.automatic_devices > 1:
+            self.confirm(candidate)
+        return candidate.peak_bytes
+
+    def whole_peak(self, candidate: Candidate) -> int:
+        """With all that shares the budget."""
+        return self.allowance.peak(self.peak(candidate))
+
+    def fits(self, candidate: Candidate) -> bool:
+        """By the best figure so far."""
+        return self.peak(candidate) <= self.budget
+
+    def is_within_reach(self, candidate: Candidate) -> bool:
+        """Whether it fits, or misses by so little that the estimate may be at fault."""
+        return candidate.estimate.peak_bytes <= _NEAR_MISS * self.budget or self.fits(candidate)
+
+    def holds(self, candidate: Candidate, trusts_estimate: bool = False) -> bool:
+        """Whether it fits by XLA's figure, or if that is allowed, by an estimate far below."""
+        needs = candidate.estimate
+        is_far_below = needs.peak_bytes + (_FAR_BELOW - 1) * needs.temp_bytes <= self.budget
+        if not (trusts_estimate and is_far_below):
+            self.confirm(candidate)
+        return self.fits(candidate)

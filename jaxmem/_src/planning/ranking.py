@@ -1,0 +1,44 @@
+"""Which candidate is best, and whether it is worth having at all."""
+
+LARGE_SAVING = 2  # times less memory
+SMALLEST_SAVING = MIB
+_LITTLE_TIME = 2  # times that of the unchanged program
+_NEARLY_ALL = 20  # times less memory: beyond that, time matters more than the last few percent
+
+
+def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
+    """The fastest that fits. If the program fits already: a large saving that costs little."""
+    fitting = [c for c in candidates if problem.fits(c)]
+    safe = [c for c in fitting if not c.rewrite.risk]
+    if problem.unchanged_peak > problem.budget:
+        # Compiling would cost more than any number of runs is likely to win back.
+        eligible = [c for c in safe or fitting if saves_compiling(problem, c)] or safe or fitting
+    else:
+        cheap = [c for c in safe if c.estimate.seconds <= _LITTLE_TIME * problem.needs.seconds]
+        rolled = [c for c in cheap if saves_compiling(problem, c)]
+        saving = [c for c in rolled or cheap if saves_much(problem, c)] or rolled
+        least = min(map(problem.peak, saving), default=0)
+        enough = max(LARGE_SAVING * least, problem.unchanged_peak / _NEARLY_ALL)
+        eligible = [c for c in saving if problem.peak(c) <= enough]
+    return min(eligible, key=lambda candidate: candidate.estimate.seconds, default=None)
+
+
+def saves_much(problem: Problem, candidate: Candidate) -> bool:
+    before, after = problem.unchanged_peak, problem.peak(candidate)
+    return before >= LARGE_SAVING * after and before - after >= SMALLEST_SAVING
+
+
+def saves_compiling(problem: Problem, candidate: Candidate) -> bool:
+    """Whether it rolls a long program into one of at most a quarter of the length."""
+    if not problem.is_runnable or ROLL_LOOP.name not in candidate.rewrite.remedies:
+        return False
+    before, after = map(walk.Tally(), (problem.unchanged.jaxpr, candidate.jaxpr))
+    return before >= max(2 * MANY_EQUATIONS, 4 * after)
+
+
+def relative_time(problem: Problem, candidate: Candidate) -> float | None:
+    """Predicted, over the time of the unchanged program."""
+    if not problem.is_runnable:
+        return None
+    # XLA may leave nothing of a function such as `x * 1`.
+    return candidate.estimate.seconds / problem.needs.seconds if problem.needs.seconds else 1.0
