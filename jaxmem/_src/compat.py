@@ -103,7 +103,9 @@ def inputs_used_for(jaxpr: Jaxpr, outputs: Collection[int]) -> list[int]:
 
 def jvp_jaxpr(jaxpr: Jaxpr, perturbed: Collection[int]) -> tuple[Jaxpr, tuple[int, ...]]:
     """The JVP for tangents of these inputs, and the outputs whose tangents it returns."""
-    pushed, nonzero_outputs = ad.jvp_jaxpr(jaxpr, [i in perturbed for i in range(len(jaxpr.invars))], False)
+    pushed, nonzero_outputs = ad.jvp_jaxpr(
+        jaxpr, [i in perturbed for i in range(len(jaxpr.invars))], False
+    )
     return pushed, tuple(k for k, is_nonzero in enumerate(nonzero_outputs) if is_nonzero)
 
 

@@ -1,5 +1,14 @@
 """Checks of the arguments that the loops and the maps share."""
 
+from typing import Any
+
+import jax
+
+from jaxmem._src.calls import arguments
+from jaxmem._src.cost.device import check_budget
+from jaxmem._src.errors import UsageError
+from jaxmem._src.sizes import Budget
+
 
 def check_choice(name: str, count: object, budget: Budget | None) -> None:
     """A loop or a map takes a count or a budget."""
@@ -25,5 +34,3 @@ def count_rows(tree: Any, name: str, hint: str = "") -> int:
             "list with jnp.stack, pad what is ragged, and close over what all the rows share."
         )
     return next(iter(shapes.values()))[0]
-
-

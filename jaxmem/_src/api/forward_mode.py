@@ -1,6 +1,13 @@
 """`jaxmem.forward_mode`: a function whose gradient is computed forwards."""
 
-from typing import ParamSpec
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from jaxmem._src.calls import arguments, wrapping
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import LEAKY_RULE, Transform, find_parameters, value_avals
+from jaxmem._src.errors import JaxmemError, UsageError
+from jaxmem._src.rewrites.forward_mode.jacobians import DEFAULT_CHUNK, ForwardMode
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,5 +67,3 @@ def forward_mode(
         return prepared(call)(call)
 
     return wrapper
-
-

@@ -9,15 +9,20 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jaxmem._src import compat
+from jaxmem._src.api.checks import check_choice, count_rows
+from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.calls import arguments
-from jaxmem._src.compat import Equation
+from jaxmem._src.compat import Equation, Indices
+from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals, effects
-from jaxmem._src.jaxprs.evaluate import bind, evaluate
+from jaxmem._src.jaxprs.evaluate import bind, evaluate, jaxpr_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.jaxprs.rules import Indices
+from jaxmem._src.jaxprs.rules import float_operands
+from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.planning import sizing
 from jaxmem._src.rewrites.checkpoint_loop import reversal
+from jaxmem._src.rewrites.remedy import Rewrite, Sizes
 from jaxmem._src.sizes import Budget, plural
 
 Carry = TypeVar("Carry")
@@ -172,7 +177,9 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     def check(perturbed: Indices) -> int:
         if not perturbed:
             return 1
-        problem = sizing.part_of_program(caller, closed, perturbed, device.budget_bytes(budget), device)
+        problem = sizing.part_of_program(
+            caller, closed, perturbed, device.budget_bytes(budget), device
+        )
         return sizing.largest_size(problem, Sizes(lambda _: Rewrite(run), 1, 1), "no step to drop")
 
     closed = retrace(run, avals.of(consts))
@@ -184,13 +191,19 @@ def _has_steps_to_drop(eqn: Equation) -> bool:
     return primitives.is_loop(eqn) and eqn.params.get("length", 2) >= 2
 
 
-def _slots_within(eqn: Equation, budget: Budget, device: Device, caller: str) -> Callable[[Indices], int]:
+def _slots_within(
+    eqn: Equation, budget: Budget, device: Device, caller: str
+) -> Callable[[Indices], int]:
     loop, limit = Loop.of(eqn), device.budget_bytes(budget)
     least, carry = reversal.fewest_slots(loop.length), max(loop.carry_bytes, 1)
     # Beyond a working set, a carry costs more to keep than to compute again.
     useful = max(device.working_set_bytes // carry, 2 * reversal.default_slots(loop.length))
-    most = min(_MOST_WHILE_SLOTS if loop.length is None else loop.length - 1, useful, limit // carry)
-    sizes = Sizes(lambda n: Rewrite(reversal.reversible(eqn, n)), least, max(most, least), bytes_each=carry)
+    most = min(
+        _MOST_WHILE_SLOTS if loop.length is None else loop.length - 1, useful, limit // carry
+    )
+    sizes = Sizes(
+        lambda n: Rewrite(reversal.reversible(eqn, n)), least, max(most, least), bytes_each=carry
+    )
 
     @functools.cache
     def slots(perturbed: Indices) -> int:

@@ -1,25 +1,25 @@
 """`map` and `sum_map`: a function of each row, a batch of rows at a time."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxmem._src import compat
-from jaxmem._src.api.loops import count_rows
+from jaxmem._src.api.checks import check_choice, count_rows
 from jaxmem._src.autodiff.custom import mapped_as_in
+from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
-from jaxmem._src.cost import device
+from jaxmem._src.compat import FlatFunction, Indices
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import avals
-from jaxmem._src.jaxprs.evaluate import FlatFunction
-from jaxmem._src.jaxprs.rules import Indices
+from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.planning import sizing
+from jaxmem._src.rewrites.maps.batches import Arrays, even_size, stack_batches, sum_batches
 from jaxmem._src.rewrites.maps.row_function import RowFunction
+from jaxmem._src.rewrites.remedy import Rewrite, Sizes
 from jaxmem._src.sizes import Budget
-
 
 
 def map(
@@ -106,8 +106,12 @@ def _over_rows(
             return count if rule else batch_size
         device, most = default_device(), max(count, 1)
         whole = retrace(build(most), inputs)
-        problem = sizing.part_of_program(caller, whole, perturbed, device.budget_bytes(budget), device)
-        sizes = Sizes(lambda size: Rewrite(build(even_size(count, size))), most if rule else 1, most)
+        problem = sizing.part_of_program(
+            caller, whole, perturbed, device.budget_bytes(budget), device
+        )
+        sizes = Sizes(
+            lambda size: Rewrite(build(even_size(count, size))), most if rule else 1, most
+        )
         smallest = _at_once(rule) if rule else "one row at a time"
         return even_size(count, sizing.batch_size(problem, sizes, smallest))
 
@@ -117,5 +121,3 @@ def _over_rows(
 
 def _at_once(rule: str) -> str:
     return f"all the rows at once, since the custom_vjp at {rule} needs the sum over them"
-
-

@@ -1,26 +1,26 @@
 """`pairwise_sum`: a sum over all pairs of rows, a square tile at a time."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from jaxmem._src.api.loops import count_rows
-from jaxmem._src.api.maps import Arrays, add_up, even_size, widened
+from jaxmem._src.api.checks import count_rows
 from jaxmem._src.autodiff.custom import mapped_as_in
+from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
-from jaxmem._src.cost import device
+from jaxmem._src.compat import FlatFunction, Indices
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
-from jaxmem._src.jaxprs.evaluate import FlatFunction
-from jaxmem._src.jaxprs.rules import Indices
+from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.planning import sizing
+from jaxmem._src.rewrites.maps.batches import Arrays, widened
+from jaxmem._src.rewrites.maps.pairs import over_rectangle, over_triangle
 from jaxmem._src.rewrites.maps.row_function import RowFunction
+from jaxmem._src.rewrites.remedy import Rewrite, Sizes
 from jaxmem._src.sizes import Budget
 
 Pairs = Literal["all", "i<=j", "i<j"]

@@ -6,13 +6,15 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from jaxmem._src.calls import arguments, reading, wrapping
 from jaxmem._src.calls.arguments import Argnums, Call
-from jaxmem._src.calls.transforms import Objective
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cost import device
+from jaxmem._src.calls.transforms import ValueAndGrad
+from jaxmem._src.cost.device import check_budget, default_device
 from jaxmem._src.errors import UsageError
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.planning.plan import Plan, choose, starting_point
-from jaxmem._src.planning.search import Search, check_remedies
+from jaxmem._src.planning.plan import Plan, solve
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.reports.train_steps import how_to_shrink_its_loss
+from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget
 
 P = ParamSpec("P")
@@ -106,7 +108,9 @@ def shrink(
                 f"{how_to_shrink_its_loss(program)}."
             )
         transform, device = ValueAndGrad.of(call, program, argnums, has_aux), default_device()
-        problem = Problem(program, transform, device, Allowance(device.budget_bytes(budget)), call=call)
+        problem = Problem(
+            program, transform, device, Allowance(device.budget_bytes(budget)), call=call
+        )
         return solve(problem, allowed, saves_anyway=budget is None).replacement()
 
     prepared = wrapping.PerSignature(prepare)

@@ -4,8 +4,10 @@ If each element of the batch had its own, every step would select over all the c
 """
 
 import jax.numpy as jnp
+from jax.extend import core
 
 from jaxmem._src import compat
+from jaxmem._src.compat import Array
 
 
 def max_over_batch(count: Array) -> Array:

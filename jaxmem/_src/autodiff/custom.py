@@ -17,9 +17,9 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
+from jaxmem._src.compat import Array, FlatFunction
 from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.jaxprs.dependence import Dependence
-from jaxmem._src.jaxprs.evaluate import FlatFunction
 
 Rule = Callable[[Sequence[Array], Sequence[Array]], tuple[Sequence[Array], Sequence[Array]]]
 

@@ -1,5 +1,18 @@
 """Put off the choice of a size until it is known which inputs are differentiated."""
 
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxmem._src.autodiff.custom import custom_jvp
+from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
+from jaxmem._src.compat import Array, FlatFunction, Indices
+from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs.evaluate import retrace
+from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among
+
 
 def sized_on_use(
     build: Callable[[int], FlatFunction],
@@ -18,7 +31,9 @@ def sized_on_use(
         derivative = Derivative(for_inputs=lambda perturbed: build(size_for(perturbed)))
         return call_opaquely(retrace(build(size_for(())), avals.of(args)), derivative, *args)
 
-    def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    def rule(
+        primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
         perturbed = perturbed_among(tangents)
         jaxpr = retrace(build(size_for(perturbed)), avals.of(primals))
         outputs, pushed = jvp_with_zeros(jaxpr, primals, {i: tangents[i] for i in perturbed})

@@ -15,16 +15,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.calls.transforms import restricted
-from jaxmem._src.compat import Jaxpr
-from jaxmem._src.jaxprs import avals
-from jaxmem._src.jaxprs.evaluate import FlatFunction, evaluate, input_avals, retrace
-from jaxmem._src.jaxprs.rules import Indices, jvp_with_zeros, perturbed_among
-
+from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
+from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, restricted, retrace
+from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among
+from jaxmem._src.numpyro.compat import primitives
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,7 +60,12 @@ def _jvp(
 
 
 def _batched(
-    args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis, *, jaxpr: Jaxpr, derivative: Any
+    args: Sequence[Any],
+    axes: Sequence[Any],
+    axis: compat.BatchAxis,
+    *,
+    jaxpr: Jaxpr,
+    derivative: Any,
 ) -> Any:
     mapped, out_axes = compat.batch_jaxpr(jaxpr, axes, axis)
     if derivative.of_jaxpr and any(map(_ends_lane_by_lane, mapped.eqns)):

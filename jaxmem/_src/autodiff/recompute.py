@@ -4,9 +4,16 @@
 rewrite has to decide what the backward pass looks like.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import jax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.transpose import custom_transpose, has_custom_transpose
+from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs.evaluate import as_function, input_avals, restricted, retrace
 
 # From the inputs, the perturbed ones' indices and the nonzero cotangents, to those inputs' own.
 Pullback = Callable[[Sequence[Array], Indices, dict[int, Array]], Sequence[Array]]
@@ -45,7 +52,7 @@ def as_differentiated(jaxpr: compat.Jaxpr, perturbed: Sequence[int]) -> compat.J
     if all(has_custom_transpose(found.eqn) for found in rules):
         return jaxpr
 
-    def forwards(*args: Any) -> list[Any]:
+    def forwards(*args: Array) -> Sequence[Array]:
         along = restricted(as_function(jaxpr), args, perturbed)
         return jax.vjp(along, *(args[i] for i in perturbed))[0]
 

@@ -1,12 +1,28 @@
 """The one recursion into the jaxprs of calls, loops, branches and custom rules."""
 
 import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
-
-from jax.custom_derivatives import CustomVJPPrimal
+import jax.numpy as jnp
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff import custom
+from jaxmem._src.autodiff.custom import Rule
+from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr, PyTree
+from jaxmem._src.jaxprs import rules, walk
+from jaxmem._src.jaxprs.evaluate import (
+    as_function,
+    bind,
+    evaluate,
+    in_place_of,
+    input_avals,
+    retrace,
+    with_jaxprs,
+)
+from jaxmem._src.numpyro.compat import primitives
 
 
 class Rewriter:

@@ -13,17 +13,16 @@ from typing import Any, Protocol
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff import opaque
 from jaxmem._src.autodiff.custom import custom_jvp, mapped_as_in
-from jaxmem._src.calls.transforms import restricted
-from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
+from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.dependence import Dependence
-from jaxmem._src.jaxprs.evaluate import FlatFunction, Rewriter, evaluate, input_avals, retrace
-from jaxmem._src.jaxprs.rules import Indices, Jvp, jvp_with_zeros, perturbed_among
+from jaxmem._src.jaxprs.evaluate import as_function, restricted, retrace
+from jaxmem._src.jaxprs.rules import Jvp, jvp_with_zeros, perturbed_among, pull_back
+from jaxmem._src.numpyro.compat import primitives
 
 # From the inputs, the residuals and the outputs' nonzero cotangents, to the perturbed inputs' own.
 BackwardPass = Callable[[Sequence[Array], dict[int, Array]], Sequence[Array]]
@@ -65,7 +64,9 @@ def custom_transpose(
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         perturbed = perturbed_among(tangents)
-        nonzero_outputs = tuple(k for k in compat.jvp_jaxpr(jaxpr, perturbed)[1] if avals.is_inexact(results[k]))
+        nonzero_outputs = tuple(
+            k for k in compat.jvp_jaxpr(jaxpr, perturbed)[1] if avals.is_inexact(results[k])
+        )
         outputs, residuals, backward = forward(primals, perturbed, nonzero_outputs)
         outputs = [*map(compat.as_weak_as, outputs, results)]
         count, types = len(primals), [jax.typeof(out).to_tangent_aval() for out in outputs]
@@ -96,14 +97,24 @@ def custom_transpose(
                 return [i in used for i in inputs], tangent_map(chosen, used, fewer)
 
             shapes = [types[k] for k in wanted]
-            return _LinearMap(apply, transpose, only, make_reversible, count + len(residuals), shapes, jaxpr.effects)
+            return _LinearMap(
+                apply,
+                transpose,
+                only,
+                make_reversible,
+                count + len(residuals),
+                shapes,
+                jaxpr.effects,
+            )
 
         linear = tangent_map(jaxpr, perturbed, nonzero_outputs)
-        pushed = _linear.bind(*primals, *residuals, *(tangents[i] for i in perturbed), linear=linear)
+        pushed = _linear.bind(
+            *primals, *residuals, *(tangents[i] for i in perturbed), linear=linear
+        )
         found = dict(zip(nonzero_outputs, pushed, strict=True))
         return list(outputs), [found.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
 
-    def jaxmem_reversible(*args: Any) -> list[Any]:
+    def jaxmem_reversible(*args: Array) -> Sequence[Array]:
         return fn(*args)
 
     custom = custom_jvp(jaxmem_reversible, rule, keeps_axes=keeps_axes)
@@ -167,7 +178,9 @@ def _transpose(cotangents: Sequence[Any], *args: Any, linear: _LinearMap) -> lis
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, linear: _LinearMap) -> Any:
     perturbed = perturbed_among(tangents)
-    reversible = linear.make_reversible(retrace(functools.partial(_apply, linear=linear), avals.of(primals)))
+    reversible = linear.make_reversible(
+        retrace(functools.partial(_apply, linear=linear), avals.of(primals))
+    )
     along = restricted(reversible, primals, perturbed)
     _, pushed = jax.jvp(along, [primals[i] for i in perturbed], [tangents[i] for i in perturbed])
     return _linear.bind(*primals, linear=linear), pushed
@@ -184,7 +197,9 @@ def _without_unused(used: list[bool], eqn: compat.Equation) -> tuple[list[bool],
     return inputs, eqn.replace(invars=[*invars], outvars=[*outvars], params={"linear": fewer})
 
 
-def _batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis, *, linear: _LinearMap) -> Any:
+def _batched(
+    args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis, *, linear: _LinearMap
+) -> Any:
     tangents = [
         compat.batch_axis_first(x, i, axis)
         for x, i in zip(args[linear.known :], axes[linear.known :], strict=True)

@@ -97,7 +97,5 @@ def differentiated_function(program: Program) -> Frame | None:
 def outermost_function(program: Program) -> str | None:
     """The name of the first function of the user's that the program enters."""
     located = itertools.islice(walk.equations(program.jaxpr), _MOST_EQUATIONS_SEARCHED)
-    frames = (
-        frame for each in located for frame in reversed(each.stack(program.user))
-    )
+    frames = (frame for each in located for frame in reversed(each.stack(program.user)))
     return next((frame.function for frame in frames if frame.function.isidentifier()), None)

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import hashlib
 import types
 from collections.abc import Hashable, Mapping, MutableMapping
 from typing import Any
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxmem._src.calls import objects
+from jaxmem._src.jaxprs import hashing
 
 _IMMUTABLE = (
     enum.Enum | type | types.FunctionType | np.dtype | np.ufunc | range | types.EllipsisType

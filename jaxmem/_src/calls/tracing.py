@@ -11,11 +11,10 @@ import jax
 from jaxmem._src import compat, lazy, progress
 from jaxmem._src.calls import arguments, trees
 from jaxmem._src.calls.updates import Updates
+from jaxmem._src.compat import FlatFunction
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import limit, meshes, source
+from jaxmem._src.jaxprs import limit, meshes, scopes, source
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
-from jaxmem._src.numpyro import sites
-
 
 CLOSED_OVER = "(closed over)"  # in the place of an argument's name
 

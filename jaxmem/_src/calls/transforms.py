@@ -1,6 +1,7 @@
 """What is done to a program before it runs: nothing, or one kind of derivative."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments
 from jaxmem._src.calls.tracing import Program
+from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.evaluate import restricted, retrace
 
 # Such a function can be differentiated, but not from its jaxpr: the rule holds a stale tracer.
 LEAKY_RULE = (
@@ -71,7 +74,12 @@ class ValueAndGrad(Transform):
 
     @classmethod
     def of(
-        cls, call: arguments.Call, program: Program, argnums: arguments.Argnums, has_aux: bool, batch: int = 1
+        cls,
+        call: arguments.Call,
+        program: Program,
+        argnums: arguments.Argnums,
+        has_aux: bool,
+        batch: int = 1,
     ) -> "ValueAndGrad":
         _check_outputs(program, has_aux)
         return cls(find_parameters(call, argnums), batch=batch)

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxmem._src.calls import objects, statics
+from jaxmem._src.jaxprs import hashing
 
 _DICTS: tuple[Any, ...] = dict, collections.defaultdict, collections.OrderedDict
 _HOLE = object()

@@ -11,12 +11,13 @@ import jax
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.calls import closures, fingerprints, objects, statics, tracing
+from jaxmem._src.calls import closures, objects, statics, tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.updates import Updates
+from jaxmem._src.compat import FlatFunction
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs.evaluate import FlatFunction
+from jaxmem._src.jaxprs import hashing
 
 _MOST_SIGNATURES = 128
 _MOST_VARIANTS = 8  # of one signature; few, since a custom rule can keep the user's objects alive

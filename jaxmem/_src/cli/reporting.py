@@ -6,7 +6,6 @@ from types import ModuleType
 
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.cli import shapes, targets
-from jaxmem._src.cost import device
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.reports.inspect import inspect_call
 from jaxmem._src.reports.options import FunctionSpelling
@@ -50,7 +49,7 @@ def _inspect(target: targets.Target, options: argparse.Namespace) -> Report:
         FunctionSpelling(target.name, argnums, options.has_aux),
         options.grad,
         donate_argnums=(),
-        budget=device.budget_bytes(options.budget),
+        budget=options.budget,
         confirm=options.confirm,
     )
 

@@ -13,13 +13,14 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.estimate import estimate
 from jaxmem._src.cost.graph import Node, Origin, Value
-from jaxmem._src.cost.holders import Holder, group
+from jaxmem._src.cost.holders import Holder, Label, group
 from jaxmem._src.cost.shares import Share
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.avals import nbytes
-from jaxmem._src.jaxprs.evaluate import bind, retrace
+from jaxmem._src.jaxprs.evaluate import jaxpr_of
 from jaxmem._src.jaxprs.source import UserCode
 
 

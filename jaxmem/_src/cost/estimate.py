@@ -7,10 +7,10 @@ from collections.abc import Collection, Hashable, Mapping
 
 from jaxmem._src import compat
 from jaxmem._src.cost import fusion, liveness, operations, timing
-from jaxmem._src.jaxprs import primitives
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Graph, Node, Value
 from jaxmem._src.cost.lowering import lower, lower_scan_step
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs import primitives, scopes, walk
 
 
 @dataclasses.dataclass
@@ -142,7 +142,10 @@ class _Analysis:
 
     def _analyse(self, eqn: compat.Equation) -> list[Computation]:
         if eqn.primitive.name == "cond":
-            return [self.computation(lower(branch, self._device), {}) for branch in eqn.params["branches"]]
+            return [
+                self.computation(lower(branch, self._device), {})
+                for branch in eqn.params["branches"]
+            ]
         if eqn.primitive.name == "scan":
             step = lower_scan_step(eqn, self._device)
             consts, carries = compat.scan_layout(eqn)
@@ -157,4 +160,6 @@ class _Analysis:
 def _control_flow_seconds(node: Node, computations: list[Computation]) -> float:
     if node.op == "cond":
         return max(computation.seconds for computation in computations)
-    return scopes.steps_of(node.origin.eqn) * sum(computation.seconds for computation in computations)
+    return scopes.steps_of(node.origin.eqn) * sum(
+        computation.seconds for computation in computations
+    )

@@ -3,11 +3,10 @@
 import collections
 import dataclasses
 
-import jax
-
 from jaxmem._src.cost import operations
-from jaxmem._src.jaxprs import primitives
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Graph, Node, Value
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.jaxprs.avals import elements
 
 # XLA's own limits.
@@ -43,7 +42,9 @@ def fuse(graph: Graph, device: Device) -> list[Kernel]:
                 kernel: all(fused_into[u][kernel] and u.op in operations.ELEMENTWISE for u in uses)
             }
         else:
-            consumers, stored = ({}, True) if node in library else _consumers(node, fused_into, library, depths)
+            consumers, stored = (
+                ({}, True) if node in library else _consumers(node, fused_into, library, depths)
+            )
             if stored:
                 kernels.append(Kernel(node, [], {}))
                 consumers[kernels[-1]] = True
@@ -56,7 +57,10 @@ def fuse(graph: Graph, device: Device) -> list[Kernel]:
 
 
 def _consumers(
-    node: Node, fused_into: dict[Node, _Consumers], library: dict[Node, Node], depths: dict[Node, int]
+    node: Node,
+    fused_into: dict[Node, _Consumers],
+    library: dict[Node, Node],
+    depths: dict[Node, int],
 ) -> tuple[_Consumers, bool]:
     """The kernels that compute `node` on the fly, and whether it is also stored."""
     if node.op not in operations.FUSIBLE:
@@ -83,7 +87,11 @@ def _consumers(
     # it to its users. That test is quadratic; these two stand in for it.
     if _reads_more_than_it_writes(node):
         is_behind = any(depths[user] > depths[node] for user in value.users)
-        if stored or is_behind or (len(value.users) > 1 and _feed_each_other(consumers, fused_into)):
+        if (
+            stored
+            or is_behind
+            or (len(value.users) > 1 and _feed_each_other(consumers, fused_into))
+        ):
             return {}, True
     return consumers, stored
 

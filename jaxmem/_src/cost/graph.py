@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmem._src.compat import Aval, Equation
+from jaxmem._src.compat import Array, Aval, Equation
+from jaxmem._src.cost.device import Device
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.avals import nbytes
-
 
 # The operation that makes a buffer of zeros, which XLA copies to start the outputs of each scan.
 ZERO_FILL = "zero_fill"

@@ -3,31 +3,29 @@
 import collections
 import dataclasses
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cost import operations
-from jaxmem._src.jaxprs import primitives
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.cost.graph import Node, Value
+from jaxmem._src.cost.graph import ZERO_FILL, Node, Value
 from jaxmem._src.cost.shares import Share, at_peak
-from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs import avals, primitives, scopes
 from jaxmem._src.jaxprs.source import Stack, UserCode
-from jaxmem._src.numpyro import sites
 from jaxmem._src.sizes import format_size, plural
 
 _MOST_PRODUCERS_SEARCHED = 200  # keeps the search linear in long library code
 
 
 class Label(str):
-    """The text "title: detail". It keeps its two parts, so that a view can set them apart."""
+    """The text "heading: detail". It keeps its two parts, so that a view can set them apart."""
 
-    title: str  # type: ignore[assignment]
+    heading: str
     detail: str
 
-    def __new__(cls, title: str, detail: str = "") -> "Label":
-        label = super().__new__(cls, f"{title}: {detail}" if detail else title)
-        label.title, label.detail = title, detail
+    def __new__(cls, heading: str, detail: str = "") -> "Label":
+        label = super().__new__(cls, f"{heading}: {detail}" if detail else heading)
+        label.heading, label.detail = heading, detail
         return label
 
 
@@ -65,7 +63,9 @@ class Holder:
 
 
 def find_holders(estimate: Estimate, program: Program, titles: Titles) -> list[Holder]:
-    holders = group(at_peak(estimate), program.user) + _inputs_and_outputs(estimate, program, titles)
+    holders = group(at_peak(estimate), program.user) + _inputs_and_outputs(
+        estimate, program, titles
+    )
     return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
 
 
@@ -112,7 +112,9 @@ def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Hold
         per_step = sum(share.nbytes / _steps_down_to(loop, share) for share, loop in stacks) / count
         copies = f" x {count}" if count > 1 else ""
         purpose = "kept for the backward pass" if kept else "stacked as its output"
-        label = Label(name + copies, f"{plural(steps, 'step')} x {format_size(per_step)}, {purpose}")
+        label = Label(
+            name + copies, f"{plural(steps, 'step')} x {format_size(per_step)}, {purpose}"
+        )
     else:
         label = Label(name, "its carry, and the work of one step")
     parts = tuple(group(shares, user, depth + 1))

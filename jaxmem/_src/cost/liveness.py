@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from jaxmem._src import compat
 from jaxmem._src.cost import operations
-from jaxmem._src.jaxprs import primitives
 from jaxmem._src.cost.fusion import Kernel
-from jaxmem._src.cost.graph import Graph, Node, Value
+from jaxmem._src.cost.graph import ZERO_FILL, Graph, Node, Value
+from jaxmem._src.jaxprs import primitives
 
 
 @dataclasses.dataclass(eq=False, slots=True)

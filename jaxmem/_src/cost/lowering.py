@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.cost import operations, simplifications
-from jaxmem._src.jaxprs import primitives
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Builder, Graph, Origin, Value
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.avals import elements, nbytes
+from jaxmem._src.jaxprs.evaluate import interpret
 
 
 def lower(jaxpr: Jaxpr, device: Device) -> Graph:

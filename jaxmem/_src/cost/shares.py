@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxmem._src import compat
-from jaxmem._src.cost import liveness, operations
-from jaxmem._src.jaxprs import primitives
-from jaxmem._src.cost.estimate import Estimate, Computation
+from jaxmem._src.cost import liveness
+from jaxmem._src.cost.estimate import Computation, Estimate
 from jaxmem._src.cost.graph import Node, Value
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs import primitives, scopes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +67,9 @@ def _live_in(computation: Computation, trail: tuple[Node, ...]) -> Iterator[Shar
     if running in computation.inner:
         busiest = max(computation.inner[running], key=lambda inner: inner.peak.nbytes)
         yield from _live_in(busiest, (*trail, running))
-    elif running and (scratch := computation.peak.nbytes - sum(v.nbytes for v in computation.peak.values)):
+    elif running and (
+        scratch := computation.peak.nbytes - sum(v.nbytes for v in computation.peak.values)
+    ):
         yield Share(scratch, running.outputs[0], trail)
 
 

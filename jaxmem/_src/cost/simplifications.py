@@ -137,7 +137,9 @@ def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
         if (node := term.node) and node.op == "scatter-add" and node.origin.backward:
             base, *updates = node.inputs
             total = (
-                other if _uniform(base) == 0 else _elementwise(builder, "add", [base, other], origin)
+                other
+                if _uniform(base) == 0
+                else _elementwise(builder, "add", [base, other], origin)
             )
             return [builder.one(node.op, [total, *updates], aval, node.origin)]
     return [_elementwise(builder, origin.eqn.primitive.name, [x, y], origin)]

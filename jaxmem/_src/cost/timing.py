@@ -1,13 +1,9 @@
 """A rough model of run time, good for ranking the rewrites of one program."""
 
-from typing import NamedTuple
-
-import jax
-
 from jaxmem._src.cost import operations
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.fusion import Kernel
 from jaxmem._src.jaxprs.avals import nbytes
-from jaxmem._src.sizes import MIB
 
 
 def kernel_seconds(kernel: Kernel, device: Device) -> float:

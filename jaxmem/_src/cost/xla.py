@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import jax
 
 from jaxmem._src import compat
+from jaxmem._src.compat import FlatFunction, Jaxpr
+from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import meshes, walk
-from jaxmem._src.jaxprs.evaluate import FlatFunction, evaluate, input_avals
-
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals
+from jaxmem._src.sizes import format_size
 
 _MOST_TO_COMPILE = 2**60  # XLA counts bytes in 64 bits, and ends the process if they overflow
 

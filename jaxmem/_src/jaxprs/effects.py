@@ -1,6 +1,7 @@
 """Find what makes code unsafe to run a second time."""
 
 from jaxmem._src import compat
+from jaxmem._src.compat import Equation
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import source, walk
 

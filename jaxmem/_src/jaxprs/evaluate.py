@@ -1,6 +1,5 @@
 """Run a jaxpr again, as it is or with some of its equations replaced."""
 
-import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,8 +11,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Jaxpr, Var
 
 T = TypeVar("T")
 
@@ -90,7 +88,7 @@ def as_function(jaxpr: Jaxpr) -> FlatFunction:
 GROUP = core.Primitive("jaxmem_group")  # it is never traced: `bind` calls its function
 
 
-def group(
+def group_equation(
     fn: FlatFunction, invars: Iterable[Any], outvars: Iterable[Any], like: Equation
 ) -> Equation:
     """An equation that stands for several, and that `bind` computes as `fn(*operands)`.
@@ -107,7 +105,9 @@ def group(
     )
 
 
-def restricted(fn: Callable[..., T], inputs: Sequence[Array], indices: Sequence[int]) -> Callable[..., T]:
+def restricted(
+    fn: Callable[..., T], inputs: Sequence[Array], indices: Sequence[int]
+) -> Callable[..., T]:
     """`fn` as a function of its inputs at `indices`, with the others fixed."""
 
     def of_some(*chosen: Array) -> T:

@@ -9,10 +9,10 @@ import numpy as np
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.calls import statics
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import rules
+from jaxmem._src.jaxprs import rules, walk
+from jaxmem._src.numpyro.compat import primitives
 
 _DEEPEST_RULE = 2  # a rule may call its own function
 

@@ -8,12 +8,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.calls.transforms import restricted
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Equation, FlatFunction, Indices, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, dependence, walk
-from jaxmem._src.jaxprs.evaluate import TRANSPARENT, bind, evaluate, retrace
+from jaxmem._src.jaxprs.evaluate import bind, evaluate, restricted, retrace
 from jaxmem._src.jaxprs.source import summarise
+from jaxmem._src.numpyro.compat import primitives
 
 Jvp = Callable[[Jaxpr, Indices], tuple[Jaxpr, Indices]]
 
@@ -102,9 +102,7 @@ def _trace_vjp(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
         _, pullback, outputs = jax.vjp(call, *(args[i] for i in perturbed), has_aux=True)
         return [*outputs, *pullback(list(args[count:]))]
 
-    return retrace(
-        pull, [atom.aval for atom in (*eqn.invars, *(eqn.outvars[k] for k in floats))]
-    )
+    return retrace(pull, [atom.aval for atom in (*eqn.invars, *(eqn.outvars[k] for k in floats))])
 
 
 def holds_custom_vjp(eqn: Equation) -> bool:

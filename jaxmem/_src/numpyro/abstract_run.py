@@ -12,17 +12,18 @@ from numpyro.infer import MCMC, SVI
 from jaxmem._src.calls import tracing
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import source
+from jaxmem._src.jaxprs.scopes import Site
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.chains import Chains
-from jaxmem._src.jaxprs.scopes import Site
 from jaxmem._src.numpyro.subjects import Subject
-from jaxmem._src.rewrites.remedy import Baseline
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.problem import Problem
 
 
 @dataclasses.dataclass
 class Gradient:
-    baseline: Baseline
+    problem: Problem  # with no budget yet
     parameters: Any  # their shapes, by site
 
 
@@ -55,8 +56,8 @@ class _Recorder:
         shapes = jax.tree.map(jax.typeof, params)
         key = jax.tree.structure(params)
         if self._is_wanted and key not in self.gradients:
-            baseline = Baseline.of(*self._subject.objective(fn, params, has_aux, self._batch))
-            self.gradients[key] = Gradient(baseline, shapes)
+            problem = self._subject.problem(fn, params, has_aux, self._batch, Allowance(0))
+            self.gradients[key] = Gradient(problem.trace_now(), shapes)
         return sum(map(jnp.sum, jax.tree.leaves(params)), jnp.zeros(()))
 
     def potential_energy(
@@ -122,7 +123,9 @@ def of_mcmc(
     )
 
 
-def of_svi(svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params: Any) -> AbstractRun:
+def of_svi(
+    svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params: Any
+) -> AbstractRun:
     subject = Subject.of(svi)
     set_up, steps = _Recorder(subject, 1), _Recorder(subject, 1)
     svi = subjects.stock_svi(svi)
@@ -149,7 +152,9 @@ def of_svi(svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params
 
     with numpyro_compat.potential_energy_as(energy), numpyro_compat.undoing_guide_setup():
         state, sites = _on_shapes(subject, start, (args, kwargs, init_params), False)
-    return AbstractRun([*steps.gradients.values()], [*set_up.gradients.values()], state, None, sites)
+    return AbstractRun(
+        [*steps.gradients.values()], [*set_up.gradients.values()], state, None, sites
+    )
 
 
 def _on_shapes(

@@ -8,6 +8,7 @@ import jax
 from numpyro.infer import MCMC
 
 from jaxmem._src import compat
+from jaxmem._src.cost.device import default_device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,4 +53,4 @@ def key_batch_shape(rng_key: Any) -> tuple[int, ...]:
 
 def _sharing(devices: int) -> int:
     """CPU devices all draw on the same RAM. An accelerator has memory of its own."""
-    return devices if jax.default_backend() == "cpu" else 1
+    return devices if default_device().shares_host_memory else 1

@@ -11,17 +11,19 @@ import jax.numpy as jnp
 
 from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.calls import wrapping
-from jaxmem._src.calls.transforms import restricted
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cost import device, xla
+from jaxmem._src.compat import FlatFunction
+from jaxmem._src.cost import xla
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.eager import eagerly
-from jaxmem._src.jaxprs.evaluate import FlatFunction
+from jaxmem._src.jaxprs.evaluate import restricted
 from jaxmem._src.jaxprs.rules import perturbed_among
 from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.planning.plan import Plan, choose, starting_point
-from jaxmem._src.planning.search import Search
-from jaxmem._src.rewrites.remedy import Baseline, Candidate
+from jaxmem._src.planning.plan import Plan, Solution, solve
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.rewrites.registry import remedies_named
+from jaxmem._src.rewrites.remedy import Remedy
 from jaxmem._src.sizes import Budget, format_size
 
 logger = logging.getLogger("jaxmem")
@@ -43,13 +45,17 @@ class Fitted:
 @dataclasses.dataclass
 class Fitter:
     given_budget: Budget | None
-    remedies: tuple[str, ...] | None
+    remedy_names: tuple[str, ...]  # and not the remedies, since a kernel can be pickled
     _confirm: xla.Confirmer = dataclasses.field(default_factory=xla.Confirmer)
     _logged: set[Hashable] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
     def budget(self) -> int:
-        return device.budget_bytes(self.given_budget)
+        return default_device().budget_bytes(self.given_budget)
+
+    @property
+    def remedies(self) -> tuple[Remedy, ...]:
+        return remedies_named(self.remedy_names)
 
     @property
     def is_default(self) -> bool:
@@ -70,20 +76,20 @@ class Fitter:
         Args:
           is_loss: whether it is SVI's, which has auxiliary data and only runs under `jax.jit`.
         """
-        call, objective = subject.objective(fn, params, is_loss, batch)
-        budget = None if self.is_default else allowance.for_program
-        baseline = starting_point(call, objective, budget, self.remedies)
-        plan, chosen = self.choose(baseline, allowance)
-        program = baseline.objective.program
-        if not chosen.remedies:
-            fits_eagerly = is_loss or eagerly(chosen.gradient).peak_bytes <= allowance.for_program
-            if fits_eagerly or not baseline.is_rewritable:
+        plan, chosen, problem = self.solve(subject.problem(fn, params, is_loss, batch, allowance))
+        rewrite, program = chosen.rewrite, problem.program
+        if not rewrite.remedies:
+            fits_eagerly = (
+                is_loss or eagerly(chosen.jaxpr, problem.device).peak_bytes <= problem.budget
+            )
+            if fits_eagerly or not problem.is_rewritable:
                 return Fitted(plan, program, None)
-        rewritten = chosen.fn if is_loss else _in_one_piece(chosen.fn)
+        rewritten = rewrite.fn if is_loss else _in_one_piece(rewrite.fn)
         return Fitted(plan, program, wrapping.jitted(program, rewritten))
 
-    def choose(self, baseline: Baseline, allowance: Allowance) -> tuple[Plan, Candidate]:
-        return choose(Search(baseline, allowance, self.remedies, self._confirm), self.is_default)
+    def solve(self, problem: Problem) -> Solution:
+        problem.ask_xla = self._confirm  # NumPyro traces the same gradient many times
+        return solve(problem, self.remedies, saves_anyway=self.is_default)
 
     def log(self, plan: Plan, *also: str) -> None:
         """Once, although NumPyro traces a model many times."""

@@ -7,7 +7,7 @@ from typing import Any
 from numpyro.infer import MCMC, NUTS, SVI
 from numpyro.infer.mcmc import MCMCKernel
 
-from jaxmem._src.cost import device
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.numpyro import abstract_run, run_costs, run_findings, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
@@ -54,12 +54,15 @@ def inspect(
         subject's own if it came from `jaxmem.numpyro.shrink`.
       confirm: also compile the gradient, and report the total with XLA's own figure for it.
 
+    Returns:
+      A `jaxmem.Report`, whose holders name the model's sites.
+
     Raises:
       JaxmemError: if the model cannot be traced.
     """
     check_arguments(args, kwargs, "jaxmem.numpyro.inspect(model, (x,))")
     fitter = subjects.fitter_of(subject)
-    total = fitter.budget if fitter and budget is None else device.budget_bytes(budget)
+    total = fitter.budget if fitter and budget is None else default_device().budget_bytes(budget)
     kwargs = dict(kwargs or {})
     if isinstance(subject, SVI):
         return _inspect_svi(subject, args, kwargs, total, confirm)
@@ -79,8 +82,8 @@ def _inspect_model(model: Any, args: Any, kwargs: Any, budget: int, confirm: boo
     gradient = _largest(abstract_run.of_kernel(NUTS(model), args, kwargs, None))
     name = _variable(gradient)
     spelling = AlgorithmSpelling(f"NUTS({name})", f"NUTS({name}, {_FLAG})")
-    case = Case(gradient.baseline, Allowance(budget), spelling)
-    count = plural(gradient.baseline.objective.parameter_count, "latent value")
+    case = Case(gradient.problem.within(Allowance(budget)), spelling)
+    count = plural(case.parameter_count, "latent value")
     notes = [f"It has {count}. NUTS takes this gradient at each step."]
     if (first := case.first_gradient()) is not None and first.peak_bytes > 64 * MIB:
         notes.append(
@@ -113,8 +116,7 @@ def _inspect_mcmc(
     heeds = sampler is not None and sampler.heeds_forward_mode
     flag = f"{sampler.algorithm}({keyword}{_variable(gradient)}, {_FLAG})" if sampler else None
     case = Case(
-        gradient.baseline,
-        allowance,
+        gradient.problem.within(allowance),
         AlgorithmSpelling("mcmc" if mcmc else "kernel", flag if heeds else None),
         fitter,
         has_flag=heeds and sampler is not None and sampler.forward_mode,
@@ -127,7 +129,7 @@ def _inspect_mcmc(
     peak = report.peak_bytes or allowance.peak(0)
     found = [*run_findings.about_draws(mcmc, draws, peak, budget)] if mcmc else []
     if sampler:
-        found += run_findings.about_dense_mass(sampler, gradient.parameters, allowance, peak)
+        found += run_findings.about_dense_mass(sampler, chains, gradient.parameters, peak, budget)
     return _with_findings(report, found)
 
 
@@ -151,13 +153,13 @@ def _inspect_svi(svi: SVI, args: Any, kwargs: Any, budget: int, confirm: bool) -
         stock.loss = loss
         shapes = abstract_run.of_svi(stock, args, kwargs, start)
         gradient = _largest(shapes)
-        set_up = [each.baseline for each in shapes.set_up]
+        set_up = [each.problem for each in shapes.set_up]
         # The flag of `run` does not reach an autoguide's set-up.
-        is_enough = all(each.plain and each.plain.estimate.peak_bytes <= budget for each in set_up)
+        is_enough = all(each.unchanged_peak <= budget for each in set_up)
         spelling = AlgorithmSpelling("svi", f"svi.run(..., {_FLAG})" if is_enough else None)
         allowance = run_costs.of_svi(budget, shapes.state, gradient.parameters)
         fitter = subjects.fitter_of(svi)
-        case = Case(gradient.baseline, allowance, spelling, fitter, has_flag, set_up=set_up)
+        case = Case(gradient.problem.within(allowance), spelling, fitter, has_flag, set_up=set_up)
         return case, gradient.parameters
 
     case, parameters = case_for(svi.loss)
@@ -180,20 +182,16 @@ def _inspect_svi(svi: SVI, args: Any, kwargs: Any, budget: int, confirm: bool) -
 
 
 def _largest(shapes: abstract_run.AbstractRun) -> abstract_run.Gradient:
-    def size(gradient: abstract_run.Gradient) -> float:
-        plain = gradient.baseline.plain
-        return plain.estimate.peak_bytes if plain else float("inf")
-
     if not shapes.gradients:
         raise JaxmemError(
             "jaxmem cannot reach this kernel's potential. Inspect the model instead, or give its "
             "potential to jaxmem.inspect."
         )
-    return max(shapes.gradients, key=size)
+    return max(shapes.gradients, key=lambda gradient: gradient.problem.unchanged_peak)
 
 
 def _variable(gradient: abstract_run.Gradient) -> str:
-    name = gradient.baseline.objective.program.name
+    name = gradient.problem.program.name
     return name if name.isidentifier() else "model"
 
 

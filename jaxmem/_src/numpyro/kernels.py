@@ -104,7 +104,7 @@ class ShrunkMCMC(ShrunkMixin):
             if is_outgrown or 2 * potential.draws.nbytes > potential.fitter.budget:
                 for gradient in abstract_run.of_mcmc(self, args, kwargs, start).gradients:
                     allowance = potential.allowance(gradient.parameters)
-                    potential.fitter.choose(gradient.baseline, allowance)
+                    potential.fitter.solve(gradient.problem.within(allowance))
             super().run(  # type: ignore[misc]
                 rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
             )

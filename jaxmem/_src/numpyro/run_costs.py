@@ -12,7 +12,8 @@ from typing import Any
 import jax
 from numpyro.infer import MCMC
 
-from jaxmem._src.cost.holders import Holder
+from jaxmem._src.compat import PyTree
+from jaxmem._src.cost.holders import Holder, Label
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
@@ -28,7 +29,7 @@ _STATE_VECTORS = {"NUTS": 30, "HMC": 17, "BarkerMH": 24}
 _VECTORIZED_NUTS_VECTORS = 16  # a chain that has turned keeps its old tree beside the new one
 _DENSE_MATRICES = 11
 
-DRAWS, DETERMINISTIC_DRAWS, DENSE_MASS = "draws", "draws, deterministic", "dense mass matrix"
+DRAWS, DETERMINISTIC_DRAWS = "draws", "draws, deterministic"
 
 
 def size_of(tree: Any) -> int:
@@ -41,10 +42,12 @@ class Draws:
 
     Attributes:
       collected: the buffers that this run fills.
+      kinds: for each of those, `DRAWS`, `DETERMINISTIC_DRAWS` or the name of an extra field.
       earlier: what the MCMC object still holds from its last run.
     """
 
     collected: tuple[Holder, ...] = ()
+    kinds: tuple[str, ...] = ()
     earlier: tuple[Holder, ...] = ()
 
     @property
@@ -52,39 +55,42 @@ class Draws:
         return sum(holder.bytes for holder in (*self.collected, *self.earlier))
 
     @classmethod
-    def of(cls, mcmc: MCMC, rehearsal: AbstractRun, extra_fields: Sequence[str]) -> "Draws":
+    def of(cls, mcmc: MCMC, shapes: AbstractRun, extra_fields: Sequence[str]) -> "Draws":
         chains, count = Chains.of_run(mcmc).stored, numpyro_compat.draws_a_chain(mcmc)
         user = Subject.of(mcmc.sampler).user
         times = f"{plural(chains, 'chain')} x {plural(count, 'draw')}"
-        holders = []
-        for kind, site, one in _fields(mcmc.sampler, rehearsal, extra_fields):
+        holders, kinds = [], []
+        for kind, site, one in _fields(mcmc.sampler, shapes, extra_fields):
             leaves = jax.tree.leaves(one)
             what = avals.describe(leaves[0]) if len(leaves) == 1 else plural(len(leaves), "array")
-            stack = user.stack(rehearsal.sites[site]) if site and site in rehearsal.sites else ()
+            stack = user.stack(shapes.sites[site]) if site and site in shapes.sites else ()
             nbytes = chains * count * size_of(one)
-            holders.append(Holder(nbytes, f"{kind}: {times} x {what}", site, chains, count, stack))
-        earlier = size_of(numpyro_compat.earlier_draws(mcmc))
-        return cls(tuple(holders), (Holder(earlier, "the draws of the last run or warm-up"),))
+            label = Label(kind, f"{times} x {what}")
+            holders.append(Holder(nbytes, label, site, chains, count, stack))
+            kinds.append(kind)
+        label = Label("the draws of the last run or warm-up")
+        earlier = Holder(size_of(numpyro_compat.earlier_draws(mcmc)), label)
+        return cls(tuple(holders), tuple(kinds), (earlier,))
 
 
 def _fields(
-    kernel: Any, rehearsal: AbstractRun, extra_fields: Sequence[str]
+    kernel: Any, shapes: AbstractRun, extra_fields: Sequence[str]
 ) -> Iterator[tuple[str, str | None, Any]]:
     """What is kept of each draw: its kind, its site and its shapes."""
     if not isinstance(extra_fields, tuple | list):
         raise UsageError(f"extra_fields is a tuple of names, not {extra_fields!r}.")
     drop = f"~{kernel.sample_field}."
-    if isinstance(rehearsal.draw, Mapping):
-        latent = getattr(rehearsal.state, kernel.sample_field)
-        for site, one in rehearsal.draw.items():
+    if isinstance(shapes.draw, Mapping):
+        latent = getattr(shapes.state, kernel.sample_field)
+        for site, one in shapes.draw.items():
             if drop + str(site) not in extra_fields:
                 yield DRAWS if site in latent else DETERMINISTIC_DRAWS, str(site), one
     else:
-        yield DRAWS, None, rehearsal.draw
+        yield DRAWS, None, shapes.draw
     for name in dict.fromkeys([*kernel.default_fields, *extra_fields]):
         if name != kernel.sample_field and not name.startswith(drop):
             try:
-                yield f"extra field {name}", None, numpyro_compat.field_of(rehearsal.state, name)
+                yield f"extra field {name}", None, numpyro_compat.field_of(shapes.state, name)
             except (AttributeError, KeyError):
                 raise UsageError(f"{type(kernel).__name__} has no extra field {name!r}.") from None
 
@@ -95,33 +101,45 @@ def of_mcmc(
     state = _sampler_state(sampler, chains, parameters) if sampler else []
     # NumPyro copies the draws when it adds the chains' axis, and again for `get_samples`.
     twice = [
-        dataclasses.replace(holder.times(2), label=f"{holder.label}, and a copy")
+        dataclasses.replace(
+            holder.times(2), label=Label(holder.label.heading, f"{holder.label.detail}, and a copy")
+        )
         for holder in draws.collected
     ]
     return Allowance(
         budget,
         chains.programs,
         beside=(*state, *draws.collected, *draws.earlier),
-        afterwards=(*twice, *draws.earlier),
+        at_another_time=(*twice, *draws.earlier),
         subject="run",
     )
 
 
-def _sampler_state(sampler: Sampler, chains: Chains, parameters: Any) -> list[Holder]:
-    leaves = jax.tree.leaves(parameters)
-    itemsize = max(leaf.dtype.itemsize for leaf in leaves)
-    count = sum(map(avals.elements, leaves))
+def _sampler_state(sampler: Sampler, chains: Chains, parameters: PyTree) -> list[Holder]:
+    count = sum(map(avals.elements, jax.tree.leaves(parameters)))
     vectors = _STATE_VECTORS[sampler.algorithm] + 2 * sampler.tree_depth
     if chains.batch > 1 and sampler.tree_depth:
         vectors += _VECTORIZED_NUTS_VECTORS
-    each = f"{chains.at_once} chains x " if chains.at_once > 1 else ""
-    label = f"the state of {sampler.algorithm}: {each}{vectors} x {plural(count, 'latent value')}"
-    holders = [Holder(chains.at_once * vectors * count * itemsize, label)]
+    label = Label(
+        f"the state of {sampler.algorithm}", f"{vectors} x {plural(count, 'latent value')}"
+    )
+    return [
+        _in_each_chain(vectors * count, label, chains, parameters),
+        *dense_mass(sampler, chains, parameters),
+    ]
+
+
+def dense_mass(sampler: Sampler, chains: Chains, parameters: PyTree) -> Iterator[Holder]:
     for size, copies in collections.Counter(dense_blocks(sampler, parameters)).items():
         matrices = copies * _DENSE_MATRICES
-        label = f"{DENSE_MASS}: {each}{matrices} arrays of {size:,} x {size:,}"
-        holders.append(Holder(chains.at_once * matrices * size**2 * itemsize, label))
-    return holders
+        label = Label("dense mass matrix", f"{matrices} arrays of {size:,} x {size:,}")
+        yield _in_each_chain(matrices * size**2, label, chains, parameters)
+
+
+def _in_each_chain(numbers: int, label: Label, chains: Chains, parameters: PyTree) -> Holder:
+    itemsize = max(leaf.dtype.itemsize for leaf in jax.tree.leaves(parameters))
+    each = f"{chains.at_once} chains x " if chains.at_once > 1 else ""
+    return Holder(chains.at_once * numbers * itemsize, Label(label.heading, each + label.detail))
 
 
 def dense_blocks(sampler: Sampler, parameters: Any) -> list[int]:
@@ -138,4 +156,4 @@ def of_svi(budget: int, state: Any, parameters: Any) -> Allowance:
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(parameters))
     label = f"the optimiser's state, three times over, for {plural(count, 'parameter')}"
     nbytes = max(3 * size_of(state) - size_of(parameters), 0)
-    return Allowance(budget, beside=(Holder(nbytes, label),), subject="fit")
+    return Allowance(budget, beside=(Holder(nbytes, Label(label)),), subject="fit")

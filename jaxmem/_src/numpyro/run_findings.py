@@ -7,12 +7,13 @@ from typing import Any
 import jax
 from numpyro.infer import MCMC
 
+from jaxmem._src.compat import PyTree
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import run_costs
+from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.compat import Sampler
 from jaxmem._src.numpyro.run_costs import Draws
-from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.reports.report import Finding
+from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size, plural
 
 PROXY_NOTE = (
@@ -33,8 +34,9 @@ def about_draws(mcmc: MCMC, draws: Draws, peak: int, budget: int = 0) -> Iterato
     total = sum(holder.bytes for holder in draws.collected)
     if not total or not _matters(2 * total, peak, budget):
         return
-    largest = max(draws.collected, key=lambda holder: holder.bytes)
-    kind = largest.label.partition(":")[0]
+    largest, kind = max(
+        zip(draws.collected, draws.kinds, strict=True), key=lambda pair: pair[0].bytes
+    )
     cures = [f"keep one draw in ten with MCMC(..., thinning={10 * mcmc.thinning})"]
     if largest.site is not None:
         what = f'The site "{largest.site}"'
@@ -54,10 +56,10 @@ def about_draws(mcmc: MCMC, draws: Draws, peak: int, budget: int = 0) -> Iterato
 
 
 def about_dense_mass(
-    sampler: Sampler, parameters: Any, allowance: Allowance, peak: int
+    sampler: Sampler, chains: Chains, parameters: PyTree, peak: int, budget: int
 ) -> Iterator[Finding]:
-    total = sum(h.bytes for h in allowance.beside if h.label.startswith(run_costs.DENSE_MASS))
-    if not total or not _matters(total, peak, allowance.total):
+    total = sum(holder.bytes for holder in run_costs.dense_mass(sampler, chains, parameters))
+    if not total or not _matters(total, peak, budget):
         return
     cure = "Use dense_mass=False."
     if isinstance(parameters, Mapping) and sampler.algorithm != "BarkerMH":

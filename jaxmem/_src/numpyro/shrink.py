@@ -6,12 +6,12 @@ from typing import TypeVar
 from numpyro.infer import MCMC, SVI
 from numpyro.infer.mcmc import MCMCKernel
 
-from jaxmem._src.cost import device
+from jaxmem._src.cost.device import check_budget
 from jaxmem._src.errors import UsageError
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.kernels import shrink_kernel, shrink_mcmc
 from jaxmem._src.numpyro.svi import shrink_svi
-from jaxmem._src.planning.search import check_remedies
+from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget
 
 T = TypeVar("T", bound=MCMCKernel | MCMC | SVI)
@@ -33,11 +33,15 @@ def shrink(subject: T, budget: Budget | None = None, *, remedies: Sequence[str] 
         saving that costs little time, and stays within 80% of the device.
       remedies: which rewrites it may use, as for `jaxmem.shrink`. The default is all.
 
+    Returns:
+      An instance of a subclass of the subject's class. The subject is left as it is, but a shrunk
+      SVI shares its guide.
+
     Raises:
       BudgetError: when the run starts and before its first gradient, if nothing fits.
     """
-    device.check_budget(budget)
-    fitter = Fitter(budget, check_remedies(remedies))
+    check_budget(budget)
+    fitter = Fitter(budget, tuple(remedy.name for remedy in remedies_named(remedies)))
     if isinstance(subject, MCMC):
         return shrink_mcmc(subject, fitter)
     if isinstance(subject, SVI):

@@ -5,7 +5,6 @@ traceback. A named scope carries it instead, and survives every transformation.
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 

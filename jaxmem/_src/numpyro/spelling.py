@@ -2,8 +2,6 @@
 
 import dataclasses
 
-from jaxmem._src.rewrites.remedy import Candidate
-
 
 @dataclasses.dataclass(frozen=True)
 class AlgorithmSpelling:
@@ -22,5 +20,5 @@ class AlgorithmSpelling:
         words = self.subject, budget and f'"{budget}"', chosen and f"remedies=[{chosen}]"
         return f"jaxmem.numpyro.shrink({', '.join(filter(None, words))})"
 
-    def forward_mode(self, candidate: Candidate, parameters: int) -> str | None:
-        return self.flag if candidate.chunk == parameters else None
+    def forward_mode(self, chunk: int, parameters: int) -> str | None:
+        return self.flag if chunk == parameters else None

@@ -11,10 +11,14 @@ from numpyro.infer import AIES, ESS, MCMC, SA, SVI
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src.calls import arguments, tracing, trees
-from jaxmem._src.calls.transforms import Objective
+from jaxmem._src.calls.transforms import ValueAndGrad
+from jaxmem._src.compat import PyTree
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.jaxprs import source
 from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.problem import Problem
 
 ALGORITHMS = MCMCKernel, MCMC, SVI
 IN_TURN = "one particle at a time"
@@ -43,9 +47,15 @@ class Subject:
             fn = fn.args[0]
         return cls(arguments.name_of(fn), source.module_of(fn))
 
-    def objective(
-        self, fn: Callable[[Any], Any], params: Any, has_aux: bool, batch: int
-    ) -> tuple[arguments.Call, Objective]:
+    def problem(
+        self,
+        fn: Callable[[PyTree], Any],
+        params: PyTree,
+        has_aux: bool,
+        batch: int,
+        allowance: Allowance,
+    ) -> Problem:
+        """That of the gradient of `fn`, for `batch` chains at once."""
         # NumPyro does not read back what a model changes in its parameters.
         call = arguments.Call.of(lambda params: fn(trees.copy(params)), [params], {}, self.name)
         if not call.arrays:
@@ -53,8 +63,9 @@ class Subject:
                 f"{self.name} has no continuous latent site and no parameter, so there is no "
                 "gradient to take."
             )
-        objective = Objective.of(call, tracing.trace(call, self.user), 0, has_aux)
-        return call, dataclasses.replace(objective, batch=batch)
+        program = tracing.trace(call, self.user)
+        transform = ValueAndGrad.of(call, program, 0, has_aux, batch)
+        return Problem(program, transform, default_device(), allowance, call=call)
 
 
 def _is_numpyros(fn: Any) -> bool:
@@ -116,7 +127,9 @@ def fitter_of(algorithm: Any) -> Any:
         return fitter_of(algorithm.sampler)
     if not isinstance(algorithm, MCMCKernel):
         return getattr(algorithm, "jaxmem_fitter", None)
-    shrunk = [each for each in numpyro_compat.kernels_in(algorithm) if isinstance(each, ShrunkMixin)]
+    shrunk = [
+        each for each in numpyro_compat.kernels_in(algorithm) if isinstance(each, ShrunkMixin)
+    ]
     return vars(shrunk[0])["jaxmem_potential"].fitter if shrunk else None
 
 

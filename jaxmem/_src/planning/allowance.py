@@ -13,30 +13,30 @@ class Allowance:
     Attributes:
       copies: how many copies of the program run at once.
       beside: what is held while they run.
-      afterwards: what is held at another time, when the program does not run.
+      at_another_time: what is held when the program does not run.
       subject: what the budget is for, if that is more than the program.
     """
 
     total: int
     copies: int = 1
     beside: tuple[Holder, ...] = ()
-    afterwards: tuple[Holder, ...] = ()
+    at_another_time: tuple[Holder, ...] = ()
     subject: str | None = None
 
     @property
     def for_program(self) -> int:
-        if _total(self.afterwards) > self.total:
+        if _total(self.at_another_time) > self.total:
             return 0
         return max(self.total - _total(self.beside), 0) // self.copies
 
     def peak(self, program_bytes: int) -> int:
         """Of the whole, with a program of this size."""
-        return max(self.copies * program_bytes + _total(self.beside), _total(self.afterwards))
+        return max(self.copies * program_bytes + _total(self.beside), _total(self.at_another_time))
 
     def holders(self, of_program: list[Holder]) -> list[Holder]:
         """Of the whole, largest first."""
         during = [*(holder.times(self.copies) for holder in of_program), *self.beside]
-        at_peak = max(during, self.afterwards, key=_total)
+        at_peak = max(during, self.at_another_time, key=_total)
         return sorted((holder for holder in at_peak if holder.bytes), key=lambda h: -h.bytes)
 
 

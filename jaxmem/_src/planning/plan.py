@@ -1,5 +1,23 @@
 """Choose the rewrite with which a program fits, and hold the choice against XLA's figure."""
 
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxmem._src.calls import wrapping
+from jaxmem._src.cost.holders import Titles, find_holders
+from jaxmem._src.errors import BudgetError, JaxmemError, is_strict
+from jaxmem._src.jaxprs import source, walk
+from jaxmem._src.planning import ranking
+from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.planning.search import Search, is_long
+from jaxmem._src.rewrites.registry import REMEDIES
+from jaxmem._src.rewrites.remedy import Remedy
+from jaxmem._src.rewrites.roll_loop.remedy import ROLL_LOOP, rolled
+from jaxmem._src.sizes import format_budget, format_size
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -52,7 +70,9 @@ class Solution(NamedTuple):
         return wrapping.Replacement(program, None, self.plan, not self.problem.is_rewritable)
 
 
-def solve(problem: Problem, remedies: Sequence[Remedy] = REMEDIES, saves_anyway: bool = False) -> Solution:
+def solve(
+    problem: Problem, remedies: Sequence[Remedy] = REMEDIES, saves_anyway: bool = False
+) -> Solution:
     """Raises BudgetError if nothing fits.
 
     Args:
@@ -68,14 +88,16 @@ def solve(problem: Problem, remedies: Sequence[Remedy] = REMEDIES, saves_anyway:
     return Solution(_plan(search, chosen), chosen, problem)
 
 
-def _rolled_if_bound_to_be(problem: Problem, remedies: Sequence[Remedy], saves_anyway: bool) -> Problem:
+def _rolled_if_bound_to_be(
+    problem: Problem, remedies: Sequence[Remedy], saves_anyway: bool
+) -> Problem:
     """Tracing the gradient of a long Python loop would take much of the time that rolling saves."""
     program, tally = problem.program, walk.Tally()
     if ROLL_LOOP in remedies and is_long(program):
         # Whatever goes wrong here goes wrong again in the search, where it is explained.
         with contextlib.suppress(JaxmemError if is_strict() else Exception):
             if rewrite := rolled(program, problem.transform):
-                candidate = problem.measure(dataclasses.replace(rewrite, remedies=(ROLL_LOOP.name,)))
+                candidate = problem.measure(rewrite)
                 is_shorter = 2 * tally(candidate.jaxpr) < tally(program.jaxpr)
                 is_needed = saves_anyway or not problem.is_within_reach(candidate)
                 if is_shorter and is_needed and not walk.holds_tracers(candidate.jaxpr):
@@ -83,10 +105,16 @@ def _rolled_if_bound_to_be(problem: Problem, remedies: Sequence[Remedy], saves_a
     return problem
 
 
-def choose(search: Search, saves_anyway: bool, holds: Callable[[Candidate], bool]) -> Candidate | None:
+def choose(
+    search: Search, saves_anyway: bool, holds: Callable[[Candidate], bool]
+) -> Candidate | None:
     """The best that `holds`, or else the smallest. None if nothing can run at all."""
     problem = search.problem
-    fits_as_it_is = problem.is_runnable and problem.is_within_reach(problem.unchanged) and holds(problem.unchanged)
+    fits_as_it_is = (
+        problem.is_runnable
+        and problem.is_within_reach(problem.unchanged)
+        and holds(problem.unchanged)
+    )
     if saves_anyway or not fits_as_it_is:
         search.extend()
         while best := search.best():

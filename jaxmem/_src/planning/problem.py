@@ -3,6 +3,27 @@
 This is also the one place that decides when XLA is asked, since compiling is slow.
 """
 
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxmem._src import compat, progress
+from jaxmem._src.calls import tracing
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.compat import Array, FlatFunction, Jaxpr
+from jaxmem._src.cost import xla
+from jaxmem._src.cost.device import Device
+from jaxmem._src.cost.estimate import Estimate, estimate
+from jaxmem._src.errors import JaxmemError, UsageError
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.rewrites.remedy import Rewrite
+
 # On library code the estimate has been from 0.5 to 1.5 times XLA's figure.
 _NEAR_MISS = 1.5
 _FAR_BELOW = 8  # times the estimated temporaries: no estimate has been as wrong as that
@@ -137,7 +158,9 @@ class Problem:
 
     def _as_written(self, fn: FlatFunction, jaxpr: Jaxpr | None = None) -> Candidate:
         jaxpr = jaxpr or self.transform.trace(fn, self.program)
-        return Candidate(Rewrite(fn, "as written"), jaxpr, estimate(jaxpr, self.device, self.donated))
+        return Candidate(
+            Rewrite(fn, summary="as written"), jaxpr, estimate(jaxpr, self.device, self.donated)
+        )
 
     def measure(self, rewrite: Rewrite) -> Candidate:
         """Estimate a rewrite in the same way as the original, so that advice and fix agree."""
@@ -154,13 +177,17 @@ class Problem:
 
     def confirm(self, candidate: Candidate, insists: bool = False) -> None:
         """Ask XLA for its figure. Where it cannot be asked, raise if the caller `insists`."""
-        if candidate.confirmed is None and (reason := xla.obstacle(candidate.jaxpr, candidate.estimate)):
+        if candidate.confirmed is None and (
+            reason := xla.obstacle(candidate.jaxpr, candidate.estimate)
+        ):
             if insists:
                 raise UsageError(f"{self.program.name} cannot be compiled: {reason}.")
         elif candidate.confirmed is None:
             progress.announce(f"Compiling {self.program.name} ({candidate.rewrite.summary})")
             shardings = self.program.shardings
-            candidate.confirmed = self.ask_xla(candidate.jaxpr, candidate.estimate, shardings, self.donated)
+            candidate.confirmed = self.ask_xla(
+                candidate.jaxpr, candidate.estimate, shardings, self.donated
+            )
 
     def peak(self, candidate: Candidate) -> int:
         """The best figure so far. Only XLA knows how automatic axes are split, so it is asked."""

@@ -1,5 +1,12 @@
 """Which candidate is best, and whether it is worth having at all."""
 
+from collections.abc import Sequence
+
+from jaxmem._src.jaxprs import walk
+from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS, ROLL_LOOP
+from jaxmem._src.sizes import MIB
+
 LARGE_SAVING = 2  # times less memory
 SMALLEST_SAVING = MIB
 _LITTLE_TIME = 2  # times that of the unchanged program

@@ -1,5 +1,21 @@
 """Gather candidates from the remedies, alone and one after another, until one is small enough."""
 
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import LEAKY_RULE
+from jaxmem._src.errors import STRICT, JaxmemError, is_strict
+from jaxmem._src.jaxprs import source, walk
+from jaxmem._src.planning import ranking, sizing
+from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
+from jaxmem._src.rewrites.registry import CHAIN, REMEDIES
+from jaxmem._src.rewrites.remedy import Obstacle, Remedy, Rewrite, Sizes
+from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS, ROLL_LOOP
+from jaxmem._src.rewrites.tile.remedy import TILE
+
 _MOST_CANDIDATES = 16  # of one remedy: each costs a trace
 _MOST_STALLS = 3  # candidates in a row that save next to nothing
 _PROGRESS = 0.97  # of the peak before
@@ -39,7 +55,11 @@ class Search:
 
     def known(self) -> list[Candidate]:
         """The candidates, after the unchanged program if that can run."""
-        return [self.problem.unchanged, *self.candidates] if self.problem.is_runnable else self.candidates
+        return (
+            [self.problem.unchanged, *self.candidates]
+            if self.problem.is_runnable
+            else self.candidates
+        )
 
     def extend(self) -> None:
         """Ask each remedy for candidates until one is small enough or it has no more."""
@@ -114,12 +134,11 @@ class Search:
         yield Obstacle(remedy.name, remedy.name.replace("-", " "), reason)
 
     def _measured(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
-        goal = self._estimated_goal()
-        for proposal in remedy.propose(start, goal, self._insists):
+        for proposal in remedy.propose(start, self._estimated_goal(), self._insists):
             if isinstance(proposal, Sizes):
                 yield from sizing.descend(start, proposal, self._goal())
             elif isinstance(proposal, Rewrite):
-                yield start.measure(dataclasses.replace(proposal, remedies=(remedy.name,)))
+                yield start.measure(proposal)
             else:
                 yield proposal
 

@@ -1,5 +1,20 @@
 """The one search over a size or a count: of parameters in a pass, rows in a batch, or checkpoints."""
 
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import Transform, Vjp
+from jaxmem._src.compat import Indices, Jaxpr
+from jaxmem._src.cost import xla
+from jaxmem._src.cost.device import Device
+from jaxmem._src.errors import BudgetError
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.rewrites.remedy import Sizes, share_that_fits
+from jaxmem._src.sizes import format_budget, format_size
+
 
 def descend(problem: Problem, sizes: Sizes, aim: int) -> Iterator[Candidate]:
     """Ever smaller sizes from the largest. Each is the one that the last suggests for `aim` bytes.
@@ -46,13 +61,19 @@ def batch_size(problem: Problem, sizes: Sizes, smallest: str) -> int:
     sizes = dataclasses.replace(sizes, build=functools.cache(sizes.build))
     floor = problem.estimate(sizes.build(sizes.least)).peak_bytes
     room = min(max(problem.budget - floor, 0) // 2, problem.device.working_set_bytes)
-    return largest_size(problem, dataclasses.replace(sizes, fixed_bytes=floor), smallest, floor + room)
+    return largest_size(
+        problem, dataclasses.replace(sizes, fixed_bytes=floor), smallest, floor + room
+    )
 
 
 _ask_xla = xla.Confirmer()  # a loop or a map outside `jax.jit` is sized again on each call
 
 
-def part_of_program(name: str, jaxpr: Jaxpr, perturbed: Indices, budget: int, device: Device) -> Problem:
+def part_of_program(
+    name: str, jaxpr: Jaxpr, perturbed: Indices, budget: int, device: Device
+) -> Problem:
     """The problem of a loop or a map, whose results may all get cotangents."""
     transform = Vjp(perturbed) if perturbed else Transform()
-    return Problem(Program.of_jaxpr(name, jaxpr), transform, device, Allowance(budget), ask_xla=_ask_xla)
+    return Problem(
+        Program.of_jaxpr(name, jaxpr), transform, device, Allowance(budget), ask_xla=_ask_xla
+    )

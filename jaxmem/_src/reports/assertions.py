@@ -1,12 +1,13 @@
 """`jaxmem.testing.assert_fits`: a limit on memory, for a project's own tests."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import source
-from jaxmem._src.reports.inspect import ConfirmIfPossible, inspect
+from jaxmem._src.reports.inspect import inspect
 from jaxmem._src.sizes import Budget, format_size
 
 
@@ -23,6 +24,7 @@ def assert_fits(
     >>> assert_fits(jnp.linalg.norm, (jax.ShapeDtypeStruct((1000,), "float32"),), "1MiB")
 
     Args:
+      fn, args: as for `jaxmem.inspect`.
       budget: bytes, or text such as "2GiB".
       **inspect_options: those of `jaxmem.inspect`. With `confirm=False` the estimate decides,
         which is faster but can be half the true figure. With `confirm=True` a program that
@@ -34,16 +36,21 @@ def assert_fits(
     __tracebackhide__ = True  # pytest then points at the caller
     if budget is None:
         raise UsageError('assert_fits needs a budget, such as "2GiB".')
-    attempt = ConfirmIfPossible()
-    inspect_options.setdefault("confirm", attempt)
-    report = inspect(fn, args, budget=budget, **inspect_options)
+    attempt, failure = functools.partial(inspect, fn, args, budget=budget, **inspect_options), None
+    if "confirm" not in inspect_options:
+        try:
+            report = attempt(confirm=True)
+        except Exception as error:  # JAX has no one type for what a backend cannot lower
+            failure = error
+    if failure or "confirm" in inspect_options:
+        report = attempt()  # this fails again if it was not compiling that failed
     if report.peak_bytes is None:
         raise AssertionError(f"[jaxmem] assert_fits failed: there is no gradient.\n\n{report}")
-    if attempt.error is not None:
+    if failure:
         warnings.warn(
             f"jaxmem: assert_fits checked only the estimate for {report.name}, which can be half "
             "the true figure. Pass confirm=False if that is enough. Compiling it failed with: "
-            f"{source.summarise(attempt.error)}",
+            f"{source.summarise(failure)}",
             RuntimeWarning,
             stacklevel=2,
         )

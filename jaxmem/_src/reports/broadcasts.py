@@ -12,8 +12,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.jaxprs import primitives
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.avals import elements
 
 _SHORTEST = 32  # below this, equal lengths are as likely to be chance

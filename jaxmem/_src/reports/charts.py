@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxmem._src.reports.report import Option, Report
+from jaxmem._src.reports.contents import Contents, Option
 from jaxmem._src.sizes import format_size
 
 WIDTH, LEFT, RIGHT, TOP = 720, 62, 706, 22
@@ -27,7 +27,7 @@ class Course:
     bottom: int = 182
 
 
-def course(report: Report) -> Course | None:
+def course(report: Contents) -> Course | None:
     moments, budget, bottom = report.timeline, report.budget_bytes, Course.bottom
     if not moments:
         return None
@@ -68,7 +68,7 @@ class Tradeoffs:
     bottom: int = 190
 
 
-def tradeoffs(report: Report) -> Tradeoffs | None:
+def tradeoffs(report: Contents) -> Tradeoffs | None:
     known: list[tuple[float, int, int, Option | None]] = [
         (option.relative_time, option.peak_bytes, number, option)
         for number, option in enumerate(report.options, 1)

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import holders, shares
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs import avals, scopes, walk
 from jaxmem._src.jaxprs.source import Stack, place
 from jaxmem._src.reports import broadcasts, unrolled
-from jaxmem._src.reports.report import Finding
+from jaxmem._src.reports.contents import Finding
 from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS
 from jaxmem._src.sizes import MIB, format_size, plural
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import jinja2
 
 from jaxmem._src.reports import charts, text
-from jaxmem._src.reports.report import Report
+from jaxmem._src.reports.contents import Contents
 from jaxmem._src.sizes import format_size
 
 
-def page(reports: Sequence[Report]) -> str:
+def page(reports: Sequence[Contents]) -> str:
     return _template().render(reports=reports, is_page=True).lstrip()
 
 
-def fragment(reports: Sequence[Report]) -> str:
+def fragment(reports: Sequence[Contents]) -> str:
     """It has no ids and styles only itself, so that a notebook can hold any number."""
     return _template().render(reports=reports, is_page=False)
 

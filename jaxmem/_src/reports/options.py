@@ -6,18 +6,20 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from jaxmem._src.calls.arguments import Argnums, name_of
+from jaxmem._src.planning import ranking
+from jaxmem._src.planning.problem import Candidate, Problem
 from jaxmem._src.planning.search import Search
-from jaxmem._src.reports.report import Option
-from jaxmem._src.rewrites.checkpoint_loop import remedy
-from jaxmem._src.rewrites.forward_mode import remedy
+from jaxmem._src.reports.contents import Option
+from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
 from jaxmem._src.rewrites.forward_mode.jacobians import DEFAULT_CHUNK
-from jaxmem._src.rewrites.remedy import Candidate
-from jaxmem._src.rewrites.tile import remedy
+from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE, chunk_of
+from jaxmem._src.rewrites.tile.remedy import TILE
 from jaxmem._src.sizes import format_budget
 
 _MARGIN = 1.2  # over an estimate, so that a budget that we suggest also holds by XLA's figure
+_A_LITTLE = 0.8  # of the peak as written: an option that leaves more does not help
 # People will wonder about these even where they do not help.
-_ASKED_ABOUT = [(module.NAME,) for module in (forward_mode, checkpoint_loop, tile)]
+_ASKED_ABOUT = [(remedy.name,) for remedy in (FORWARD_MODE, CHECKPOINT_LOOP, TILE)]
 
 
 class Spelling(Protocol):
@@ -25,7 +27,7 @@ class Spelling(Protocol):
 
     def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str: ...
 
-    def forward_mode(self, candidate: Candidate, parameters: int) -> str | None:
+    def forward_mode(self, chunk: int, parameters: int) -> str | None:
         """None if `shrink` is the way to it."""
 
 
@@ -39,9 +41,9 @@ class FunctionSpelling:
         chosen = ", ".join(f'"{name}"' for name in remedies or ())
         return self._call("shrink", budget and f'"{budget}"', chosen and f"remedies=[{chosen}]")
 
-    def forward_mode(self, candidate: Candidate, parameters: int) -> str:
-        is_default = candidate.chunk == min(parameters, DEFAULT_CHUNK)
-        return self._call("forward_mode", None, None if is_default else f"chunk={candidate.chunk}")
+    def forward_mode(self, chunk: int, parameters: int) -> str:
+        is_default = chunk == min(parameters, DEFAULT_CHUNK)
+        return self._call("forward_mode", None, None if is_default else f"chunk={chunk}")
 
     def _call(self, function: str, budget: str | None, extra: str | None) -> str:
         argnums = None if self.argnums == 0 else f"argnums={self.argnums}"
@@ -60,46 +62,46 @@ def advise(search: Search, spelling: Spelling) -> list[Option]:
     """The recommended option first, then the others that apply, then those that do not."""
     search.extend()
     best = search.best()
-    options = [_option(search, c, c is best, spelling) for c in _worth_showing(search, best)]
+    shown = _worth_showing(search, best)
+    options = [_option(search.problem, each, each is best, spelling) for each in shown]
     options += [Option((o.remedy,), o.summary, why_not=o.reason) for o in search.obstacles]
     return sorted(options, key=lambda option: (not option.recommended, option.why_not is not None))
 
 
 def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
     """Of each remedy: the obvious use, which people will ask about, and the thriftiest."""
-    shown = {best}
-    for remedies in {candidate.remedies for candidate in search.candidates}:
-        own = [candidate for candidate in search.candidates if candidate.remedies == remedies]
-        smallest = min(own, key=search.peak)
-        is_notable = search.saves_much(smallest) and (best is None or search.fits(smallest))
+    problem, shown = search.problem, {best}
+    for remedies in {each.rewrite.remedies for each in search.candidates}:
+        own = [each for each in search.candidates if each.rewrite.remedies == remedies]
+        smallest = min(own, key=problem.peak)
+        is_notable = ranking.saves_much(problem, smallest) and (not best or problem.fits(smallest))
         if is_notable or remedies in _ASKED_ABOUT:
             shown.add(best if best in own else smallest)
-        if remedies == (remedy.NAME,):
+        if remedies == (CHECKPOINT_LOOP.name,):
             shown.add(own[0])
     return [candidate for candidate in search.candidates if candidate in shown]
 
 
-def _option(search: Search, candidate: Candidate, is_best: bool, spelling: Spelling) -> Option:
-    peak, plain = search.whole_peak(candidate), search.baseline.plain
-    was_over = plain is None or not search.fits(plain)
+def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spelling) -> Option:
+    peak, rewrite = problem.whole_peak(candidate), candidate.rewrite
+    was_over, fits = problem.unchanged_peak > problem.budget, problem.fits(candidate)
     why_not = None
-    helps = search.saves_much(candidate) or search.saves_compiling(candidate)
-    if not helps and not (was_over and search.fits(candidate)):
-        saves = plain is not None and peak < 0.8 * search.whole_peak(plain)
+    helps = ranking.saves_much(problem, candidate) or ranking.saves_compiling(problem, candidate)
+    if not helps and not (was_over and fits):
+        saves = peak < _A_LITTLE * problem.whole_peak(problem.unchanged)
         why_not = "saves little" if saves else "does not help"
-        why_not += f": {candidate.weakness}" if candidate.weakness else ""
-    elif not search.fits(candidate):
+        why_not += f": {rewrite.weakness}" if rewrite.weakness else ""
+    elif not fits:
         why_not = "still over the budget"
 
-    count = search.baseline.objective.parameter_count
-    if candidate.chunk is not None and (own_way := spelling.forward_mode(candidate, count)):
+    count, chunk = problem.transform.parameter_count(problem.program), chunk_of(rewrite)
+    if chunk and (own_way := spelling.forward_mode(chunk, count)):
         how = own_way
     elif is_best:
-        how = spelling.shrink(
-            format_budget(search.allowance.total, round_up=False) if was_over else None, None
-        )
+        budget = format_budget(problem.allowance.total, round_up=False)
+        how = spelling.shrink(budget if was_over else None, None)
     else:
-        how = spelling.shrink(format_budget(_MARGIN * peak), candidate.remedies)
-    time = search.relative_time(candidate)
+        how = spelling.shrink(format_budget(_MARGIN * peak), rewrite.remedies)
+    time = ranking.relative_time(problem, candidate)
     time = None if time is None else float(f"{time:.3g}")
-    return Option(candidate.remedies, candidate.summary, peak, time, is_best, how, why_not)
+    return Option(rewrite.remedies, rewrite.summary, peak, time, is_best, how, why_not)

@@ -1,14 +1,15 @@
-"""A diagnosis as plain data, and its JSON form."""
+"""The report that users hold: its JSON form, and its views, which are imported when needed."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxmem._src.cost.holders import Holder
+from jaxmem._src.cost.holders import Holder, Label
 from jaxmem._src.cost.timeline import Moment
 from jaxmem._src.cost.xla import Confirmed
 from jaxmem._src.errors import UsageError
-from jaxmem._src.jaxprs.source import Frame, Stack
+from jaxmem._src.jaxprs.source import Frame
+from jaxmem._src.reports.contents import Contents, Finding, Option
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -16,55 +17,8 @@ if TYPE_CHECKING:
 SCHEMA = 1
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """A cause of high memory, or a mistake, and the lines that it is in."""
-
-    code: str
-    message: str
-    bytes: int | None = None
-    stack: Stack = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class Option:
-    """A way to lower the peak.
-
-    Attributes:
-      peak_bytes: None where the option does not apply.
-      relative_time: predicted, over the time of the gradient as written.
-      how: the line to type.
-      why_not: why it does not apply or does not help.
-    """
-
-    remedies: tuple[str, ...]
-    summary: str
-    peak_bytes: int | None = None
-    relative_time: float | None = None
-    recommended: bool = False
-    how: str | None = None
-    why_not: str | None = None
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class Report(Contents):
     """What `jaxmem.inspect` found. Print it, or read its fields; docs/api.md lists them."""
-
-    name: str
-    kind: str
-    peak_bytes: int | None = None
-    temp_bytes: int | None = None
-    residual_bytes: int | None = None
-    value_peak_bytes: int | None = None
-    budget_bytes: int | None = None
-    fits: bool | None = None
-    confirmed: Confirmed | None = None
-    holders: tuple[Holder, ...] = ()
-    findings: tuple[Finding, ...] = ()
-    options: tuple[Option, ...] = ()
-    notes: tuple[str, ...] = ()
-    roles: tuple[Holder, ...] = ()
-    timeline: tuple[Moment, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data, which every later version of jaxmem can read."""
@@ -115,6 +69,8 @@ def _plain(value: Any) -> Any:
         }
     if isinstance(value, Frame):
         return value._asdict()
+    if isinstance(value, Label):
+        return str(value)
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
@@ -124,6 +80,7 @@ _FIELD_TYPES: dict[str, type] = {
     "parts": Holder,
     "roles": Holder,
     "timeline": Moment,
+    "label": Label,
     "stack": Frame,
     "findings": Finding,
     "options": Option,
@@ -135,4 +92,6 @@ def _load(kind: Any, data: Any) -> Any:
         return tuple(_load(kind, item) for item in data)
     if kind is None or data is None:
         return data
+    if kind is Label:
+        return Label(*data.split(": ", 1))
     return kind(**{key: _load(_FIELD_TYPES.get(key), value) for key, value in data.items()})

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from jaxmem._src.cost.holders import Holder
 from jaxmem._src.jaxprs.source import Frame, Stack
-from jaxmem._src.reports.report import Option, Report
+from jaxmem._src.reports.contents import Contents, Option
 from jaxmem._src.sizes import format_size
 
 WIDTH = 80
@@ -25,15 +25,15 @@ _SMALLEST_SHARE = 0.02
 _SUBJECTS = {"gradient": "the gradient", "mcmc": "the run", "svi": "the fit"}
 
 
-def plain(report: Report) -> str:
+def plain(report: Contents) -> str:
     file = io.StringIO()
     Console(file=file, width=WIDTH, color_system=None, force_jupyter=False).print(
-        report, crop=False
+        render(report), crop=False
     )
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
-def render(report: Report) -> RenderableType:
+def render(report: Contents) -> RenderableType:
     sections: list[list[RenderableType]] = [list(_verdict(report))]
     if not report.findings and report.fits is not False:
         sections.append(list(_roles(report)))
@@ -47,11 +47,11 @@ def render(report: Report) -> RenderableType:
     return Group(*[row for section in sections if section for row in (Text(), *section)][1:])
 
 
-def subject_of(report: Report) -> str:
+def subject_of(report: Contents) -> str:
     return "as it is, the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
 
 
-def _verdict(report: Report) -> Iterator[Text]:
+def _verdict(report: Contents) -> Iterator[Text]:
     subject = subject_of(report)
     line = Text.assemble((report.name, "bold"), ": ")
     if report.kind == "watch":
@@ -77,7 +77,7 @@ def _verdict(report: Report) -> Iterator[Text]:
     yield from map(Text, report.notes)
 
 
-def _roles(report: Report) -> Iterator[RenderableType]:
+def _roles(report: Contents) -> Iterator[RenderableType]:
     if report.roles:
         table = _table()
         for role in (role for role in report.roles if role.bytes):
@@ -95,7 +95,7 @@ def _table() -> Table:
     return table
 
 
-def _holders(report: Report) -> Iterator[RenderableType]:
+def _holders(report: Contents) -> Iterator[RenderableType]:
     total = sum(holder.bytes for holder in report.holders)
     if not total:
         return
@@ -127,9 +127,8 @@ def _describe(holder: Holder, total: int, loop: Holder | None = None) -> Iterato
     if has_site:
         line.append(f'site "{holder.site}"  ')
     if holder.parts:
-        name, _, detail = holder.label.partition(": ")
-        yield line.append(name)
-        yield _indented(Text(detail), 2 if loop else 0)
+        yield line.append(holder.label.heading)
+        yield _indented(Text(holder.label.detail), 2 if loop else 0)
         for part in _largest(holder.parts, _MOST_PARTS, total):
             yield _indented(Group(*_describe(part, total, holder)), 2)
     else:
@@ -160,7 +159,7 @@ class _Cut:
         yield text
 
 
-def _findings(report: Report) -> Iterator[RenderableType]:
+def _findings(report: Contents) -> Iterator[RenderableType]:
     if report.findings:
         yield Text("Why", "bold")
     for finding in report.findings:
@@ -168,7 +167,7 @@ def _findings(report: Report) -> Iterator[RenderableType]:
         yield _indented(line, 2)
 
 
-def _options(report: Report) -> Iterator[RenderableType]:
+def _options(report: Contents) -> Iterator[RenderableType]:
     if not report.options:
         return
     width = min(max(len(option.summary) for option in report.options) + 2, _WIDEST_SUMMARY)

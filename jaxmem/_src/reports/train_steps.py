@@ -6,14 +6,15 @@ The roles come from where each array flows, so they need no knowledge of any lib
 import collections
 from collections.abc import Iterator, Sequence
 
+from jaxmem._src.calls import reading
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import shares
-from jaxmem._src.cost.estimate import Estimate, Computation, estimate
+from jaxmem._src.cost.estimate import Computation, Estimate, estimate
 from jaxmem._src.cost.graph import Value
-from jaxmem._src.cost.holders import Holder
+from jaxmem._src.cost.holders import Holder, Label
 from jaxmem._src.jaxprs import avals
-from jaxmem._src.reports.report import Finding
+from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size
 
 PARAMETERS, OPTIMISER, BATCH = "parameters", "optimiser state", "batch"
@@ -76,21 +77,21 @@ def split_peak(call: Call, needs: Estimate) -> tuple[Holder, ...]:
             members[role].append((path, value))
     holders = [_role(role, members[role]) for role in (PARAMETERS, OPTIMISER, BATCH)]
     kept = sum(share.nbytes for share in shares.at_peak(needs) if share.is_residual)
-    holders.append(Holder(kept, "residuals: kept for the backward pass"))
+    holders.append(Holder(kept, Label("residuals", "kept for the backward pass")))
     rest = needs.peak_bytes - sum(holder.bytes for holder in holders)
-    return *holders, Holder(rest, "the rest: gradients, results and work in progress")
+    return *holders, Holder(rest, Label("the rest", "gradients, results and work in progress"))
 
 
 def _role(role: str, members: list[tuple[str, Value]]) -> Holder:
     members = sorted(members, key=lambda member: -member[1].nbytes)
     parts = [
-        Holder(value.nbytes, f"{path}: {avals.describe(value.aval)}") for path, value in members
+        Holder(value.nbytes, Label(path, avals.describe(value.aval))) for path, value in members
     ]
     if rest := parts[_MOST_PATHS:]:
-        parts[_MOST_PATHS:] = [Holder(sum(p.bytes for p in rest), "more arrays", count=len(rest))]
-    label = (
-        f"{role}: {', '.join(_shared_paths([path for path, _ in members]))}" if members else role
-    )
+        parts[_MOST_PATHS:] = [
+            Holder(sum(p.bytes for p in rest), Label("more arrays"), count=len(rest))
+        ]
+    label = Label(role, ", ".join(_shared_paths([path for path, _ in members])))
     return Holder(sum(part.bytes for part in parts), label, count=len(members), parts=tuple(parts))
 
 
@@ -116,7 +117,7 @@ def missing_donation(
     wanted = {*donated, *(i for i, owner in enumerate(call.owners) if owner in state)}
     if wanted == {*donated}:
         return
-    gain = needs.peak_bytes - estimate(program.jaxpr, wanted).peak_bytes
+    gain = needs.peak_bytes - estimate(program.jaxpr, needs.device, wanted).peak_bytes
     if gain < _WORTH_DONATING * needs.peak_bytes or (gain < MIB and needs.peak_bytes <= budget):
         return
     names = dict(zip(call.owners, call.argument_names(), strict=True))
@@ -130,3 +131,12 @@ def missing_donation(
         "in cannot be used afterwards."
     )
     yield Finding("missing-donation", message, gain)
+
+
+def how_to_shrink_its_loss(program: Program) -> str:
+    """For a function that takes a gradient: the line to write in its place."""
+    loss = reading.differentiated_function(program)
+    if loss is None or not loss.function.isidentifier():
+        where = f" (at {loss})" if loss else ""
+        return f"wrap the loss that it differentiates{where}: jax.grad(jaxmem.shrink(loss))"
+    return f"wrap the loss that it differentiates: jax.grad(jaxmem.shrink({loss.function}))"

@@ -1,8 +1,12 @@
 """All the remedies. `shrink` and the reports use whatever is listed here."""
 
+from collections.abc import Sequence
+
+from jaxmem._src.errors import UsageError
 from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
 from jaxmem._src.rewrites.checkpoint_segments.remedy import CHECKPOINT_SEGMENTS
 from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE
+from jaxmem._src.rewrites.remedy import Remedy
 from jaxmem._src.rewrites.roll_loop.remedy import ROLL_LOOP
 from jaxmem._src.rewrites.tile.remedy import TILE
 

@@ -1,6 +1,16 @@
 """What a remedy is given, and what it proposes."""
 
 import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.compat import FlatFunction
+from jaxmem._src.cost import shares
+from jaxmem._src.cost.device import Device
+from jaxmem._src.cost.estimate import Estimate
+from jaxmem._src.jaxprs import walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -8,21 +18,21 @@ class Rewrite:
     """Another way to compute a program, with the same results and derivatives.
 
     Attributes:
+      remedies: the names of those that made it.
       summary: a few words, for the table of options.
       details: what was done, in the user's own lines.
       weakness: the reason, should it turn out to save little.
       risk: why it is to be chosen only if nothing else fits.
-      size: which one it is of its `Sizes`, if it comes in sizes. The planner fills this in.
-      remedies: the names of those that made it. The planner fills these in.
+      size: which one it is of its `Sizes`, if it comes in sizes.
     """
 
     fn: FlatFunction
+    remedies: tuple[str, ...] = ()
     summary: str = ""
     details: tuple[str, ...] = ()
     weakness: str | None = None
     risk: str | None = None
     size: int = 0
-    remedies: tuple[str, ...] = ()
 
     def then(self, later: "Rewrite") -> "Rewrite":
         """`later`, which is a rewrite of this one, described as both together."""

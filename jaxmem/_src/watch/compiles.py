@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jaxmem._src import compat
 from jaxmem._src.jaxprs.source import Stack, UserCode, place
-from jaxmem._src.reports.report import Finding
+from jaxmem._src.reports.contents import Finding
 
 _MANY_STEPS = 8  # with a compile in each: more than a warm-up, or a few sizes of batch
 _FEWEST_STEPS = 4

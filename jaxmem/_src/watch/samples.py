@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax
 import psutil
 
-from jaxmem._src.cost import device
-from jaxmem._src.cost.holders import Holder
+from jaxmem._src.cost.device import default_device
+from jaxmem._src.cost.holders import Holder, Label
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.source import Stack, UserCode, place
-from jaxmem._src.reports.report import Finding
+from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import KIB, MIB, format_size, plural
 from jaxmem._src.watch import heap
 
@@ -53,7 +53,7 @@ def take(step: int, before: Sample | None, user: UserCode) -> Sample:
     ids = [*map(id, kinds)]
     types = dict(zip(ids, kinds, strict=True))
     total = sum(n * avals.nbytes(types[kind]) for kind, n in collections.Counter(ids).items())
-    in_process = total if jax.default_backend() == "cpu" else 0
+    in_process = total if default_device().shares_host_memory else 0
     resident = psutil.Process().memory_info().rss - in_process
     if before and resident - (before.process + before.freed) < _LEAST_RESIDENT_RISE:
         freed = before.freed  # slow to find, and there is no rise for it to explain
@@ -104,11 +104,11 @@ def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]
             cure = "A vjp function holds all its residuals: call it, and keep the result instead."
         message = (
             f"Arrays made at {place(stack)} ({kinds}) are never let go: {format_size(rate)} a "
-            f"step. {_time_left(device.free_bytes(), total)} {cure}"
+            f"step. {_time_left(default_device().free_bytes(), total)} {cure}"
         )
         count = sum(n for (line, _), n in last.arrays.items() if line == stack)
         holder = Holder(
-            last.by_line[stack], f"{plural(count, 'array')}: {kinds}", count=count, stack=stack
+            last.by_line[stack], Label(plural(count, "array"), kinds), count=count, stack=stack
         )
         yield holder, Finding("growing-arrays", message, round(rate), stack)
 

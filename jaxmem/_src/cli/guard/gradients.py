@@ -12,20 +12,20 @@ import jax
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments, closures, reading, tracing, wrapping
 from jaxmem._src.calls.arguments import Call
-from jaxmem._src.calls.transforms import Objective
 from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import ValueAndGrad
 from jaxmem._src.cli.guard.guard import Entry, Guard, describe
+from jaxmem._src.compat import FlatFunction
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import source
-from jaxmem._src.jaxprs.evaluate import FlatFunction
 from jaxmem._src.jaxprs.hashing import StructuralHash
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.planning.plan import choose, starting_point
-from jaxmem._src.planning.search import Search
+from jaxmem._src.planning.plan import solve
+from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports.inspect import inspect_gradient
 from jaxmem._src.reports.options import FunctionSpelling, variable_name
 from jaxmem._src.reports.report import Report
-from jaxmem._src.rewrites.remedy import Baseline
 from jaxmem._src.sizes import format_size
 
 _MOST_VARIANTS = 8  # of one gradient that differ only in their ints
@@ -94,19 +94,16 @@ class _Gradients:
         """Traced at each call, as the script expects: what it closes over may have changed."""
         call = Call.of(task.fn, args, kwargs, entry.name)
         program = tracing.with_arrays_as_inputs(tracing.trace(call))
-        known, likeness = self._rewritten.get(id(entry)), StructuralHash(with_rules=True)
-        if not known or likeness.of_jaxpr(known[0].jaxpr) != likeness.of_jaxpr(program.jaxpr):
-            allowance = task.allowance
+        known, hashes = self._rewritten.get(id(entry)), StructuralHash(with_rules=True)
+        if not known or hashes.of_jaxpr(known[0].jaxpr) != hashes.of_jaxpr(program.jaxpr):
             try:
                 with self.guard.unnoticed():
-                    objective = Objective.of(call, program, task.argnums, task.has_aux)
-                    baseline = starting_point(call, objective, allowance.for_program, None)
-                    plan, chosen = choose(Search(baseline, allowance), is_default=False)
+                    plan, chosen, _ = solve(task.problem(call, program))
             except JaxmemError as error:
                 self.guard.stop(entry, error)
             changes = "; ".join(plan.changes) or "XLA finds that it fits"
             self.guard.shrunk(entry, f"shrunk to {format_size(plan.peak_bytes)}: {changes}")
-            fn = chosen.fn if chosen.remedies else program
+            fn = chosen.rewrite.fn if plan.remedies else program
             known = self._rewritten[id(entry)] = program, wrapping.jitted(program, fn)
         return program.finish(call, known[1](*call.arrays, *program.captured))
 
@@ -129,24 +126,21 @@ class _Task:
         """A `vmap` around the gradient multiplies it."""
         return max(map(compat.vmapped_size, jax.tree.leaves(self.args)), default=1)
 
-    @property
-    def allowance(self) -> Allowance:
-        return Allowance(self.guard.budget_bytes, self.copies)
+    def problem(self, call: Call, program: Program) -> Problem:
+        transform = ValueAndGrad.of(call, program, self.argnums, self.has_aux)
+        allowance = Allowance(self.guard.budget_bytes, self.copies)
+        return Problem(program, transform, default_device(), allowance, call=call)
 
     def inspect(self) -> Report:
         call = Call.of(self.fn, self.args, self.kwargs)
+        spelling = FunctionSpelling(variable_name(self.fn), self.argnums, self.has_aux)
         with closures.restoring_lists(self.fn):
-            program, argnums, has_aux = tracing.trace(call), self.argnums, self.has_aux
-        spelling = FunctionSpelling(variable_name(self.fn), argnums, has_aux)
-        if own := _users_function(self.fn, program):
-            program, spelling = (
-                dataclasses.replace(program, name=own),
-                FunctionSpelling(own, 0, False),
-            )
-        objective = Objective.of(call, program, argnums, has_aux)
-        with closures.restoring_lists(self.fn):
-            baseline = Baseline.of(call, objective)
-        return inspect_gradient(baseline, spelling, self.allowance, self.guard.confirms)
+            program = tracing.trace(call)
+            if own := _users_function(self.fn, program):
+                program = dataclasses.replace(program, name=own)
+                spelling = FunctionSpelling(own, 0, False)
+            problem = self.problem(call, program).trace_now()
+        return inspect_gradient(problem, spelling, self.guard.confirms)
 
 
 def _users_function(fn: Any, program: Program) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxmem._src.cost import device
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.jaxprs import source
 from jaxmem._src.reports.report import Report
@@ -57,7 +57,7 @@ class Guard:
     @property
     def budget_bytes(self) -> int:
         """Not before it is needed, since the script may want to configure the device."""
-        return device.budget_bytes(self.budget)
+        return default_device().budget_bytes(self.budget)
 
     @property
     def is_covered(self) -> bool:

@@ -11,11 +11,12 @@ from typing import Any
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff import transpose
-from jaxmem._src.compat import Equation
-from jaxmem._src.jaxprs import avals, walk
-from jaxmem._src.jaxprs.evaluate import Rewriter, bind, evaluate, retrace
-from jaxmem._src.jaxprs.rules import Indices, holds_custom_vjp
+from jaxmem._src.autodiff.recompute import recomputed
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Equation, Indices
+from jaxmem._src.jaxprs import avals, rules, walk
+from jaxmem._src.jaxprs.evaluate import bind, evaluate, retrace
+from jaxmem._src.jaxprs.rules import holds_custom_vjp
 
 _LOPSIDED = 4  # a branch with this many times the equations of another does the real work
 

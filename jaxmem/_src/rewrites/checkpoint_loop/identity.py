@@ -4,6 +4,19 @@ A loop's traceback survives every transformation. Loops that one call site made,
 their shapes, bodies or effects, are told apart by a named scope as well.
 """
 
+import collections
+from collections.abc import Hashable, Sequence
+
+import jax
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Array, Equation, Jaxpr, Traceback
+from jaxmem._src.cost.graph import Node
+from jaxmem._src.jaxprs import scopes, walk
+from jaxmem._src.jaxprs.evaluate import bind
+from jaxmem._src.numpyro.compat import primitives
+
 LoopKey = tuple[Traceback, str | None]
 
 
@@ -19,7 +32,9 @@ def key_of(loop: Equation, *around: Equation) -> LoopKey:
 
 
 def key_of_node(loop: Node, trail: Sequence[Node]) -> LoopKey:
-    return key_of(*(eqn for node in (loop, *reversed(trail)) for eqn in node.origin.where.outwards()))
+    return key_of(
+        *(eqn for node in (loop, *reversed(trail)) for eqn in node.origin.where.outwards())
+    )
 
 
 class TellLoopsApart(Rewriter):

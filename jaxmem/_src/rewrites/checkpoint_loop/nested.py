@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmem._src.autodiff.recompute import checkpoint_in_loop
+
 ScanBody = Callable[[Any, Any], tuple[Any, Any]]
 
 # Steps that are left over need their own copy of the body, and can cost a copy of `xs` and `ys`.
@@ -45,7 +47,13 @@ def best_nesting(length: int, carry_bytes: int, step_bytes: int) -> Nesting:
 
 
 def nested_scan(
-    step: ScanBody, init: Any, xs: Any, length: int, nesting: Nesting, reverse: bool, unroll: int | bool
+    step: ScanBody,
+    init: Any,
+    xs: Any,
+    length: int,
+    nesting: Nesting,
+    reverse: bool,
+    unroll: int | bool,
 ) -> tuple[Any, Any]:
     """`lax.scan(step, init, xs, length, reverse, unroll)`, keeping less for its gradient."""
     if nesting == EACH_STEP:

@@ -12,11 +12,12 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import batching
-from jaxmem._src.calls.transforms import restricted
 from jaxmem._src.compat import Jaxpr
-from jaxmem._src.jaxprs import avals, meshes, walk
+from jaxmem._src.jaxprs import avals, meshes, scopes
 from jaxmem._src.jaxprs.evaluate import bind, evaluate
 from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.rules import pull_back
+from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.checkpoint_loop import binomial
 
 
@@ -77,7 +78,9 @@ class Passes:
 
         ys = [_zeros(atom.aval, loop.length) for atom in loop.body.outvars[loop.carries :]]
         with scopes.in_schedule(self.slots + 1, self.slots + 1):
-            (carry, ys), stack = lax.scan(between_checkpoints, (init, ys), (bounds[:-1], bounds[1:]))
+            (carry, ys), stack = lax.scan(
+                between_checkpoints, (init, ys), (bounds[:-1], bounds[1:])
+            )
         return [*carry, *ys, *stack]
 
     def backward(
@@ -103,7 +106,9 @@ class Passes:
         ends_by_device = loop.length is None and bool(compat.varying_axes(jax.typeof(residuals[0])))
 
         def step(index: Any, *operands: Any) -> list[Any]:
-            apply = functools.partial(_unless_ended, index < residuals[0]) if ends_by_device else bind
+            apply = (
+                functools.partial(_unless_ended, index < residuals[0]) if ends_by_device else bind
+            )
             return evaluate(loop.body, *operands[loop.test_consts :], apply=apply)
 
         def unless_ended(index: Any, new: Any, old: Any) -> Any:
@@ -152,7 +157,12 @@ class Passes:
             seeds = [*of_carries, *self._row([cotangents[k] for k in stacked], index)]
             if ends_by_device:
                 seeds = unless_ended(index, seeds, [*map(jnp.zeros_like, seeds)])
-            found = pull_back(functools.partial(step, index), inputs, tuple(active), dict(zip(outputs, seeds, strict=True)))
+            found = pull_back(
+                functools.partial(step, index),
+                inputs,
+                tuple(active),
+                dict(zip(outputs, seeds, strict=True)),
+            )
             pulled = dict(zip(active, found, strict=True))
             new = (
                 [total + pulled[i] for total, i in zip(of_consts, shared, strict=True)],
@@ -172,7 +182,9 @@ class Passes:
         top = np.int32(len(places) - 1)
         with scopes.in_schedule(nominal, slots + 1):
             state = steps, top, padded, stack, (zeros(shared), last, zeros(sliced))
-            of_consts, of_carries, rows = lax.while_loop(lambda state: state[0] > 0, reverse, state)[-1]
+            of_consts, of_carries, rows = lax.while_loop(
+                lambda state: state[0] > 0, reverse, state
+            )[-1]
         return [*of_consts, *of_carries, *rows]
 
 

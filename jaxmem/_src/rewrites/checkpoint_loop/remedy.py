@@ -4,6 +4,28 @@ Each loop has a ladder: checkpoint each step, then blocks of steps, then the bin
 fewer and fewer slots.
 """
 
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from jaxmem._src.autodiff.transpose import has_custom_transpose
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.cost import holders, shares
+from jaxmem._src.cost.estimate import Estimate
+from jaxmem._src.cost.graph import Node
+from jaxmem._src.jaxprs import effects, rules, scopes, source, walk
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.numpyro.compat import primitives
+from jaxmem._src.rewrites.checkpoint_loop import checkpointer, identity, reversal
+from jaxmem._src.rewrites.checkpoint_loop.checkpointer import Binomial, Schedule
+from jaxmem._src.rewrites.checkpoint_loop.identity import LoopKey
+from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, best_nesting
+from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start, share_that_fits
+from jaxmem._src.sizes import plural
+
 NAME = "checkpoint-loop"
 
 _WORTH_A_RUNG = 0.85  # a rung has to keep at most this share of the bytes of the one before
@@ -35,7 +57,9 @@ def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
             return
         largest = {key: n for key, n in movable.items() if n >= max(movable.values()) / 4}
         # Where the estimate fits already, XLA's figure did not, or a second choice is wanted.
-        share = share_that_fits(peak, peak - sum(largest.values()), budget) if peak > budget else 0.8
+        share = (
+            share_that_fits(peak, peak - sum(largest.values()), budget) if peak > budget else 0.8
+        )
         loops.schedules |= {key: rung for key in largest if (rung := loops.next_rung(key, share))}
         yield loops.rewrite()
 
@@ -127,7 +151,9 @@ class _Loops:
     def reverse_whiles(self) -> Obstacle | None:
         is_marked = self._program.jaxpr is not self._start.program.jaxpr
         loops = self._start.irreversible_loops
-        for found in self._start.transform.irreversible_loops(self._program) if is_marked else loops:
+        for found in (
+            self._start.transform.irreversible_loops(self._program) if is_marked else loops
+        ):
             key = identity.key_of(*found.outwards())
             if not self._is_usable(key) or key in self._in_rules:
                 return self._obstacle(key, found.eqn, found.stack(self._user))
@@ -174,7 +200,9 @@ class _Loops:
             for key, schedule in self.schedules.items()
         }
         rewriter = checkpointer.Checkpointer(functools.partial(_schedule_of, planned))
-        rewrite = Rewrite(rewriter.replacing_targets(self._program.jaxpr), *self._describe())
+        rewrite = Rewrite(
+            rewriter.replacing_targets(self._program.jaxpr), (NAME,), *self._describe()
+        )
         self.needs = self._start.estimate(rewrite)
         if self._start.irreversible_loops and not self._step_bytes:
             self._step_bytes = _residuals_per_step(self.needs)

@@ -6,21 +6,18 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from jax import lax
-from jax.extend import source_info_util
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.transpose import as_differentiated, mapped_first, pull_back, custom_transpose
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.autodiff.opaque import mapped_first
+from jaxmem._src.autodiff.recompute import as_differentiated, recomputed
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.autodiff.transpose import custom_transpose
+from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
 from jaxmem._src.jaxprs import avals
-from jaxmem._src.jaxprs.evaluate import (
-    FlatFunction,
-    Rewriter,
-    bind,
-    evaluate,
-    retrace,
-)
+from jaxmem._src.jaxprs.evaluate import bind, evaluate, jaxpr_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.jaxprs.rules import Indices, Jvp
+from jaxmem._src.jaxprs.rules import Jvp, pull_back
+from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.checkpoint_loop import binomial
 from jaxmem._src.rewrites.checkpoint_loop.passes import Passes
 
@@ -63,7 +60,9 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
         count = slots(perturbed) if callable(slots) else slots
         count = min(count, max((loop.length or count + 1) - 1, 1))
         carries = range(loop.consts, loop.consts + loop.carries)
-        has_tangent = {*perturbed} - {*carries} | {carries[k] for k in nonzero_outputs if k < loop.carries}
+        has_tangent = {*perturbed} - {*carries} | {
+            carries[k] for k in nonzero_outputs if k < loop.carries
+        }
         in_body = sorted(i - loop.test_consts for i in has_tangent if i >= loop.test_consts)
         passes = Passes(loop, count, as_differentiated(loop.body, in_body))
         types = avals.of(args)
@@ -145,7 +144,9 @@ def in_both_modes(
       for_outputs: makes the jaxpr again, for a reverse pass from only these outputs.
     """
 
-    def pullback(args: Sequence[Array], perturbed: Indices, cotangents: dict[int, Array]) -> list[Array]:
+    def pullback(
+        args: Sequence[Array], perturbed: Indices, cotangents: dict[int, Array]
+    ) -> list[Array]:
         own = for_outputs(cotangents) if for_outputs else jaxpr
         return pull_back(_EveryLoop().replacing_targets(own), args, perturbed, cotangents)
 

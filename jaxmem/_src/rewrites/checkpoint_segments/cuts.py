@@ -1,5 +1,18 @@
 """Find where to cut straight-line code: where little is live, and at even distances."""
 
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from jax.extend import core
+
+from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.dependence import perturbed_variables
+from jaxmem._src.numpyro.compat import primitives
 
 _MOST_CUTS = 64  # of one level, since each segment is traced and compiled on its own
 
@@ -53,7 +66,10 @@ class Profile:
         costs, previous = {first: 0.0}, {}
         window = collections.deque([first])
         for index in range(first + 1, last + 1):
-            while len(window) > 1 and self.residuals_before[index] - self.residuals_before[window[0]] > most:
+            while (
+                len(window) > 1
+                and self.residuals_before[index] - self.residuals_before[window[0]] > most
+            ):
                 window.popleft()
             previous[index], costs[index] = window[0], costs[window[0]] + self.live[index] + 1
             while window and costs[window[-1]] >= costs[index]:
@@ -79,7 +95,11 @@ class Profile:
     def within(self, room: float) -> Cutting:
         """The cuts with the lowest peak, but with as long a last segment as `room` allows."""
         cuts = self.lowest.cuts
-        tail = np.cumsum(self.live[[*cuts]]) + self.residuals_before[-1] - self.residuals_before[[*cuts]]
+        tail = (
+            np.cumsum(self.live[[*cuts]])
+            + self.residuals_before[-1]
+            - self.residuals_before[[*cuts]]
+        )
         return Cutting(cuts[: next((i + 1 for i, n in enumerate(tail) if n <= room), len(cuts))])
 
     def two_levels(self) -> Cutting:
@@ -101,5 +121,3 @@ def _weight(eqn: Equation) -> float:
     if eqn.primitive.name != "scan" or walk.find(eqn.params["jaxpr"], "remat2"):
         return own
     return own + eqn.params["length"] * sum(map(_weight, eqn.params["jaxpr"].eqns))
-
-

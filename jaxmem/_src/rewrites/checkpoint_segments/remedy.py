@@ -1,5 +1,16 @@
 """Propose as few cuts as the budget allows, then those with the lowest peak, then two levels."""
 
+from collections.abc import Iterator
+
+from jaxmem._src.jaxprs import source
+from jaxmem._src.jaxprs.inlining import inlined
+from jaxmem._src.rewrites.checkpoint_segments.cuts import Profile
+from jaxmem._src.rewrites.checkpoint_segments.segments import segmented
+from jaxmem._src.rewrites.remedy import Proposal, Remedy, Rewrite, Start, is_held_outside_loops
+from jaxmem._src.sizes import plural
+
+NAME = "checkpoint-segments"
+
 _MOST_PLACES = 3  # that a plan names
 _WORTH_CUTTING = 0.8  # the cuts have to bring the residuals down to this share
 _MARGIN = 0.85  # the profile only apportions the estimate, so some room is left
@@ -26,7 +37,9 @@ def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
         summary = f"checkpoint {plural(len(cutting.cuts), 'segment')}"
         summary += ", in two levels" if cutting.groups else ""
         fn = segmented(jaxpr, cutting, start.device)
-        yield Rewrite(fn, summary, (f"{summary}, cut at {where}",), "too much is live at each cut")
+        yield Rewrite(
+            fn, (NAME,), summary, (f"{summary}, cut at {where}",), "too much is live at each cut"
+        )
 
 
-CHECKPOINT_SEGMENTS = Remedy("checkpoint-segments", propose, is_held_outside_loops)
+CHECKPOINT_SEGMENTS = Remedy(NAME, propose, is_held_outside_loops)

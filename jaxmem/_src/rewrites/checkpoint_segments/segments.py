@@ -1,5 +1,31 @@
 """Run each segment between two cuts as a function that the backward pass computes again."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff.opaque import mapped_first
+from jaxmem._src.autodiff.recompute import recomputed
+from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Indices, Jaxpr, Var
+from jaxmem._src.cost.device import Device
+from jaxmem._src.jaxprs import avals, effects
+from jaxmem._src.jaxprs.evaluate import (
+    as_function,
+    evaluate,
+    group_equation,
+    in_context,
+    interpret,
+    retrace,
+)
+from jaxmem._src.jaxprs.rules import pull_back
+from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting
+
 
 def segmented(jaxpr: Jaxpr, cutting: Cutting, device: Device) -> FlatFunction:
     by_start = _segments(dict(enumerate(jaxpr.eqns)), jaxpr.outvars, cutting.cuts, device)
@@ -24,7 +50,7 @@ def _segments(
             inputs = [var for var in dict.fromkeys(read) if var not in made]
             kept = [v for v in made if id(v) in results or last_read.get(id(v), 0) >= start]
             fn = functools.partial(_checkpointed, device, _as_function(eqns, inputs, kept))
-            grouped[min(pending)], pending = group(fn, inputs, kept, eqns[0]), {}
+            grouped[min(pending)], pending = group_equation(fn, inputs, kept, eqns[0]), {}
         (grouped if stays_outside else pending)[start] = eqn
     return grouped
 

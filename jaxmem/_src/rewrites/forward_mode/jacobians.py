@@ -8,8 +8,8 @@ that product to transpose.
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +17,22 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff import transpose
 from jaxmem._src.autodiff.custom import custom_jvp, mapped_as_in
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
-from jaxmem._src.calls import arguments, gradient, wrapping
-from jaxmem._src.calls.transforms import Objective
+from jaxmem._src.autodiff.recompute import as_differentiated
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.errors import JaxmemError, UsageError
-from jaxmem._src.jaxprs import avals, effects, source, walk
-from jaxmem._src.jaxprs.evaluate import FlatFunction, evaluate, retrace
-from jaxmem._src.jaxprs.rules import Indices, jvp_with_zeros, perturbed_among
+from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.compat import Array, FlatFunction, Indices
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs import avals, effects, walk
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
+from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among
 from jaxmem._src.rewrites.checkpoint_loop.reversal import in_both_modes
-from jaxmem._src.rewrites.forward_mode.singularities import guarded_jvp, pushforward
+from jaxmem._src.rewrites.forward_mode.singularities import (
+    guarded_jvp,
+    pushforward,
+    without_custom_transposes,
+)
 
 DEFAULT_CHUNK = 32  # enough to fill the vector units, and few enough copies of each array
 _MOST_UNPLANNED_DIRECTIONS = 128  # four more passes
@@ -88,7 +92,9 @@ class ForwardMode:
         wanted = [k for k in floats if k < self._transform.values]
 
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            perturbed = [i for i in perturbed_among(tangents) if avals.elements(program.input_avals[i])]
+            perturbed = [
+                i for i in perturbed_among(tangents) if avals.elements(program.input_avals[i])
+            ]
             chosen = self._choose(perturbed)
             terms: list[list[Any]] = [[] for _ in types]
             if chosen:
@@ -163,9 +169,7 @@ class ForwardMode:
             blocks = lax.map(lambda first: _call_opaquely(one_pass, first, *primals), firsts)
             jacobians = [lax.collapse(block, 0, 2)[:count] for block in blocks]
         if not gives_outputs:
-            value = as_differentiated(
-                without_custom_transposes(self._program.jaxpr), chosen
-            )
+            value = as_differentiated(without_custom_transposes(self._program.jaxpr), chosen)
             outputs = _call_opaquely(as_function(value), *primals)
         return outputs, dict(zip(wanted, jacobians, strict=True))
 

@@ -1,5 +1,12 @@
 """Propose forward mode, in as few passes as the budget allows."""
 
+import functools
+from collections.abc import Iterator
+
+from jaxmem._src.rewrites.forward_mode.jacobians import DEFAULT_CHUNK, ForwardMode
+from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Sizes, Start
+from jaxmem._src.sizes import plural
+
 NAME = "forward-mode"
 _MOST_SLOWDOWN = 30  # predicted; beyond that, nobody would wait for the result
 
@@ -18,7 +25,7 @@ def in_chunks(mode: ForwardMode, chunk: int) -> Rewrite:
     summary = f"forward mode, {plural(mode.parameter_count, 'parameter')}"
     summary += "" if chunk == mode.parameter_count else f", {chunk} at a time"
     weakness = "each parameter needs its own copy of the large arrays"
-    return Rewrite(mode.function(chunk), summary, (summary,), weakness, mode.risk(), chunk, (NAME,))
+    return Rewrite(mode.function(chunk), (NAME,), summary, (summary,), weakness, mode.risk(), chunk)
 
 
 def chunk_of(rewrite: Rewrite) -> int | None:

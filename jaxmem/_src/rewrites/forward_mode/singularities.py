@@ -21,20 +21,16 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import transpose
-from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.jaxprs import avals, dependence, splits
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
+from jaxmem._src.jaxprs import avals, dependence, splits, walk
 from jaxmem._src.jaxprs.dependence import Marks
 from jaxmem._src.jaxprs.evaluate import (
-    TRANSPARENT,
     bind,
     evaluate,
-    in_place_of,
-    input_avals,
-    retrace,
-    with_jaxprs,
 )
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.jaxprs.rules import ADDITIVE, Indices
+from jaxmem._src.numpyro.compat import primitives
 
 _TANGENT, _PERTURBED = 1, 2  # the marks of the variables
 
@@ -64,7 +60,9 @@ def pushforward(jaxpr: Jaxpr, perturbed: Indices) -> Pushforward:
         *[_TANGENT] * len(perturbed),
     )
     is_separable = not any(_tangents(guard.marks.outputs(pushed, marks)[: len(jaxpr.outvars)]))
-    guarded = guard.jaxpr(pushed, (marks, (0,) * len(jaxpr.outvars) + (_TANGENT,) * len(nonzero_outputs)))
+    guarded = guard.jaxpr(
+        pushed, (marks, (0,) * len(jaxpr.outvars) + (_TANGENT,) * len(nonzero_outputs))
+    )
     return Pushforward(guarded, nonzero_outputs, is_separable, frozenset(guard.unknown))
 
 

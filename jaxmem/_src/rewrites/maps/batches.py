@@ -1,5 +1,17 @@
 """Stack or add up a function's results, one checkpointed batch of rows at a time."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff.recompute import checkpoint_in_loop
+from jaxmem._src.compat import Array
+from jaxmem._src.jaxprs import avals
+
 Arrays = Sequence[Array]
 
 
@@ -17,7 +29,10 @@ def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Array
     stacks = lax.map(batch, batches)
     ys = [lax.collapse(y, 0, 2) for y in stacks]
     if len(rest[0]):
-        ys = [jnp.concatenate(pair) for pair in zip(ys, jax.checkpoint(jax.vmap(f))(rest), strict=True)]
+        ys = [
+            jnp.concatenate(pair)
+            for pair in zip(ys, jax.checkpoint(jax.vmap(f))(rest), strict=True)
+        ]
     return [compat.as_weak_as(y, like) for y, like in zip(ys, avals.of(stacks), strict=True)]
 
 

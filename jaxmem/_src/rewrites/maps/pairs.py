@@ -4,6 +4,19 @@ The term never sees a pair that is left out. Where a tile has a place too many, 
 stands in, and its result is dropped. Masking alone would let `0 * inf` put NaN into the gradient.
 """
 
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmem._src.compat import Array
+from jaxmem._src.rewrites.maps.batches import Arrays, add_up, even_size
+
 Term = Callable[[Arrays, Arrays, Array], Arrays]  # of two rows, and whether the pair counts
 
 

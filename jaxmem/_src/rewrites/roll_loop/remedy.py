@@ -1,5 +1,17 @@
 """Propose a scan for each Python loop that tracing unrolled. Other remedies can then treat that."""
 
+from collections.abc import Iterator
+
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.jaxprs import source
+from jaxmem._src.jaxprs.evaluate import as_function
+from jaxmem._src.jaxprs.python_loops import enclosing_loop
+from jaxmem._src.rewrites.remedy import Proposal, Remedy, Rewrite, Start, is_held_outside_loops
+from jaxmem._src.rewrites.roll_loop.roller import Roller
+
+NAME = "roll-loop"
+
 MANY_EQUATIONS = 2000  # compiling takes seconds from here on
 
 
@@ -22,7 +34,9 @@ def rolled(program: Program, transform: Transform) -> Rewrite | None:
     details = (
         f"Python loop at {where}, rolled into a scan of {n:,} steps" for where, n in passes.items()
     )
-    return Rewrite(as_function(jaxpr), "roll the loop", (*details,), "a scan keeps every step too")
+    return Rewrite(
+        as_function(jaxpr), (NAME,), "roll the loop", (*details,), "a scan keeps every step too"
+    )
 
 
-ROLL_LOOP = Remedy("roll-loop", propose, is_held_outside_loops)
+ROLL_LOOP = Remedy(NAME, propose, is_held_outside_loops)

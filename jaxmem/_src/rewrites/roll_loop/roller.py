@@ -6,19 +6,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Array, Equation, FlatFunction, Jaxpr
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.evaluate import (
-    TRANSPARENT,
+    GROUP,
     bind,
-    context_of,
-    in_place_of,
+    evaluate,
     input_avals,
     retrace,
-    with_jaxprs,
 )
 from jaxmem._src.rewrites.roll_loop import repeats, rows, zeros
 from jaxmem._src.rewrites.roll_loop.rows import Row
@@ -91,7 +89,9 @@ class Roller(Rewriter):
                 eqns.append(scan.as_equation())
                 self.done.append(Rolled(scan.example, repeat.passes))
             else:
-                eqns.append(self.within(live[index], functools.partial(flow.marks_within, live[index])))
+                eqns.append(
+                    self.within(live[index], functools.partial(flow.marks_within, live[index]))
+                )
             index = repeat.end if repeat else index + 1
         if not found and all(map(_is_unchanged, eqns, live)):
             return None

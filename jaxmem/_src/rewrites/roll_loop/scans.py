@@ -1,6 +1,7 @@
 """One stretch that repeats, as a scan."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,23 +9,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Array, Atom, Equation, Jaxpr
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import (
     bind,
     context_of,
     evaluate,
+    group_equation,
     retrace,
+    value_of,
 )
 from jaxmem._src.jaxprs.hashing import constant_key
+from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.roll_loop import rows
 from jaxmem._src.rewrites.roll_loop.repeats import Earlier, Outside, Repeat
 from jaxmem._src.rewrites.roll_loop.rows import Row
 from jaxmem._src.rewrites.roll_loop.zeros import Flow
-
 
 _Result = tuple[int, int]  # the position of an equation in the body, and which of its results
 
@@ -69,7 +72,7 @@ class Scan:
             values = dict(zip(inputs, args, strict=True))
             return self._run(functools.partial(value_of, values), lasts, stacks)
 
-        return group(run, inputs, outputs, self.example)
+        return group_equation(run, inputs, outputs, self.example)
 
     def _run(
         self, read: Callable[[Atom], Array], lasts: list[_Result], stacks: list[_Result]

@@ -14,13 +14,13 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff import transpose
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.autodiff.recompute import recomputed
+from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
 from jaxmem._src.jaxprs import avals, dependence, rules
 from jaxmem._src.jaxprs.dependence import Dependence, Marks
-from jaxmem._src.jaxprs.evaluate import FlatFunction, evaluate, input_avals, retrace
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, retrace
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.jaxprs.rules import Indices
+from jaxmem._src.numpyro.compat import primitives
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +115,8 @@ def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
         places = {k: len(usual.outvars) + i for i, k in enumerate(nonzero_outputs)}
         more = [{places[k] for k in group if k in places} for group in groups]
         types = input_avals(pushed)
-        return retrace(_routed(pushed, retrace(by_other, types), groups + more), types), nonzero_outputs
+        return retrace(
+            _routed(pushed, retrace(by_other, types), groups + more), types
+        ), nonzero_outputs
 
     return recomputed(usual, pullback, at_every_order=True, jvp=jvp, for_outputs=for_outputs)

@@ -6,22 +6,23 @@ Inlining such a call would discard the rule. An axis that the rule couples is no
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.autodiff.rewriter import with_rule
+from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Indices, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import rules, splits, walk
-from jaxmem._src.jaxprs.evaluate import bind, context_of
-from jaxmem._src.jaxprs.rules import perturbed_among
-from jaxmem._src.jaxprs.splits import Axis, Split, Window
+from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, interpret
+from jaxmem._src.jaxprs.splits import Axis, Split
+from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.tile import pieces
+from jaxmem._src.rewrites.tile.window import Window
 
 SUMMED = -1  # in place of an axis: the tiles' results add up to the whole
 
@@ -66,8 +67,13 @@ class Splitter:
 
         def on_tiles(eqn: Equation, split: Split) -> Equation:
             axes = [SUMMED] * len(eqn.outvars) if split.merge else split.results
-            inputs, outputs = zip(eqn.invars, split.operands, strict=True), zip(eqn.outvars, axes, strict=True)
-            return group(functools.partial(self._tile, eqn, split, window), inputs, outputs, eqn)
+            inputs, outputs = (
+                zip(eqn.invars, split.operands, strict=True),
+                zip(eqn.outvars, axes, strict=True),
+            )
+            return group_equation(
+                functools.partial(self._tile, eqn, split, window), inputs, outputs, eqn
+            )
 
         eqns = itertools.starmap(on_tiles, steps)
         interpret(eqns, tiles, bind, lambda key: read(tiles, *key, window=window))
@@ -118,7 +124,9 @@ class Splitter:
         finally:
             self._is_in_rule = False
 
-    def _steps_for(self, jaxpr: Jaxpr, outputs: Sequence[Axis]) -> tuple[list[SplitEquation], Any] | None:
+    def _steps_for(
+        self, jaxpr: Jaxpr, outputs: Sequence[Axis]
+    ) -> tuple[list[SplitEquation], Any] | None:
         """The steps that give these tiles of the outputs, and the axes that they need of each."""
         wanted: dict[Any, set[Any]] = collections.defaultdict(set)
 
@@ -186,7 +194,9 @@ class Splitter:
         jaxpr = rules.trace_rule(eqn, perturbed)
         return self._tiled(jaxpr, [*split.operands, *of_results], [*split.results, *of_inputs])
 
-    def _call(self, eqn: Equation, split: Split, window: Window, args: Sequence[Any]) -> Sequence[Array]:
+    def _call(
+        self, eqn: Equation, split: Split, window: Window, args: Sequence[Any]
+    ) -> Sequence[Array]:
         value = self._tiled(walk.inner_jaxprs(eqn)[0], split.operands, split.results).run
         if eqn.primitive.name not in primitives.CUSTOM_CALLS:
             return value(window, args)

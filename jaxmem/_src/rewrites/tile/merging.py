@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.api.maps import widened
 from jaxmem._src.compat import Aval, Equation, Jaxpr
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.dependence import perturbed_variables
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
+from jaxmem._src.rewrites.maps.batches import widened
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": jnp.add,
@@ -45,7 +45,10 @@ def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxp
     JAX divides that derivative equally among the tied elements. A maximum of the tiles' maxima
     would divide it among the tied tiles.
     """
-    has_tangent, felt = perturbed_variables(jaxpr, range(len(jaxpr.invars))), set(map(id, jaxpr.outvars))
+    has_tangent, felt = (
+        perturbed_variables(jaxpr, range(len(jaxpr.invars))),
+        set(map(id, jaxpr.outvars)),
+    )
     targets = set()
     for eqn in reversed(jaxpr.eqns):
         is_felt = eqn.effects or any(

@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxmem._src.compat import Equation
 from jaxmem._src.jaxprs.evaluate import bind
-from jaxmem._src.jaxprs.splits import Split, Window, index_axes
+from jaxmem._src.jaxprs.splits import Split, index_axes
+from jaxmem._src.rewrites.tile.window import Window
 
 # The parameter that spells out a shape, and whether it is the operand's.
 _SHAPES = {

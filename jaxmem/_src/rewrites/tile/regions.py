@@ -7,12 +7,12 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxmem._src.compat import Equation
+from jaxmem._src.compat import Equation, FlatFunction
 from jaxmem._src.jaxprs.avals import elements, nbytes
+from jaxmem._src.jaxprs.evaluate import GROUP, group_equation
 from jaxmem._src.jaxprs.rules import holds_custom_vjp
 from jaxmem._src.jaxprs.splits import Axis, Split
-from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter, SplitEquation, lengths
-
+from jaxmem._src.rewrites.tile.calls import SUMMED, Key, SplitEquation, Splitter, lengths
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,8 +42,6 @@ class Region:
     @property
     def working_bytes(self) -> int:
         return sum(nbytes(var.aval) for eqn, split in self.steps for var in eqn.outvars)
-
-
 
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
@@ -105,7 +103,9 @@ class Code:
                 later.update(eqn.outvars)
             else:
                 before.append(eqn)
-        self._arrange([*before, group(fn, region.invars, region.outvars, region.seed), *after])
+        self._arrange(
+            [*before, group_equation(fn, region.invars, region.outvars, region.seed), *after]
+        )
 
     def _is_needed(self, var: Any) -> bool:
         return var in self.readers or var in self.outputs

@@ -1,6 +1,13 @@
 """Propose tiles for the largest arrays, then for smaller ones too, and then smaller tiles."""
 
-from jaxmem._src.jaxprs import source, walk
+from collections.abc import Iterator
+
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.jaxprs import avals, source, walk
+from jaxmem._src.numpyro.compat import primitives
+from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start
+from jaxmem._src.rewrites.tile.tiler import Tiler, Tiling
+from jaxmem._src.sizes import KIB, plural
 
 NAME = "tile"
 
@@ -53,7 +60,7 @@ def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
         if details and details not in seen:
             kinds = {avals.describe(each.aval) for each in tiler.done}
             summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
-            yield Rewrite(fn, summary, details, "the rest is needed whole")
+            yield Rewrite(fn, (NAME,), summary, details, "the rest is needed whole")
         seen.add(details)
 
 

@@ -11,28 +11,25 @@ import numpy as np
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.api.maps import even_size
 from jaxmem._src.autodiff.opaque import tie
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.autodiff.recompute import checkpoint_in_loop
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.avals import nbytes
 from jaxmem._src.jaxprs.dependence import perturbed_variables
 from jaxmem._src.jaxprs.evaluate import (
-    TRANSPARENT,
-    FlatFunction,
-    bind,
+    GROUP,
     evaluate,
-    in_place_of,
-    input_avals,
     retrace,
-    with_jaxprs,
 )
 from jaxmem._src.jaxprs.inlining import inlined
 from jaxmem._src.jaxprs.source import UserCode
-from jaxmem._src.jaxprs.splits import Window
+from jaxmem._src.rewrites.maps.batches import even_size
 from jaxmem._src.rewrites.tile import merging
 from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter
 from jaxmem._src.rewrites.tile.regions import Code, Region
+from jaxmem._src.rewrites.tile.window import Window
 
 _MOST_REGIONS = 64  # each is two loops to compile
 _MOST_ATTEMPTS = 400  # arrays around which no region was found, before the search ends
@@ -126,7 +123,9 @@ class Tiler(Rewriter):
             *(v for v in region.invars if v in code.place and code.is_large(v)),
         ]
         excess = max(region.working_bytes / region.units - self._tile_bytes, 0)
-        shared = sum(nbytes(v.aval) for v, axis in region.inputs if axis is None and v in has_tangent)
+        shared = sum(
+            nbytes(v.aval) for v, axis in region.inputs if axis is None and v in has_tangent
+        )
         deferred = sum(nbytes(var.aval) for var in region.deferred)
         return sum(nbytes(var.aval) for var in stored) + shared + deferred / 2 + excess / 8
 
@@ -155,7 +154,12 @@ class _TiledLoop:
     """The function of a region: a checkpointed scan over whole tiles, and then what is left."""
 
     def __init__(self, region: Region, tiler: Tiler, has_tangent: set[Any], depth: int) -> None:
-        self._region, self._tiler, self._has_tangent, self._depth = region, tiler, has_tangent, depth
+        self._region, self._tiler, self._has_tangent, self._depth = (
+            region,
+            tiler,
+            has_tangent,
+            depth,
+        )
         merges = {eqn.outvars[0]: split.merge for eqn, split in region.steps if split.merge}
         self._merges = {
             k: merges[v] for k, (v, axis) in enumerate(region.outputs) if axis == SUMMED
@@ -169,7 +173,9 @@ class _TiledLoop:
         self._needs_second_axis = region.working_bytes * self._size // region.units > 2 * target
         self._tiled_again: dict[int, FlatFunction] = {}
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
-        eqn, var = max(made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in has_tangent))
+        eqn, var = max(
+            made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in has_tangent)
+        )
         count = -(-region.units // self._size)
         self.tiling = Tiling(eqn, var.aval, count, self._needs_second_axis)
 
@@ -204,7 +210,9 @@ class _TiledLoop:
         self, tile: FlatFunction, size: int, args: Sequence[Any]
     ) -> FlatFunction:
         if size not in self._tiled_again:
-            perturbed = [1 + i for i, var in enumerate(self._region.invars) if var in self._has_tangent]
+            perturbed = [
+                1 + i for i, var in enumerate(self._region.invars) if var in self._has_tangent
+            ]
             self._tiled_again[size] = self._tiler.tiled(
                 retrace(tile, avals.of(args)), perturbed, self._depth + 1
             )

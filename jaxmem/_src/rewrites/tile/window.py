@@ -1,6 +1,6 @@
 """Where in an axis a tile lies."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -57,5 +57,3 @@ class Window(NamedTuple):
             return lax.dynamic_index_in_dim(self.stack(x, axis), self.start, keepdims=False)
         bounds = self.position(0, x.shape[axis]), self.extent(x.shape[axis])
         return lax.dynamic_slice_in_dim(x, *bounds, axis, allow_negative_indices=False)
-
-

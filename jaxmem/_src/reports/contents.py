@@ -1,0 +1,59 @@
+"""What a report holds, as plain data. Its views and its JSON form read nothing else."""
+
+import dataclasses
+
+from jaxmem._src.cost.holders import Holder
+from jaxmem._src.cost.timeline import Moment
+from jaxmem._src.cost.xla import Confirmed
+from jaxmem._src.jaxprs.source import Stack
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """A cause of high memory, or a mistake, and the lines that it is in."""
+
+    code: str
+    message: str
+    bytes: int | None = None
+    stack: Stack = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """A way to lower the peak.
+
+    Attributes:
+      peak_bytes: None where the option does not apply.
+      relative_time: predicted, over the time of the gradient as written.
+      how: the line to type.
+      why_not: why it does not apply or does not help.
+    """
+
+    remedies: tuple[str, ...]
+    summary: str
+    peak_bytes: int | None = None
+    relative_time: float | None = None
+    recommended: bool = False
+    how: str | None = None
+    why_not: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Contents:
+    """The fields of a `Report`."""
+
+    name: str
+    kind: str
+    peak_bytes: int | None = None
+    temp_bytes: int | None = None
+    residual_bytes: int | None = None
+    value_peak_bytes: int | None = None
+    budget_bytes: int | None = None
+    fits: bool | None = None
+    confirmed: Confirmed | None = None
+    holders: tuple[Holder, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    options: tuple[Option, ...] = ()
+    notes: tuple[str, ...] = ()
+    roles: tuple[Holder, ...] = ()
+    timeline: tuple[Moment, ...] = ()
