@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 
 import jax
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 from jax import lax
 
 import jaxmem
+from jaxmem._src.cost import device
 
 KIB, MIB = 2**10, 2**20
 
@@ -15,6 +17,11 @@ KIB, MIB = 2**10, 2**20
 def import_nnx():
     """Skips the test where Flax lags JAX: NNX 0.12.12 cannot be imported with JAX 0.12.2."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def use_device(monkeypatch, rules=device.CPU, **changes):
+    """Makes jaxmem plan by these rules, while JAX still compiles for the CPU."""
+    monkeypatch.setitem(device._BY_BACKEND, "cpu", dataclasses.replace(rules, **changes))
 
 
 def f32(*shape):

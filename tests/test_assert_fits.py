@@ -6,7 +6,7 @@ import pytest
 from helpers import W, f32, gradient_peak, rollout
 
 import jaxmem
-from jaxmem._src.reports import inspect
+from jaxmem._src.cost import xla
 from jaxmem.testing import assert_fits
 
 pytestmark = pytest.mark.filterwarnings("error:jaxmem")
@@ -15,14 +15,14 @@ pytestmark = pytest.mark.filterwarnings("error:jaxmem")
 @pytest.fixture
 def misjudge(monkeypatch):
     """Makes XLA's figure a multiple of what it is, so that the estimate is far off."""
-    confirm = inspect.xla.confirm
+    confirm = xla.confirm
 
     def by(factor):
         def scaled(*args):
             figure = confirm(*args)
             return dataclasses.replace(figure, peak_bytes=int(factor * figure.peak_bytes))
 
-        monkeypatch.setattr(inspect.xla, "confirm", scaled)
+        monkeypatch.setattr(xla, "confirm", scaled)
 
     return by
 

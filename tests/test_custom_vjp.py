@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from generator.prelude import damped, squashed
-from helpers import assert_close, f32, gradient_peak, line_of, shrunk
+from helpers import assert_close, f32, gradient_peak, line_of, shrunk, use_device
 from jax import lax
 from jax.experimental.ode import odeint
 
@@ -84,7 +84,7 @@ def test_a_map_says_so_if_a_rule_needs_all_the_rows_at_once():
 
 @pytest.mark.parametrize("pairs", ["all", "i<j"])
 def test_pairwise_sum_gives_the_gradient_of_the_double_loop(pairs, monkeypatch):
-    monkeypatch.setattr("jaxmem._src.api.pairwise._WIDEST_ON_CPU", 3)
+    use_device(monkeypatch, widest_pair_tile=3)
     decayed = jax.custom_vjp(lambda x: x)  # its cotangent is not zero even for a pair left out
     decayed.defvjp(lambda x: (x, x), lambda x, ct: (ct + 0.1 * x,))
 

@@ -11,12 +11,13 @@ from jax import lax
 from programs import PROGRAMS
 
 import jaxmem
+from jaxmem._src.cost.device import CPU
 from jaxmem._src.cost.estimate import estimate
 
 
 def ratio_to_xla(fn, args):
     gradient = jax.value_and_grad(fn)
-    estimated = estimate(jax.make_jaxpr(gradient)(*args)).temp_bytes
+    estimated = estimate(jax.make_jaxpr(gradient)(*args), CPU).temp_bytes
     return estimated / xla_memory(gradient, *args).temp_size_in_bytes
 
 

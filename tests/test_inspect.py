@@ -163,7 +163,7 @@ def test_other_data_is_refused(data, message):
 
 
 def test_it_says_when_less_than_the_peak_is_free(monkeypatch):
-    monkeypatch.setattr("jaxmem._src.cost.device.free_bytes", lambda: MIB)
+    monkeypatch.setattr("jaxmem._src.cost.device.Device.free_bytes", lambda self: MIB)
     assert "Only 1.0 MiB is free" in str(jaxmem.inspect(rollout, (W,)))
 
 

@@ -1,4 +1,4 @@
-"""The import rules of docs/design.md."""
+"""The import rules of docs/contributing.md."""
 
 import ast
 import subprocess
@@ -11,9 +11,9 @@ import jaxmem
 
 PACKAGE = Path(jaxmem.__file__).parent
 SOURCES = sorted((PACKAGE / "_src").rglob("*.py"))
-ROOMS = """
-    errors sizes progress lazy hooks compat numpyro_compat program memory transforms remedies
-    planning diagnosis inference runtime cli
+PARTS = """
+    errors sizes progress lazy hooks compat jaxprs calls autodiff cost rewrites planning reports api
+    numpyro watch cli
 """
 
 
@@ -26,23 +26,27 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def room_of(path):
+def part_of(path):
     return path.relative_to(PACKAGE / "_src").parts[0].removesuffix(".py")
 
 
-def test_a_room_imports_only_from_the_rooms_above_it():
-    order = ["__init__", *ROOMS.split()]
+def test_a_part_imports_only_from_the_parts_above_it():
+    order = ["__init__", *PARTS.split()]
     for path in SOURCES:
         for name in imports(path):
             if name.split(".")[0] == "jaxmem":
-                _, private, room, *_ = name.split(".")
+                _, private, part, *_ = name.split(".")
                 assert private == "_src"
-                assert order.index(room) <= order.index(room_of(path)), f"{path} imports {name}"
+                assert order.index(part) <= order.index(part_of(path)), f"{path} imports {name}"
 
 
 def test_only_compat_knows_private_jax_names():
     users = {path.name for path in SOURCES if "jax._src" in path.read_text()}
     assert users == {"compat.py"}
+
+
+def test_only_the_device_asks_which_backend_this_is():
+    assert {path.name for path in SOURCES if "default_backend" in path.read_text()} == {"device.py"}
 
 
 @pytest.mark.parametrize("path", sorted(PACKAGE.glob("*.py")), ids=lambda path: path.name)

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KIB, MIB, assert_close, f32, gradient_peak, xla_memory
+from helpers import KIB, MIB, assert_close, f32, gradient_peak, use_device, xla_memory
 
 import jaxmem
 
@@ -81,7 +81,7 @@ def by_index(f, xs, ys, pairs):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr("jaxmem._src.api.pairwise._WIDEST_ON_CPU", 4)
+    use_device(monkeypatch, widest_pair_tile=4)
 
 
 @pytest.mark.usefixtures("small_tiles")
@@ -146,7 +146,7 @@ def test_a_hundred_thousand_points_compile_within_32_mib(pairs):
 
 
 def test_a_triangle_does_about_half_the_work(monkeypatch):
-    monkeypatch.setattr("jaxmem._src.api.pairwise._WIDEST_ON_CPU", 10)
+    use_device(monkeypatch, widest_pair_tile=10)
     seen = []
 
     def count(a, b):

@@ -104,6 +104,5 @@ def test_a_container_limit_lowers_the_capacity(tmp_path, monkeypatch):
     unlimited, limited = tmp_path / "unlimited", tmp_path / "limited"
     unlimited.write_text("max\n")
     limited.write_text("1000000\n")
-    monkeypatch.setattr(device, "_accelerator_stats", dict)
     monkeypatch.setattr(device, "_CONTAINER_LIMITS", (unlimited, tmp_path / "none", limited))
-    assert device.budget_bytes(None) == 800_000
+    assert device.CPU.budget_bytes(None) == 800_000

@@ -15,11 +15,10 @@ from jaxmem._src.calls import arguments
 from jaxmem._src.compat import Equation, Indices
 from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.errors import UsageError
-from jaxmem._src.jaxprs import avals, effects
+from jaxmem._src.jaxprs import avals, effects, primitives
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, jaxpr_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import float_operands
-from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.planning import sizing
 from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.remedy import Rewrite, Sizes
@@ -210,7 +209,7 @@ def _slots_within(
         problem = sizing.part_of_program(caller, jaxpr_of(eqn), perturbed, limit, device)
         return sizing.largest_size(problem, sizes, plural(least, "checkpoint"))
 
-    # Which operands are perturbed is known only under a derivative. A hopeless budget need not wait.
+    # The perturbed operands are known only under a derivative. A hopeless budget need not wait.
     if limit < (least + 1) * carry:
         slots(float_operands(eqn))
     return slots

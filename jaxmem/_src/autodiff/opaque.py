@@ -19,10 +19,9 @@ from jax.interpreters import ad
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
-from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, restricted, retrace
 from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among
-from jaxmem._src.numpyro.compat import primitives
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -12,7 +12,7 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff import custom
 from jaxmem._src.autodiff.custom import Rule
 from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr, PyTree
-from jaxmem._src.jaxprs import rules, walk
+from jaxmem._src.jaxprs import primitives, rules, walk
 from jaxmem._src.jaxprs.evaluate import (
     as_function,
     bind,
@@ -22,7 +22,6 @@ from jaxmem._src.jaxprs.evaluate import (
     retrace,
     with_jaxprs,
 )
-from jaxmem._src.numpyro.compat import primitives
 
 
 class Rewriter:

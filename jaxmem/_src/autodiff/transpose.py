@@ -18,11 +18,10 @@ from jax.interpreters import ad
 from jaxmem._src import compat
 from jaxmem._src.autodiff.custom import custom_jvp, mapped_as_in
 from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
-from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.dependence import Dependence
 from jaxmem._src.jaxprs.evaluate import as_function, restricted, retrace
 from jaxmem._src.jaxprs.rules import Jvp, jvp_with_zeros, perturbed_among, pull_back
-from jaxmem._src.numpyro.compat import primitives
 
 # From the inputs, the residuals and the outputs' nonzero cotangents, to the perturbed inputs' own.
 BackwardPass = Callable[[Sequence[Array], dict[int, Array]], Sequence[Array]]

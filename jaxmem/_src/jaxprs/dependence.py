@@ -12,9 +12,8 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.numpyro.compat import primitives
 
 Marks = tuple[int, ...]
 

@@ -11,8 +11,7 @@ from jax.extend import core
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import rules, walk
-from jaxmem._src.numpyro.compat import primitives
+from jaxmem._src.jaxprs import primitives, rules, walk
 
 _DEEPEST_RULE = 2  # a rule may call its own function
 

@@ -7,10 +7,9 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
 from jaxmem._src.jaxprs.source import UserCode
-from jaxmem._src.numpyro.compat import primitives
 
 
 def inlined(

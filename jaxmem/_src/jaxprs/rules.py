@@ -10,10 +10,9 @@ from jax.interpreters import ad
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, FlatFunction, Indices, Jaxpr
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import avals, dependence, walk
+from jaxmem._src.jaxprs import avals, dependence, primitives, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, restricted, retrace
 from jaxmem._src.jaxprs.source import summarise
-from jaxmem._src.numpyro.compat import primitives
 
 Jvp = Callable[[Jaxpr, Indices], tuple[Jaxpr, Indices]]
 

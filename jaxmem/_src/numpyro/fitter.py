@@ -88,7 +88,7 @@ class Fitter:
         return Fitted(plan, program, wrapping.jitted(program, rewritten))
 
     def solve(self, problem: Problem) -> Solution:
-        problem.ask_xla = self._confirm  # NumPyro traces the same gradient many times
+        problem.confirmer = self._confirm  # NumPyro traces the same gradient many times
         return solve(problem, self.remedies, saves_anyway=self.is_default)
 
     def log(self, plan: Plan, *also: str) -> None:

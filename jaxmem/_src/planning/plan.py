@@ -162,7 +162,8 @@ def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
     subject, least = allowance.subject or "gradient", search.problem.whole_peak(smallest)
     lines = [
         f"The {subject} of {program.name} does not fit in {format_size(allowance.total)}. The "
-        f"least that it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), held by:"
+        f"least that it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), "
+        "held by:"
     ]
     for holder in allowance.holders(find_holders(smallest.estimate, program, Titles()))[:3]:
         place = f"{holder.stack[0]}  " if holder.stack else ""

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmem._src import compat, progress
@@ -58,6 +58,7 @@ class Problem:
       donated: the inputs whose memory the outputs may take over.
       call: what the program was traced from. It is traced again to explain a failure.
       previous: the rewrite that gave this program, if it is not the user's own.
+      confirmer: XLA's figures from earlier problems, for a caller that meets a program again.
     """
 
     program: Program
@@ -67,7 +68,7 @@ class Problem:
     donated: Sequence[int] = ()
     call: Call | None = None
     previous: Candidate | None = None
-    ask_xla: Callable[..., xla.Confirmed] = xla.confirm
+    confirmer: xla.Confirmer | None = None
 
     def __post_init__(self) -> None:
         self._measured: dict[FlatFunction, tuple[Jaxpr, Estimate]] = {}
@@ -177,17 +178,15 @@ class Problem:
 
     def confirm(self, candidate: Candidate, insists: bool = False) -> None:
         """Ask XLA for its figure. Where it cannot be asked, raise if the caller `insists`."""
-        if candidate.confirmed is None and (
-            reason := xla.obstacle(candidate.jaxpr, candidate.estimate)
-        ):
-            if insists:
-                raise UsageError(f"{self.program.name} cannot be compiled: {reason}.")
-        elif candidate.confirmed is None:
-            progress.announce(f"Compiling {self.program.name} ({candidate.rewrite.summary})")
-            shardings = self.program.shardings
-            candidate.confirmed = self.ask_xla(
-                candidate.jaxpr, candidate.estimate, shardings, self.donated
-            )
+        if candidate.confirmed:
+            return
+        name, jaxpr, needs = self.program.name, candidate.jaxpr, candidate.estimate
+        if (reason := xla.obstacle(jaxpr, needs)) is None:
+            progress.announce(f"Compiling {name}, {candidate.rewrite.summary}".rstrip(", "))
+            confirm = self.confirmer or xla.confirm
+            candidate.confirmed = confirm(jaxpr, needs, self.program.shardings, self.donated)
+        elif insists:
+            raise UsageError(f"{name} cannot be compiled: {reason}.")
 
     def peak(self, candidate: Candidate) -> int:
         """The best figure so far. Only XLA knows how automatic axes are split, so it is asked."""

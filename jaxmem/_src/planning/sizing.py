@@ -1,4 +1,4 @@
-"""The one search over a size or a count: of parameters in a pass, rows in a batch, or checkpoints."""
+"""The one search over a size: the parameters in a pass, the rows in a batch, or the checkpoints."""
 
 import dataclasses
 import functools
@@ -66,7 +66,7 @@ def batch_size(problem: Problem, sizes: Sizes, smallest: str) -> int:
     )
 
 
-_ask_xla = xla.Confirmer()  # a loop or a map outside `jax.jit` is sized again on each call
+_confirmer = xla.Confirmer()  # a loop or a map outside `jax.jit` is sized again on each call
 
 
 def part_of_program(
@@ -75,5 +75,5 @@ def part_of_program(
     """The problem of a loop or a map, whose results may all get cotangents."""
     transform = Vjp(perturbed) if perturbed else Transform()
     return Problem(
-        Program.of_jaxpr(name, jaxpr), transform, device, Allowance(budget), ask_xla=_ask_xla
+        Program.of_jaxpr(name, jaxpr), transform, device, Allowance(budget), confirmer=_confirmer
     )

@@ -139,5 +139,6 @@ def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool) ->
     report, needs = assembly.assemble(problem, problem.unchanged, kind, notes), problem.needs
     if report.findings or needs.residual_bytes < max(_MANY_RESIDUALS, 4 * needs.temp_bytes):
         return report
-    note = f"Its jaxpr shows {format_size(needs.residual_bytes)} of residuals, but XLA never stores them."
+    size = format_size(needs.residual_bytes)
+    note = f"Its jaxpr shows {size} of residuals, but XLA never stores them."
     return dataclasses.replace(report, notes=(*report.notes, note))

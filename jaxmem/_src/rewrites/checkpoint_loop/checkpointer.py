@@ -8,10 +8,9 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.autodiff.transpose import has_custom_transpose
 from jaxmem._src.compat import Equation
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.evaluate import evaluate
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.checkpoint_loop.branches import ReverseInBranches
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, nested_scan

@@ -13,9 +13,8 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Equation, Jaxpr, Traceback
 from jaxmem._src.cost.graph import Node
-from jaxmem._src.jaxprs import scopes, walk
+from jaxmem._src.jaxprs import primitives, scopes, walk
 from jaxmem._src.jaxprs.evaluate import bind
-from jaxmem._src.numpyro.compat import primitives
 
 LoopKey = tuple[Traceback, str | None]
 

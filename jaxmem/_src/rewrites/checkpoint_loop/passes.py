@@ -13,11 +13,10 @@ from jax import lax
 from jaxmem._src import compat
 from jaxmem._src.autodiff import batching
 from jaxmem._src.compat import Jaxpr
-from jaxmem._src.jaxprs import avals, meshes, scopes
+from jaxmem._src.jaxprs import avals, meshes, primitives, scopes
 from jaxmem._src.jaxprs.evaluate import bind, evaluate
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import pull_back
-from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.checkpoint_loop import binomial
 
 

@@ -16,9 +16,8 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.cost import holders, shares
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import Node
-from jaxmem._src.jaxprs import effects, rules, scopes, source, walk
+from jaxmem._src.jaxprs import effects, primitives, rules, scopes, source, walk
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.checkpoint_loop import checkpointer, identity, reversal
 from jaxmem._src.rewrites.checkpoint_loop.checkpointer import Binomial, Schedule
 from jaxmem._src.rewrites.checkpoint_loop.identity import LoopKey

@@ -13,11 +13,10 @@ from jaxmem._src.autodiff.recompute import as_differentiated, recomputed
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.autodiff.transpose import custom_transpose
 from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
-from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, jaxpr_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import Jvp, pull_back
-from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.checkpoint_loop import binomial
 from jaxmem._src.rewrites.checkpoint_loop.passes import Passes
 

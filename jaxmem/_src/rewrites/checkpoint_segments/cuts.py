@@ -10,9 +10,8 @@ import numpy as np
 from jax.extend import core
 
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.dependence import perturbed_variables
-from jaxmem._src.numpyro.compat import primitives
 
 _MOST_CUTS = 64  # of one level, since each segment is traced and compiled on its own
 

@@ -67,7 +67,7 @@ class ForwardMode:
         return None
 
     def has_leaky_rule(self) -> bool:
-        """Whether a custom rule closes over a tracer, which shows only once it is differentiated."""
+        """Whether a custom rule closes over a tracer, which shows only under a derivative."""
         program, parameters = self._program, self._transform.parameters
 
         def push(*inputs: Array) -> list[Array]:

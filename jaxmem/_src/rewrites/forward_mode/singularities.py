@@ -23,14 +23,13 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff import transpose
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
-from jaxmem._src.jaxprs import avals, dependence, splits, walk
+from jaxmem._src.jaxprs import avals, dependence, primitives, splits, walk
 from jaxmem._src.jaxprs.dependence import Marks
 from jaxmem._src.jaxprs.evaluate import (
     bind,
     evaluate,
 )
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.numpyro.compat import primitives
 
 _TANGENT, _PERTURBED = 1, 2  # the marks of the variables
 

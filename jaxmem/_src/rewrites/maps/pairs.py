@@ -1,7 +1,7 @@
 """A sum over all pairs of rows, a square tile at a time.
 
-The term never sees a pair that is left out. Where a tile has a place too many, a pair that does count
-stands in, and its result is dropped. Masking alone would let `0 * inf` put NaN into the gradient.
+The term never sees a pair that is left out. Where a tile has a place too many, a pair that
+counts stands in, and its result is dropped. A mask alone would let `0 * inf` make the gradient NaN.
 """
 
 import dataclasses

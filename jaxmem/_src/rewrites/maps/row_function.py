@@ -17,9 +17,8 @@ from jax import lax
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments
 from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
-from jaxmem._src.jaxprs import dependence, effects, rules, source, walk
+from jaxmem._src.jaxprs import dependence, effects, primitives, rules, source, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
-from jaxmem._src.numpyro.compat import primitives
 
 
 @dataclasses.dataclass(frozen=True)

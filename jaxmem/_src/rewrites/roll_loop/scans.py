@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Atom, Equation, Jaxpr
-from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.evaluate import (
     bind,
     context_of,
@@ -23,7 +23,6 @@ from jaxmem._src.jaxprs.evaluate import (
     value_of,
 )
 from jaxmem._src.jaxprs.hashing import constant_key
-from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.roll_loop import rows
 from jaxmem._src.rewrites.roll_loop.repeats import Earlier, Outside, Repeat
 from jaxmem._src.rewrites.roll_loop.rows import Row

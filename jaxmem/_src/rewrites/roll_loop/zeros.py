@@ -16,11 +16,10 @@ import jax.numpy as jnp
 from jaxmem._src import compat
 from jaxmem._src.autodiff.recompute import recomputed
 from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
-from jaxmem._src.jaxprs import avals, dependence, rules
+from jaxmem._src.jaxprs import avals, dependence, primitives, rules
 from jaxmem._src.jaxprs.dependence import Dependence, Marks
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, retrace
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.numpyro.compat import primitives
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,10 +17,9 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import with_rule
 from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Indices, Jaxpr
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import rules, splits, walk
+from jaxmem._src.jaxprs import primitives, rules, splits, walk
 from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, interpret
 from jaxmem._src.jaxprs.splits import Axis, Split
-from jaxmem._src.numpyro.compat import primitives
 from jaxmem._src.rewrites.tile import pieces
 from jaxmem._src.rewrites.tile.window import Window
 
@@ -76,7 +75,7 @@ class Splitter:
             )
 
         eqns = itertools.starmap(on_tiles, steps)
-        interpret(eqns, tiles, bind, lambda key: read(tiles, *key, window=window))
+        interpret(eqns, tiles, bind, lambda key: read(tiles, key[0], key[1], window))
 
     def _tile(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Sequence[Array]:
         with context_of(eqn):

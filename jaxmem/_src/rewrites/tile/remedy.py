@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.jaxprs import avals, source, walk
-from jaxmem._src.numpyro.compat import primitives
+from jaxmem._src.jaxprs import avals, primitives, source, walk
 from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start
 from jaxmem._src.rewrites.tile.tiler import Tiler, Tiling
 from jaxmem._src.sizes import KIB, plural
