@@ -311,6 +311,11 @@ def cpu_keeps_checkpoint_barriers() -> bool:
     return VERSION >= (0, 11)
 
 
+def hoisting_drops_custom_jvp() -> bool:
+    """Whether a scan inlines a `custom_jvp` in its body when it moves constant work out of that."""
+    return VERSION < (0, 12)
+
+
 def erf_inv_scratch_copies() -> int:
     """The arrays that XLA stores along the way when it draws from a normal distribution."""
     return 6 if VERSION >= (0, 12) else 0

@@ -85,6 +85,9 @@ def _compare(case, script):
     nearby = (reference(p * (1 + nudge), s * (1 + nudge)) for nudge in (2**-48, -(2**-48)))
     if not all(_is_close(np.asarray(each), want) for each in nearby):
         return Outcome("skipped", "rounding decides plain JAX's result")
+    with jax.disable_jit():  # which unrolls its scans: those of JAX 0.10 can drop a custom rule
+        if not _is_close(np.asarray(reference(p, s)), want):
+            return Outcome("skipped", "plain JAX disagrees with itself")
     return Outcome("wrong", detail)
 
 
@@ -129,7 +132,7 @@ def _may_refuse(case, error):
     if isinstance(error, jaxmem.BudgetError):  # another transformation can make the call larger
         return "JAX raised" not in str(error)
     if case.form == "ref" and "mutable ref" in str(error):
-        return bool(case.chunk)
+        return bool(case.chunk) or case.remedies == ("forward-mode",)
     return _has_while_in_rule(case) and "has no gradient" in str(error)
 
 

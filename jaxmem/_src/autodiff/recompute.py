@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.hoisting import keeping_rules
 from jaxmem._src.autodiff.transpose import custom_transpose, has_custom_transpose
 from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
 from jaxmem._src.jaxprs import walk
@@ -43,7 +44,7 @@ def recomputed(
 
 def checkpoint_in_loop(body: Callable[..., Any]) -> Callable[..., Any]:
     """It needs no barrier, since XLA merges nothing between two loops."""
-    return jax.checkpoint(body, prevent_cse=False)
+    return jax.checkpoint(keeping_rules(body), prevent_cse=False)
 
 
 def as_differentiated(jaxpr: compat.Jaxpr, perturbed: Sequence[int]) -> compat.Jaxpr:

@@ -10,7 +10,6 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import custom
-from jaxmem._src.autodiff.custom import Rule
 from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr, PyTree
 from jaxmem._src.jaxprs import primitives, rules, walk
 from jaxmem._src.jaxprs.evaluate import (
@@ -70,33 +69,28 @@ class Rewriter:
             return eqn
         return with_jaxprs(eqn, lambda jaxpr: self.jaxpr(jaxpr, context_of(jaxpr)))
 
-    def within_rule(self, eqn: Equation) -> FlatFunction:
+    def within_rule(self, eqn: Equation, is_aligned: bool = True) -> FlatFunction:
         """A `custom_jvp` or `custom_vjp` call, with its rule rewritten whenever JAX asks for it."""
 
         def derivative(perturbed: Indices) -> FlatFunction:
             rule = rules.trace_rule(eqn, perturbed)
             return self.function(rule) or as_function(rule)
 
-        return with_rule(eqn, functools.partial(bind, eqn), derivative, custom.custom_jvp)
-
-
-def _plain_custom_jvp(fn: FlatFunction, rule: Rule) -> FlatFunction:
-    call = jax.custom_jvp(fn)
-    call.defjvp(rule, symbolic_zeros=True)
-    return call
+        return with_rule(eqn, functools.partial(bind, eqn), derivative, is_aligned)
 
 
 def with_rule(
     eqn: Equation,
     fn: FlatFunction,
     derivative: Callable[[Indices], FlatFunction],
-    custom_jvp: Callable[[FlatFunction, Rule], FlatFunction] = _plain_custom_jvp,
+    is_aligned: bool = False,
 ) -> FlatFunction:
     """`fn`, as a custom call of the same kind as `eqn`. It may take more integer operands, last.
 
     Args:
       derivative: for the perturbed operands, a function in the form that `rules.trace_rule` gives.
         For a `custom_vjp` that is its forward and its backward function together.
+      is_aligned: use `custom.custom_jvp`, as the two may put the axis of a `vmap` apart.
     """
     derivative, count = functools.cache(derivative), len(eqn.outvars)
     floats = rules.float_results(eqn)
@@ -122,8 +116,12 @@ def with_rule(
         pulled = derivative(tuple(perturbed))(*args, *seeds)[count:]
         return (*map(dict(zip(perturbed, pulled, strict=True)).get, range(len(args))),)
 
-    if eqn.primitive.name == "custom_jvp_call":
-        return custom_jvp(lambda *args: fn(*args), jvp)
-    call = jax.custom_vjp(lambda *args: fn(*args))
-    call.defvjp(forward, backward, symbolic_zeros=True)
-    return call
+    if eqn.primitive.name == "custom_vjp_call":
+        with_vjp = jax.custom_vjp(lambda *args: fn(*args))
+        with_vjp.defvjp(forward, backward, symbolic_zeros=True)
+        return with_vjp
+    if is_aligned:
+        return custom.custom_jvp(lambda *args: fn(*args), jvp)
+    with_jvp = jax.custom_jvp(lambda *args: fn(*args))
+    with_jvp.defjvp(jvp, symbolic_zeros=True)
+    return with_jvp

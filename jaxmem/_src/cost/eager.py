@@ -9,8 +9,6 @@ import itertools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from jax.extend import core
-
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.cost.device import Device
@@ -69,16 +67,14 @@ def _lifetimes(jaxpr: Jaxpr) -> dict[Any, int]:
     line = functools.cache(lambda now: compat.calling_line(eqns[now].source_info.traceback))
     ends: dict[Any, int] = {}
     for now, eqn in enumerate(eqns):
-        for var in eqn.invars:
-            if isinstance(var, core.Literal) or var not in made:
-                continue
+        for var in made.keys() & walk.variables(eqn.invars):
             end = now
             if made[var] < turn <= now:
                 end = len(eqns)
             elif now < turn and line(made[var]) != line(now):  # so it has a name
                 end = turn - 1
             ends[var] = max(ends.get(var, 0), end)
-    return ends | {var: len(eqns) for var in jaxpr.outvars if not isinstance(var, core.Literal)}
+    return ends | dict.fromkeys(walk.variables(jaxpr.outvars), len(eqns))
 
 
 def _temp_bytes(eqn: Equation, device: Device, known: dict[Hashable, int]) -> int:
@@ -90,6 +86,5 @@ def _temp_bytes(eqn: Equation, device: Device, known: dict[Hashable, int]) -> in
 
 
 def _share(eqn: Equation, aval: compat.Aval, size: int) -> Share:
-    return Share(
-        size, Value(aval, size, Node("eager", [], [], Origin(walk.Located(eqn, None), None)))
-    )
+    node = Node("eager", [], [], Origin(walk.Located(eqn, None), None))
+    return Share(size, Value(aval, size, node))

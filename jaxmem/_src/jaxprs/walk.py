@@ -1,13 +1,14 @@
 """Look inside jaxprs."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Atom, Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import scopes, source
 
 
@@ -67,14 +68,25 @@ def find(jaxpr: Jaxpr, *primitives: str) -> list[Located]:
     return [found for found in equations(jaxpr) if found.eqn.primitive.name in primitives]
 
 
-def live_equations(jaxpr: Jaxpr) -> list[Equation]:
-    """Those that the outputs need, as they stand."""
-    needed, live = {id(atom) for atom in jaxpr.outvars}, []
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or any(id(var) in needed for var in eqn.outvars):
-            needed.update(map(id, eqn.invars))
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    """Those that are no literals. Only they can be hashed."""
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def live_equations(eqns: Sequence[Equation], outputs: Iterable[Atom]) -> list[Equation]:
+    """Those that have effects or that the outputs need, as they stand."""
+    needed, live = {*variables(outputs)}, []
+    for eqn in reversed(eqns):
+        if eqn.effects or needed.intersection(eqn.outvars):
+            needed.update(variables(eqn.invars))
             live.append(eqn)
     return live[::-1]
+
+
+def last_reads(eqns: Sequence[Equation], outputs: Iterable[Atom] = ()) -> dict[Var, int]:
+    """The index of the last equation that reads each variable. An output is read after them all."""
+    reads = {var: index for index, eqn in enumerate(eqns) for var in variables(eqn.invars)}
+    return reads | dict.fromkeys(variables(outputs), len(eqns))
 
 
 def holds_tracers(jaxpr: Jaxpr) -> bool:

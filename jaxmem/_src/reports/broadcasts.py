@@ -46,9 +46,7 @@ class _Finder:
         makers: dict[Any, Equation] = {}
 
         def is_widened(atom: Any) -> bool:
-            return elements(atom.aval) == 1 or (
-                not isinstance(atom, core.Literal) and atom in widened
-            )
+            return elements(atom.aval) == 1 or not widened.isdisjoint(walk.variables([atom]))
 
         for eqn in jaxpr.eqns:
             name, flags = eqn.primitive.name, [is_widened(atom) for atom in eqn.invars]
@@ -83,9 +81,7 @@ def _stray_column(eqn: Equation, makers: dict[Any, Equation]) -> Any:
     shape = eqn.outvars[0].aval.shape
     if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < _SHORTEST:
         return None
-    passed = [
-        _as_passed(var, eqn, makers) for var in eqn.invars if not isinstance(var, core.Literal)
-    ]
+    passed = [_as_passed(var, eqn, makers) for var in walk.variables(eqn.invars)]
     for column in (var for var in passed if var.aval.shape[-2:] == (shape[-1], 1)):
         for row in (var for var in passed if var.aval.shape == shape[-1:]):
             if _viewed(row, makers) is not _viewed(column, makers):

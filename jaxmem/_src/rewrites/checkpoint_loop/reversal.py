@@ -8,6 +8,7 @@ from typing import Any
 from jax import lax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.hoisting import shielded
 from jaxmem._src.autodiff.opaque import mapped_first
 from jaxmem._src.autodiff.recompute import as_differentiated, recomputed
 from jaxmem._src.autodiff.rewriter import Rewriter
@@ -69,7 +70,7 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
         def forward(wanted: Collection[int] | None = None) -> Jaxpr:
             return retrace(functools.partial(passes.forward, wanted), types)
 
-        outputs = in_both_modes(forward(), for_outputs=forward)(*args)
+        outputs = shielded(in_both_modes(forward(), for_outputs=forward), *args)
 
         def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> list[Any]:
             # What has no derivative is left out, since zero times an infinite slope is NaN.

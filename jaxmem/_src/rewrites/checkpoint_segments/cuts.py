@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from jax.extend import core
 
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.jaxprs import avals, primitives, walk
@@ -34,41 +33,27 @@ class Profile:
 
     def __init__(self, jaxpr: Jaxpr, perturbed: Collection[int], kept_bytes: int) -> None:
         """`kept_bytes` is the total as written, which the equations' own sizes only apportion."""
-        self.jaxpr, has_tangent = jaxpr, perturbed_variables(jaxpr, perturbed)
+        eqns, has_tangent = jaxpr.eqns, perturbed_variables(jaxpr, perturbed)
         weights = np.array(
-            [_weight(eqn) * bool(has_tangent & {*eqn.outvars}) for eqn in jaxpr.eqns], float
+            [_weight(eqn) * bool(has_tangent & {*eqn.outvars}) for eqn in eqns], float
         )
         self.residuals_before = np.cumsum([0, *weights]) * kept_bytes / max(weights.sum(), 1)
-        last_read = {
-            atom: index
-            for index, eqn in enumerate(jaxpr.eqns)
-            for atom in eqn.invars
-            if not isinstance(atom, core.Literal)
-        }
-        changes = np.zeros(len(jaxpr.eqns) + 2)
-        for index, eqn in enumerate(jaxpr.eqns):
-            for var in eqn.outvars:
+        self._end, last_read = len(eqns), walk.last_reads(eqns)
+        changes, unread = np.zeros(len(eqns) + 2), has_tangent & {*jaxpr.invars}
+        for index, eqn in enumerate(eqns):
+            # An input that several segments read gets a cotangent from each. XLA adds them last.
+            unread -= (first_read := unread.intersection(walk.variables(eqn.invars)))
+            for var in (*eqn.outvars, *first_read):
                 changes[index + 1] += avals.nbytes(var.aval)
                 changes[last_read.get(var, index) + 1] -= avals.nbytes(var.aval)
-        # An input that several segments read gets a cotangent from each, and XLA adds them last.
-        unread = has_tangent & {*jaxpr.invars}
-        for index, eqn in enumerate(jaxpr.eqns):
-            for var in unread.intersection(a for a in eqn.invars if isinstance(a, core.Var)):
-                unread.remove(var)
-                changes[index + 1] += avals.nbytes(var.aval)
-                changes[last_read[var] + 1] -= avals.nbytes(var.aval)
         self.live = np.cumsum(changes)[:-1]
 
     def cuts(self, most: float, first: int = 0, last: int | None = None) -> list[int]:
         """The cuts with the least live in all, between which at most this many bytes are kept."""
-        last = len(self.jaxpr.eqns) if last is None else last
-        costs, previous = {first: 0.0}, {}
-        window = collections.deque([first])
+        last, before = self._end if last is None else last, self.residuals_before
+        costs, previous, window = {first: 0.0}, {}, collections.deque([first])
         for index in range(first + 1, last + 1):
-            while (
-                len(window) > 1
-                and self.residuals_before[index] - self.residuals_before[window[0]] > most
-            ):
+            while len(window) > 1 and before[index] - before[window[0]] > most:
                 window.popleft()
             previous[index], costs[index] = window[0], costs[window[0]] + self.live[index] + 1
             while window and costs[window[-1]] >= costs[index]:
@@ -80,7 +65,7 @@ class Profile:
         return found[-2:0:-1]
 
     def peak(self, cuts: Sequence[int]) -> float:
-        ends = np.array([0, *cuts, len(self.jaxpr.eqns)])
+        ends = np.array([0, *cuts, self._end])
         return float(np.max(np.cumsum(self.live[ends[:-1]]) + np.diff(self.residuals_before[ends])))
 
     @functools.cached_property
@@ -93,12 +78,8 @@ class Profile:
 
     def within(self, room: float) -> Cutting:
         """The cuts with the lowest peak, but with as long a last segment as `room` allows."""
-        cuts = self.lowest.cuts
-        tail = (
-            np.cumsum(self.live[[*cuts]])
-            + self.residuals_before[-1]
-            - self.residuals_before[[*cuts]]
-        )
+        cuts, before = self.lowest.cuts, self.residuals_before
+        tail = np.cumsum(self.live[[*cuts]]) + before[-1] - before[[*cuts]]
         return Cutting(cuts[: next((i + 1 for i, n in enumerate(tail) if n <= room), len(cuts))])
 
     def two_levels(self) -> Cutting:
@@ -108,7 +89,7 @@ class Profile:
         groups = self.cuts(1.2 * self.residuals_before[-1] / each)
         inner = (
             self.cuts(1.2 * self.residuals_before[-1] / each**2, *ends)
-            for ends in itertools.pairwise([0, *groups, len(self.jaxpr.eqns)])
+            for ends in itertools.pairwise([0, *groups, self._end])
         )
         return Cutting(tuple(sorted([*groups, *itertools.chain(*inner)])), tuple(groups))
 

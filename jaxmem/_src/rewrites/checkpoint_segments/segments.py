@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.opaque import mapped_first
@@ -24,6 +23,7 @@ from jaxmem._src.jaxprs.evaluate import (
     retrace,
 )
 from jaxmem._src.jaxprs.rules import pull_back
+from jaxmem._src.jaxprs.walk import variables
 from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting
 
 
@@ -37,8 +37,8 @@ def _segments(
     by_start: dict[int, Equation], outputs: Sequence[Atom], cuts: Sequence[int], device: Device
 ) -> dict[int, Equation]:
     """Group the equations before the last cut. Each is known by where it starts in the jaxpr."""
-    last_read = {id(atom): start for start, eqn in by_start.items() for atom in eqn.invars}
-    results, ends, last_cut = {*map(id, outputs)}, {*cuts}, max(cuts, default=0)
+    last_read = {var: start for start, eqn in by_start.items() for var in variables(eqn.invars)}
+    results, ends, last_cut = {*variables(outputs)}, {*cuts}, max(cuts, default=0)
     grouped: dict[int, Equation] = {}
     pending: dict[int, Equation] = {}
     for start, eqn in by_start.items():
@@ -46,9 +46,9 @@ def _segments(
         if pending and (start in ends or stays_outside):
             eqns = [*pending.values()]
             made = {var: None for each in eqns for var in each.outvars}
-            read = (atom for each in eqns for atom in each.invars if isinstance(atom, core.Var))
+            read = variables(atom for each in eqns for atom in each.invars)
             inputs = [var for var in dict.fromkeys(read) if var not in made]
-            kept = [v for v in made if id(v) in results or last_read.get(id(v), 0) >= start]
+            kept = [v for v in made if v in results or last_read.get(v, 0) >= start]
             fn = functools.partial(_checkpointed, device, _as_function(eqns, inputs, kept))
             grouped[min(pending)], pending = group_equation(fn, inputs, kept, eqns[0]), {}
         (grouped if stays_outside else pending)[start] = eqn

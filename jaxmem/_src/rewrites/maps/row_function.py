@@ -16,9 +16,9 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments
-from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
+from jaxmem._src.compat import Array, Equation, FlatFunction, Jaxpr
 from jaxmem._src.jaxprs import dependence, effects, primitives, rules, source, walk
-from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
+from jaxmem._src.jaxprs.evaluate import bind, evaluate, in_context, input_avals, interpret, retrace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,13 +69,8 @@ class RowFunction:
             if primitives.is_plain_call(eqn):
                 return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=apply)
             floats = rules.differentiable_operands(eqn)
-            return bind(
-                eqn,
-                *(
-                    jnp.where(counts, x, lax.stop_gradient(x)) if i in floats else x
-                    for i, x in enumerate(args)
-                ),
-            )
+            held = {i: jnp.where(counts, args[i], lax.stop_gradient(args[i])) for i in floats}
+            return bind(eqn, *(held.get(i, x) for i, x in enumerate(args)))
 
         return functools.partial(self.given(consts), apply=apply if self._nonlinear_rules else bind)
 
@@ -87,30 +82,23 @@ class RowFunction:
         """Run each `custom_vjp` that needs no row now, and close over its results."""
         if not self._shared_rules:
             return self
-        inputs, flat = input_avals(self.jaxpr), self._opened()
-        of_rows, shared = {*map(id, flat.invars)}, []
+        inputs = input_avals(self.jaxpr)
+        flat = retrace(functools.partial(evaluate, self.jaxpr, apply=_opening_calls), inputs)
+        of_rows, shared = {*flat.invars}, []
         for eqn in flat.eqns:
-            if of_rows.isdisjoint(map(id, eqn.invars)):
+            if eqn.outvars and of_rows.isdisjoint(walk.variables(eqn.invars)):
                 shared.append(eqn)
             else:
-                of_rows.update(map(id, eqn.outvars))
-        outside: dict[int, Any] = {}
-        needed: set[int] = set()
-        for eqn in reversed(shared):
-            if rules.holds_custom_vjp(eqn) or needed & {*map(id, eqn.outvars)}:
-                needed.update(map(id, eqn.invars))
-                outside[id(eqn)] = None
+                of_rows.update(eqn.outvars)
+        results = (var for eqn in shared if rules.holds_custom_vjp(eqn) for var in eqn.outvars)
+        outside = walk.live_equations(shared, results)
+        values = dict(zip(flat.constvars, compat.consts_of(flat), strict=True))
+        interpret(outside, values, in_context())
 
-        def before(eqn: Equation, *args: Any) -> Sequence[Any]:
-            if id(eqn) not in outside:
-                return [None] * len(eqn.outvars)
-            outside[id(eqn)] = bind(eqn, *args)
-            return outside[id(eqn)]
+        def for_a_row(eqn: Equation, *args: Array) -> Sequence[Array]:
+            is_done = eqn.outvars and eqn.outvars[0] in values
+            return [values[var] for var in eqn.outvars] if is_done else bind(eqn, *args)
 
-        def for_a_row(eqn: Equation, *args: Any) -> Sequence[Any]:
-            return outside[id(eqn)] if id(eqn) in outside else bind(eqn, *args)
-
-        evaluate(flat, *[None] * len(inputs), apply=before)
         rest = retrace(functools.partial(evaluate, flat, apply=for_a_row), inputs)
         return RowFunction(rest, self.results)
 
@@ -135,13 +123,9 @@ class RowFunction:
             if eqn.primitive.name == "custom_vjp_call" and not all(values.results(eqn, operands))
         }
 
-    def _opened(self) -> Jaxpr:
-        """With the calls inlined that hold a `custom_vjp`."""
-        opened = functools.partial(evaluate, self.jaxpr, apply=_opening_calls)
-        return retrace(opened, input_avals(self.jaxpr))
-
 
 def _opening_calls(eqn: Equation, *args: Any) -> Sequence[Any]:
+    """Inlines the calls that hold a `custom_vjp`."""
     if primitives.is_plain_call(eqn) and rules.holds_custom_vjp(eqn):
         return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=_opening_calls)
     return bind(eqn, *args)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,11 +24,6 @@ from jaxmem._src.rewrites.roll_loop.scans import Scan
 from jaxmem._src.rewrites.roll_loop.zeros import Flow
 
 
-class Rolled(NamedTuple):
-    example: Equation
-    passes: int
-
-
 class Roller(Rewriter):
     """Rolls the loops of one program.
 
@@ -39,13 +34,11 @@ class Roller(Rewriter):
 
     def __init__(self, jaxpr: Jaxpr, arguments: Sequence[Hashable], values: int) -> None:
         super().__init__()
-        self.done: list[Rolled] = []
+        self.done: list[tuple[Equation, int]] = []  # of each loop: an equation, and its passes
         self._flow = Flow.of_program(jaxpr)
         self._jaxpr, self._values = jaxpr, values
-        self._groups = (
-            zeros.masks(arguments),
-            zeros.masks([k < values for k in range(len(jaxpr.outvars))]),
-        )
+        is_value = [k < values for k in range(len(jaxpr.outvars))]
+        self._groups = zeros.masks(arguments), zeros.masks(is_value)
         self._has_aux_of_each_pass = False
 
     def rolled(self) -> Jaxpr:
@@ -53,45 +46,38 @@ class Roller(Rewriter):
         rolled = self._rolled(self._flow)
         if not (self.done and self._has_aux_of_each_pass) or not compat.is_self_contained(rolled):
             return rolled
-        return retrace(
-            zeros.unrolled_for_some_aux(rolled, self._jaxpr, self._values), input_avals(rolled)
-        )
+        fn = zeros.unrolled_for_some_aux(rolled, self._jaxpr, self._values)
+        return retrace(fn, input_avals(rolled))
 
     def _rolled(self, flow: Flow) -> Jaxpr:
         return self.jaxpr(flow.jaxpr, (flow.inputs, flow.outputs))
 
     def _kinds(self, flow: Flow, passes: list[Sequence[Equation]]) -> Any:
         """Where each pass has parameters or results of its own, those of a group count as one."""
-        sides = []
-        for marks, groups in zip(
-            zip(*map(flow.of_pass, passes), strict=True), self._groups, strict=True
-        ):
-            covered = {
-                t for first, last, _ in repeats.steady(_numbered(marks)) for t in range(first, last)
-            }
-            if 2 * len(covered) <= len(passes):
+        sides, both = [], zip(*map(flow.of_pass, passes), strict=True)
+        for marks, groups in zip(both, self._groups, strict=True):
+            steady = repeats.steady(_numbered(marks))
+            if 2 * len({t for first, last, _ in steady for t in range(first, last)}) <= len(passes):
                 self._has_aux_of_each_pass |= groups is self._groups[1]
-                marks = tuple(
-                    tuple(bool(m & group) for m in each for group in groups) for each in marks
-                )
+                marks = tuple(tuple(bool(m & g) for m in each for g in groups) for each in marks)
             sides.append(marks)
         return _numbered([*zip(*sides, strict=True)])
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
         """`context` holds the marks of its inputs and its outputs."""
-        flow, live = Flow(self._flow.dependence, jaxpr, *context), walk.live_equations(jaxpr)
+        flow = Flow(self._flow.dependence, jaxpr, *context)
+        live = walk.live_equations(jaxpr.eqns, jaxpr.outvars)
         kinds = functools.partial(self._kinds, flow)
         found = {repeat.start: repeat for repeat in repeats.find(live, kinds)}
-        eqns, index, last_read = [], 0, _last_reads(live, jaxpr.outvars)
+        eqns, index, last_read = [], 0, walk.last_reads(live, jaxpr.outvars)
         while index < len(live):
             if repeat := found.get(index):
                 scan = Scan(repeat, live, last_read, flow, self._rolled)
                 eqns.append(scan.as_equation())
-                self.done.append(Rolled(scan.example, repeat.passes))
+                self.done.append((scan.example, repeat.passes))
             else:
-                eqns.append(
-                    self.within(live[index], functools.partial(flow.marks_within, live[index]))
-                )
+                eqn = live[index]
+                eqns.append(self.within(eqn, functools.partial(flow.marks_within, eqn)))
             index = repeat.end if repeat else index + 1
         if not found and all(map(_is_unchanged, eqns, live)):
             return None
@@ -105,11 +91,6 @@ def _is_unchanged(new: Equation, old: Equation) -> bool:
 def _numbered(keys: Sequence[Hashable]) -> Any:
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-
-
-def _last_reads(eqns: Sequence[Equation], outputs: Sequence[Any]) -> dict[int, int]:
-    reads = {id(atom): index for index, eqn in enumerate(eqns) for atom in eqn.invars}
-    return reads | {id(atom): len(eqns) for atom in outputs}
 
 
 def _apply(eqn: Equation, *args: Array) -> Sequence[Any]:

@@ -12,7 +12,8 @@ from jax import lax
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Atom, Equation, Jaxpr
+from jaxmem._src.autodiff.hoisting import keeping_rules
+from jaxmem._src.compat import Array, Atom, Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.evaluate import (
     bind,
@@ -23,12 +24,14 @@ from jaxmem._src.jaxprs.evaluate import (
     value_of,
 )
 from jaxmem._src.jaxprs.hashing import constant_key
+from jaxmem._src.jaxprs.walk import variables
 from jaxmem._src.rewrites.roll_loop import rows
 from jaxmem._src.rewrites.roll_loop.repeats import Earlier, Outside, Repeat
 from jaxmem._src.rewrites.roll_loop.rows import Row
 from jaxmem._src.rewrites.roll_loop.zeros import Flow
 
 _Result = tuple[int, int]  # the position of an equation in the body, and which of its results
+_Named = dict[Any, Array]  # by a key that says which operands or results each array stands for
 
 
 def _identity(atom: Any) -> Hashable:
@@ -41,7 +44,7 @@ class Scan:
 
     repeat: Repeat
     eqns: Sequence[Equation]
-    last_read: dict[int, int]
+    last_read: dict[Var, int]
     flow: Flow
     roll: Callable[[Flow], Jaxpr]  # for the loops within its body
 
@@ -62,7 +65,7 @@ class Scan:
         """From the variables that the passes read, to those of theirs that later code reads."""
         wires = (wire for each in self.repeat.operands for wire in each)
         atoms = (a for w in wires for a in (w.atoms if isinstance(w, Outside) else w.firsts))
-        inputs = [*dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var))]
+        inputs = [*dict.fromkeys(variables(atoms))]
         lasts, stacks = self._outputs()
         outputs = [self._pass(self.repeat.passes - 1)[p].outvars[k] for p, k in lasts]
         outputs += [eqn.outvars[k] for p, k in stacks for eqn in self._column(p)]
@@ -78,27 +81,21 @@ class Scan:
     ) -> list[Array | Row]:
         passes, body = self.repeat.passes, self.body
         init, xs, sliced = self._inputs(read)
-        for source in lasts:
-            if not any(key[:2] == source and len(key) == 3 for key in init):
-                init[*source, None] = compat.zeros_like_aval(
-                    body[source[0]].outvars[source[1]].aval
-                )
+        for p, k in lasts:
+            if not any(key[:2] == (p, k) and len(key) == 3 for key in init):
+                init[p, k, None] = compat.zeros_like_aval(body[p].outvars[k].aval)
         carries, names = [*init], [*xs]
         wires = (wire for each in self.repeat.operands for wire in each)
         atoms = (w.atoms[0] for w in wires if isinstance(w, Outside) and not _rows_key(w))
         shared = {_identity(atom): atom for atom in atoms}
-        constants = {
-            key: atom.val for key, atom in shared.items() if isinstance(atom, core.Literal)
-        }
+        constants = {key: a.val for key, a in shared.items() if isinstance(a, core.Literal)}
         consts = {key: rows.array(read(key)) for key in shared if key not in constants}
 
         def step(*args: Any) -> list[Any]:
-            given = iter(args)
-            carry, row, same = (
-                dict(zip(keys, given, strict=False)) for keys in (carries, names, consts)
-            )
+            given, groups = iter(args), (carries, names, consts)
+            carry, row, same = (dict(zip(keys, given, strict=False)) for keys in groups)
             made = self._step(carry, row, sliced, constants | same)
-            # A value from several passes back has_tangent up a queue of carries.
+            # A value from several passes back moves up a queue of carries.
             following = [made[k[:2]] if len(k) == 3 else carry[*k[:2], *k[3:]] for k in carries]
             return [*following, *(made[source] for source in stacks)]
 
@@ -114,7 +111,7 @@ class Scan:
             results = evaluate(inner, *carry, *row, *consts.values())
             return results[: len(carry)], results[len(carry) :]
 
-        final, ys = lax.scan(scanned, [*init.values()], [*xs.values()], passes)
+        final, ys = lax.scan(keeping_rules(scanned), [*init.values()], [*xs.values()], passes)
         newest = {key[:2]: x for key, x in zip(carries, final, strict=True) if len(key) == 3}
         stacked = (Row(stack, t) for stack in ys for t in range(passes))
         return [*(newest[result] for result in lasts), *stacked]
@@ -125,9 +122,7 @@ class Scan:
             return self.body[name].outvars[0]
         return next((key for key in name if isinstance(key, core.Var)), None)
 
-    def _inputs(
-        self, read: Callable[[Any], Any]
-    ) -> tuple[dict[Any, Any], dict[Any, Any], set[int]]:
+    def _inputs(self, read: Callable[[Atom], Array]) -> tuple[_Named, _Named, set[int]]:
         """The first carries, the rows, and the equations that only cut out such a row."""
         init, sliced = {}, set()
         xs: dict[Hashable, Any] = {}
@@ -183,15 +178,13 @@ class Scan:
         for position, eqn in enumerate(self.body):
             for k in range(len(eqn.outvars)):
                 column = (each.outvars[k] for each in self._column(position))
-                is_read = [self.last_read.get(id(var), 0) >= self.repeat.end for var in column]
+                is_read = [self.last_read.get(var, 0) >= self.repeat.end for var in column]
                 if any(is_read):
                     (stacks if any(is_read[:-1]) else lasts).append((position, k))
         return lasts, stacks
 
-    def _step(
-        self, carry: dict[Any, Any], row: dict[Any, Any], sliced: set[int], shared: dict[Any, Any]
-    ) -> dict[Any, Any]:
-        made: dict[Any, Any] = {}
+    def _step(self, carry: _Named, row: _Named, sliced: set[int], shared: _Named) -> _Named:
+        made: _Named = {}
 
         def operand(wire: Earlier | Outside) -> Any:
             if isinstance(wire, Earlier):
@@ -200,17 +193,15 @@ class Scan:
             return shared[_identity(wire.atoms[0])] if key is None else row[key]
 
         for position, eqn in enumerate(self.body):
+            wires = self.repeat.operands[position]
             with context_of(eqn):
                 if position in sliced:
                     results = [row[position]]
                 elif position in row:
-                    whole, sizes = (
-                        operand(self.repeat.operands[position][0]),
-                        eqn.outvars[0].aval.shape,
-                    )
-                    results = [lax.dynamic_slice(whole, [*row[position]], sizes)]
+                    sizes = eqn.outvars[0].aval.shape
+                    results = [lax.dynamic_slice(operand(wires[0]), [*row[position]], sizes)]
                 else:
-                    results = bind(eqn, *map(operand, self.repeat.operands[position]))
+                    results = bind(eqn, *map(operand, wires))
             made |= {(position, k): result for k, result in enumerate(results)}
         return made
 

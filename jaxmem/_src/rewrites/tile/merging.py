@@ -12,6 +12,7 @@ from jaxmem._src.compat import Aval, Equation, Jaxpr
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.dependence import perturbed_variables
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
+from jaxmem._src.jaxprs.walk import variables
 from jaxmem._src.rewrites.maps.batches import widened
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -45,17 +46,12 @@ def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxp
     JAX divides that derivative equally among the tied elements. A maximum of the tiles' maxima
     would divide it among the tied tiles.
     """
-    has_tangent, felt = (
-        perturbed_variables(jaxpr, range(len(jaxpr.invars))),
-        set(map(id, jaxpr.outvars)),
-    )
-    targets = set()
+    has_tangent = perturbed_variables(jaxpr, range(len(jaxpr.invars)))
+    reached, targets = {*variables(jaxpr.outvars)}, set()
     for eqn in reversed(jaxpr.eqns):
-        is_felt = eqn.effects or any(
-            id(v) in felt and avals.is_inexact(v.aval) for v in eqn.outvars
-        )
-        if is_felt and eqn.primitive.name != "stop_gradient":
-            felt.update(map(id, eqn.invars))
+        has_cotangent = any(var in reached and avals.is_inexact(var.aval) for var in eqn.outvars)
+        if (eqn.effects or has_cotangent) and eqn.primitive.name != "stop_gradient":
+            reached.update(variables(eqn.invars))
             is_extreme = eqn.primitive.name in ("reduce_max", "reduce_min")
             if is_extreme and eqn.outvars[0] in has_tangent and is_large(eqn.invars[0]):
                 targets.add(id(eqn))

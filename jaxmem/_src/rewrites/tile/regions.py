@@ -5,13 +5,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax.extend import core
-
 from jaxmem._src.compat import Equation, FlatFunction
 from jaxmem._src.jaxprs.avals import elements, nbytes
 from jaxmem._src.jaxprs.evaluate import GROUP, group_equation
 from jaxmem._src.jaxprs.rules import holds_custom_vjp
 from jaxmem._src.jaxprs.splits import Axis, Split
+from jaxmem._src.jaxprs.walk import live_equations, variables
 from jaxmem._src.rewrites.tile.calls import SUMMED, Key, SplitEquation, Splitter, lengths
 
 
@@ -44,10 +43,6 @@ class Region:
         return sum(nbytes(var.aval) for eqn, split in self.steps for var in eqn.outvars)
 
 
-def variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
-
-
 class Code:
     """Straight-line code, in which regions take the place of more and more equations."""
 
@@ -63,12 +58,7 @@ class Code:
         self._arrange(list(eqns))
 
     def _arrange(self, eqns: list[Equation]) -> None:
-        needed, self.eqns = set(self.outputs), []
-        for eqn in reversed(eqns):
-            if eqn.effects or needed.intersection(eqn.outvars):
-                needed.update(variables(eqn.invars))
-                self.eqns.append(eqn)
-        self.eqns.reverse()
+        self.eqns = live_equations(eqns, self.outputs)
         self.place = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.readers: dict[Any, list[int]] = {}
         for index, eqn in enumerate(self.eqns):
@@ -95,7 +85,7 @@ class Code:
         before, after = self.eqns[:first], []
         for eqn in self.eqns[first:]:
             if made.intersection(eqn.outvars):
-                if not made.issuperset(var for var in eqn.outvars if self._is_needed(var)):
+                if any(v in self.readers or v in self.outputs for v in {*eqn.outvars} - made):
                     after.append(eqn)
                     later.update(eqn.outvars)
             elif eqn.effects or later.intersection(variables(eqn.invars)):
@@ -103,12 +93,8 @@ class Code:
                 later.update(eqn.outvars)
             else:
                 before.append(eqn)
-        self._arrange(
-            [*before, group_equation(fn, region.invars, region.outvars, region.seed), *after]
-        )
-
-    def _is_needed(self, var: Any) -> bool:
-        return var in self.readers or var in self.outputs
+        tiled = group_equation(fn, region.invars, region.outvars, region.seed)
+        self._arrange([*before, tiled, *after])
 
 
 class _Growth:
@@ -195,11 +181,8 @@ class _Growth:
         deferred, inside = [], set(kept)
         for index in kept:
             eqn = code.eqns[index]
-            read = [
-                var
-                for var in eqn.outvars
-                if var in code.outputs or not inside.issuperset(code.readers.get(var, ()))
-            ]
+            leaving = {v for v in eqn.outvars if not inside.issuperset(code.readers.get(v, ()))}
+            read = [var for var in eqn.outvars if var in code.outputs or var in leaving]
             if read and all(self._can_wait(var, inside) for var in read):
                 deferred += read
                 inside.remove(index)
@@ -212,18 +195,11 @@ class _Growth:
         code = self._code
         if 2 * elements(var.aval) < elements(self._seed.aval) or var in code.outputs:
             return False
-        readers = [code.eqns[index] for index in code.readers[var] if index not in inside]
-        return (
-            self._axes[var] != SUMMED
-            and _may_run_twice(code.maker(var))
-            and all(
-                any(
-                    s.operands[other.invars.index(var)] is not None
-                    for s in code.splitter.splits(other)
-                )
-                for other in readers
-            )
-        )
+        if self._axes[var] == SUMMED or not _may_run_twice(code.maker(var)):
+            return False
+        readers = (code.eqns[index] for index in code.readers[var] if index not in inside)
+        cuts = ((s.operands[e.invars.index(var)] for s in code.splitter.splits(e)) for e in readers)
+        return all(any(axis is not None for axis in axes) for axes in cuts)
 
     def _needed_for(self, outputs: list[Key], deferred: list[Any]) -> Region | None:
         steps: dict[tuple[int, Split], SplitEquation] = {}
