@@ -43,7 +43,12 @@ Traceback = Any
 Array = Any  # what a variable holds: an array, a tracer, or one of NumPy's or Python's numbers
 PyTree = Any
 Indices = tuple[int, ...]  # of inputs or outputs
-FlatFunction = Callable[..., Sequence[Array]]  # from a jaxpr's inputs to its outputs
+Arrays = Sequence[Array]
+Cotangents = dict[int, Array]  # by the index of their output; a symbolic zero is left out
+Pushed = tuple[Arrays, Arrays]  # what a JVP rule returns: the outputs and their tangents
+BatchAxes = Sequence[Any]  # of each operand: an int, or None if it is not mapped
+Batched = tuple[Arrays, BatchAxes]  # what a batching rule returns
+FlatFunction = Callable[..., Arrays]  # from a jaxpr's inputs to its outputs
 
 _JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -62,7 +67,7 @@ def is_jaxpr(value: object) -> bool:
     return isinstance(value, _JAXPR_TYPES)
 
 
-def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
+def consts_of(jaxpr: Jaxpr) -> Arrays:
     return getattr(jaxpr, "consts", ())
 
 
@@ -80,7 +85,7 @@ def without_weak_type(aval: Aval) -> Aval:
     return aval.strip_weak_type()
 
 
-def as_weak_as(value: Any, aval: Aval) -> Any:
+def as_weak_as(value: Array, aval: Aval) -> Array:
     """`value`, weakly typed if and only if `aval` is."""
     if getattr(aval, "weak_type", None) in (None, getattr(jax.typeof(value), "weak_type", None)):
         return value
@@ -103,9 +108,8 @@ def inputs_used_for(jaxpr: Jaxpr, outputs: Collection[int]) -> list[int]:
 
 def jvp_jaxpr(jaxpr: Jaxpr, perturbed: Collection[int]) -> tuple[Jaxpr, tuple[int, ...]]:
     """The JVP for tangents of these inputs, and the outputs whose tangents it returns."""
-    pushed, nonzero_outputs = ad.jvp_jaxpr(
-        jaxpr, [i in perturbed for i in range(len(jaxpr.invars))], False
-    )
+    is_perturbed = [i in perturbed for i in range(len(jaxpr.invars))]
+    pushed, nonzero_outputs = ad.jvp_jaxpr(jaxpr, is_perturbed, False)
     return pushed, tuple(k for k, is_nonzero in enumerate(nonzero_outputs) if is_nonzero)
 
 
@@ -146,7 +150,7 @@ def function_name(jaxpr: Jaxpr) -> str:
     return jaxpr.jaxpr.debug_info.func_name
 
 
-def zeros_like_aval(aval: Aval) -> Any:
+def zeros_like_aval(aval: Aval) -> Array:
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):  # JAX's would be a key's tangent
         return as_varying_as(jax.numpy.zeros(aval.shape, aval.dtype), aval)
     return ad_util.zeros_like_aval(aval)
@@ -220,7 +224,7 @@ def scope_names(name_stack: Any) -> list[str]:
     return [entry.name for entry in name_stack.stack if isinstance(entry, source_info_util.Scope)]
 
 
-def vmapped_size(value: Any) -> int:
+def vmapped_size(value: Array) -> int:
     """How many values this one stands for, under the `vmap`s that directly surround it."""
     if not isinstance(value, batching.BatchTracer):
         return 1
@@ -238,9 +242,7 @@ def code_locations(traceback: Traceback) -> Iterator[tuple[Any, int]]:
 def call_site(traceback: Traceback) -> Hashable:
     """The very instruction, outside JAX, that called into JAX. Finer than a line."""
     frames = zip(*traceback.raw_frames(), strict=True) if traceback is not None else ()
-    return next(
-        (frame for frame in frames if not frame[0].co_filename.startswith(_JAX_FOLDER)), None
-    )
+    return next((at for at in frames if not at[0].co_filename.startswith(_JAX_FOLDER)), None)
 
 
 def calling_line(traceback: Traceback) -> Hashable:
@@ -295,7 +297,7 @@ def varying_axes(aval: Aval) -> frozenset[Hashable]:
     return frozenset(aval.mat.varying)
 
 
-def as_varying_as(value: Any, aval: Aval) -> Any:
+def as_varying_as(value: Array, aval: Aval) -> Array:
     """`value`, marked to differ between the devices of a `shard_map` wherever `aval` does."""
     missing = varying_axes(aval) - varying_axes(jax.typeof(value))
     return jax.lax.pcast(value, tuple(missing), to="varying") if missing else value
@@ -385,12 +387,12 @@ def batched_aval(aval: Aval, axis: BatchAxis) -> Aval:
     return core.unmapped_aval(axis.size, 0, aval, axis.data.explicit_mesh_axis)
 
 
-def batch_axis_first(x: Any, place: int | None, axis: BatchAxis) -> Any:
+def batch_axis_first(x: Array, place: int | None, axis: BatchAxis) -> Array:
     """Moved or broadcast there, and sharded as the axis of the `vmap` is."""
     return batching.bdim_at_front(x, place, axis.size, axis.data.explicit_mesh_axis)
 
 
-def batch_jaxpr(jaxpr: Jaxpr, axes: Sequence[Any], axis: BatchAxis) -> tuple[Jaxpr, list[Any]]:
+def batch_jaxpr(jaxpr: Jaxpr, axes: BatchAxes, axis: BatchAxis) -> tuple[Jaxpr, list[Any]]:
     """`jaxpr` under a `vmap`, and the batch axis of each output: None if it is not mapped."""
     mapped, out_axes = batching.batch_jaxpr2(jaxpr, axis.data, tuple(axes))
     return mapped, list(out_axes)
@@ -398,7 +400,7 @@ def batch_jaxpr(jaxpr: Jaxpr, axes: Sequence[Any], axis: BatchAxis) -> tuple[Jax
 
 def _register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
 
-    def adapted(data: Any, args: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+    def adapted(data: Any, args: Arrays, axes: BatchAxes, **params: Any) -> Any:
         name = None if data.name is core.no_axis_name else data.name
         if name is None and all(axis is None for axis in axes):
             results = primitive.bind(*args, **params)
@@ -417,7 +419,7 @@ def observing_equations(observer: Callable[[Traceback], None]) -> AbstractContex
     Nothing else can stop a trace that would take hours.
     """
 
-    def add(original: Callable[..., None], frame: Any, eqn: Any) -> None:
+    def add(original: Callable[..., None], frame: Any, eqn: Equation) -> None:
         original(frame, eqn)
         observer(eqn.source_info.traceback)
 

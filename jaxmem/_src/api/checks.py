@@ -1,10 +1,9 @@
 """Checks of the arguments that the loops and the maps share."""
 
-from typing import Any
-
 import jax
 
 from jaxmem._src.calls import arguments
+from jaxmem._src.compat import PyTree
 from jaxmem._src.cost.device import check_budget
 from jaxmem._src.errors import UsageError
 from jaxmem._src.sizes import Budget
@@ -19,7 +18,7 @@ def check_choice(name: str, count: object, budget: Budget | None) -> None:
     check_budget(budget)
 
 
-def count_rows(tree: Any, name: str, hint: str = "") -> int:
+def count_rows(tree: PyTree, name: str, hint: str = "") -> int:
     """The length of the leading axis that all the arrays share."""
     shapes: dict[str, tuple[int, ...]] = {
         name + jax.tree_util.keystr(path): getattr(leaf, "shape", ())

@@ -1,7 +1,7 @@
 """`scan`, `fori_loop` and `while_loop`, with gradients that keep only a few carries."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ from jaxmem._src import compat
 from jaxmem._src.api.checks import check_choice, count_rows
 from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.calls import arguments
-from jaxmem._src.compat import Equation, Indices
+from jaxmem._src.compat import Array, Arrays, Equation, Indices
 from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals, effects, primitives
@@ -79,8 +79,8 @@ def scan(
 
 
 def fori_loop(
-    lower: Any,
-    upper: Any,
+    lower: Array,
+    upper: Array,
     body_fun: Callable[[Any, Carry], Carry],
     init_val: Carry,
     *,
@@ -155,7 +155,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     effects.refuse_unrepeatable(jaxpr, caller, f"jax.lax.{name}")
     here = source_info_util.current().traceback
 
-    def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+    def apply(eqn: Equation, *args: Array) -> Arrays:
         if not _has_steps_to_drop(eqn):
             return bind(eqn, *args)
         if budget is not None:
@@ -166,7 +166,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     # The trace above cut the caller's frames off, and a report needs them.
     eqns = [eqn.replace(source_info=eqn.source_info.replace(traceback=here)) for eqn in jaxpr.eqns]
 
-    def run(*consts: Any) -> list[Any]:
+    def run(*consts: Array) -> list[Array]:
         return evaluate(jaxpr, consts=consts, eqns=eqns, apply=apply)
 
     consts = compat.consts_of(jaxpr)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +10,24 @@ from jaxmem._src.api.checks import check_choice, count_rows
 from jaxmem._src.autodiff.custom import mapped_as_in
 from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
-from jaxmem._src.compat import FlatFunction, Indices
+from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.planning import sizing
-from jaxmem._src.rewrites.maps.batches import Arrays, even_size, stack_batches, sum_batches
+from jaxmem._src.rewrites.maps.batches import even_size, stack_batches, sum_batches
 from jaxmem._src.rewrites.maps.row_function import RowFunction
 from jaxmem._src.rewrites.remedy import Rewrite, Sizes
 from jaxmem._src.sizes import Budget
 
 
 def map(
-    f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None, budget: Budget | None = None
-) -> Any:
+    f: Callable[[PyTree], PyTree],
+    xs: PyTree,
+    *,
+    batch_size: int | None = None,
+    budget: Budget | None = None,
+) -> PyTree:
     """The result of `jax.vmap(f)(xs)`, a batch of rows at a time, under reverse mode too.
 
     It is a scan over checkpointed batches, so the gradient computes each batch a second time. A
@@ -52,8 +55,12 @@ def map(
 
 
 def sum_map(
-    f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None, budget: Budget | None = None
-) -> Any:
+    f: Callable[[PyTree], PyTree],
+    xs: PyTree,
+    *,
+    batch_size: int | None = None,
+    budget: Budget | None = None,
+) -> PyTree:
     """`jax.vmap(f)(xs).sum(0)`, a batch of rows at a time, under reverse mode too.
 
     >>> import jax.numpy as jnp
@@ -77,11 +84,11 @@ def sum_map(
 def _over_rows(
     combine: Callable[[Callable[[Arrays], Arrays], Arrays, int], Arrays],
     name: str,
-    f: Callable[[Any], Any],
-    xs: Any,
+    f: Callable[[PyTree], PyTree],
+    xs: PyTree,
     batch_size: int | None,
     budget: Budget | None,
-) -> Any:
+) -> PyTree:
     check_choice("batch_size", batch_size, budget)
     count = count_rows(xs, "xs")
     traced = RowFunction.trace(f, [xs], name).with_shared_rules_outside()
@@ -89,7 +96,7 @@ def _over_rows(
     inputs, shared, caller = avals.of(args), len(traced.consts), f"jaxmem.{name}"
 
     def build(size: int) -> FlatFunction:
-        def run(*args: Any) -> Arrays:
+        def run(*args: Array) -> Arrays:
             args = tie(*args)
             return combine(lambda row: traced.given(args[:shared])(*row), args[shared:], size)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ from jaxmem._src.api.checks import count_rows
 from jaxmem._src.autodiff.custom import mapped_as_in
 from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
-from jaxmem._src.compat import FlatFunction, Indices
+from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.planning import sizing
-from jaxmem._src.rewrites.maps.batches import Arrays, widened
+from jaxmem._src.rewrites.maps.batches import widened
 from jaxmem._src.rewrites.maps.pairs import over_rectangle, over_triangle
 from jaxmem._src.rewrites.maps.row_function import RowFunction
 from jaxmem._src.rewrites.remedy import Rewrite, Sizes
@@ -29,13 +29,13 @@ _SMALLEST_AREA = 4  # a triangle needs tiles of two rows
 
 
 def pairwise_sum(
-    f: Callable[[Any, Any], Any],
-    xs: Any,
-    ys: Any = None,
+    f: Callable[[PyTree, PyTree], PyTree],
+    xs: PyTree,
+    ys: PyTree = None,
     *,
     pairs: Pairs = "all",
     budget: Budget | None = None,
-) -> Any:
+) -> PyTree:
     """The sum of `f(xs[i], ys[j])` over pairs of rows, in memory that grows only with the rows.
 
     It is a scan over checkpointed square tiles, so the gradient computes each tile a second time.
@@ -80,10 +80,10 @@ def pairwise_sum(
         return traced.unflatten([jnp.zeros(each.shape, each.dtype) for each in types])
 
     def build(area: int) -> FlatFunction:
-        def run(*args: Any) -> Arrays:
+        def run(*args: Array) -> Arrays:
             args = tie(*args)
 
-            def term(x: Arrays, y: Arrays, counts: Any) -> Arrays:
+            def term(x: Arrays, y: Arrays, counts: Array) -> Arrays:
                 return [widened(each) for each in traced.masked(args[:first_x], counts)(*x, *y)]
 
             left = args[first_x:first_y]

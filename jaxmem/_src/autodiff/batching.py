@@ -4,6 +4,7 @@ If each element of the batch had its own, every step would select over all the c
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 
 from jaxmem._src import compat
@@ -18,6 +19,12 @@ def max_over_batch(count: Array) -> Array:
 def true_unless_vmapped(flag: Array) -> Array:
     """For a flag that is known to be true where there is no batch, so that XLA can drop it."""
     return _true.bind(flag)[0]
+
+
+def where_rows(flags: Array, x: Array, y: Array) -> Array:
+    """As `jnp.where`, but the axes of `flags` are the leading ones of `x`."""
+    chosen = lax.broadcast_in_dim(flags, x.shape, range(flags.ndim))
+    return lax.select(chosen, x, jnp.broadcast_to(y, x.shape))
 
 
 _batch_max = compat.new_primitive(

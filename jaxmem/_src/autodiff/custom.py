@@ -6,7 +6,7 @@ array are not, and the gradient is then an error or, where two axes have one len
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,11 +17,11 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, FlatFunction
+from jaxmem._src.compat import Array, Arrays, BatchAxes, BatchAxis, Batched, FlatFunction, Pushed
 from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.jaxprs.dependence import Dependence
 
-Rule = Callable[[Sequence[Array], Sequence[Array]], tuple[Sequence[Array], Sequence[Array]]]
+Rule = Callable[[Arrays, Arrays], Pushed]
 
 
 def custom_jvp(
@@ -37,7 +37,7 @@ def custom_jvp(
       keeps_axes: along whichever axis it is, which saves a copy. Only if the rule calls `fn`.
     """
 
-    def aligned(results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    def aligned(results: Arrays, inputs: Arrays) -> list[Array]:
         (witness,) = _witness.bind(*inputs)
         align = functools.partial(_aligned.bind, keeps_axes=keeps_axes)
         return [
@@ -45,16 +45,16 @@ def custom_jvp(
             for x in results
         ]
 
-    def aligned_rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    def aligned_rule(primals: Arrays, tangents: Arrays) -> Pushed:
         results, pushed = rule(primals, tangents)  # JAX lays each tangent out like its result
         return aligned(results, primals), list(pushed)
 
-    custom = jax.custom_jvp(functools.wraps(fn)(lambda *args: aligned(fn(*args), args)))
+    custom: Any = jax.custom_jvp(functools.wraps(fn)(lambda *args: aligned(fn(*args), args)))
     custom.defjvp(aligned_rule, symbolic_zeros=True)
     return custom
 
 
-def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Arrays, results: Arrays) -> list[Array]:
     """The results of such a function, mapped by a `vmap` only where those of `jaxpr` would be.
 
     Otherwise `out_axes=None` would fail, and a `custom_vjp` that reads a result that the lanes
@@ -70,20 +70,20 @@ def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Sequence[Any], results: Sequence[A
     ]
 
 
-def _shared_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis) -> Any:
+def _shared_batched(args: Arrays, axes: BatchAxes, axis: BatchAxis) -> Batched:
     (x, *sources), place = args, axes[0]
     if place is not None and axis.size and all(i is None for i in axes[1:]):
         x, place = lax.index_in_dim(meshes.whole_along(x, place), 0, place, keepdims=False), None
     return _shared.bind(x, *sources), [place]
 
 
-def _witness_batched(args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis) -> Any:
+def _witness_batched(args: Arrays, axes: BatchAxes, axis: BatchAxis) -> Batched:
     return [compat.batch_axis_first(_witness.bind(*args)[0], None, axis)], [0]
 
 
 def _aligned_batched(
-    args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis, *, keeps_axes: bool
-) -> Any:
+    args: Arrays, axes: BatchAxes, axis: BatchAxis, *, keeps_axes: bool
+) -> Batched:
     (x, *witness), place = args, axes[0]
     if place is None and any(i is not None for i in axes):
         x, place = compat.batch_axis_first(x, None, axis), 0
@@ -92,7 +92,7 @@ def _aligned_batched(
     return _aligned.bind(x, *witness, keeps_axes=keeps_axes), [place]
 
 
-def _no_tangent(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def _no_tangent(primals: Arrays, tangents: Arrays) -> Pushed:
     (witness,) = _witness.bind(*primals)
     return [witness], [ad.Zero(jax.typeof(witness).to_tangent_aval())]
 
@@ -108,7 +108,7 @@ ad.primitive_jvps[_witness] = _no_tangent
 ad.primitive_transposes[_witness] = lambda cotangents, *args: [None] * len(args)
 
 
-def _first(x: Any, *others: Any, **params: Any) -> list[Any]:
+def _first(x: Array, *others: Array, **params: Any) -> list[Array]:
     return [x]
 
 

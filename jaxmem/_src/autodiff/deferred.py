@@ -1,25 +1,22 @@
 """Put off the choice of a size until it is known which inputs are differentiated."""
 
 import functools
-from collections.abc import Callable, Sequence
-
-import jax
-from jax.custom_derivatives import SymbolicZero
+from collections.abc import Callable
 
 from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
-from jaxmem._src.compat import Array, FlatFunction, Indices
+from jaxmem._src.compat import Arrays, FlatFunction, Indices, Pushed
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import retrace
-from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among
+from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
 
 
 def sized_on_use(
     build: Callable[[int], FlatFunction],
     size_for: Callable[[Indices], int],
-    args: Sequence[Array],
+    args: Arrays,
     is_mapped_first: bool,
-) -> Sequence[Array]:
+) -> Arrays:
     """`build(size)(*args)`, where `size_for` gives the size for the inputs that are perturbed.
 
     Args:
@@ -31,13 +28,7 @@ def sized_on_use(
         derivative = Derivative(for_inputs=lambda perturbed: build(size_for(perturbed)))
         return call_opaquely(retrace(build(size_for(())), avals.of(args)), derivative, *args)
 
-    def rule(
-        primals: Sequence[Array], tangents: Sequence[Array]
-    ) -> tuple[list[Array], list[Array]]:
-        perturbed = perturbed_among(tangents)
-        jaxpr = retrace(build(size_for(perturbed)), avals.of(primals))
-        outputs, pushed = jvp_with_zeros(jaxpr, primals, {i: tangents[i] for i in perturbed})
-        types = [jax.typeof(output).to_tangent_aval() for output in outputs]
-        return outputs, [pushed.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
+    def rule(primals: Arrays, tangents: Arrays) -> Pushed:
+        return jvp_of(build(size_for(perturbed_among(tangents))), primals, tangents)
 
     return custom_jvp(lambda *args: build(size_for(()))(*args), rule)(*args)

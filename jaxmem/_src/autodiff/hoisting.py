@@ -6,7 +6,7 @@ function and not its rule. The user's own scans do that too, but the scans that 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 
@@ -14,12 +14,12 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.autodiff.transpose import has_custom_transpose
-from jaxmem._src.compat import Array, Equation, FlatFunction, PyTree
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, PyTree
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.evaluate import as_function, bind, evaluate, retrace
 
 
-def shielded(fn: FlatFunction, *args: Array) -> Sequence[Array]:
+def shielded(fn: FlatFunction, *args: Array) -> Arrays:
     """`fn(*args)`, as a call that a scan around it cannot inline."""
     if not compat.hoisting_drops_custom_jvp():
         return fn(*args)
@@ -45,10 +45,10 @@ class _InRule(Rewriter):
         is_rule = eqn.primitive.name == "custom_jvp_call" and not has_custom_transpose(eqn)
         return is_rule and not compat.is_jaxs_own_rule(eqn)
 
-    def replace(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
         return shielded(functools.partial(bind, eqn), *args)
 
 
 class _InBody(_InRule):
-    def replace(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
         return _InRule().within_rule(eqn, is_aligned=False)(*args)

@@ -11,17 +11,17 @@ rule as it stands. This call maps its jaxpr first, and makes its derivative from
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
-from jaxmem._src.jaxprs import avals, primitives, walk
-from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, restricted, retrace
-from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, Pushed
+from jaxmem._src.jaxprs import primitives, walk
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted
+from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -40,34 +40,28 @@ class Derivative:
         return "derivative"
 
 
-def call_opaquely(jaxpr: Jaxpr, derivative: Derivative, *args: Any) -> list[Any]:
+def call_opaquely(jaxpr: Jaxpr, derivative: Derivative, *args: Array) -> list[Array]:
     """Run a jaxpr that has no side effects and holds no tracer."""
     return list(_opaque_call.bind(*args, jaxpr=jaxpr, derivative=derivative))
 
 
-def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, derivative: Derivative
-) -> Any:
-    """In the open, so that reverse mode can split it as usual."""
-    perturbed = perturbed_among(tangents)
-    fn = derivative.for_inputs(perturbed) if derivative.for_inputs else derivative.of_jaxpr(jaxpr)  # type: ignore[misc]
-    outputs, pushed = jvp_with_zeros(
-        retrace(fn, input_avals(jaxpr)), primals, {i: tangents[i] for i in perturbed}
-    )
-    types = (aval.to_tangent_aval() for aval in avals.of(outputs))
-    return outputs, [pushed.get(k, ad.Zero(aval)) for k, aval in enumerate(types)]
+def _jvp(primals: Arrays, tangents: Arrays, *, jaxpr: Jaxpr, derivative: Any) -> Pushed:
+    """It is traced in the open, so that reverse mode can split it as usual."""
+    make = derivative.for_inputs
+    fn = make(perturbed_among(tangents)) if make else derivative.of_jaxpr(jaxpr)
+    return jvp_of(fn, primals, tangents, ad.Zero)
 
 
 def _batched(
-    args: Sequence[Any],
-    axes: Sequence[Any],
+    args: Arrays,
+    axes: compat.BatchAxes,
     axis: compat.BatchAxis,
     *,
     jaxpr: Jaxpr,
     derivative: Any,
-) -> Any:
+) -> compat.Batched:
     mapped, out_axes = compat.batch_jaxpr(jaxpr, axes, axis)
-    if derivative.of_jaxpr and any(map(_ends_lane_by_lane, mapped.eqns)):
+    if derivative.of_jaxpr and any(map(_has_batched_test, mapped.eqns)):
         # Nothing is then shared across the batch, and our schedule masks finished lanes better.
         fn = derivative.of_jaxpr(jaxpr)
         derivative = Derivative(for_inputs=lambda perturbed: fn)
@@ -80,11 +74,11 @@ def _batched(
     return call_opaquely(mapped, derivative, *args), out_axes
 
 
-def _ends_lane_by_lane(eqn: compat.Equation) -> bool:
+def _has_batched_test(eqn: Equation) -> bool:
     return eqn.primitive.name == "while" and bool(eqn.params["cond_jaxpr"].outvars[0].aval.shape)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Jaxpr, derivative: Any) -> Any:
+def _transpose(cotangents: Arrays, *args: Array, jaxpr: Jaxpr, derivative: Any) -> Any:
     linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
     along = restricted(as_function(jaxpr), args, linear)
     transposed = jax.linear_transpose(along, *(args[i].aval for i in linear))

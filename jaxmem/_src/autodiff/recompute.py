@@ -12,12 +12,12 @@ import jax
 from jaxmem._src import compat
 from jaxmem._src.autodiff.hoisting import keeping_rules
 from jaxmem._src.autodiff.transpose import custom_transpose, has_custom_transpose
-from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Cotangents, FlatFunction, Indices, Jaxpr
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.evaluate import as_function, input_avals, restricted, retrace
 
 # From the inputs, the perturbed ones' indices and the nonzero cotangents, to those inputs' own.
-Pullback = Callable[[Sequence[Array], Indices, dict[int, Array]], Sequence[Array]]
+Pullback = Callable[[Arrays, Indices, Cotangents], Arrays]
 
 
 def recomputed(
@@ -34,7 +34,7 @@ def recomputed(
       make_reversible, options: as for `custom_transpose`.
     """
 
-    def forward(args: Sequence[Array], perturbed: Indices, nonzero_outputs: Indices) -> Any:
+    def forward(args: Arrays, perturbed: Indices, nonzero_outputs: Indices) -> Any:
         primal = fn if at_every_order else as_function(as_differentiated(jaxpr, perturbed))
         return primal(*args), [], lambda inputs, cotangents: pullback(inputs, perturbed, cotangents)
 
@@ -47,13 +47,13 @@ def checkpoint_in_loop(body: Callable[..., Any]) -> Callable[..., Any]:
     return jax.checkpoint(keeping_rules(body), prevent_cse=False)
 
 
-def as_differentiated(jaxpr: compat.Jaxpr, perturbed: Sequence[int]) -> compat.Jaxpr:
+def as_differentiated(jaxpr: Jaxpr, perturbed: Sequence[int]) -> Jaxpr:
     """A jaxpr as it runs under a derivative, where a custom rule stands in for its function."""
     rules = walk.find(jaxpr, "custom_jvp_call", "custom_vjp_call")
     if all(has_custom_transpose(found.eqn) for found in rules):
         return jaxpr
 
-    def forwards(*args: Array) -> Sequence[Array]:
+    def forwards(*args: Array) -> Arrays:
         along = restricted(as_function(jaxpr), args, perturbed)
         return jax.vjp(along, *(args[i] for i in perturbed))[0]
 

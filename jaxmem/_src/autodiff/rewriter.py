@@ -1,7 +1,7 @@
 """The one recursion into the jaxprs of calls, loops, branches and custom rules."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import custom
-from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr, PyTree
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, Pushed, PyTree
 from jaxmem._src.jaxprs import primitives, rules, walk
 from jaxmem._src.jaxprs.evaluate import (
     as_function,
@@ -37,7 +37,7 @@ class Rewriter:
     def is_target(self, eqn: Equation) -> bool:
         return False
 
-    def replace(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
         """Compute the results of a target."""
         raise NotImplementedError
 
@@ -48,7 +48,7 @@ class Rewriter:
     def replacing_targets(self, jaxpr: Jaxpr) -> FlatFunction:
         return functools.partial(evaluate, jaxpr, apply=self.apply)
 
-    def apply(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+    def apply(self, eqn: Equation, *args: Array) -> Arrays:
         if self.is_target(eqn):
             return self.replace(eqn, *args)
         return bind(self.within(eqn) if self._targets.within(eqn) else eqn, *args)
@@ -95,19 +95,19 @@ def with_rule(
     derivative, count = functools.cache(derivative), len(eqn.outvars)
     floats = rules.float_results(eqn)
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    def jvp(primals: Arrays, tangents: Arrays) -> Pushed:
         perturbed = rules.perturbed_among(tangents)
         results = derivative(perturbed)(*primals, *(tangents[i] for i in perturbed))
-        return rules.with_zeros(results[:count], results[count:])
+        return rules.with_zeros(results[:count], dict(zip(floats, results[count:], strict=True)))
 
-    def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], PyTree]:
+    def forward(*primals: CustomVJPPrimal) -> tuple[Arrays, PyTree]:
         args = [primal.value for primal in primals]
         perturbed = tuple(i for i in rules.float_operands(eqn) if primals[i].perturbed)
         shapes = jax.eval_shape(lambda: fn(*args))
         results = derivative(perturbed)(*args, *(jnp.zeros_like(shapes[k]) for k in floats))
         return results[:count], (args, dict.fromkeys(perturbed))
 
-    def backward(residuals: PyTree, cotangents: Sequence[Array]) -> tuple[Array, ...]:
+    def backward(residuals: PyTree, cotangents: Arrays) -> tuple[Array, ...]:
         args, perturbed = residuals
         seeds = [
             compat.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct

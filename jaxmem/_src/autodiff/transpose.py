@@ -12,25 +12,24 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.custom import custom_jvp, mapped_as_in
-from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Arrays, BatchAxes, BatchAxis, Batched, Indices, Jaxpr
 from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.dependence import Dependence
-from jaxmem._src.jaxprs.evaluate import as_function, restricted, retrace
-from jaxmem._src.jaxprs.rules import Jvp, jvp_with_zeros, perturbed_among, pull_back
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
+from jaxmem._src.jaxprs.rules import Jvp, jvp_with_zeros, perturbed_among, pull_back, with_zeros
 
 # From the inputs, the residuals and the outputs' nonzero cotangents, to the perturbed inputs' own.
-BackwardPass = Callable[[Sequence[Array], dict[int, Array]], Sequence[Array]]
+BackwardPass = Callable[[Arrays, compat.Cotangents], Arrays]
 
 
 class ForwardPass(Protocol):
     def __call__(
-        self, args: Sequence[Array], perturbed: Indices, nonzero_outputs: Indices
-    ) -> tuple[Sequence[Array], Sequence[Array], BackwardPass]:
+        self, args: Arrays, perturbed: Indices, nonzero_outputs: Indices
+    ) -> tuple[Arrays, Arrays, BackwardPass]:
         """The outputs, the residuals, and the backward pass, which must close over no tracer.
 
         Args:
@@ -40,13 +39,13 @@ class ForwardPass(Protocol):
 
 
 def custom_transpose(
-    jaxpr: compat.Jaxpr,
+    jaxpr: Jaxpr,
     forward: ForwardPass,
-    make_reversible: Callable[[Jaxpr], FlatFunction],
+    make_reversible: Callable[[Jaxpr], compat.FlatFunction],
     keeps_axes: bool = False,
     jvp: Jvp = compat.jvp_jaxpr,
-    for_outputs: Callable[[Indices], compat.Jaxpr] | None = None,
-) -> FlatFunction:
+    for_outputs: Callable[[Indices], Jaxpr] | None = None,
+) -> compat.FlatFunction:
     """The function of `jaxpr`, with the forward and the backward pass that `forward` gives.
 
     Args:
@@ -56,29 +55,26 @@ def custom_transpose(
       jvp: how forward mode differentiates it.
       for_outputs: `jaxpr`, or another that JAX is to differentiate if only these outputs are used.
     """
-    fn, results = as_function(jaxpr), [atom.aval for atom in jaxpr.outvars]
+    results, zeros = [atom.aval for atom in jaxpr.outvars], compat.zeros_like_aval
 
-    def choose(so_far: compat.Jaxpr, outputs: Indices) -> compat.Jaxpr:
+    def choose(so_far: Jaxpr, outputs: Indices) -> Jaxpr:
         return for_outputs(outputs) if for_outputs and so_far is jaxpr else so_far
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def rule(primals: Arrays, tangents: Arrays) -> compat.Pushed:
         perturbed = perturbed_among(tangents)
-        nonzero_outputs = tuple(
-            k for k in compat.jvp_jaxpr(jaxpr, perturbed)[1] if avals.is_inexact(results[k])
-        )
+        reached = compat.jvp_jaxpr(jaxpr, perturbed)[1]
+        nonzero_outputs = tuple(k for k in reached if avals.is_inexact(results[k]))
         outputs, residuals, backward = forward(primals, perturbed, nonzero_outputs)
         outputs = [*map(compat.as_weak_as, outputs, results)]
         count, types = len(primals), [jax.typeof(out).to_tangent_aval() for out in outputs]
 
-        def tangent_map(own: compat.Jaxpr, inputs: Indices, wanted: Indices) -> _LinearMap:
-            def apply(known: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        def tangent_map(own: Jaxpr, inputs: Indices, wanted: Indices) -> _LinearMap:
+            def apply(known: Arrays, tangents: Arrays) -> list[Array]:
                 given = dict(zip(inputs, tangents, strict=True))
                 pushed = jvp_with_zeros(own, known[:count], given, jvp)[1]
-                return [
-                    pushed[k] if k in pushed else compat.zeros_like_aval(types[k]) for k in wanted
-                ]
+                return [pushed[k] if k in pushed else zeros(types[k]) for k in wanted]
 
-            def transpose(known: Sequence[Any], cotangents: dict[int, Any]) -> Sequence[Any]:
+            def transpose(known: Arrays, cotangents: compat.Cotangents) -> Arrays:
                 given = {wanted[k]: ct for k, ct in cotangents.items()}
                 if (chosen := choose(own, tuple(given))) is jaxpr:
                     pulled = dict(zip(perturbed, backward(known, given), strict=True))
@@ -95,32 +91,22 @@ def custom_transpose(
                 used = _reaching([chosen, *(choose(chosen, (k,)) for k in fewer)], inputs, fewer)
                 return [i in used for i in inputs], tangent_map(chosen, used, fewer)
 
-            shapes = [types[k] for k in wanted]
-            return _LinearMap(
-                apply,
-                transpose,
-                only,
-                make_reversible,
-                count + len(residuals),
-                shapes,
-                jaxpr.effects,
-            )
+            known, shapes = count + len(residuals), [types[k] for k in wanted]
+            return _LinearMap(apply, transpose, only, make_reversible, known, shapes, jaxpr.effects)
 
         linear = tangent_map(jaxpr, perturbed, nonzero_outputs)
-        pushed = _linear.bind(
-            *primals, *residuals, *(tangents[i] for i in perturbed), linear=linear
-        )
-        found = dict(zip(nonzero_outputs, pushed, strict=True))
-        return list(outputs), [found.get(k, SymbolicZero(aval)) for k, aval in enumerate(types)]
+        operands = *primals, *residuals, *(tangents[i] for i in perturbed)
+        pushed = _linear.bind(*operands, linear=linear)
+        return with_zeros(outputs, dict(zip(nonzero_outputs, pushed, strict=True)))
 
-    def jaxmem_reversible(*args: Array) -> Sequence[Array]:
-        return fn(*args)
+    def jaxmem_reversible(*args: Array) -> Arrays:
+        return evaluate(jaxpr, *args)
 
     custom = custom_jvp(jaxmem_reversible, rule, keeps_axes=keeps_axes)
     return custom if keeps_axes else lambda *args: mapped_as_in(jaxpr, args, custom(*args))
 
 
-def _reaching(jaxprs: Sequence[compat.Jaxpr], inputs: Indices, outputs: Collection[int]) -> Indices:
+def _reaching(jaxprs: Sequence[Jaxpr], inputs: Indices, outputs: Collection[int]) -> Indices:
     """Those of the inputs whose tangents reach one of the outputs in one of the jaxprs."""
     bits, found = tuple(1 << i for i in range(len(jaxprs[0].invars))), set()
     for each in {id(each): each for each in jaxprs}.values():
@@ -139,7 +125,7 @@ def has_custom_transpose(eqn: compat.Equation) -> bool:
     return is_rule and compat.function_name(eqn.params["call_jaxpr"]) == "jaxmem_reversible"
 
 
-def expansion_of(eqn: compat.Equation) -> compat.Jaxpr | None:
+def expansion_of(eqn: compat.Equation) -> Jaxpr | None:
     """What the tangent of a `custom_transpose` evaluates to. None for any other equation."""
     if eqn.primitive is not _linear:
         return None
@@ -150,11 +136,11 @@ def expansion_of(eqn: compat.Equation) -> compat.Jaxpr | None:
 class _LinearMap:
     """The tangent of a call, as the parameter of our linear primitive."""
 
-    apply: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+    apply: Callable[[Arrays, Arrays], Arrays]
     transpose: BackwardPass
     # From some of the outputs, to the tangents that they need and the map between those.
     only: "Callable[[Sequence[int]], tuple[list[bool], _LinearMap]]"
-    make_reversible: Callable[[compat.Jaxpr], FlatFunction]
+    make_reversible: Callable[[Jaxpr], compat.FlatFunction]
     known: int  # how many operands come before the tangents
     outputs: Sequence[compat.Aval]
     effects: Any
@@ -163,11 +149,11 @@ class _LinearMap:
         return "tangent"
 
 
-def _apply(*args: Any, linear: _LinearMap) -> list[Any]:
+def _apply(*args: Array, linear: _LinearMap) -> list[Array]:
     return list(linear.apply(args[: linear.known], args[linear.known :]))
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, linear: _LinearMap) -> list[Any]:
+def _transpose(cotangents: Arrays, *args: Array, linear: _LinearMap) -> list[Array]:
     given = {k: ct for k, ct in enumerate(cotangents) if type(ct) is not ad.Zero}
     if not given:
         return [None] * len(args)
@@ -175,12 +161,10 @@ def _transpose(cotangents: Sequence[Any], *args: Any, linear: _LinearMap) -> lis
     return [ct if ad.is_undefined_primal(x) else None for x, ct in zip(args, results, strict=True)]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, linear: _LinearMap) -> Any:
+def _jvp(primals: Arrays, tangents: Arrays, *, linear: _LinearMap) -> compat.Pushed:
     perturbed = perturbed_among(tangents)
-    reversible = linear.make_reversible(
-        retrace(functools.partial(_apply, linear=linear), avals.of(primals))
-    )
-    along = restricted(reversible, primals, perturbed)
+    tangent = retrace(functools.partial(_apply, linear=linear), avals.of(primals))
+    along = restricted(linear.make_reversible(tangent), primals, perturbed)
     _, pushed = jax.jvp(along, [primals[i] for i in perturbed], [tangents[i] for i in perturbed])
     return _linear.bind(*primals, linear=linear), pushed
 
@@ -196,19 +180,15 @@ def _without_unused(used: list[bool], eqn: compat.Equation) -> tuple[list[bool],
     return inputs, eqn.replace(invars=[*invars], outvars=[*outvars], params={"linear": fewer})
 
 
-def _batched(
-    args: Sequence[Any], axes: Sequence[Any], axis: compat.BatchAxis, *, linear: _LinearMap
-) -> Any:
-    tangents = [
-        compat.batch_axis_first(x, i, axis)
-        for x, i in zip(args[linear.known :], axes[linear.known :], strict=True)
-    ]
+def _batched(args: Arrays, axes: BatchAxes, axis: BatchAxis, *, linear: _LinearMap) -> Batched:
+    pairs = zip(args[linear.known :], axes[linear.known :], strict=True)
+    tangents = [compat.batch_axis_first(x, place, axis) for x, place in pairs]
     mapped = _vmapped(linear, list(axes[: linear.known]), axis)
     results = _linear.bind(*args[: linear.known], *tangents, linear=mapped)
     return results, [0] * len(results)
 
 
-def _vmapped(linear: _LinearMap, known_axes: list[Any], axis: compat.BatchAxis) -> _LinearMap:
+def _vmapped(linear: _LinearMap, known_axes: BatchAxes, axis: BatchAxis) -> _LinearMap:
     over = functools.partial(
         jax.vmap, in_axes=(known_axes, 0), axis_name=axis.name, axis_size=axis.size
     )

@@ -12,15 +12,18 @@ import numpy as np
 from jaxmem._src import compat
 from jaxmem._src.calls import objects, trees
 from jaxmem._src.calls.updates import Snapshot, Updates
+from jaxmem._src.compat import Array, Arrays
 from jaxmem._src.errors import UsageError
 
 Argnums = int | Sequence[int]
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 
 
 class Outcome(NamedTuple):
     """What a call returned and what it changed. The `arrays` of the result come first."""
 
-    arrays: list[Any]
+    arrays: list[Array]
     result: trees.Skeleton
     updates: Updates
 
@@ -31,20 +34,14 @@ class Call:
 
     fn: Callable[..., Any]
     name: str
-    arrays: list[Any]
+    arrays: list[Array]
     skeleton: trees.Skeleton
     owners: list[int | str]  # for each array, the position or keyword of its argument
     positional: int
-    arguments: tuple[Sequence[Any], Mapping[str, Any]]  # the user's own objects
+    arguments: tuple[Args, Kwargs]  # the user's own objects
 
     @classmethod
-    def of(
-        cls,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        name: str | None = None,
-    ) -> "Call":
+    def of(cls, fn: Callable[..., Any], args: Args, kwargs: Kwargs, name: str = "") -> "Call":
         positions, names = compat.static_arguments(fn)
         marked = [
             trees.Static(arg) if i in positions or i - len(args) in positions else arg
@@ -61,7 +58,7 @@ class Call:
         args, kwargs = self.arguments
         return self.fn(*args, **kwargs)
 
-    def on(self, arrays: Sequence[Any], is_tied: bool = False) -> Outcome:
+    def on(self, arrays: Arrays, is_tied: bool = False) -> Outcome:
         """Call the function with other arrays, and leave the user's objects as they were.
 
         Args:
@@ -124,9 +121,8 @@ class Call:
     def argument_paths(self) -> list[str]:
         """For each array, as it would be written: params['dense'].kernel."""
         args, kwargs = self.arguments
-        owned = (
-            kwargs[at] if isinstance(at, str) else args[at] for at in dict.fromkeys(self.owners)
-        )
+        owners = dict.fromkeys(self.owners)
+        owned = (kwargs[at] if isinstance(at, str) else args[at] for at in owners)
         paths = [path for tree in owned for path in trees.paths(tree)]
         return [name + path for name, path in zip(self.argument_names(), paths, strict=True)]
 
@@ -138,9 +134,7 @@ def is_host_value(array: object) -> bool:
 
 def as_positions(argnums: Argnums, option: str = "argnums") -> list[int]:
     try:
-        return [
-            operator.index(i) for i in (argnums if isinstance(argnums, Sequence) else [argnums])
-        ]
+        return [*map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums])]
     except TypeError:
         raise UsageError(f"{option} must be an int or a tuple of ints, not {argnums!r}.") from None
 

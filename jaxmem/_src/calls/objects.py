@@ -103,9 +103,8 @@ def _slots(kind: Any) -> tuple[str, ...] | None:
     if kind is types.MethodType:
         return ("__self__",)
     is_library = str(kind.__module__).partition(".")[0] in _LIBRARIES
-    if issubclass(kind, type | jax.core.Tracer) or (
-        is_library and kind is not types.SimpleNamespace
-    ):
+    is_opaque = is_library and kind is not types.SimpleNamespace
+    if is_opaque or issubclass(kind, type | jax.core.Tracer):
         return None
     return tuple(
         name

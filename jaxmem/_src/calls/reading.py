@@ -6,6 +6,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.calls.tracing import Program
+from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.source import Frame
@@ -48,11 +49,11 @@ def holds_backward_pass(program: Program) -> bool:
     return any(_is_backward(found.eqn) for found in walk.equations(program.jaxpr))
 
 
-def _is_backward(eqn: compat.Equation) -> bool:
+def _is_backward(eqn: Equation) -> bool:
     return bool(compat.is_backward(eqn.source_info.name_stack))
 
 
-def _ends_backwards(jaxpr: compat.Jaxpr, index: int) -> bool:
+def _ends_backwards(jaxpr: Jaxpr, index: int) -> bool:
     """Whether a backward pass makes this output, so that it is itself a gradient."""
     output = jaxpr.outvars[index]
     for eqn in reversed(jaxpr.eqns):

@@ -64,13 +64,8 @@ def _immutable_parts(value: Any) -> Any:
     if is_frozen:
         return objects.fields_of(value).items()
     # Such as Flax's FrozenDict.
-    if (
-        isinstance(value, Mapping)
-        and isinstance(value, Hashable)
-        and not isinstance(value, MutableMapping)
-    ):
-        return value.items()
-    return None
+    is_constant = isinstance(value, Hashable) and not isinstance(value, MutableMapping)
+    return value.items() if isinstance(value, Mapping) and is_constant else None
 
 
 def _is_sentinel(value: Any) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import jax
 from jaxmem._src import compat, lazy, progress
 from jaxmem._src.calls import arguments, trees
 from jaxmem._src.calls.updates import Updates
-from jaxmem._src.compat import FlatFunction
+from jaxmem._src.compat import Array, Arrays, Aval, FlatFunction, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import limit, meshes, scopes, source
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
@@ -29,8 +28,8 @@ class Program:
     """
 
     name: str
-    jaxpr: compat.Jaxpr
-    captured: list[Any]
+    jaxpr: Jaxpr
+    captured: list[Array]
     input_names: list[str]
     outputs: trees.Skeleton
     user: source.UserCode
@@ -40,7 +39,7 @@ class Program:
     untraced: dict[int, Any] = dataclasses.field(default_factory=dict)  # outputs, by index
 
     @classmethod
-    def of_jaxpr(cls, name: str, jaxpr: compat.Jaxpr) -> "Program":
+    def of_jaxpr(cls, name: str, jaxpr: Jaxpr) -> "Program":
         """For code that is part of a larger program, and so has no call of its own."""
         outputs = trees.split([0.0] * len(jaxpr.outvars))[1]
         return cls(name, jaxpr, [], [], outputs, source.UserCode(), {}, [])
@@ -49,15 +48,15 @@ class Program:
         return dataclasses.replace(self, jaxpr=retrace(fn, self.input_avals))
 
     @property
-    def input_avals(self) -> list[compat.Aval]:
+    def input_avals(self) -> list[Aval]:
         return input_avals(self.jaxpr)
 
     @property
-    def output_avals(self) -> list[compat.Aval]:
+    def output_avals(self) -> list[Aval]:
         return [atom.aval for atom in self.jaxpr.outvars]
 
     @property
-    def result_avals(self) -> list[compat.Aval]:
+    def result_avals(self) -> list[Aval]:
         return self.output_avals[: self.outputs.size]
 
     @property
@@ -72,10 +71,10 @@ class Program:
     def automatic_devices(self) -> int:
         return meshes.automatic_devices(self.jaxpr)
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: Array) -> list[Array]:
         return evaluate(self.jaxpr, *inputs)
 
-    def finish(self, call: arguments.Call, outputs: Sequence[Any]) -> Any:
+    def finish(self, call: arguments.Call, outputs: Arrays) -> Any:
         """Make the function's changes to the arguments of `call`, and return its result."""
         self.updates.apply(call.arguments, outputs[self.outputs.size :])
         return self.outputs.fill(outputs)
@@ -89,7 +88,7 @@ def trace(
     name, user = call.name, user or source.UserCode(source.module_of(call.fn))
     outcomes: list[tuple[trees.Skeleton, Updates, dict[int, Any]]] = []
 
-    def flat(is_tied: bool, *tracers: Any) -> list[Any]:
+    def flat(is_tied: bool, *tracers: Array) -> list[Array]:
         arrays = [
             own if keeps_host_values and arguments.is_host_value(own) else tracer
             for own, tracer in zip(call.arrays, tracers, strict=True)
@@ -130,14 +129,14 @@ def _capturing(program: Program, kind: type) -> Program:
     return dataclasses.replace(program, jaxpr=jaxpr, captured=captured, input_names=names)
 
 
-def _with_consts_as_inputs(jaxpr: compat.Jaxpr, kind: type) -> tuple[compat.Jaxpr, list[Any]]:
-    consts: Sequence[Any] = compat.consts_of(jaxpr)
+def _with_consts_as_inputs(jaxpr: Jaxpr, kind: type) -> tuple[Jaxpr, list[Any]]:
+    consts: Arrays = compat.consts_of(jaxpr)
     captured = [const for const in consts if isinstance(const, kind)]
     if not captured:
         return jaxpr, []
     own = len(jaxpr.invars)
 
-    def lifted(*inputs: Any) -> list[Any]:
+    def lifted(*inputs: Array) -> list[Array]:
         supply = iter(inputs[own:])
         filled = [next(supply) if isinstance(c, kind) else c for c in consts]
         return evaluate(jaxpr, *inputs[:own], consts=filled)

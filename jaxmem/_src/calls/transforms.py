@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,11 @@ import jax.numpy as jnp
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.compat import Array, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Aval, FlatFunction, Indices, Jaxpr
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.evaluate import restricted, retrace
+from jaxmem._src.jaxprs.rules import vjp_of_floats
 
 # Such a function can be differentiated, but not from its jaxpr: the rule holds a stale tracer.
 LEAKY_RULE = (
@@ -36,7 +36,7 @@ class Transform:
     values: int = 1
     batch: int = 1
 
-    def __call__(self, fn: FlatFunction, *inputs: Array) -> Sequence[Array]:
+    def __call__(self, fn: FlatFunction, *inputs: Array) -> Arrays:
         return fn(*inputs)
 
     def trace(self, fn: FlatFunction, program: Program) -> Jaxpr:
@@ -84,7 +84,7 @@ class ValueAndGrad(Transform):
         _check_outputs(program, has_aux)
         return cls(find_parameters(call, argnums), batch=batch)
 
-    def __call__(self, fn: FlatFunction, *inputs: Array) -> Sequence[Array]:
+    def __call__(self, fn: FlatFunction, *inputs: Array) -> Arrays:
         def loss(parameters: list[Array]) -> tuple[Array, list[Array]]:
             value, *aux = restricted(fn, inputs, self.parameters)(*parameters)
             return (jnp.sum(value) if jnp.ndim(value) else value), aux
@@ -97,14 +97,10 @@ class ValueAndGrad(Transform):
 class Vjp(Transform):
     """The outputs, and the pullback of cotangents for all of them: a part of a larger gradient."""
 
-    def __call__(self, fn: FlatFunction, *inputs: Array) -> Sequence[Array]:
-        def floats(*point: Array) -> tuple[list[Array], Sequence[Array]]:
-            outputs = restricted(fn, inputs, self.parameters)(*point)
-            return [x for x in outputs if avals.is_inexact(x)], outputs
-
+    def __call__(self, fn: FlatFunction, *inputs: Array) -> Arrays:
+        outputs, pullback = vjp_of_floats(fn, inputs, self.parameters)
         # The results stand in for their cotangents, which have their size.
-        seeds, pull, outputs = jax.vjp(floats, *(inputs[i] for i in self.parameters), has_aux=True)
-        return [*outputs, *pull([2 * seed for seed in seeds])]
+        return [*outputs, *pullback([2 * x for x in outputs if avals.is_inexact(x)])]
 
 
 def find_parameters(call: arguments.Call, argnums: arguments.Argnums) -> tuple[int, ...]:
@@ -120,7 +116,7 @@ def find_parameters(call: arguments.Call, argnums: arguments.Argnums) -> tuple[i
     return found
 
 
-def value_avals(program: Program, has_aux: bool) -> list[compat.Aval]:
+def value_avals(program: Program, has_aux: bool) -> list[Aval]:
     """The arrays that the program returns, less its auxiliary data."""
     if not has_aux:
         return program.result_avals

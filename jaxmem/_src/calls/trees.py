@@ -7,13 +7,14 @@ another result. The arrays still come in the order of `jax.tree.leaves`.
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmem._src.calls import objects, statics
+from jaxmem._src.compat import Array, Arrays, PyTree
 from jaxmem._src.jaxprs import hashing
 
 _DICTS: tuple[Any, ...] = dict, collections.defaultdict, collections.OrderedDict
@@ -37,7 +38,7 @@ class Skeleton(NamedTuple):
     order: tuple[Any, ...] = ()  # a mapping's keys in their own order
     number: int = 0  # the same for nodes that were one object
 
-    def fill(self, arrays: Sequence[Any], is_tied: bool = False) -> Any:
+    def fill(self, arrays: Arrays, is_tied: bool = False) -> Any:
         """With `is_tied`, a node that stood in several places is again one object."""
         return self._build(iter(arrays), {} if is_tied else None)
 
@@ -78,8 +79,8 @@ def is_traced(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.inexact | float | complex)
 
 
-def split(tree: Any, is_hole: Callable[[Any], bool] = is_traced) -> tuple[list[Any], Skeleton]:
-    arrays: list[Any] = []
+def split(tree: PyTree, is_hole: Callable[[Any], bool] = is_traced) -> tuple[list[Any], Skeleton]:
+    arrays: list[Array] = []
     numbers: dict[Hashable, int] = {}
 
     def visit(node: Any) -> Skeleton:
@@ -100,12 +101,12 @@ def split(tree: Any, is_hole: Callable[[Any], bool] = is_traced) -> tuple[list[A
     return arrays, visit(tree)
 
 
-def copy(tree: Any) -> Any:
+def copy(tree: PyTree) -> Any:
     arrays, skeleton = split(tree)
     return skeleton.fill(arrays)
 
 
-def paths(tree: Any) -> list[str]:
+def paths(tree: PyTree) -> list[str]:
     """For each array, the way to it: ['dense'].kernel."""
     if is_traced(tree):
         return [""]

@@ -9,13 +9,14 @@ import dataclasses
 import functools
 import operator
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxmem._src.calls import objects, trees
 from jaxmem._src.calls.objects import ABSENT, ITEMS, Path
+from jaxmem._src.compat import Arrays
 from jaxmem._src.errors import JaxmemError
 
 
@@ -39,7 +40,7 @@ class Updates:
     values: trees.Skeleton = trees.split([])[1]
     sources: tuple[Path | None, ...] = ()
 
-    def apply(self, arguments: Any, arrays: Sequence[Any]) -> None:
+    def apply(self, arguments: Any, arrays: Arrays) -> None:
         def find(path: Path) -> Any:
             if (found := objects.follow(arguments, path)) is ABSENT:
                 raise JaxmemError(

@@ -15,7 +15,7 @@ from jaxmem._src.calls import closures, objects, statics, tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.updates import Updates
-from jaxmem._src.compat import FlatFunction
+from jaxmem._src.compat import Array, FlatFunction
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import hashing
 
@@ -190,7 +190,7 @@ def _has_leaked(call: Call, program: Program) -> bool:
 def jitted(program: Program, fn: FlatFunction) -> FlatFunction:
     types = program.output_avals
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: Array) -> Any:
         with jax.disable_jit(False):  # it would unroll the loops whose rewriting is the point
             return [*map(compat.as_weak_as, fn(*inputs), types)]
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -30,27 +31,14 @@ def register(commands: Any) -> None:
     )
     add = parser.add_argument
     add("target", metavar="MODULE_OR_FILE[:NAME]", help="NAME may be dotted: prior.log_prob")
-    add(
-        "--args",
-        nargs="+",
-        action="extend",
-        metavar="ARG",
-        help="shapes such as 'f32[1000,3]', or Python literals",
-    )
-    add(
-        "--argnums",
-        nargs="+",
-        type=int,
-        default=[0],
-        metavar="N",
-        help="the arguments to differentiate (default: 0)",
-    )
+    several = functools.partial(add, nargs="+")
+    shapes = "shapes such as 'f32[1000,3]', or Python literals"
+    several("--args", action="extend", metavar="ARG", help=shapes)
+    positions = "the arguments to differentiate (default: 0)"
+    several("--argnums", type=int, default=[0], metavar="N", help=positions)
     add("--has-aux", action="store_true", help="the function returns (value, aux)")
-    add(
-        "--grad",
-        action=argparse.BooleanOptionalAction,
-        help="whether to differentiate it (default: unless it is a gradient)",
-    )
+    guess = "whether to differentiate it (default: unless it is a gradient)"
+    add("--grad", action=argparse.BooleanOptionalAction, help=guess)
     flags.add_common(parser)
     parser.set_defaults(command=run)
 

@@ -8,7 +8,7 @@ from jaxmem._src.calls.arguments import Call
 from jaxmem._src.cli import shapes, targets
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.reports.inspect import inspect_call
-from jaxmem._src.reports.options import FunctionSpelling
+from jaxmem._src.reports.options import Spelling
 from jaxmem._src.reports.report import Report
 
 # The library's errors name its keywords. Here the same things are flags.
@@ -44,14 +44,9 @@ def _inspect(target: targets.Target, options: argparse.Namespace) -> Report:
         if targets.is_algorithm(target.fn) or subjects.is_model(target.fn, args):
             return inspect.inspect(target.fn, args, budget=options.budget, confirm=options.confirm)
     argnums = options.argnums[0] if len(options.argnums) == 1 else tuple(options.argnums)
-    return inspect_call(
-        Call.of(target.fn, args, {}, target.name),
-        FunctionSpelling(target.name, argnums, options.has_aux),
-        options.grad,
-        donate_argnums=(),
-        budget=options.budget,
-        confirm=options.confirm,
-    )
+    call = Call.of(target.fn, args, {}, target.name)
+    spelling = Spelling(target.name, argnums, options.has_aux)
+    return inspect_call(call, spelling, options.grad, (), options.budget, options.confirm)
 
 
 def _with_flags(message: str) -> str:

@@ -16,10 +16,9 @@ from jaxmem._src.errors import JaxmemError
 
 def check(script: str, is_module: bool) -> None:
     if not is_module and not os.path.isfile(script):
-        kind = (
-            "is a folder. Name a Python file in it" if os.path.isdir(script) else "does not exist"
-        )
-        raise JaxmemError(f"{script} {kind}.")
+        if os.path.isdir(script):
+            raise JaxmemError(f"{script} is a folder. Name a Python file in it.")
+        raise JaxmemError(f"{script} does not exist.")
 
 
 def execute(script: str, arguments: Sequence[str], is_module: bool) -> None:

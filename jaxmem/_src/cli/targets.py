@@ -1,6 +1,5 @@
 """Find what to report on in a module, and its arguments."""
 
-import dataclasses
 import difflib
 import functools
 import inspect
@@ -8,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxmem._src.cli.loading import running_user_code
 from jaxmem._src.errors import JaxmemError
@@ -16,8 +15,7 @@ from jaxmem._src.errors import JaxmemError
 _SUFFIX = "_args"
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     name: str
     fn: Callable[..., Any]
     make_args: Callable[[], tuple[Any, ...]]
@@ -41,11 +39,8 @@ def select(
 ) -> list[Target]:
     """The named function, or with no name all that have their arguments beside them."""
     if name is None:
-        paired = [
-            n
-            for n, fn in vars(module).items()
-            if _is_reportable(fn) and hasattr(module, n + _SUFFIX)
-        ]
+        reportable = (name for name, fn in vars(module).items() if _is_reportable(fn))
+        paired = [name for name in reportable if hasattr(module, name + _SUFFIX)]
         names = paired if given is None or len(paired) == 1 else _functions(module)
         if not names or (given is not None and len(names) > 1):
             problem = "Found nothing to report on" if given is None else "--args needs one function"
@@ -66,9 +61,8 @@ def select(
         for part in (sibling + _SUFFIX).split("."):
             found = getattr(found, part, None)
         if found is not None:
-            return [
-                Target(name, fn, functools.partial(_arguments, sibling + _SUFFIX, found, place))
-            ]
+            make_args = functools.partial(_arguments, sibling + _SUFFIX, found, place)
+            return [Target(name, fn, make_args)]
     raise JaxmemError(f"{name} needs arguments.\n{_both_ways(place, name)}")
 
 
@@ -109,12 +103,8 @@ def _functions(module: ModuleType) -> list[str]:
     names = []
     for name, value in vars(module).items():
         is_own = getattr(value, "__module__", None) == module.__name__
-        if (
-            name.startswith("_")
-            or name.endswith(_SUFFIX)
-            or name == "main"
-            or inspect.isclass(value)
-        ):
+        is_helper = name.startswith("_") or name.endswith(_SUFFIX) or name == "main"
+        if is_helper or inspect.isclass(value):
             continue
         if callable(value) and (is_own or isinstance(value, functools.partial)):
             names.append(name)

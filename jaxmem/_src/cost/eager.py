@@ -7,10 +7,10 @@ Python holds on to its variables.
 import functools
 import itertools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Aval, Equation, Jaxpr, Var
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.estimate import estimate
 from jaxmem._src.cost.graph import Node, Origin, Value
@@ -58,14 +58,14 @@ def eagerly(gradient: Jaxpr, device: Device) -> Eager:
     return Eager(inputs, [share for share in shares if share.nbytes])
 
 
-def _lifetimes(jaxpr: Jaxpr) -> dict[Any, int]:
+def _lifetimes(jaxpr: Jaxpr) -> dict[Var, int]:
     """The last moment at which each variable is held."""
     eqns = jaxpr.eqns
     backward = [bool(compat.is_backward(eqn.source_info.name_stack)) for eqn in eqns]
     turn = backward.index(True) if True in backward else len(eqns)
     made = {var: now for now, eqn in enumerate(eqns) for var in eqn.outvars}
     line = functools.cache(lambda now: compat.calling_line(eqns[now].source_info.traceback))
-    ends: dict[Any, int] = {}
+    ends: dict[Var, int] = {}
     for now, eqn in enumerate(eqns):
         for var in made.keys() & walk.variables(eqn.invars):
             end = now
@@ -85,6 +85,6 @@ def _temp_bytes(eqn: Equation, device: Device, known: dict[Hashable, int]) -> in
     return known[key]
 
 
-def _share(eqn: Equation, aval: compat.Aval, size: int) -> Share:
+def _share(eqn: Equation, aval: Aval, size: int) -> Share:
     node = Node("eager", [], [], Origin(walk.Located(eqn, None), None))
     return Share(size, Value(aval, size, node))

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Collection, Hashable, Mapping
 
 from jaxmem._src import compat
+from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.cost import fusion, liveness, operations, timing
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Graph, Node, Value
 from jaxmem._src.cost.lowering import lower, lower_scan_step
 from jaxmem._src.jaxprs import primitives, scopes, walk
+from jaxmem._src.jaxprs.loop import Loop
 
 
 @dataclasses.dataclass
@@ -79,7 +81,7 @@ def is_residual(value: Value) -> bool:
     return made_forwards and any(user.origin.backward for user in value.users)
 
 
-def estimate(jaxpr: compat.Jaxpr, device: Device, donated: Collection[int] = ()) -> Estimate:
+def estimate(jaxpr: Jaxpr, device: Device, donated: Collection[int] = ()) -> Estimate:
     """The needs of a closed jaxpr, whose inputs at the indices `donated` may be overwritten."""
     graph = lower(compat.without_dead_code(jaxpr), device)
     overwrites = _pair_donations(graph, donated)
@@ -140,26 +142,16 @@ class _Analysis:
             self._computations[key] = self._analyse(eqn)
         return self._computations[key]
 
-    def _analyse(self, eqn: compat.Equation) -> list[Computation]:
+    def _analyse(self, eqn: Equation) -> list[Computation]:
         if eqn.primitive.name == "cond":
-            return [
-                self.computation(lower(branch, self._device), {})
-                for branch in eqn.params["branches"]
-            ]
-        if eqn.primitive.name == "scan":
-            step = lower_scan_step(eqn, self._device)
-            consts, carries = compat.scan_layout(eqn)
-            return [self.computation(step, dict(enumerate(step.inputs[consts : consts + carries])))]
-        step = lower(eqn.params["body_jaxpr"], self._device)
-        return [
-            self.computation(step, dict(enumerate(step.inputs[eqn.params["body_nconsts"] :]))),
-            self.computation(lower(eqn.params["cond_jaxpr"], self._device), {}),
-        ]
+            return [self.computation(lower(b, self._device), {}) for b in eqn.params["branches"]]
+        loop = Loop.of(eqn)
+        step = lower(loop.body, self._device) if loop.test else lower_scan_step(eqn, self._device)
+        carries = step.inputs[loop.consts - loop.test_consts :][: loop.carries]
+        tests = [self.computation(lower(loop.test, self._device), {})] if loop.test else []
+        return [self.computation(step, dict(enumerate(carries))), *tests]
 
 
 def _control_flow_seconds(node: Node, computations: list[Computation]) -> float:
-    if node.op == "cond":
-        return max(computation.seconds for computation in computations)
-    return scopes.steps_of(node.origin.eqn) * sum(
-        computation.seconds for computation in computations
-    )
+    seconds = [computation.seconds for computation in computations]
+    return max(seconds) if node.op == "cond" else scopes.steps_of(node.origin.eqn) * sum(seconds)

@@ -25,26 +25,25 @@ class Kernel:
 
 # The kernels that compute a node, and whether each uses it element by element.
 _Consumers = dict[Kernel, bool]
+_FusedInto = dict[Node, _Consumers]
 
 
 def fuse(graph: Graph, device: Device) -> list[Kernel]:
     """The kernels of a graph, each after those whose results it reads."""
     library = _library_groups(graph) if device.has_reduction_library else {}
     depths = _depths(graph, library)
-    fused_into: dict[Node, _Consumers] = {}
+    fused_into: _FusedInto = {}
     kernels = []
     for node in reversed(graph.nodes):
         root = library.get(node, node)
         if root is not node:
             (kernel,) = fused_into[root]
             uses = node.outputs[0].users
-            fused_into[node] = {
-                kernel: all(fused_into[u][kernel] and u.op in operations.ELEMENTWISE for u in uses)
-            }
+            aligned = (fused_into[u][kernel] and u.op in operations.ELEMENTWISE for u in uses)
+            fused_into[node] = {kernel: all(aligned)}
         else:
-            consumers, stored = (
-                ({}, True) if node in library else _consumers(node, fused_into, library, depths)
-            )
+            found = None if node in library else _consumers(node, fused_into, library, depths)
+            consumers, stored = found or ({}, True)
             if stored:
                 kernels.append(Kernel(node, [], {}))
                 consumers[kernels[-1]] = True
@@ -57,10 +56,7 @@ def fuse(graph: Graph, device: Device) -> list[Kernel]:
 
 
 def _consumers(
-    node: Node,
-    fused_into: dict[Node, _Consumers],
-    library: dict[Node, Node],
-    depths: dict[Node, int],
+    node: Node, fused_into: _FusedInto, library: dict[Node, Node], depths: dict[Node, int]
 ) -> tuple[_Consumers, bool]:
     """The kernels that compute `node` on the fly, and whether it is also stored."""
     if node.op not in operations.FUSIBLE:
@@ -87,16 +83,13 @@ def _consumers(
     # it to its users. That test is quadratic; these two stand in for it.
     if _reads_more_than_it_writes(node):
         is_behind = any(depths[user] > depths[node] for user in value.users)
-        if (
-            stored
-            or is_behind
-            or (len(value.users) > 1 and _feed_each_other(consumers, fused_into))
-        ):
+        is_shared = len(value.users) > 1
+        if stored or is_behind or (is_shared and _feed_each_other(consumers, fused_into)):
             return {}, True
     return consumers, stored
 
 
-def _feed_each_other(kernels: _Consumers, fused_into: dict[Node, _Consumers]) -> bool:
+def _feed_each_other(kernels: _Consumers, fused_into: _FusedInto) -> bool:
     return any(
         reader in kernels and reader not in fused_into[kernel.root]
         for kernel in kernels
@@ -143,7 +136,7 @@ def _depths(graph: Graph, library: dict[Node, Node]) -> dict[Node, int]:
     return depths
 
 
-def _collect_reads(kernel: Kernel, fused_into: dict[Node, _Consumers]) -> None:
+def _collect_reads(kernel: Kernel, fused_into: _FusedInto) -> None:
     for node in kernel.members:
         elementwise = fused_into[node][kernel] and node.op in operations.ELEMENTWISE
         for value in node.inputs:
@@ -173,12 +166,8 @@ def _library_groups(graph: Graph) -> dict[Node, Node]:
         for node in group:
             for value in dict.fromkeys(node.inputs):
                 joined[value] += 1
-                if (
-                    joined[value] == len(value.users)
-                    and not value.is_output
-                    and is_free(value.node)
-                ):
-                    assert value.node is not None
+                is_inner = joined[value] == len(value.users) and not value.is_output
+                if is_inner and value.node and is_free(value.node):
                     roots[value.node] = root
                     group.append(value.node)
     return roots

@@ -63,9 +63,8 @@ class Holder:
 
 
 def find_holders(estimate: Estimate, program: Program, titles: Titles) -> list[Holder]:
-    holders = group(at_peak(estimate), program.user) + _inputs_and_outputs(
-        estimate, program, titles
-    )
+    holders = group(at_peak(estimate), program.user)
+    holders += _inputs_and_outputs(estimate, program, titles)
     return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
 
 
@@ -112,9 +111,8 @@ def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Hold
         per_step = sum(share.nbytes / _steps_down_to(loop, share) for share, loop in stacks) / count
         copies = f" x {count}" if count > 1 else ""
         purpose = "kept for the backward pass" if kept else "stacked as its output"
-        label = Label(
-            name + copies, f"{plural(steps, 'step')} x {format_size(per_step)}, {purpose}"
-        )
+        each = f"{plural(steps, 'step')} x {format_size(per_step)}"
+        label = Label(name + copies, f"{each}, {purpose}")
     else:
         label = Label(name, "its carry, and the work of one step")
     parts = tuple(group(shares, user, depth + 1))
@@ -213,8 +211,7 @@ def _inputs_and_outputs(estimate: Estimate, program: Program, titles: Titles) ->
             more = f", and {len(values) - 1:,} more" if len(values) > 1 else ""
             text = Label(title, avals.describe(largest.aval) + more)
             stack = first_use(largest, program.user)
-            holders.append(
-                Holder(sum(v.nbytes for v in values), text, count=len(values), stack=stack)
-            )
+            nbytes = sum(value.nbytes for value in values)
+            holders.append(Holder(nbytes, text, count=len(values), stack=stack))
     outputs = estimate.main.graph.outputs
     return [*holders, Holder(estimate.output_bytes, Label(titles.results), count=len(outputs))]

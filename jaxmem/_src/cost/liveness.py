@@ -11,6 +11,7 @@ from jaxmem._src.cost import operations
 from jaxmem._src.cost.fusion import Kernel
 from jaxmem._src.cost.graph import ZERO_FILL, Graph, Node, Value
 from jaxmem._src.jaxprs import primitives
+from jaxmem._src.jaxprs.loop import Loop
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -154,19 +155,14 @@ def _overwritable(kernel: Kernel, index: int) -> list[Value]:
     """The operands that a kernel's result can be written over."""
     node = kernel.root
     if node.op in primitives.LOOPS:
-        return [] if is_stack(node, index) else [node.inputs[first_carry(node) + index]]
+        return (
+            [] if is_stack(node, index) else [node.inputs[Loop.of(node.origin.eqn).consts + index]]
+        )
     if node.op in operations.UPDATES or node.op == "optimization_barrier":
         return node.inputs[index : index + 1]
     if node.op == "triangular_solve":
         return node.inputs[1:]
     return [value for value, elementwise in kernel.reads.items() if elementwise]
-
-
-def first_carry(loop: Node) -> int:
-    eqn = loop.origin.eqn
-    if loop.op == "scan":
-        return compat.scan_layout(eqn)[0]
-    return int(eqn.params["cond_nconsts"] + eqn.params["body_nconsts"])
 
 
 def is_stack(node: Node, index: int) -> bool:

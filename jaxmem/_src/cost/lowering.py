@@ -1,13 +1,12 @@
 """Turn a jaxpr into a graph: inline its calls, resolve its views, and simplify as XLA does."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Atom, Equation, Jaxpr
 from jaxmem._src.cost import operations, simplifications
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Builder, Graph, Origin, Value
@@ -47,7 +46,7 @@ def _inline(
     for var, array in zip(jaxpr.constvars, compat.consts_of(jaxpr), strict=True):
         values[var] = builder.constant(array, var.aval)
 
-    def read(atom: Any) -> Value:
+    def read(atom: Atom) -> Value:
         if isinstance(atom, core.Literal):
             return builder.constant(atom.val, atom.aval)
         return values[atom]
@@ -55,9 +54,8 @@ def _inline(
     parent, inherited = caller or (None, None)
 
     def apply(eqn: Equation, *operands: Value) -> list[Value]:
-        backward = (
-            compat.is_backward(eqn.source_info.name_stack) if inherited is None else inherited
-        )
+        names = eqn.source_info.name_stack
+        backward = compat.is_backward(names) if inherited is None else inherited
         return _lower_equation(builder, [*operands], Origin(walk.Located(eqn, parent), backward))
 
     interpret(jaxpr.eqns, values, apply, read)

@@ -34,9 +34,7 @@ class Share:
     def is_residual(self) -> bool:
         maker = self.trail[0] if self.trail else self.value.node
         is_read_later = any(reader.origin.backward for reader in self.readers)
-        return self.saved_by is not None or bool(
-            maker and not maker.origin.backward and is_read_later
-        )
+        return bool(self.saved_by or (maker and not maker.origin.backward and is_read_later))
 
     @property
     def is_loop_residual(self) -> bool:
@@ -63,13 +61,11 @@ def _live_in(computation: Computation, trail: tuple[Node, ...]) -> Iterator[Shar
         for_backward = recomputing or all(user.origin.backward for user in value.users)
         share = Share(value.nbytes, value, trail, (), for_backward, tuple(value.users))
         yield _to_its_source(share, computation)
-    running = computation.peak.running
+    running, live = computation.peak.running, sum(v.nbytes for v in computation.peak.values)
     if running in computation.inner:
         busiest = max(computation.inner[running], key=lambda inner: inner.peak.nbytes)
         yield from _live_in(busiest, (*trail, running))
-    elif running and (
-        scratch := computation.peak.nbytes - sum(v.nbytes for v in computation.peak.values)
-    ):
+    elif running and (scratch := computation.peak.nbytes - live):
         yield Share(scratch, running.outputs[0], trail)
 
 
@@ -95,9 +91,8 @@ def _to_its_source(share: Share, computation: Computation) -> Share:
     consts, carries = compat.scan_layout(node.origin.eqn)
     carried = step.graph.inputs[consts : consts + carries]
     if row in carried:  # the step before made it
-        return dataclasses.replace(
-            share, value=step.graph.outputs[carried.index(row)], is_carry=True
-        )
+        made = step.graph.outputs[carried.index(row)]
+        return dataclasses.replace(share, value=made, is_carry=True)
     return _to_its_source(share, step)
 
 

@@ -41,7 +41,7 @@ def _as_written(builder: Builder, args: list[Value], origin: Origin) -> list[Val
 
 
 def _widened(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
-    """A elementwise equation broadcasts its operands implicitly. XLA spells that out."""
+    """An elementwise equation broadcasts its operands implicitly. XLA spells that out."""
     result = origin.eqn.outvars[0].aval
     size = elements(result)
 
@@ -136,11 +136,8 @@ def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
             return [other]
         if (node := term.node) and node.op == "scatter-add" and node.origin.backward:
             base, *updates = node.inputs
-            total = (
-                other
-                if _uniform(base) == 0
-                else _elementwise(builder, "add", [base, other], origin)
-            )
+            is_zero = _uniform(base) == 0
+            total = other if is_zero else _elementwise(builder, "add", [base, other], origin)
             return [builder.one(node.op, [total, *updates], aval, node.origin)]
     return [_elementwise(builder, origin.eqn.primitive.name, [x, y], origin)]
 

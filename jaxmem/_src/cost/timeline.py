@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 from jaxmem._src.cost.estimate import Estimate
+from jaxmem._src.cost.graph import Node
 
 _MOST_MOMENTS = 160
 
@@ -29,13 +30,11 @@ def timeline(needs: Estimate) -> tuple[Moment, ...]:
     if not main.peak.course:
         return ()
     nodes = [node for node, _ in main.durations]
-    place = {node: now for now, node in enumerate(nodes)}
+    place: dict[Node | None, int] = {node: now for now, node in enumerate(nodes)}
     # What is set aside and still empty, or already spent, at the start and the end of each kernel.
     idle = [0] * (2 * len(nodes) + 1)
     for first, last, value in main.peak.stacks:
-        made = (
-            place.get(value.node, last + 1) if value.node else last + 1
-        )  # a buffer of zeros is only copied
+        made = place.get(value.node, last + 1)  # a buffer of zeros is only copied
         spans = [(2 * first, min(2 * made + 1, 2 * last + 2))]
         if last > made and nodes[last].op == "scan" and nodes[last].origin.backward:
             spans.append((2 * last + 1, 2 * last + 2))
@@ -45,9 +44,8 @@ def timeline(needs: Estimate) -> tuple[Moment, ...]:
     unused = [*itertools.accumulate(idle)]
     times = [0.0, *itertools.accumulate(seconds for _, seconds in main.durations)]
     # Some of the backward pass is scheduled early, so the turn is where the forward pass ends.
-    turn = max(
-        (i for i, node in enumerate(nodes) if node.origin.backward is False), default=len(nodes)
-    )
+    forwards = (i for i, node in enumerate(nodes) if node.origin.backward is False)
+    turn = max(forwards, default=len(nodes))
     moments = [
         Moment(
             round(times[now + end] / (times[-1] or 1), 4),

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from jaxmem._src import compat
-from jaxmem._src.compat import FlatFunction, Jaxpr
+from jaxmem._src.compat import Array, Aval, FlatFunction, Jaxpr
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import meshes, walk
+from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals
 from jaxmem._src.sizes import format_size
 
@@ -42,9 +42,9 @@ def obstacle(jaxpr: Jaxpr, needs: Estimate) -> str | None:
 
 
 def confirm(
-    jaxpr: compat.Jaxpr,
+    jaxpr: Jaxpr,
     needs: Estimate,
-    shardings: Sequence[Any] = (),
+    shardings: Sequence[jax.NamedSharding | None] = (),
     donated: Sequence[int] = (),
 ) -> Confirmed:
     """On one device. `shardings` are those of its first inputs, where they are known."""
@@ -68,19 +68,19 @@ def confirm(
 
 @contextlib.contextmanager
 def _standing_alone(
-    jaxpr: compat.Jaxpr, shardings: Sequence[Any]
-) -> Iterator[tuple[FlatFunction, list[Any]]]:
+    jaxpr: Jaxpr, shardings: Sequence[jax.NamedSharding | None]
+) -> Iterator[tuple[FlatFunction, list[Array]]]:
     """What was traced for one device, under `shard_map` or `pmap`, only compiles under another."""
     mesh, inputs = jax.sharding.get_abstract_mesh(), input_avals(jaxpr)
     if not mesh.manual_axes:
         yield as_function(jaxpr), meshes.placed_inputs(jaxpr, shardings)
         return
 
-    def typed_as(x: Any, aval: compat.Aval) -> Any:
+    def typed_as(x: Array, aval: Aval) -> Any:
         x = compat.as_varying_as(x, aval)
         return jax.new_ref(x) if compat.is_ref(aval) else x
 
-    def on_each_device(*args: Any) -> list[Any]:
+    def on_each_device(*args: Array) -> list[Array]:
         return [x[None] for x in evaluate(jaxpr, *map(typed_as, args, inputs))]
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -91,10 +91,7 @@ def _standing_alone(
             out_specs=jax.P(mesh.axis_names),
             check_vma=compat.checks_varying_axes(),
         )
-        yield (
-            mapped,
-            [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in inputs],
-        )
+        yield mapped, [*map(avals.as_shape, inputs)]
 
 
 class Confirmer:
@@ -103,7 +100,7 @@ class Confirmer:
     def __init__(self) -> None:
         self._known: dict[tuple[bytes, int], Confirmed] = {}
 
-    def __call__(self, jaxpr: compat.Jaxpr, needs: Estimate, *options: Sequence[Any]) -> Confirmed:
+    def __call__(self, jaxpr: Jaxpr, needs: Estimate, *options: Sequence[Any]) -> Confirmed:
         key = hashlib.sha256(f"{jaxpr}{options}".encode()).digest(), needs.constant_bytes
         if key not in self._known:
             self._known[key] = confirm(jaxpr, needs, *options)

@@ -7,13 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmem._src.compat import Aval
+from jaxmem._src.compat import Arrays, Aval
 
 _SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
-def of(values: Sequence[Any]) -> list[Aval]:
+def of(values: Arrays) -> list[Aval]:
     return [jax.typeof(value) for value in values]
+
+
+def as_shape(aval: Aval, sharding: jax.NamedSharding | None = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 def elements(aval: Aval) -> int:

@@ -6,12 +6,11 @@ Each variable gets a mark: an int with one bit for each kind of input that it de
 import functools
 import operator
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Atom, Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.loop import Loop
 
@@ -25,7 +24,7 @@ def marks_at(indices: Collection[int], count: int) -> Marks:
     return tuple(int(i in indices) for i in range(count))
 
 
-def perturbed_variables(jaxpr: Jaxpr, inputs: Collection[int]) -> set[Any]:
+def perturbed_variables(jaxpr: Jaxpr, inputs: Collection[int]) -> set[Var]:
     """Those that may have a nonzero tangent, if these inputs have one."""
     marks = Dependence().variables(jaxpr, marks_at(inputs, len(jaxpr.invars)))
     return {var for var, mark in marks.items() if mark and avals.is_inexact(var.aval)}
@@ -41,9 +40,9 @@ class Dependence:
 
     def __init__(self, of_values: bool = False) -> None:
         self._of_values = of_values
-        self._known: dict[tuple[int, Marks], tuple[Jaxpr, dict[Any, int]]] = {}
+        self._known: dict[tuple[int, Marks], tuple[Jaxpr, dict[Var, int]]] = {}
 
-    def variables(self, jaxpr: Jaxpr, inputs: Marks) -> dict[Any, int]:
+    def variables(self, jaxpr: Jaxpr, inputs: Marks) -> dict[Var, int]:
         """`inputs` may begin with the marks of the jaxpr's constants."""
         if (id(jaxpr), inputs) not in self._known:
             marks = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], inputs[::-1], strict=False))
@@ -78,11 +77,11 @@ class Dependence:
         pairs = zip(results, eqn.outvars, strict=True)
         return tuple(mark * avals.is_inexact(var.aval) for mark, var in pairs)
 
-    def reached_by(self, jaxpr: Jaxpr, outputs: Marks) -> dict[Any, int]:
+    def reached_by(self, jaxpr: Jaxpr, outputs: Marks) -> dict[Var, int]:
         """The other way: for each variable, the marks of the outputs that it reaches."""
-        marks: dict[Any, int] = {}
+        marks: dict[Var, int] = {}
 
-        def add(atoms: Sequence[Any], more: Marks) -> None:
+        def add(atoms: Sequence[Atom], more: Marks) -> None:
             for atom, mark in zip(atoms, more, strict=True):
                 if not isinstance(atom, core.Literal):
                     marks[atom] = marks.get(atom, 0) | mark
@@ -135,7 +134,7 @@ class Dependence:
             operands = (*consts, *grown, *xs)
 
 
-def read(marks: dict[Any, int], atoms: Sequence[Any]) -> Marks:
+def read(marks: dict[Var, int], atoms: Sequence[Atom]) -> Marks:
     return tuple(0 if isinstance(atom, core.Literal) else marks.get(atom, 0) for atom in atoms)
 
 

@@ -1,7 +1,7 @@
 """Find what makes code unsafe to run a second time."""
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation
+from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import source, walk
 
@@ -14,19 +14,15 @@ _DESCRIPTIONS = {
 }
 
 
-def describe_first(
-    jaxpr: compat.Jaxpr, user: source.UserCode, but_prints: bool = False
-) -> str | None:
+def describe_first(jaxpr: Jaxpr, user: source.UserCode, but_prints: bool = False) -> str | None:
     """The first side effect and its place, as the subject of a sentence. None if it has none."""
     for found in walk.equations(jaxpr):
         eqn = found.eqn
         name = eqn.primitive.name
-        is_own = compat.has_side_effects(eqn) and not any(
-            map(compat.has_side_effects, walk.inner_jaxprs(eqn))
-        )
+        is_inherited = any(map(compat.has_side_effects, walk.inner_jaxprs(eqn)))
         # A kernel's use of its own refs does not show outside it.
-        is_felt = is_own and all(map(compat.has_side_effects, found.outwards()))
-        if (is_felt and not (but_prints and compat.only_prints(eqn))) or name == "rng_uniform":
+        shows = not is_inherited and all(map(compat.has_side_effects, found.outwards()))
+        if (shows and not (but_prints and compat.only_prints(eqn))) or name == "rng_uniform":
             what = _DESCRIPTIONS.get(name, f"the side effect of {name}")
             return f"{what} at {found.place(user)}"
     return None
@@ -38,7 +34,7 @@ def has_effects(eqn: Equation) -> bool:
     return compat.has_side_effects(eqn) or any(e.primitive.name == "rng_uniform" for e in inner)
 
 
-def refuse_unrepeatable(jaxpr: compat.Jaxpr, caller: str, instead: str) -> None:
+def refuse_unrepeatable(jaxpr: Jaxpr, caller: str, instead: str) -> None:
     """Prints may be repeated, as under `jax.checkpoint`. Other effects would change the result."""
     if effect := describe_first(jaxpr, source.UserCode(), but_prints=True):
         raise JaxmemError(

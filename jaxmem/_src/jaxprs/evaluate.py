@@ -11,20 +11,18 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Jaxpr, Var
+from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, FlatFunction, Jaxpr, Var
 
 T = TypeVar("T")
 
 
-def bind(eqn: Equation, *args: Any) -> list[Any]:
+def bind(eqn: Equation, *args: Array) -> list[Array]:
     """Apply an equation's primitive to `args`."""
     if eqn.primitive is GROUP:
         return list(eqn.params["fn"](*args))
     if eqn.primitive.name == "custom_vjp_call":  # its rule may index them with a tracer
-        args = tuple(
-            jnp.asarray(x) if np.ndim(x) and not isinstance(x, jax.Array | jax.Ref) else x
-            for x in args
-        )
+        is_jaxs = (isinstance(x, jax.Array | jax.Ref) or not np.ndim(x) for x in args)
+        args = tuple(x if ok else jnp.asarray(x) for x, ok in zip(args, is_jaxs, strict=True))
     params = eqn.primitive.get_bind_params(eqn.params)
     result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
@@ -60,7 +58,7 @@ def value_of(values: dict[Var, Array], atom: Atom) -> Array:
 def in_context(apply: FlatFunction = bind) -> FlatFunction:
     """`apply`, with what it traces placed at the equation that it is given."""
 
-    def placed(eqn: Equation, *args: Array) -> Sequence[Array]:
+    def placed(eqn: Equation, *args: Array) -> Arrays:
         with context_of(eqn):
             return apply(eqn, *args)
 
@@ -70,7 +68,7 @@ def in_context(apply: FlatFunction = bind) -> FlatFunction:
 def evaluate(
     jaxpr: Jaxpr,
     *args: Array,
-    consts: Sequence[Array] | None = None,
+    consts: Arrays | None = None,
     eqns: Sequence[Equation] | None = None,
     apply: FlatFunction = bind,
 ) -> list[Array]:
@@ -89,7 +87,7 @@ GROUP = core.Primitive("jaxmem_group")  # it is never traced: `bind` calls its f
 
 
 def group_equation(
-    fn: FlatFunction, invars: Iterable[Any], outvars: Iterable[Any], like: Equation
+    fn: FlatFunction, invars: Iterable[Var], outvars: Iterable[Var], like: Equation
 ) -> Equation:
     """An equation that stands for several, and that `bind` computes as `fn(*operands)`.
 
@@ -105,9 +103,7 @@ def group_equation(
     )
 
 
-def restricted(
-    fn: Callable[..., T], inputs: Sequence[Array], indices: Sequence[int]
-) -> Callable[..., T]:
+def restricted(fn: Callable[..., T], inputs: Arrays, indices: Sequence[int]) -> Callable[..., T]:
     """`fn` as a function of its inputs at `indices`, with the others fixed."""
 
     def of_some(*chosen: Array) -> T:
@@ -123,7 +119,7 @@ def jaxpr_of(eqn: Equation) -> Jaxpr:
         return retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
 
 
-def retrace(fn: FlatFunction, avals: Sequence[compat.Aval]) -> Jaxpr:
+def retrace(fn: FlatFunction, avals: Sequence[Aval]) -> Jaxpr:
     # The fresh closure keeps `fn` and its jaxpr out of JAX's cache.
     with jax.disable_jit(False):
         return jax.make_jaxpr(lambda *args: list(fn(*args)))(*avals)
@@ -136,7 +132,7 @@ def in_place_of(model: Jaxpr, new: Jaxpr) -> Jaxpr:
     return compat.in_form_of(model, new)
 
 
-def input_avals(jaxpr: Jaxpr) -> list[compat.Aval]:
+def input_avals(jaxpr: Jaxpr) -> list[Aval]:
     return [var.aval for var in jaxpr.invars]
 
 
@@ -154,7 +150,7 @@ def _shard_map_with(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation
     """Its body can only be traced under another. A `jit` around that holds any new constants."""
     body, changed = eqn.params["jaxpr"], []
 
-    def on_each_device(*args: Any) -> tuple[Any, ...]:
+    def on_each_device(*args: Array) -> tuple[Any, ...]:
         changed.append(change(body))
         return tuple(evaluate(changed[0], *args))
 

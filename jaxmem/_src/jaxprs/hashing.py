@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Atom, Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import primitives, rules, walk
 
@@ -57,11 +57,8 @@ class StructuralHash:
 
     def _operation(self, eqn: Equation, depth: int, skipped: tuple[str, ...] = ()) -> Hashable:
         if eqn.primitive.name in primitives.CUSTOM_CALLS:
-            return (
-                eqn.primitive,
-                self._jaxpr(eqn.params["call_jaxpr"], depth),
-                self._rule(eqn, depth),
-            )
+            body = self._jaxpr(eqn.params["call_jaxpr"], depth)
+            return eqn.primitive, body, self._rule(eqn, depth)
         params = (self._value(v, depth) for key, v in eqn.params.items() if key not in skipped)
         return eqn.primitive, *params
 
@@ -95,13 +92,10 @@ class StructuralHash:
         if (id(jaxpr), depth) not in self._jaxprs:
             names = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
-            def name(atom: Any) -> Hashable:
+            def name(atom: Atom) -> Hashable:
                 return self._constant(atom.val) if isinstance(atom, core.Literal) else names[atom]
 
-            parts: list[Hashable] = [
-                *map(self._constant, compat.consts_of(jaxpr)),
-                *map(_type, names),
-            ]
+            parts = [*map(self._constant, compat.consts_of(jaxpr)), *map(_type, names)]
             for eqn in jaxpr.eqns:
                 parts.append((self._operation(eqn, depth), *map(name, eqn.invars)))
                 names |= {var: len(names) + k for k, var in enumerate(eqn.outvars)}
@@ -110,7 +104,7 @@ class StructuralHash:
         return self._jaxprs[id(jaxpr), depth][1]
 
 
-def _type(atom: Any) -> Hashable:
+def _type(atom: Atom) -> Hashable:
     return compat.without_weak_type(atom.aval)
 
 
@@ -122,16 +116,16 @@ def constant_key(value: Any) -> Hashable:
     return "array", id(value)
 
 
-def outline(jaxpr: compat.Jaxpr) -> Hashable:
+def outline(jaxpr: Jaxpr) -> Hashable:
     """Its primitives, shapes and lengths, which decide its memory, but none of its values."""
     numbers: dict[Hashable, int] = {}
     known: dict[int, int] = {}
 
-    def step(eqn: compat.Equation) -> Hashable:
+    def step(eqn: Equation) -> Hashable:
         types = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
         return eqn.primitive, eqn.params.get("length"), *types, *map(number, walk.inner_jaxprs(eqn))
 
-    def number(jaxpr: compat.Jaxpr) -> int:
+    def number(jaxpr: Jaxpr) -> int:
         if id(jaxpr) not in known:
             key = *map(step, jaxpr.eqns), *(atom.aval for atom in (*jaxpr.invars, *jaxpr.outvars))
             known[id(jaxpr)] = numbers.setdefault(key, len(numbers))
@@ -141,7 +135,7 @@ def outline(jaxpr: compat.Jaxpr) -> Hashable:
     return tuple(numbers)
 
 
-def exact(jaxpr: compat.Jaxpr) -> Hashable | None:
+def exact(jaxpr: Jaxpr) -> Hashable | None:
     """All that decides its values and derivatives, or None if a custom rule cannot be replayed."""
     hashes = _Exact(with_rules=True)
     hashes.of_jaxpr(jaxpr)

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from jaxmem._src import compat
+from jaxmem._src.compat import Jaxpr, Traceback
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.jaxprs.python_loops import enclosing_loop
@@ -21,9 +22,9 @@ class _TooLong(BaseException):
 def limiting_equations(name: str, user: source.UserCode) -> Iterator[None]:
     """Stop the tracing in this block as soon as it passes the limit."""
     count = 0
-    samples: list[compat.Traceback] = []
+    samples: list[Traceback] = []
 
-    def observe(traceback: compat.Traceback) -> None:
+    def observe(traceback: Traceback) -> None:
         nonlocal count
         count += 1
         if count % _SAMPLE_EVERY == 0:
@@ -38,13 +39,13 @@ def limiting_equations(name: str, user: source.UserCode) -> Iterator[None]:
         raise _refusal(name, collections.Counter(map(user.stack, samples))) from None
 
 
-def check_inlined_length(jaxpr: compat.Jaxpr, name: str, user: source.UserCode) -> None:
+def check_inlined_length(jaxpr: Jaxpr, name: str, user: source.UserCode) -> None:
     """A jitted step is traced once, but is compiled once for each call."""
     tally = walk.Tally()
     if tally(jaxpr) <= MAX_EQUATIONS:
         return
     weights: collections.Counter[source.Stack] = collections.Counter()
-    callers: list[compat.Traceback] = []
+    callers: list[Traceback] = []
     while (largest := max(jaxpr.eqns, key=tally.within)) and tally.within(largest) > MAX_EQUATIONS:
         callers.insert(0, largest.source_info.traceback)
         jaxpr = max(walk.inner_jaxprs(largest), key=tally)

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Array, Equation, Jaxpr
 from jaxmem._src.jaxprs import avals
 
 T = TypeVar("T")
@@ -40,12 +40,8 @@ class Loop:
         return cls(params["body_jaxpr"], consts, len(eqn.outvars), **test)
 
     def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-        first_row = self.consts + self.carries
-        return (
-            [*operands[: self.consts]],
-            [*operands[self.consts : first_row]],
-            [*operands[first_row:]],
-        )
+        carries, rows = self.consts, self.consts + self.carries
+        return [*operands[:carries]], [*operands[carries:rows]], [*operands[rows:]]
 
     @property
     def carry_bytes(self) -> int:
@@ -61,6 +57,6 @@ class Loop:
                 return used | {self.consts + k for k in wanted if k < self.carries}
             wanted |= carried
 
-    def row_at(self, step: Any) -> Any:
+    def row_at(self, step: Array) -> Array:
         """The index into `xs` and `ys` of a step."""
         return self.length - 1 - step if self.length and self.reverse else step

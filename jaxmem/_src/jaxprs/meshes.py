@@ -8,7 +8,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxmem._src import compat
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.compat import Array, Aval, Jaxpr
+from jaxmem._src.jaxprs import avals, walk
 
 
 def sharding_of(value: Any) -> NamedSharding | None:
@@ -18,7 +19,7 @@ def sharding_of(value: Any) -> NamedSharding | None:
     return sharding if is_spread and sharding.mesh.size > 1 else None  # type: ignore[union-attr]
 
 
-def on_mesh_of(x: Any, other: Any) -> Any:
+def on_mesh_of(x: Array, other: Array) -> Array:
     """A constant is typed as being on no mesh, which some primitives refuse beside one that is."""
     mesh = jax.typeof(other).sharding.mesh
     if not (mesh.explicit_axes and jax.typeof(x).sharding.mesh.empty):
@@ -26,7 +27,7 @@ def on_mesh_of(x: Any, other: Any) -> Any:
     return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
 
 
-def whole_along(x: Any, axis: int) -> Any:
+def whole_along(x: Array, axis: int) -> Array:
     """`x`, with this axis on every device if it was explicitly sharded."""
     sharding = jax.typeof(x).sharding
     if not sharding.spec[axis]:
@@ -35,7 +36,7 @@ def whole_along(x: Any, axis: int) -> Any:
     return jax.sharding.reshard(x, NamedSharding(sharding.mesh, spec))
 
 
-def meshes_in(jaxpr: compat.Jaxpr) -> list[Any]:
+def meshes_in(jaxpr: Jaxpr) -> list[Any]:
     """Those of several devices that its inputs are on or that its equations name."""
     named = [getattr(var.aval, "sharding", None) for var in (*jaxpr.invars, *jaxpr.constvars)]
     for eqn, _ in walk.equations(jaxpr):
@@ -47,25 +48,21 @@ def meshes_in(jaxpr: compat.Jaxpr) -> list[Any]:
     return [m for m in dict.fromkeys(meshes) if isinstance(m, Mesh | AbstractMesh) and m.size > 1]
 
 
-def automatic_devices(jaxpr: compat.Jaxpr) -> int:
+def automatic_devices(jaxpr: Jaxpr) -> int:
     """Over how many devices the compiler is free to spread it."""
     sizes = (np.prod([mesh.shape[axis] for axis in mesh.auto_axes]) for mesh in meshes_in(jaxpr))
     return int(max(sizes, default=1))
 
 
-def placed_inputs(jaxpr: compat.Jaxpr, shardings: Sequence[NamedSharding | None]) -> list[Any]:
+def placed_inputs(jaxpr: Jaxpr, shardings: Sequence[NamedSharding | None]) -> list[Any]:
     """Shapes that it can be compiled for, on real devices."""
     real = [each.mesh for each in shardings if each] + meshes_in(jaxpr) + [compat.current_mesh()]
 
-    def placed(aval: compat.Aval, sharding: NamedSharding | None) -> Any:
+    def placed(aval: Aval, sharding: NamedSharding | None) -> Any:
         if sharding is None and not (mesh := aval.sharding.mesh).empty:
             known = (m for m in real if isinstance(m, Mesh) and m.abstract_mesh == mesh)
             sharding = NamedSharding(next(known, None) or on_devices(mesh), aval.sharding.spec)
-        if sharding is None:
-            return aval
-        return jax.ShapeDtypeStruct(
-            aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
-        )
+        return aval if sharding is None else avals.as_shape(aval, sharding)
 
     padded = [*shardings, *[None] * (len(jaxpr.invars) - len(shardings))]
     return [placed(var.aval, each) for var, each in zip(jaxpr.invars, padded, strict=True)]

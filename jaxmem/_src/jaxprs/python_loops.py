@@ -31,16 +31,15 @@ def pattern(stack: Stack) -> Literal["triangle", "pairs", "sum", "recurrence"]:
     if not heads or not _only_adds_up(nodes[0]) or any(isinstance(h, ast.While) for h in heads):
         return "recurrence"
     if len(heads) == 1:
-        return (
-            "pairs" if isinstance(heads[0].target, ast.Tuple) and _is_pairing(heads[0]) else "sum"
-        )
+        return "pairs" if _is_pairing(heads[0]) else "sum"
     tests = [node.test for node in ast.walk(nodes[0]) if isinstance(node, ast.If)]
     bounds = [heads[1].iter, *getattr(heads[1], "ifs", ()), *tests]
     return "triangle" if any(_names(each) & _names(heads[0].target) for each in bounds) else "pairs"
 
 
 def _is_pairing(head: Any) -> bool:
-    return any(word in ast.unparse(head.iter) for word in ("combinations", "product"))
+    source = ast.unparse(head.iter)
+    return isinstance(head.target, ast.Tuple) and ("combinations" in source or "product" in source)
 
 
 def _only_adds_up(loop: ast.AST) -> bool:

@@ -1,5 +1,6 @@
 """Custom derivative rules as jaxprs, and tangents that may be symbolic zeros."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, Pushed
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, dependence, primitives, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, restricted, retrace
@@ -21,7 +22,7 @@ class RuleFailed(JaxmemError):
     """The user's rule raised. Some do for a tangent of an operand that is never perturbed."""
 
 
-def perturbed_among(tangents: Sequence[Any]) -> Indices:
+def perturbed_among(tangents: Arrays) -> Indices:
     zeros = SymbolicZero, ad.Zero
     return tuple(
         i for i, t in enumerate(tangents) if not isinstance(t, zeros) and avals.is_inexact(t)
@@ -29,8 +30,8 @@ def perturbed_among(tangents: Sequence[Any]) -> Indices:
 
 
 def jvp_with_zeros(
-    jaxpr: Jaxpr, primals: Sequence[Any], tangents: Mapping[int, Any], jvp: Jvp = compat.jvp_jaxpr
-) -> tuple[list[Any], dict[int, Any]]:
+    jaxpr: Jaxpr, primals: Arrays, tangents: Mapping[int, Array], jvp: Jvp = compat.jvp_jaxpr
+) -> tuple[list[Array], dict[int, Array]]:
     """As `jax.jvp`, but only the inputs and outputs that are perturbed have a tangent."""
     perturbed, count = tuple(sorted(tangents)), len(jaxpr.outvars)
     pushed, nonzero_outputs = jvp(jaxpr, perturbed)
@@ -41,11 +42,11 @@ def jvp_with_zeros(
 
 
 def pull_back(
-    fn: FlatFunction, args: Sequence[Any], perturbed: Indices, cotangents: dict[int, Any]
-) -> list[Any]:
+    fn: FlatFunction, args: Arrays, perturbed: Indices, cotangents: compat.Cotangents
+) -> list[Array]:
     """As `jax.vjp`, but only the outputs that have a cotangent are differentiated."""
 
-    def wanted(*point: Any) -> dict[int, Any]:
+    def wanted(*point: Array) -> dict[int, Array]:
         outputs = restricted(fn, args, perturbed)(*point)
         return {k: outputs[k] for k in cotangents}
 
@@ -67,41 +68,37 @@ def trace_rule(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
     results and the floating ones' tangents. That of a `custom_vjp` takes the operands and the
     floating results' cotangents, and gives the results and the perturbed operands' cotangents.
     """
-    trace = _trace_jvp if eqn.primitive.name == "custom_jvp_call" else _trace_vjp
+    count, floats = len(eqn.invars), float_results(eqn)
+    call, types = functools.partial(bind, eqn), [atom.aval for atom in eqn.invars]
+
+    def push(*args: Array) -> Arrays:
+        point = [args[i] for i in perturbed]
+        outputs, pushed = jax.jvp(restricted(call, args[:count], perturbed), point, [*args[count:]])
+        return [*outputs, *filter(avals.is_inexact, pushed)]
+
+    def pull(*args: Array) -> Arrays:
+        outputs, pullback = vjp_of_floats(call, args[:count], perturbed)
+        return [*outputs, *pullback([*args[count:]])]
+
     try:
-        return trace(eqn, perturbed)
+        if eqn.primitive.name == "custom_jvp_call":
+            return retrace(push, types + [types[i].to_tangent_aval() for i in perturbed])
+        return retrace(pull, types + [eqn.outvars[k].aval for k in floats])
     except JaxmemError:
         raise
     except Exception as error:
         raise RuleFailed(f"a custom derivative rule raised {summarise(error)}") from error
 
 
-def _trace_jvp(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
-    count = len(eqn.invars)
+def vjp_of_floats(fn: FlatFunction, args: Arrays, perturbed: Sequence[int]) -> tuple[Arrays, Any]:
+    """All the outputs, and the pullback from the floating ones to the perturbed inputs."""
 
-    def push(*args: Any) -> list[Any]:
-        call = restricted(lambda *operands: bind(eqn, *operands), args[:count], perturbed)
-        outputs, tangents = jax.jvp(call, [args[i] for i in perturbed], list(args[count:]))
-        return [*outputs, *filter(avals.is_inexact, tangents)]
+    def floats(*point: Array) -> tuple[Arrays, Arrays]:
+        outputs = restricted(fn, args, perturbed)(*point)
+        return [*filter(avals.is_inexact, outputs)], outputs
 
-    operands = [atom.aval for atom in eqn.invars]
-    return retrace(push, operands + [operands[i].to_tangent_aval() for i in perturbed])
-
-
-def _trace_vjp(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
-    count, floats = len(eqn.invars), float_results(eqn)
-
-    def pull(*args: Any) -> list[Any]:
-        def call(*point: Any) -> tuple[list[Any], list[Any]]:
-            outputs = restricted(lambda *operands: bind(eqn, *operands), args[:count], perturbed)(
-                *point
-            )
-            return [outputs[k] for k in floats], outputs
-
-        _, pullback, outputs = jax.vjp(call, *(args[i] for i in perturbed), has_aux=True)
-        return [*outputs, *pullback(list(args[count:]))]
-
-    return retrace(pull, [atom.aval for atom in (*eqn.invars, *(eqn.outvars[k] for k in floats))])
+    _, pullback, outputs = jax.vjp(floats, *(args[i] for i in perturbed), has_aux=True)
+    return outputs, pullback
 
 
 def holds_custom_vjp(eqn: Equation) -> bool:
@@ -149,10 +146,13 @@ def _is_linear(eqn: Equation, operands: dependence.Marks) -> bool:
     return keeps_floats and compat.is_transposable(eqn.primitive) and not name.startswith("custom_")
 
 
-def with_zeros(outputs: Sequence[Any], of_floats: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """What a `custom_jvp` rule returns, from the outputs and the tangents of the floats."""
-    pushed = iter(of_floats)
-    return list(outputs), [
-        next(pushed) if avals.is_inexact(aval) else SymbolicZero(aval.to_tangent_aval())
-        for aval in map(jax.typeof, outputs)
-    ]
+def with_zeros(outputs: Arrays, tangents: Mapping[int, Array], zero: Any = SymbolicZero) -> Pushed:
+    """What a JVP rule returns: the outputs, and their tangents with symbolic zeros in the gaps."""
+    types = (jax.typeof(output).to_tangent_aval() for output in outputs)
+    return [*outputs], [tangents.get(k, zero(aval)) for k, aval in enumerate(types)]
+
+
+def jvp_of(fn: FlatFunction, primals: Arrays, tangents: Arrays, zero: Any = SymbolicZero) -> Pushed:
+    """The JVP rule that differentiates `fn`."""
+    given = {i: tangents[i] for i in perturbed_among(tangents)}
+    return with_zeros(*jvp_with_zeros(retrace(fn, avals.of(primals)), primals, given), zero)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmem._src import compat
+from jaxmem._src.compat import Traceback
 from jaxmem._src.jaxprs.scopes import Site
 
 _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
@@ -47,10 +48,10 @@ class UserCode:
 
     def __init__(self, module: str = "") -> None:
         self._package = module.partition(".")[0]
-        self._stacks: dict[compat.Traceback, Stack] = {}
+        self._stacks: dict[Traceback, Stack] = {}
         self.owns = functools.cache(self._owns)
 
-    def stack(self, *tracebacks: compat.Traceback) -> Stack:
+    def stack(self, *tracebacks: Traceback) -> Stack:
         """The user's frames in tracebacks that are given innermost first.
 
         JAX cuts a traceback where a trace begins, so an equation needs those of its callers too.
@@ -67,9 +68,7 @@ class UserCode:
         return tuple(dict.fromkeys(frames))
 
     def current_stack(self) -> Stack:
-        return self._select(
-            (frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())
-        )
+        return self._select((f.f_code, line) for f, line in traceback.walk_stack(sys._getframe()))
 
     def stack_of_error(self, error: BaseException) -> Stack:
         """The user's frames where `error` was raised, or where its cause was traced."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxmem._src.compat import Equation
+from jaxmem._src.compat import Atom, Equation
 from jaxmem._src.jaxprs import primitives
 
 Axis = int | None  # None: the whole array
@@ -38,7 +38,7 @@ def is_known(eqn: Equation) -> bool:
     return name in primitives.ELEMENTWISE or name in _RULES
 
 
-def _shape(atom: Any) -> tuple[int, ...]:
+def _shape(atom: Atom) -> tuple[int, ...]:
     return atom.aval.shape
 
 
@@ -138,21 +138,22 @@ def _stack(eqn: Equation) -> Iterator[Split]:
 def _gather(eqn: Equation) -> Iterator[Split]:
     numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     table, result = _shape(eqn.invars[0]), eqn.outvars[0].aval
-    paired = dict(
-        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
-    )
+    paired = _paired(numbers.start_indices_batching_dims, numbers)
     for d, k in enumerate(index_axes(eqn)):
         yield Split((paired.get(d), d), (k,))
     gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
-    for d, k in zip(
-        (d for d in range(len(table)) if d not in gone), numbers.offset_dims, strict=True
-    ):
+    kept = (d for d in range(len(table)) if d not in gone)
+    for d, k in zip(kept, numbers.offset_dims, strict=True):
         if sizes[d] == table[d] and d not in numbers.start_index_map:
             yield Split((d, None), (k,))
     if jnp.issubdtype(result.dtype, jnp.number):
-        yield from (
-            Split((d, None), (None,), "sum") for d in numbers.start_index_map if sizes[d] == 1
-        )
+        indexed = (d for d in numbers.start_index_map if sizes[d] == 1)
+        yield from (Split((d, None), (None,), "sum") for d in indexed)
+
+
+def _paired(of_indices: Sequence[int], numbers: Any) -> dict[int, int]:
+    """From each batch axis of the indices to that of the operand."""
+    return dict(zip(of_indices, numbers.operand_batching_dims, strict=True))
 
 
 def index_axes(gather: Equation) -> list[int]:
@@ -163,12 +164,8 @@ def index_axes(gather: Equation) -> list[int]:
 
 def _scatter_add(eqn: Equation) -> Iterator[Split]:
     numbers = eqn.params["dimension_numbers"]
-    paired = dict(
-        zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
-    )
-    scattered = [
-        d for d in range(len(_shape(eqn.invars[2]))) if d not in numbers.update_window_dims
-    ]
+    paired = _paired(numbers.scatter_indices_batching_dims, numbers)
+    scattered = (d for d in range(eqn.invars[2].aval.ndim) if d not in numbers.update_window_dims)
     for k, d in enumerate(scattered):
         yield Split((paired.get(k), k, d), (paired.get(k),), None if k in paired else "sum")
 

@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Atom, Equation, Jaxpr, Var
+from jaxmem._src.compat import Atom, Equation, Jaxpr, Traceback, Var
 from jaxmem._src.jaxprs import scopes, source
 
 
@@ -24,7 +24,7 @@ class Located(NamedTuple):
             yield here.eqn
             here = here.parent
 
-    def tracebacks(self) -> list[compat.Traceback]:
+    def tracebacks(self) -> list[Traceback]:
         """For `UserCode.stack`. A site stands for the tracebacks of its statement."""
         pairs = ((eqn.source_info.traceback, scopes.site_of(eqn)) for eqn in self.outwards())
         return [each for pair in pairs for each in pair if each is not None]

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from numpyro.infer import MCMC, SVI
 
 from jaxmem._src.calls import tracing
+from jaxmem._src.calls.arguments import Args, Kwargs
+from jaxmem._src.compat import PyTree
 from jaxmem._src.errors import UsageError
-from jaxmem._src.jaxprs import source
+from jaxmem._src.jaxprs import avals, source
 from jaxmem._src.jaxprs.scopes import Site
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.chains import Chains
-from jaxmem._src.numpyro.subjects import Subject
+from jaxmem._src.numpyro.subjects import OfParameters, Subject
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
 
@@ -24,7 +26,7 @@ from jaxmem._src.planning.problem import Problem
 @dataclasses.dataclass
 class Gradient:
     problem: Problem  # with no budget yet
-    parameters: Any  # their shapes, by site
+    parameters: PyTree  # their shapes, by site
 
 
 @dataclasses.dataclass
@@ -40,8 +42,8 @@ class AbstractRun:
 
     gradients: list[Gradient]
     set_up: list[Gradient]
-    state: Any
-    draw: Any
+    state: PyTree
+    draw: PyTree
     sites: Mapping[str, Site]
 
 
@@ -52,7 +54,7 @@ class _Recorder:
         self._subject, self._batch, self._is_wanted = subject, batch, is_wanted
         self.gradients: dict[Any, Gradient] = {}
 
-    def record(self, fn: Callable[[Any], Any], params: Any, has_aux: bool = False) -> Any:
+    def record(self, fn: OfParameters, params: PyTree, has_aux: bool = False) -> Any:
         shapes = jax.tree.map(jax.typeof, params)
         key = jax.tree.structure(params)
         if self._is_wanted and key not in self.gradients:
@@ -61,7 +63,7 @@ class _Recorder:
         return sum(map(jnp.sum, jax.tree.leaves(params)), jnp.zeros(()))
 
     def potential_energy(
-        self, model: Any, args: Any, kwargs: Any, params: Any, enum: bool = False
+        self, model: Any, args: Args, kwargs: Kwargs, params: PyTree, enum: bool = False
     ) -> Any:
         energy = numpyro_compat.stock_potential_energy
         return self.record(lambda z: energy(model, args, kwargs, z, enum=enum), params)
@@ -69,12 +71,12 @@ class _Recorder:
 
 def of_kernel(
     kernel: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    init_params: Any,
+    args: Args,
+    kwargs: Kwargs,
+    init_params: PyTree,
     *,
     batch: int = 1,
-    postprocess: Callable[[Any], Any] | None = None,
+    postprocess: OfParameters | None = None,
     trace_args: bool = False,
     with_gradients: bool = True,
 ) -> AbstractRun:
@@ -90,7 +92,7 @@ def of_kernel(
     if potential_fn := numpyro_compat.potential_fn_of(kernel):
         numpyro_compat.set_potential_fn(kernel, lambda z: recorder.record(potential_fn, z))
 
-    def start(args: Any, kwargs: Any, init_params: Any) -> Any:
+    def start(args: Args, kwargs: Kwargs, init_params: PyTree) -> Any:
         key = jax.random.key(0)
         if is_ensemble := kernel.is_ensemble_kernel:  # its chains cannot be had one at a time
             key = jax.random.split(key, batch + batch % 2)
@@ -106,9 +108,9 @@ def of_kernel(
 
 def of_mcmc(
     mcmc: MCMC,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    init_params: Any,
+    args: Args,
+    kwargs: Kwargs,
+    init_params: PyTree,
     with_gradients: bool = True,
 ) -> AbstractRun:
     return of_kernel(
@@ -123,15 +125,13 @@ def of_mcmc(
     )
 
 
-def of_svi(
-    svi: SVI, args: Sequence[Any], kwargs: Mapping[str, Any], init_params: Any
-) -> AbstractRun:
+def of_svi(svi: SVI, args: Args, kwargs: Kwargs, init_params: PyTree) -> AbstractRun:
     subject = Subject.of(svi)
     set_up, steps = _Recorder(subject, 1), _Recorder(subject, 1)
     svi = subjects.stock_svi(svi)
     svi.optim = optimiser = copy.copy(svi.optim)
 
-    def eval_and_update(loss_fn: Callable[[Any], Any], state: Any, **_: Any) -> Any:
+    def eval_and_update(loss_fn: OfParameters, state: PyTree, **_: Any) -> Any:
         return (steps.record(loss_fn, optimiser.get_params(state), has_aux=True), None), state
 
     optimiser.eval_and_update = eval_and_update
@@ -143,7 +143,7 @@ def of_svi(
         stock = numpyro_compat.stock_potential_energy
         return (stock if is_set_up else set_up.potential_energy)(*args, **kwargs)
 
-    def start(args: Any, kwargs: Any, init_params: Any) -> Any:
+    def start(args: Args, kwargs: Kwargs, init_params: PyTree) -> Any:
         nonlocal is_set_up
         state = svi.init(jax.random.key(0), *args, init_params=init_params, **kwargs)
         is_set_up = True
@@ -168,10 +168,9 @@ def _on_shapes(
 
 def _as_shape(leaf: Any) -> jax.ShapeDtypeStruct:
     try:
-        aval = jax.typeof(leaf)
+        return avals.as_shape(jax.typeof(leaf))
     except TypeError as error:
         raise UsageError(
             f"With jit_model_args=True each argument must be an array or a number. "
             f"{source.summarise(error)}"
         ) from None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)

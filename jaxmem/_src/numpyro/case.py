@@ -10,7 +10,6 @@ from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import ZERO_FILL
 from jaxmem._src.cost.holders import Holder, Label, Titles
 from jaxmem._src.numpyro.fitter import Fitter
-from jaxmem._src.numpyro.spelling import AlgorithmSpelling
 from jaxmem._src.planning.plan import choose
 from jaxmem._src.planning.problem import Candidate, Problem
 from jaxmem._src.planning.ranking import saves_much
@@ -32,6 +31,17 @@ _TITLES = Titles(
     constants="the data",
     results="the gradient itself",
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class AlgorithmSpelling(options.Spelling):
+    """How a modeller types the cures. The name is what to wrap, such as "NUTS(model)"."""
+
+    module = "jaxmem.numpyro"
+    flag: str | None = None  # turns on NumPyro's own forward mode, if that reaches each gradient
+
+    def forward_mode(self, chunk: int, parameters: int) -> str | None:
+        return self.flag if chunk == parameters else None
 
 
 @dataclasses.dataclass

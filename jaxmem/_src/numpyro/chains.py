@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 from numpyro.infer import MCMC
 
 from jaxmem._src import compat
+from jaxmem._src.compat import Array
 from jaxmem._src.cost.device import default_device
 
 
@@ -39,14 +39,14 @@ class Chains:
         return cls(count, 1, count)
 
     @classmethod
-    def of_key(cls, rng_key: Any) -> "Chains":
+    def of_key(cls, rng_key: Array) -> "Chains":
         """All that a kernel can tell, from the key that its `init` is given."""
         batch = math.prod(key_batch_shape(rng_key)) * compat.vmapped_size(rng_key)
         mesh = jax.sharding.get_abstract_mesh()
         return cls(batch, _sharing(math.prod(mesh.shape[axis] for axis in mesh.manual_axes)))
 
 
-def key_batch_shape(rng_key: Any) -> tuple[int, ...]:
+def key_batch_shape(rng_key: Array) -> tuple[int, ...]:
     is_typed = jax.dtypes.issubdtype(rng_key.dtype, jax.dtypes.prng_key)
     return rng_key.shape if is_typed else rng_key.shape[:-1]
 

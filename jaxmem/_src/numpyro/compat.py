@@ -19,6 +19,7 @@ from numpyro.distributions import Distribution
 from numpyro.infer import HMC, MCMC, NUTS, BarkerMH, autoguide, util
 from numpyro.infer.mcmc import MCMCKernel
 
+from jaxmem._src.compat import PyTree
 from jaxmem._src.hooks import Hook, PerThread
 
 # Sites
@@ -138,7 +139,7 @@ def fresh_copy(kernel: MCMCKernel, class_for: Callable[[type], type]) -> Any:
         if not isinstance(value, MCMCKernel) and type(value).__name__ != "estimate_likelihood":
             return value
         twin: Any = object.__new__(class_for(type(value)))
-        state: Any = value.__getstate__()  # which leaves out what `init` compiled
+        state: PyTree = value.__getstate__()  # which leaves out what `init` compiled
         vars(twin).update({key: detach(item) for key, item in (state or {}).items()})
         return twin
 
@@ -234,7 +235,7 @@ def traces_model_args(mcmc: MCMC) -> bool:
     return bool(mcmc._jit_model_args)
 
 
-def field_of(state: Any, path: str) -> Any:
+def field_of(state: PyTree, path: str) -> Any:
     """As `extra_fields` reads it: "adapt_state.step_size", or "z.mu"."""
     for part in path.split("."):
         state = state[part] if isinstance(state, dict) else operator.attrgetter(part)(state)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.compat import FlatFunction
+from jaxmem._src.compat import FlatFunction, PyTree
 from jaxmem._src.cost import xla
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.jaxprs.evaluate import restricted
 from jaxmem._src.jaxprs.rules import perturbed_among
-from jaxmem._src.numpyro.subjects import Subject
+from jaxmem._src.numpyro.subjects import OfParameters, Subject
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import Plan, Solution, solve
 from jaxmem._src.planning.problem import Problem
@@ -37,7 +37,7 @@ class Fitted:
     program: Program
     run: FlatFunction | None  # None where NumPyro's own code will do
 
-    def __call__(self, params: Any, captured: Sequence[Any]) -> Any:
+    def __call__(self, params: PyTree, captured: Sequence[Any]) -> Any:
         assert self.run is not None
         return self.program.outputs.fill(self.run(*jax.tree.leaves(params), *captured))
 
@@ -64,8 +64,8 @@ class Fitter:
     def fit(
         self,
         subject: Subject,
-        fn: Callable[[Any], Any],
-        params: Any,
+        fn: OfParameters,
+        params: PyTree,
         allowance: Allowance,
         *,
         batch: int = 1,

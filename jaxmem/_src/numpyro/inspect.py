@@ -1,21 +1,21 @@
 """`jaxmem.numpyro.inspect`: the memory of a model's gradient, or of a whole run."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from numpyro.infer import MCMC, NUTS, SVI
 from numpyro.infer.mcmc import MCMCKernel
 
+from jaxmem._src.calls.arguments import Args
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.numpyro import abstract_run, run_costs, run_findings, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro.case import Case
+from jaxmem._src.numpyro.case import AlgorithmSpelling, Case
 from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.kernels import first_chain
 from jaxmem._src.numpyro.run_costs import Draws
-from jaxmem._src.numpyro.spelling import AlgorithmSpelling
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.reports.inspect import check_arguments
 from jaxmem._src.reports.report import Report
@@ -26,7 +26,7 @@ _FLAG = "forward_mode_differentiation=True"
 
 def inspect(
     subject: Any,
-    args: Sequence[Any] = (),
+    args: Args = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     budget: Budget | None = None,
@@ -78,10 +78,12 @@ def inspect(
     return _inspect_model(subject, args, kwargs, total, confirm)
 
 
-def _inspect_model(model: Any, args: Any, kwargs: Any, budget: int, confirm: bool) -> Report:
+def _inspect_model(
+    model: Any, args: Args, kwargs: dict[str, Any], budget: int, confirm: bool
+) -> Report:
     gradient = _largest(abstract_run.of_kernel(NUTS(model), args, kwargs, None))
     name = _variable(gradient)
-    spelling = AlgorithmSpelling(f"NUTS({name})", f"NUTS({name}, {_FLAG})")
+    spelling = AlgorithmSpelling(f"NUTS({name})", flag=f"NUTS({name}, {_FLAG})")
     case = Case(gradient.problem.within(Allowance(budget)), spelling)
     count = plural(case.parameter_count, "latent value")
     notes = [f"It has {count}. NUTS takes this gradient at each step."]
@@ -93,7 +95,7 @@ def _inspect_model(model: Any, args: Any, kwargs: Any, budget: int, confirm: boo
 
 
 def _inspect_mcmc(
-    kernel: Any, mcmc: MCMC | None, args: Any, kwargs: Any, budget: int, confirm: bool
+    kernel: Any, mcmc: MCMC | None, args: Args, kwargs: dict[str, Any], budget: int, confirm: bool
 ) -> Report:
     fitter, chains = subjects.fitter_of(kernel), Chains.of_run(mcmc) if mcmc else Chains()
     kernel, extra_fields = subjects.stock_copy(kernel), kwargs.pop("extra_fields", ())
@@ -103,7 +105,7 @@ def _inspect_mcmc(
             raise UsageError(
                 'A kernel with a potential_fn needs its start: kwargs={"init_params": ...}.'
             )
-        args, (start,) = (), args
+        args, start = (), args[0]
     if mcmc:
         shapes = abstract_run.of_mcmc(mcmc, args, kwargs, start)
     else:
@@ -117,7 +119,7 @@ def _inspect_mcmc(
     flag = f"{sampler.algorithm}({keyword}{_variable(gradient)}, {_FLAG})" if sampler else None
     case = Case(
         gradient.problem.within(allowance),
-        AlgorithmSpelling("mcmc" if mcmc else "kernel", flag if heeds else None),
+        AlgorithmSpelling("mcmc" if mcmc else "kernel", flag=flag if heeds else None),
         fitter,
         has_flag=heeds and sampler is not None and sampler.forward_mode,
         takes_gradient=subjects.takes_gradients(kernel),
@@ -142,7 +144,9 @@ def _describe_run(mcmc: MCMC | None, algorithm: str) -> str:
     return f"{algorithm}: {plural(mcmc.num_chains, 'chain')} x {draws}{how}."
 
 
-def _inspect_svi(svi: SVI, args: Any, kwargs: Any, budget: int, confirm: bool) -> Report:
+def _inspect_svi(
+    svi: SVI, args: Args, kwargs: dict[str, Any], budget: int, confirm: bool
+) -> Report:
     has_flag = kwargs.pop("forward_mode_differentiation", False)
     start = kwargs.pop("init_params", None)
     for keyword in "progress_bar", "stable_update", "init_state":
@@ -156,7 +160,7 @@ def _inspect_svi(svi: SVI, args: Any, kwargs: Any, budget: int, confirm: bool) -
         set_up = [each.problem for each in shapes.set_up]
         # The flag of `run` does not reach an autoguide's set-up.
         is_enough = all(each.unchanged_peak <= budget for each in set_up)
-        spelling = AlgorithmSpelling("svi", f"svi.run(..., {_FLAG})" if is_enough else None)
+        spelling = AlgorithmSpelling("svi", flag=f"svi.run(..., {_FLAG})" if is_enough else None)
         allowance = run_costs.of_svi(budget, shapes.state, gradient.parameters)
         fitter = subjects.fitter_of(svi)
         case = Case(gradient.problem.within(allowance), spelling, fitter, has_flag, set_up=set_up)

@@ -4,6 +4,8 @@ from typing import Any
 
 import jax
 
+from jaxmem._src.calls.arguments import Args
+from jaxmem._src.compat import Array, PyTree
 from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
 from jaxmem._src.numpyro import abstract_run, run_findings, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
@@ -19,10 +21,10 @@ class ShrunkKernel(ShrunkMixin):
 
     def init(
         self,
-        rng_key: Any,
+        rng_key: Array,
         num_warmup: int,
-        init_params: Any = None,
-        model_args: Any = (),
+        init_params: PyTree = None,
+        model_args: Args = (),
         model_kwargs: Any = None,
     ) -> Any:
         potential = self.jaxmem_potential
@@ -45,7 +47,7 @@ class ShrunkKernel(ShrunkMixin):
         return state
 
 
-def first_chain(init_params: Any, has_chains: bool) -> Any:
+def first_chain(init_params: PyTree, has_chains: bool) -> Any:
     if not has_chains:
         return init_params
     return jax.tree.map(
@@ -80,10 +82,10 @@ class ShrunkMCMC(ShrunkMixin):
 
     def run(
         self: Any,
-        rng_key: Any,
+        rng_key: Array,
         *args: Any,
         extra_fields: Any = (),
-        init_params: Any = None,
+        init_params: PyTree = None,
         **kwargs: Any,
     ) -> None:
         if self._holds_blank_draws:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxmem._src import compat
+from jaxmem._src.calls.arguments import Args, Kwargs
+from jaxmem._src.compat import PyTree
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import run_costs
 from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.fitter import Fitted, Fitter
-from jaxmem._src.numpyro.subjects import Subject
+from jaxmem._src.numpyro.subjects import OfParameters, Subject
 from jaxmem._src.planning.allowance import Allowance
 
 
@@ -49,21 +51,23 @@ class Potential:
         """The data, or the share of the budget, may have changed."""
         self._known.clear()
 
-    def allowance(self, parameters: Any) -> Allowance:
+    def allowance(self, parameters: PyTree) -> Allowance:
         budget = self.fitter.budget
         return run_costs.of_mcmc(budget, self.sampler, self.chains, parameters, self.draws)
 
-    def of_model(self, model: Any, args: Any, kwargs: Any, params: Any, enum: bool = False) -> Any:
-        def energy(z: Any) -> Any:
+    def of_model(
+        self, model: Any, args: Args, kwargs: Kwargs, params: PyTree, enum: bool = False
+    ) -> Any:
+        def energy(z: PyTree) -> Any:
             return numpyro_compat.stock_potential_energy(model, args, kwargs, z, enum=enum)
 
         return self._answer(energy, params, model, (args, kwargs, enum))
 
-    def of_params(self, params: Any) -> Any:
+    def of_params(self, params: PyTree) -> Any:
         assert self.potential_fn is not None
         return self._answer(self.potential_fn, params, None, ())
 
-    def _answer(self, fn: Callable[[Any], Any], params: Any, model: Any, context: Any) -> Any:
+    def _answer(self, fn: OfParameters, params: PyTree, model: Any, context: Any) -> Any:
         self.was_called = True
         if self.is_retired or not jax.tree.leaves(params):
             return fn(params)
@@ -71,7 +75,7 @@ class Potential:
         return fitted(params, captured) if fitted.run else fn(params)
 
     def prepare(
-        self, fn: Callable[[Any], Any], params: Any, model: Any = None, context: Any = ()
+        self, fn: OfParameters, params: PyTree, model: Any = None, context: Any = ()
     ) -> tuple[Fitted, list[Any]]:
         """`fn` as fitted, and the tracers in it. It closes over `model` and `context` alone."""
         leaves, tree = jax.tree.flatten(context)

@@ -32,7 +32,7 @@ _DENSE_MATRICES = 11
 DRAWS, DETERMINISTIC_DRAWS = "draws", "draws, deterministic"
 
 
-def size_of(tree: Any) -> int:
+def size_of(tree: PyTree) -> int:
     return sum(map(avals.nbytes, jax.tree.leaves(tree)))
 
 
@@ -96,7 +96,7 @@ def _fields(
 
 
 def of_mcmc(
-    budget: int, sampler: Sampler | None, chains: Chains, parameters: Any, draws: Draws
+    budget: int, sampler: Sampler | None, chains: Chains, parameters: PyTree, draws: Draws
 ) -> Allowance:
     state = _sampler_state(sampler, chains, parameters) if sampler else []
     # NumPyro copies the draws when it adds the chains' axis, and again for `get_samples`.
@@ -142,7 +142,7 @@ def _in_each_chain(numbers: int, label: Label, chains: Chains, parameters: PyTre
     return Holder(chains.at_once * numbers * itemsize, Label(label.heading, each + label.detail))
 
 
-def dense_blocks(sampler: Sampler, parameters: Any) -> list[int]:
+def dense_blocks(sampler: Sampler, parameters: PyTree) -> list[int]:
     """How many latent values each dense block of the mass matrix couples."""
     if isinstance(sampler.dense_mass, list) and isinstance(parameters, Mapping):
         blocks = [[parameters.get(site) for site in block] for block in sampler.dense_mass]
@@ -151,7 +151,7 @@ def dense_blocks(sampler: Sampler, parameters: Any) -> list[int]:
     return [sum(map(avals.elements, jax.tree.leaves(block))) for block in blocks]
 
 
-def of_svi(budget: int, state: Any, parameters: Any) -> Allowance:
+def of_svi(budget: int, state: PyTree, parameters: PyTree) -> Allowance:
     """`run` holds the first state, the old and the new. The gradient's peak has the parameters."""
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(parameters))
     label = f"the optimiser's state, three times over, for {plural(count, 'parameter')}"

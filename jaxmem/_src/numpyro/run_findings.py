@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 from numpyro.infer import MCMC
@@ -77,7 +76,7 @@ def about_dense_mass(
     yield Finding("dense-mass", message, total)
 
 
-def about_full_rank_guide(parameters: Any, peak: int, budget: int) -> Iterator[Finding]:
+def about_full_rank_guide(parameters: PyTree, peak: int, budget: int) -> Iterator[Finding]:
     """A guide's Cholesky factor is to SVI what a dense mass matrix is to NUTS."""
     for name, shape in parameters.items():
         # The factor, its gradient and the optimiser's copies, spread out to full squares.
@@ -91,5 +90,5 @@ def about_full_rank_guide(parameters: Any, peak: int, budget: int) -> Iterator[F
             yield Finding("dense-mass", message, nbytes)
 
 
-def _count(tree: Any) -> int:
+def _count(tree: PyTree) -> int:
     return sum(map(avals.elements, jax.tree.leaves(tree)))

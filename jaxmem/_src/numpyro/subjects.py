@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -11,6 +11,7 @@ from numpyro.infer import AIES, ESS, MCMC, SA, SVI
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src.calls import arguments, tracing, trees
+from jaxmem._src.calls.arguments import Args
 from jaxmem._src.calls.transforms import ValueAndGrad
 from jaxmem._src.compat import PyTree
 from jaxmem._src.cost.device import default_device
@@ -21,6 +22,7 @@ from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
 
 ALGORITHMS = MCMCKernel, MCMC, SVI
+OfParameters = Callable[[PyTree], PyTree]  # a potential or a loss
 IN_TURN = "one particle at a time"
 
 
@@ -49,7 +51,7 @@ class Subject:
 
     def problem(
         self,
-        fn: Callable[[PyTree], Any],
+        fn: OfParameters,
         params: PyTree,
         has_aux: bool,
         batch: int,
@@ -160,7 +162,7 @@ class _Probe(numpyro.handlers.Messenger):
             raise _FirstStatement(is_keyless and not numpyro_compat.is_inference_under_way())
 
 
-def is_model(fn: Callable[..., Any], args: Sequence[Any]) -> bool:
+def is_model(fn: Callable[..., Any], args: Args) -> bool:
     """Whether it states sites and leaves their values to someone else, unlike a potential."""
     try:
         with _Probe():

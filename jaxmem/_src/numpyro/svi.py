@@ -1,18 +1,19 @@
 """An SVI that keeps to a budget, in an autoguide's set-up and in each step."""
 
 import types
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxmem._src.calls import arguments, tracing, wrapping
+from jaxmem._src.calls.arguments import Args
+from jaxmem._src.compat import PyTree
 from jaxmem._src.errors import BudgetError
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import run_costs, subjects
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.potential import Potential
-from jaxmem._src.numpyro.subjects import ShrunkMixin, Subject
+from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin, Subject
 
 
 class ShrunkSVI(ShrunkMixin):
@@ -29,19 +30,19 @@ class ShrunkSVI(ShrunkMixin):
             potential.is_retired = True
             potential.forget()
 
-    def update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
+    def update(self, svi_state: PyTree, *args: Any, **kwargs: Any) -> Any:
         return self._step("update", svi_state, args, kwargs)
 
-    def stable_update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
+    def stable_update(self, svi_state: PyTree, *args: Any, **kwargs: Any) -> Any:
         return self._step("stable_update", svi_state, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "jaxmem_steps"}
 
-    def _step(self, method: str, state: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _step(self, method: str, state: PyTree, args: Args, kwargs: dict[str, Any]) -> Any:
         kwargs.pop("forward_mode_differentiation", None)  # the plan decides that
 
-        def step(state: Any, *args: Any, **kwargs: Any) -> Any:
+        def step(state: PyTree, *args: Any, **kwargs: Any) -> Any:
             return _fitted_step(self, method, state, args, kwargs)
 
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
@@ -66,7 +67,7 @@ def _compile(call: arguments.Call, program: tracing.Program) -> wrapping.Replace
     return wrapping.replacement(program, program)
 
 
-def _fitted_step(svi: Any, method: str, state: Any, args: Any, kwargs: Any) -> Any:
+def _fitted_step(svi: Any, method: str, state: PyTree, args: Args, kwargs: dict[str, Any]) -> Any:
     def attempt(loss: Any, *changes: str) -> Any:
         stock = subjects.stock_svi(svi)
         stock.loss, stock.optim = loss, _FittingOptimiser(svi, changes)
@@ -92,13 +93,13 @@ class _FittingOptimiser:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._svi.optim, name)
 
-    def eval_and_update(self, fn: Any, state: Any, **options: Any) -> Any:
+    def eval_and_update(self, fn: Any, state: PyTree, **options: Any) -> Any:
         return self._svi.optim.eval_and_update(self._fit(fn, state), state, **options)
 
-    def eval_and_stable_update(self, fn: Any, state: Any, **options: Any) -> Any:
+    def eval_and_stable_update(self, fn: Any, state: PyTree, **options: Any) -> Any:
         return self._svi.optim.eval_and_stable_update(self._fit(fn, state), state, **options)
 
-    def _fit(self, fn: Callable[[Any], Any], state: Any) -> Callable[[Any], Any]:
+    def _fit(self, fn: OfParameters, state: PyTree) -> OfParameters:
         fitter, params = self._svi.jaxmem_fitter, self.get_params(state)
         if not jax.tree.leaves(params):
             return fn

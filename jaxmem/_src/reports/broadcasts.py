@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Atom, Aval, Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.avals import elements
 
@@ -22,8 +22,8 @@ _VIEWS = (*_ADD_AXES, "squeeze", "slice", "transpose", "convert_element_type")
 
 class Accident(NamedTuple):
     where: walk.Located
-    column: compat.Aval
-    result: compat.Aval
+    column: Aval
+    result: Aval
 
 
 def find(jaxpr: Jaxpr) -> list[Accident]:
@@ -43,9 +43,9 @@ class _Finder:
         if key in self._visited:
             return self._visited[key]
         widened = {var for var, flag in zip(jaxpr.invars, given, strict=True) if flag}
-        makers: dict[Any, Equation] = {}
+        makers: dict[Var, Equation] = {}
 
-        def is_widened(atom: Any) -> bool:
+        def is_widened(atom: Atom) -> bool:
             return elements(atom.aval) == 1 or not widened.isdisjoint(walk.variables([atom]))
 
         for eqn in jaxpr.eqns:
@@ -72,11 +72,11 @@ class _Finder:
         return self._visited[key]
 
 
-def _unit_axes(atom: Any) -> int:
+def _unit_axes(atom: Atom) -> int:
     return atom.aval.shape.count(1)
 
 
-def _stray_column(eqn: Equation, makers: dict[Any, Equation]) -> Any:
+def _stray_column(eqn: Equation, makers: dict[Var, Equation]) -> Any:
     """The operand of shape (..., N, 1), if another was passed with the shape (N,)."""
     shape = eqn.outvars[0].aval.shape
     if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < _SHORTEST:
@@ -89,7 +89,7 @@ def _stray_column(eqn: Equation, makers: dict[Any, Equation]) -> Any:
     return None
 
 
-def _as_passed(var: Any, eqn: Equation, makers: dict[Any, Equation]) -> Any:
+def _as_passed(var: Var, eqn: Equation, makers: dict[Var, Equation]) -> Any:
     """An operand before the call that `eqn` belongs to broadcast it."""
     while (maker := makers.get(var)) and not isinstance(maker.invars[0], core.Literal):
         site = compat.call_site(maker.source_info.traceback)
@@ -101,7 +101,7 @@ def _as_passed(var: Any, eqn: Equation, makers: dict[Any, Equation]) -> Any:
     return var
 
 
-def _viewed(var: Any, makers: dict[Any, Equation]) -> Any:
+def _viewed(var: Var, makers: dict[Var, Equation]) -> Any:
     while not isinstance(var, core.Literal) and var in makers:
         var = makers[var].invars[0]
     return var

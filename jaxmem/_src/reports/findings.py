@@ -1,7 +1,7 @@
 """Name the causes of a program's memory."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import holders, shares
@@ -29,8 +29,7 @@ _IN_PLACE_OF = {
 }
 
 
-@dataclasses.dataclass
-class _Case:
+class _Case(NamedTuple):
     program: Program
     estimate: Estimate
     budget: int
@@ -42,9 +41,8 @@ class _Case:
         if nbytes < _LARGE_SHARE * peak:
             return False
         data = peak - self.estimate.temp_bytes
-        return peak > self.budget or nbytes >= max(
-            _LARGE, min(times_the_data * data, self.budget / 4)
-        )
+        large = max(_LARGE, min(times_the_data * data, self.budget / 4))
+        return peak > self.budget or nbytes >= large
 
 
 def diagnose(program: Program, estimate: Estimate, budget: int) -> list[Finding]:
@@ -98,7 +96,8 @@ def _loop_residuals(case: _Case) -> Iterator[Finding]:
 
 
 def _unrolled_loops(case: _Case) -> Iterator[Finding]:
-    lines = _line_holders(case)
+    loose = [share for share in case.shares if not share.stacked_by]
+    lines = holders.group(loose, case.program.user)
     for loop in unrolled.find(case.program)[:_MOST_OF_A_KIND]:
         held = sum(line.bytes for line in lines if loop.lines.intersection(line.stack))
         costs = []
@@ -113,12 +112,6 @@ def _unrolled_loops(case: _Case) -> Iterator[Finding]:
                 "it compiles once and keeps little."
             )
             yield Finding("unrolled-loop", message, held, (loop.head,))
-
-
-def _line_holders(case: _Case) -> list[holders.Holder]:
-    return holders.group(
-        [share for share in case.shares if not share.stacked_by], case.program.user
-    )
 
 
 def _large_intermediates(case: _Case, explained: bool) -> Iterator[Finding]:

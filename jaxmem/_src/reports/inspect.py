@@ -1,11 +1,11 @@
 """`jaxmem.inspect`: how much memory a gradient needs, who holds it, and what cures it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxmem._src.calls import arguments, reading, tracing
-from jaxmem._src.calls.arguments import Argnums
+from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
 from jaxmem._src.calls.transforms import Transform, ValueAndGrad
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import UsageError
@@ -22,8 +22,8 @@ _MANY_RESIDUALS = 16 * MIB  # fewer would alarm nobody who looks at the jaxpr
 
 def inspect(
     fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
+    args: Args,
+    kwargs: Kwargs | None = None,
     *,
     argnums: Argnums = 0,
     has_aux: bool = False,
@@ -66,7 +66,7 @@ def inspect(
     arguments.check_callable(fn, "inspect")
     check_arguments(args, kwargs, "jaxmem.inspect(fn, (x,))")
     call = arguments.Call.of(fn, args, kwargs or {})
-    spelling = options.FunctionSpelling(options.variable_name(fn), argnums, has_aux)
+    spelling = options.Spelling(options.variable_name(fn), argnums, has_aux)
     return inspect_call(call, spelling, grad, donate_argnums, budget, confirm)
 
 
@@ -82,7 +82,7 @@ def check_arguments(args: object, kwargs: object, example: str) -> None:
 
 def inspect_call(
     call: arguments.Call,
-    spelling: options.FunctionSpelling,
+    spelling: options.Spelling,
     grad: bool | None,
     donate_argnums: Argnums,
     budget: Budget | None,

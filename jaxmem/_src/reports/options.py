@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 from jaxmem._src.calls.arguments import Argnums, name_of
 from jaxmem._src.planning import ranking
@@ -22,33 +22,28 @@ _A_LITTLE = 0.8  # of the peak as written: an option that leaves more does not h
 _ASKED_ABOUT = [(remedy.name,) for remedy in (FORWARD_MODE, CHECKPOINT_LOOP, TILE)]
 
 
-class Spelling(Protocol):
-    """How the cures are typed for one kind of subject."""
-
-    def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str: ...
-
-    def forward_mode(self, chunk: int, parameters: int) -> str | None:
-        """None if `shrink` is the way to it."""
-
-
 @dataclasses.dataclass(frozen=True)
-class FunctionSpelling:
+class Spelling:
+    """How the cures are typed for a function. A subclass does the same for another subject."""
+
     name: str
-    argnums: Argnums
-    has_aux: bool
+    argnums: Argnums = 0
+    has_aux: bool = False
+    module: ClassVar[str] = "jaxmem"
 
     def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str:
         chosen = ", ".join(f'"{name}"' for name in remedies or ())
         return self._call("shrink", budget and f'"{budget}"', chosen and f"remedies=[{chosen}]")
 
-    def forward_mode(self, chunk: int, parameters: int) -> str:
+    def forward_mode(self, chunk: int, parameters: int) -> str | None:
+        """None if `shrink` is the way to it."""
         is_default = chunk == min(parameters, DEFAULT_CHUNK)
         return self._call("forward_mode", None, None if is_default else f"chunk={chunk}")
 
     def _call(self, function: str, budget: str | None, extra: str | None) -> str:
         argnums = None if self.argnums == 0 else f"argnums={self.argnums}"
         words = self.name, budget, argnums, "has_aux=True" if self.has_aux else None, extra
-        return f"jaxmem.{function}({', '.join(filter(None, words))})"
+        return f"{self.module}.{function}({', '.join(filter(None, words))})"
 
 
 def variable_name(fn: Callable[..., Any]) -> str:

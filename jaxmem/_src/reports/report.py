@@ -64,9 +64,7 @@ class Report(Contents):
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {
-            field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
+        return {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
     if isinstance(value, Frame):
         return value._asdict()
     if isinstance(value, Label):
@@ -74,17 +72,9 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
-_FIELD_TYPES: dict[str, type] = {
-    "confirmed": Confirmed,
-    "holders": Holder,
-    "parts": Holder,
-    "roles": Holder,
-    "timeline": Moment,
-    "label": Label,
-    "stack": Frame,
-    "findings": Finding,
-    "options": Option,
-}
+_FIELD_TYPES: dict[str, type] = dict.fromkeys(["holders", "parts", "roles"], Holder)
+_FIELD_TYPES |= {"findings": Finding, "options": Option, "timeline": Moment}
+_FIELD_TYPES |= {"confirmed": Confirmed, "label": Label, "stack": Frame}
 
 
 def _load(kind: Any, data: Any) -> Any:

@@ -27,23 +27,15 @@ _SUBJECTS = {"gradient": "the gradient", "mcmc": "the run", "svi": "the fit"}
 
 def plain(report: Contents) -> str:
     file = io.StringIO()
-    Console(file=file, width=WIDTH, color_system=None, force_jupyter=False).print(
-        render(report), crop=False
-    )
+    console = Console(file=file, width=WIDTH, color_system=None, force_jupyter=False)
+    console.print(render(report), crop=False)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
 def render(report: Contents) -> RenderableType:
-    sections: list[list[RenderableType]] = [list(_verdict(report))]
-    if not report.findings and report.fits is not False:
-        sections.append(list(_roles(report)))
-    else:
-        sections += [
-            list(_roles(report)),
-            list(_holders(report)),
-            list(_findings(report)),
-            list(_options(report)),
-        ]
+    is_healthy = not report.findings and report.fits is not False
+    parts = [_verdict, _roles, *([] if is_healthy else [_holders, _findings, _options])]
+    sections = [[*part(report)] for part in parts]
     return Group(*[row for section in sections if section for row in (Text(), *section)][1:])
 
 
@@ -51,7 +43,7 @@ def subject_of(report: Contents) -> str:
     return "as it is, the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
 
 
-def _verdict(report: Contents) -> Iterator[Text]:
+def _verdict(report: Contents) -> Iterator[RenderableType]:
     subject = subject_of(report)
     line = Text.assemble((report.name, "bold"), ": ")
     if report.kind == "watch":

@@ -14,6 +14,7 @@ from jaxmem._src.cost.estimate import Computation, Estimate, estimate
 from jaxmem._src.cost.graph import Value
 from jaxmem._src.cost.holders import Holder, Label
 from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs.avals import elements
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size
 
@@ -25,32 +26,24 @@ _MOST_PATHS = 12
 
 def roles_of_inputs(needs: Estimate) -> list[str]:
     """State comes back updated. It is a parameter if the loss reads it."""
-    return [
-        BATCH
-        if not _is_updated(value)
-        else PARAMETERS
-        if _is_read_by_loss(value, needs.main)
-        else OPTIMISER
-        for value in needs.main.graph.inputs
-    ]
+
+    def role(value: Value) -> str:
+        if not any(each.is_output for each in _copies(value)):
+            return BATCH
+        return PARAMETERS if _is_read_by_loss(value, needs.main) else OPTIMISER
+
+    return [*map(role, needs.main.graph.inputs)]
 
 
 def _copies(value: Value) -> Iterator[Value]:
     """The value, and those of its size that are computed from it outside the derivative."""
-    queue, seen = [value], {value}
+    queue, seen, size = [value], {value}, elements(value.aval)
     for each in queue:
         yield each
         for node in each.users:
             if node.origin.backward is None:
-                alike = (
-                    v for v in node.outputs if avals.elements(v.aval) == avals.elements(value.aval)
-                )
-                queue += [v for v in alike if v not in seen]
+                queue += [v for v in node.outputs if v not in seen and elements(v.aval) == size]
                 seen.update(node.outputs)
-
-
-def _is_updated(value: Value) -> bool:
-    return any(each.is_output for each in _copies(value))
 
 
 def _is_read_by_loss(value: Value, computation: Computation) -> bool:
@@ -70,9 +63,8 @@ def split_peak(call: Call, needs: Estimate) -> tuple[Holder, ...]:
     """Parameters, optimiser state, batch, residuals and the rest, which add up to the peak."""
     used, paths = set(needs.arguments), call.argument_paths()
     members: dict[str, list[tuple[str, Value]]] = collections.defaultdict(list)
-    for path, value, role in zip(
-        paths, needs.main.graph.inputs, roles_of_inputs(needs), strict=False
-    ):
+    inputs = zip(paths, needs.main.graph.inputs, roles_of_inputs(needs), strict=False)
+    for path, value, role in inputs:
         if value in used:
             members[role].append((path, value))
     holders = [_role(role, members[role]) for role in (PARAMETERS, OPTIMISER, BATCH)]
@@ -84,13 +76,10 @@ def split_peak(call: Call, needs: Estimate) -> tuple[Holder, ...]:
 
 def _role(role: str, members: list[tuple[str, Value]]) -> Holder:
     members = sorted(members, key=lambda member: -member[1].nbytes)
-    parts = [
-        Holder(value.nbytes, Label(path, avals.describe(value.aval))) for path, value in members
-    ]
+    parts = [Holder(v.nbytes, Label(path, avals.describe(v.aval))) for path, v in members]
     if rest := parts[_MOST_PATHS:]:
-        parts[_MOST_PATHS:] = [
-            Holder(sum(p.bytes for p in rest), Label("more arrays"), count=len(rest))
-        ]
+        nbytes = sum(part.bytes for part in rest)
+        parts[_MOST_PATHS:] = [Holder(nbytes, Label("more arrays"), count=len(rest))]
     label = Label(role, ", ".join(_shared_paths([path for path, _ in members])))
     return Holder(sum(part.bytes for part in parts), label, count=len(members), parts=tuple(parts))
 

@@ -21,12 +21,8 @@ def install(guard: Guard, on_call: Callable[[], None]) -> None:
         options = {key: value for key, value in kwargs.items() if key not in _NOT_THE_MODELS}
         name = subjects.Subject.of(getattr(algorithm, "sampler", algorithm)).name
         key = name, settings, describe((args, options))
-        budget = guard.budget_bytes
-        return guard.admit(
-            key,
-            name,
-            lambda: inspect(algorithm, args, options, budget=budget, confirm=guard.confirms),
-        )
+        report = functools.partial(inspect, budget=guard.budget_bytes, confirm=guard.confirms)
+        return guard.admit(key, name, lambda: report(algorithm, args, options))
 
     def run_chains(stock: Any, mcmc: Any, *args: Any, **kwargs: Any) -> Any:
         entry = admit(mcmc, args[1:], kwargs, _identity(mcmc))

@@ -24,7 +24,7 @@ from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import solve
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports.inspect import inspect_gradient
-from jaxmem._src.reports.options import FunctionSpelling, variable_name
+from jaxmem._src.reports.options import Spelling, variable_name
 from jaxmem._src.reports.report import Report
 from jaxmem._src.sizes import format_size
 
@@ -37,14 +37,11 @@ def install(guard: Guard, on_call: Callable[[], None]) -> None:
         setattr(jax, name, gradients.guarded(getattr(jax, name)))
 
 
-@dataclasses.dataclass
 class _Gradients:
-    guard: Guard
-    on_call: Callable[[], None]
-    _variants: dict[Hashable, set[Hashable]] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(set)
-    )
-    _rewritten: dict[int, tuple[Program, FlatFunction]] = dataclasses.field(default_factory=dict)
+    def __init__(self, guard: Guard, on_call: Callable[[], None]) -> None:
+        self.guard, self.on_call = guard, on_call
+        self._variants: dict[Hashable, set[Hashable]] = collections.defaultdict(set)
+        self._rewritten: dict[int, tuple[Program, FlatFunction]] = {}
 
     def guarded(self, transform: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(transform)
@@ -52,7 +49,7 @@ class _Gradients:
             fun: Any, argnums: Any = 0, has_aux: bool = False, *more: Any, **options: Any
         ) -> Any:
             plain = transform(fun, argnums, has_aux, *more, **options)
-            if source.is_own(_caller()):
+            if source.is_own(sys._getframe(1).f_code.co_filename):
                 return plain
 
             @functools.wraps(plain)
@@ -78,13 +75,8 @@ class _Gradients:
         reached = [value for value in closures.reached_by(task.fn) if not isinstance(value, list)]
         marks = describe((task.args, task.kwargs, reached))
         place = self.guard.user.current_stack(), task.name, task.copies
-        rough = (
-            place,
-            tuple(
-                m.bit_length() if isinstance(m, int) else type(m) if isinstance(m, str) else m
-                for m in marks
-            ),
-        )
+        sizes = (m.bit_length() if isinstance(m, int) else m for m in marks)
+        rough = place, *(str if isinstance(each, str) else each for each in sizes)
         variants = self._variants[rough]
         if len(variants) < _MOST_VARIANTS:
             variants.add(marks)
@@ -133,12 +125,12 @@ class _Task:
 
     def inspect(self) -> Report:
         call = Call.of(self.fn, self.args, self.kwargs)
-        spelling = FunctionSpelling(variable_name(self.fn), self.argnums, self.has_aux)
+        spelling = Spelling(variable_name(self.fn), self.argnums, self.has_aux)
         with closures.restoring_lists(self.fn):
             program = tracing.trace(call)
             if own := _users_function(self.fn, program):
                 program = dataclasses.replace(program, name=own)
-                spelling = FunctionSpelling(own, 0, False)
+                spelling = Spelling(own)
             problem = self.problem(call, program).trace_now()
         return inspect_gradient(problem, spelling, self.guard.confirms)
 
@@ -148,12 +140,5 @@ def _users_function(fn: Any, program: Program) -> str | None:
     while isinstance(fn, functools.partial):
         fn = fn.func
     code = getattr(fn, "__code__", None)
-    return (
-        None
-        if code is None or program.user.owns(code.co_filename)
-        else reading.outermost_function(program)
-    )
-
-
-def _caller() -> str:
-    return sys._getframe(2).f_code.co_filename
+    is_own = code is None or program.user.owns(code.co_filename)
+    return None if is_own else reading.outermost_function(program)

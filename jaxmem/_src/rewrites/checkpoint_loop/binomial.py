@@ -9,10 +9,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+
+from jaxmem._src.compat import Array
 
 MOST_STEPS = 2**31 - 1
 
@@ -49,7 +50,7 @@ def _reach(slots: int, repeats: int) -> int:
     return math.comb(slots + repeats, slots)
 
 
-def stride_rule(most_steps: int, slots: int) -> Callable[[Any, Any], Any]:
+def stride_rule(most_steps: int, slots: int) -> Callable[[Array, Array], Array]:
     """From two or more steps left and the slots for them, how far ahead the next checkpoint is."""
     width = repeats(most_steps, slots) + 1 if slots > 1 else 1
     table = np.ones((slots + 1, width), np.int64)
@@ -58,7 +59,7 @@ def stride_rule(most_steps: int, slots: int) -> Callable[[Any, Any], Any]:
         rows[row] = np.minimum(np.cumsum(rows[row - 1]), MOST_STEPS)
     reach = table.astype(np.int32)
 
-    def stride(left: Any, free: Any) -> Any:
+    def stride(left: Array, free: Array) -> Array:
         own, fewer = (jnp.asarray(reach)[row] for row in (free, free - 1))
         # Each row grows, so this picks the column before the first that reaches far enough.
         short = own < left

@@ -5,18 +5,15 @@ fill those of the others with zeros. A scan that stands in for a while loop does
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 from jax import lax
 
-from jaxmem._src import compat
 from jaxmem._src.autodiff.recompute import recomputed
 from jaxmem._src.autodiff.rewriter import Rewriter
-from jaxmem._src.compat import Equation, Indices
-from jaxmem._src.jaxprs import avals, rules, walk
+from jaxmem._src.compat import Array, Arrays, Cotangents, Equation, Indices, Jaxpr
+from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, retrace
-from jaxmem._src.jaxprs.rules import holds_custom_vjp
+from jaxmem._src.jaxprs.rules import holds_custom_vjp, pull_back
 
 _LOPSIDED = 4  # a branch with this many times the equations of another does the real work
 
@@ -29,17 +26,12 @@ class ReverseInBranches(Rewriter):
         # Under a `vmap`, a `custom_vjp` in our backward pass would see each lane apart.
         return max(lengths) > _LOPSIDED * min(lengths) and not holds_custom_vjp(eqn)
 
-    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
-        jaxpr = retrace(functools.partial(bind, eqn), avals.of(args))
-
-        def pull(known: Sequence[Any], perturbed: Indices, cotangents: dict[int, Any]) -> Any:
-            def in_branch(branch: compat.Jaxpr, known: Sequence[Any], cotangents: Any) -> Any:
-                def taken(index: Any, *operands: Any) -> list[Any]:
-                    return evaluate(branch, *operands)
-
-                return rules.pull_back(taken, known, perturbed, cotangents)
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
+        def pull(known: Arrays, perturbed: Indices, cotangents: Cotangents) -> Arrays:
+            def in_branch(branch: Jaxpr) -> Arrays:  # the first operand is the branch's index
+                return pull_back(lambda _, *xs: evaluate(branch, *xs), known, perturbed, cotangents)
 
             branches = [functools.partial(in_branch, each) for each in eqn.params["branches"]]
-            return lax.switch(known[0], branches, known, cotangents)
+            return lax.switch(known[0], branches)
 
-        return recomputed(jaxpr, pull)(*args)
+        return recomputed(retrace(functools.partial(bind, eqn), avals.of(args)), pull)(*args)

@@ -1,13 +1,12 @@
 """Replace loops by checkpointed ones, wherever in a program they stand."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.autodiff.transpose import has_custom_transpose
-from jaxmem._src.compat import Equation
+from jaxmem._src.compat import Array, Arrays, Equation, PyTree
 from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.evaluate import evaluate
 from jaxmem._src.jaxprs.loop import Loop
@@ -43,7 +42,7 @@ class Checkpointer(Rewriter):
             return bool(self._scheduled.within(eqn))
         return self._is_scheduled(eqn) or is_rule_over_a_loop(eqn)
 
-    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
         if has_custom_transpose(eqn):  # its rule is only a schedule, which this one replaces
             return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=self._reschedule)
         if eqn.primitive.name == "custom_jvp_call":
@@ -56,13 +55,13 @@ class Checkpointer(Rewriter):
         slots = schedule.slots if schedule else reversal.default_slots(Loop.of(eqn).length)
         return reversal.reversible(self.within(eqn), slots)(*args)
 
-    def _reschedule(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+    def _reschedule(self, eqn: Equation, *args: Array) -> Arrays:
         return (self.replace if primitives.is_loop(eqn) else self.apply)(eqn, *args)
 
-    def _nested(self, loop: Loop, nesting: Nesting, *args: Any) -> list[Any]:
+    def _nested(self, loop: Loop, nesting: Nesting, *args: Array) -> list[Array]:
         body, (consts, init, xs) = self.replacing_targets(loop.body), loop.split(args)
 
-        def step(carry: Sequence[Any], row: Sequence[Any]) -> tuple[Any, Any]:
+        def step(carry: Arrays, row: Arrays) -> PyTree:
             results = list(body(*consts, *carry, *row))
             return results[: loop.carries], results[loop.carries :]
 

@@ -11,7 +11,7 @@ import jax
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
-from jaxmem._src.compat import Array, Equation, Jaxpr, Traceback
+from jaxmem._src.compat import Array, Arrays, Equation, Jaxpr, Traceback
 from jaxmem._src.cost.graph import Node
 from jaxmem._src.jaxprs import primitives, scopes, walk
 from jaxmem._src.jaxprs.evaluate import bind
@@ -31,9 +31,8 @@ def key_of(loop: Equation, *around: Equation) -> LoopKey:
 
 
 def key_of_node(loop: Node, trail: Sequence[Node]) -> LoopKey:
-    return key_of(
-        *(eqn for node in (loop, *reversed(trail)) for eqn in node.origin.where.outwards())
-    )
+    nodes = loop, *reversed(trail)
+    return key_of(*(eqn for node in nodes for eqn in node.origin.where.outwards()))
 
 
 class TellLoopsApart(Rewriter):
@@ -56,7 +55,7 @@ class TellLoopsApart(Rewriter):
     def is_target(self, eqn: Equation) -> bool:
         return primitives.is_loop(eqn) and len(self._kinds[eqn.source_info.traceback]) > 1
 
-    def replace(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
         traceback = eqn.source_info.traceback
         mark = _Variant(f"loop_{self._kinds[traceback][self._kind(eqn)]}")
         mark.traceback = traceback

@@ -47,13 +47,7 @@ def best_nesting(length: int, carry_bytes: int, step_bytes: int) -> Nesting:
 
 
 def nested_scan(
-    step: ScanBody,
-    init: Any,
-    xs: Any,
-    length: int,
-    nesting: Nesting,
-    reverse: bool,
-    unroll: int | bool,
+    step: ScanBody, init: Any, xs: Any, length: int, nesting: Nesting, reverse: bool, unroll: int
 ) -> tuple[Any, Any]:
     """`lax.scan(step, init, xs, length, reverse, unroll)`, keeping less for its gradient."""
     if nesting == EACH_STEP:
@@ -66,10 +60,8 @@ def nested_scan(
     count, rest = divmod(length, block)
     covered = length - rest
     # The leftover steps run last. Padding them to a block would put NaN into gradients.
-    start, leftover = (rest, 0) if reverse else (0, covered)
-    rows = jax.tree.map(
-        lambda x: x[start : start + covered].reshape(count, block, *x.shape[1:]), xs
-    )
+    start, end, leftover = (rest, length, 0) if reverse else (0, covered, covered)
+    rows = jax.tree.map(lambda x: x[start:end].reshape(count, block, *x.shape[1:]), xs)
     carry, ys = lax.scan(checkpoint_in_loop(steps(block)), init, rows, count, reverse)
     ys = jax.tree.map(lambda y: y.reshape(covered, *y.shape[2:]), ys)
     if not rest:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import batching
-from jaxmem._src.compat import Jaxpr
-from jaxmem._src.jaxprs import avals, meshes, primitives, scopes
+from jaxmem._src.compat import Array, Arrays, Cotangents, Equation, FlatFunction, Jaxpr, PyTree, Var
+from jaxmem._src.jaxprs import avals, primitives, scopes
 from jaxmem._src.jaxprs.evaluate import bind, evaluate
 from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.meshes import on_mesh_of
 from jaxmem._src.jaxprs.rules import pull_back
 from jaxmem._src.rewrites.checkpoint_loop import binomial
 
@@ -28,10 +30,10 @@ class Passes:
     slots: int
     body: Jaxpr  # as it runs under a derivative
 
-    def _step(self, consts: Sequence[Any], carry: Sequence[Any], row: Sequence[Any]) -> list[Any]:
+    def _step(self, consts: Arrays, carry: Arrays, row: Arrays) -> list[Array]:
         return evaluate(self.body, *consts[self.loop.test_consts :], *carry, *row)
 
-    def _row(self, xs: Sequence[Any], step: Any) -> list[Any]:
+    def _row(self, xs: Arrays, step: Array) -> list[Array]:
         return _read(xs, self.loop.row_at(step))
 
     def _places(self) -> list[int]:
@@ -39,7 +41,7 @@ class Passes:
         length = self.loop.length
         return [0] if length is None else [*binomial.first_checkpoints(length, self.slots)]
 
-    def forward(self, wanted: Collection[int] | None, *args: Any) -> list[Any]:
+    def forward(self, wanted: Collection[int] | None, *args: Array) -> list[Array]:
         """The loop's results, and then its checkpoints or, for a `while`, its length.
 
         Args:
@@ -49,10 +51,12 @@ class Passes:
         loop = self.loop
         consts, init, xs = loop.split(args)
         if loop.length is None:
+            # On the same mesh as the test, and varying between the same devices.
+            zero = compat.zeros_like_aval(loop.test.outvars[0].aval)  # type: ignore[union-attr]
             length, carry = lax.while_loop(
                 lambda state: evaluate(loop.test, *consts[: loop.test_consts], *state[1])[0],
                 lambda state: (state[0] + 1, self._step(consts, state[1], [])),
-                (_counter(loop.test.outvars[0].aval), init),  # type: ignore[union-attr]
+                (lax.convert_element_type(zero, np.int32), init),
             )
             return [*carry, length]
 
@@ -62,7 +66,7 @@ class Passes:
             reached = {i - loop.consts for i in loop.reaching(needed)} & {*range(loop.carries)}
             idle = {*range(count)} - {*needed} - reached
 
-        def step(index: Any, state: Any) -> Any:
+        def step(index: Array, state: PyTree) -> PyTree:
             results = self._step(consts, state[0], self._row(xs, index))
             results = [lax.stop_gradient(x) if k in idle else x for k, x in enumerate(results)]
             ys = _write(state[1], loop.row_at(index), results[loop.carries :])
@@ -71,27 +75,24 @@ class Passes:
         places = self._places()
         bounds = np.array([*places, *[loop.length] * (self.slots + 2 - len(places))], np.int32)
 
-        def between_checkpoints(state: Any, ends: Any) -> Any:
+        def between_checkpoints(state: PyTree, ends: Array) -> PyTree:
             with scopes.in_schedule(bounds[-1] / (self.slots + 1)):
                 return lax.fori_loop(ends[0], ends[1], step, state), state[0]
 
-        ys = [_zeros(atom.aval, loop.length) for atom in loop.body.outvars[loop.carries :]]
+        rows = (compat.zeros_like_aval(atom.aval) for atom in loop.body.outvars[loop.carries :])
+        ys = [lax.broadcast(row, (loop.length,)) for row in rows]
         with scopes.in_schedule(self.slots + 1, self.slots + 1):
-            (carry, ys), stack = lax.scan(
-                between_checkpoints, (init, ys), (bounds[:-1], bounds[1:])
-            )
+            ends = bounds[:-1], bounds[1:]
+            (carry, ys), stack = lax.scan(between_checkpoints, (init, ys), ends)
         return [*carry, *ys, *stack]
 
-    def backward(
-        self, active: list[int], known: Sequence[Any], cotangents: dict[int, Any]
-    ) -> list[Any]:
+    def backward(self, active: list[int], known: Arrays, cotangents: Cotangents) -> Arrays:
         """The cotangents of the `active` operands."""
         loop, slots = self.loop, self.slots
         operands = len(loop.body.invars) + loop.test_consts
         (consts, init, xs), residuals = loop.split(known[:operands]), known[operands:]
-        shared, carried, sliced = (
-            [i for i in active if i in part] for part in loop.split(range(operands))
-        )
+        parts = loop.split(range(operands))
+        shared, carried, sliced = ([i for i in active if i in part] for part in parts)
         stacked = [k for k in cotangents if k >= loop.carries]
         places = self._places()
         if loop.length is None:
@@ -101,20 +102,20 @@ class Passes:
             steps, stack = np.int32(loop.length), list(residuals)
         stride = binomial.stride_rule(loop.length or binomial.MOST_STEPS, slots)
         nominal = loop.length or scopes.ASSUMED_STEPS
-
+        repeats = binomial.forward_steps(nominal, slots) / nominal - bool(loop.length)
         ends_by_device = loop.length is None and bool(compat.varying_axes(jax.typeof(residuals[0])))
 
-        def step(index: Any, *operands: Any) -> list[Any]:
-            apply = (
-                functools.partial(_unless_ended, index < residuals[0]) if ends_by_device else bind
-            )
+        def step(index: Array, *operands: Array) -> list[Array]:
+            apply: FlatFunction = bind
+            if ends_by_device:
+                apply = functools.partial(_unless_ended, index < residuals[0])
             return evaluate(loop.body, *operands[loop.test_consts :], apply=apply)
 
-        def unless_ended(index: Any, new: Any, old: Any) -> Any:
+        def unless_ended(index: Array, new: PyTree, old: PyTree) -> PyTree:
             if loop.length is not None:
                 return new
 
-            def pick(new: Any, old: Any) -> Any:
+            def pick(new: PyTree, old: PyTree) -> PyTree:
                 length = _max_over_devices(residuals[0], compat.varying_axes(jax.typeof(new)))
                 is_live = index < length
                 if not compat.varying_axes(jax.typeof(length)):
@@ -123,20 +124,18 @@ class Passes:
 
             return jax.tree.map(pick, new, old)
 
-        def advance(index: Any, carry: Any) -> Any:
+        def advance(index: Array, carry: Arrays) -> PyTree:
             results = self._step(consts, carry, self._row(xs, index))
-            # A lane that has ended stays at its last step, since one more might make NaN.
+            # Under a `vmap`, an element that has ended stays at its last step: more may be NaN.
             return unless_ended(index + 1, results[: loop.carries], carry)
 
-        def recompute_to(index: Any, top: Any, places: Any, stack: Any) -> Any:
+        def recompute_to(index: Array, top: Array, places: Array, stack: Arrays) -> PyTree:
             """Run from the last checkpoint to step `index`, and set new ones on the way."""
 
-            def push(state: Any) -> Any:
+            def push(state: PyTree) -> PyTree:
                 here, carry, top, places, stack = state
                 ahead = here + stride(index + 1 - here, slots - top)
-                with scopes.in_schedule(
-                    binomial.forward_steps(nominal, slots) / nominal - bool(loop.length)
-                ):
+                with scopes.in_schedule(repeats):
                     carry = lax.fori_loop(here, ahead, advance, carry)
                 places, *stack = _write([places, *stack], top + 1, [ahead, *carry])
                 return ahead, carry, top + 1, places, stack
@@ -146,7 +145,7 @@ class Passes:
                 state = here, carry, top, places, stack
                 return lax.while_loop(lambda state: state[0] < index, push, state)[1:]
 
-        def reverse(state: Any) -> Any:
+        def reverse(state: PyTree) -> PyTree:
             left, top, places, stack, (of_consts, of_carries, rows) = state
             index = left - 1
             carry, top, places, stack = recompute_to(index, top, places, stack)
@@ -156,12 +155,8 @@ class Passes:
             seeds = [*of_carries, *self._row([cotangents[k] for k in stacked], index)]
             if ends_by_device:
                 seeds = unless_ended(index, seeds, [*map(jnp.zeros_like, seeds)])
-            found = pull_back(
-                functools.partial(step, index),
-                inputs,
-                tuple(active),
-                dict(zip(outputs, seeds, strict=True)),
-            )
+            given = dict(zip(outputs, seeds, strict=True))
+            found = pull_back(functools.partial(step, index), inputs, tuple(active), given)
             pulled = dict(zip(active, found, strict=True))
             new = (
                 [total + pulled[i] for total, i in zip(of_consts, shared, strict=True)],
@@ -170,24 +165,19 @@ class Passes:
             )
             return index, top - 1, places, stack, unless_ended(index, new, state[-1])
 
-        def zeros(indices: list[int]) -> list[Any]:
+        def zeros(indices: list[int]) -> list[Array]:
             return [jnp.zeros_like(known[i]) for i in indices]
 
-        last = [
-            cotangents.get(i - loop.consts, zero)
-            for i, zero in zip(carried, zeros(carried), strict=True)
-        ]
+        last = [cotangents.get(i - loop.consts, jnp.zeros_like(known[i])) for i in carried]
         padded = np.array(places + [0] * (slots + 1 - len(places)), np.int32)
         top = np.int32(len(places) - 1)
         with scopes.in_schedule(nominal, slots + 1):
             state = steps, top, padded, stack, (zeros(shared), last, zeros(sliced))
-            of_consts, of_carries, rows = lax.while_loop(
-                lambda state: state[0] > 0, reverse, state
-            )[-1]
-        return [*of_consts, *of_carries, *rows]
+            sums = lax.while_loop(lambda state: state[0] > 0, reverse, state)[-1]
+        return [*itertools.chain(*sums)]
 
 
-def _max_over_devices(count: Any, but: frozenset[Any]) -> Any:
+def _max_over_devices(count: Array, but: frozenset[Var]) -> Any:
     """The largest under a `shard_map`, along all its axes but these.
 
     The devices go backwards in step, because the gradient of what they share is summed in each.
@@ -196,7 +186,7 @@ def _max_over_devices(count: Any, but: frozenset[Any]) -> Any:
     return lax.pmax(count, tuple(axes)) if axes else count
 
 
-def _unless_ended(is_live: Any, eqn: compat.Equation, *args: Any) -> list[Any]:
+def _unless_ended(is_live: Array, eqn: Equation, *args: Array) -> list[Array]:
     """A device that has ended adds nothing, not even NaN, to the gradient of what all share."""
     if eqn.primitive.name == "jit" and primitives.is_plain_call(eqn):
         return evaluate(eqn.params["jaxpr"], *args, apply=functools.partial(_unless_ended, is_live))
@@ -207,28 +197,12 @@ def _unless_ended(is_live: Any, eqn: compat.Equation, *args: Any) -> list[Any]:
     return [jnp.where(is_live, x, lax.stop_gradient(x)) for x in results] if own else results
 
 
-def _read(arrays: Sequence[Any], index: Any) -> list[Any]:
+def _read(arrays: Arrays, index: Array) -> list[Array]:
     options = {"keepdims": False, "allow_negative_indices": False}
     return [lax.dynamic_index_in_dim(x, index, **options) for x in arrays]
 
 
-def _write(arrays: Sequence[Any], index: Any, rows: Sequence[Any]) -> list[Any]:
-    return [
-        lax.dynamic_update_index_in_dim(
-            meshes.on_mesh_of(x, row),
-            meshes.on_mesh_of(row, x),
-            index,
-            0,
-            allow_negative_indices=False,
-        )
-        for x, row in zip(arrays, rows, strict=True)
-    ]
-
-
-def _zeros(aval: compat.Aval, rows: int) -> Any:
-    return lax.broadcast(compat.zeros_like_aval(aval), (rows,))
-
-
-def _counter(test: compat.Aval) -> Any:
-    """Zero, on the same mesh as a loop's test, and varying between the same devices."""
-    return lax.convert_element_type(compat.zeros_like_aval(test), np.int32)
+def _write(arrays: Arrays, index: Array, rows: Arrays) -> list[Array]:
+    update = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+    pairs = zip(arrays, rows, strict=True)
+    return [update(on_mesh_of(x, row), on_mesh_of(row, x), index, 0) for x, row in pairs]

@@ -28,6 +28,7 @@ from jaxmem._src.sizes import plural
 NAME = "checkpoint-loop"
 
 _WORTH_A_RUNG = 0.85  # a rung has to keep at most this share of the bytes of the one before
+_NEXT_CHOICE = 0.8  # the share to keep if the estimate fits already, and yet more are asked for
 _NEGLIGIBLE = 1 / 50  # of the peak: loops that hold less in all are not worth another trace
 _SEALED = {"custom_vjp_call": "custom_vjp", primitives.OPAQUE_CALL: "jaxmem map"}
 
@@ -55,10 +56,8 @@ def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
         if not movable or sum(movable.values()) < _NEGLIGIBLE * peak:
             return
         largest = {key: n for key, n in movable.items() if n >= max(movable.values()) / 4}
-        # Where the estimate fits already, XLA's figure did not, or a second choice is wanted.
-        share = (
-            share_that_fits(peak, peak - sum(largest.values()), budget) if peak > budget else 0.8
-        )
+        fixed = peak - sum(largest.values())
+        share = share_that_fits(peak, fixed, budget) if peak > budget else _NEXT_CHOICE
         loops.schedules |= {key: rung for key in largest if (rung := loops.next_rung(key, share))}
         yield loops.rewrite()
 
@@ -148,11 +147,7 @@ class _Loops:
         return Obstacle(NAME, "checkpoint the loop", reason)
 
     def reverse_whiles(self) -> Obstacle | None:
-        is_marked = self._program.jaxpr is not self._start.program.jaxpr
-        loops = self._start.irreversible_loops
-        for found in (
-            self._start.transform.irreversible_loops(self._program) if is_marked else loops
-        ):
+        for found in self._start.transform.irreversible_loops(self._program):
             key = identity.key_of(*found.outwards())
             if not self._is_usable(key) or key in self._in_rules:
                 return self._obstacle(key, found.eqn, found.stack(self._user))
@@ -199,9 +194,8 @@ class _Loops:
             for key, schedule in self.schedules.items()
         }
         rewriter = checkpointer.Checkpointer(functools.partial(_schedule_of, planned))
-        rewrite = Rewrite(
-            rewriter.replacing_targets(self._program.jaxpr), (NAME,), *self._describe()
-        )
+        fn = rewriter.replacing_targets(self._program.jaxpr)
+        rewrite = Rewrite(fn, (NAME,), *self._describe())
         self.needs = self._start.estimate(rewrite)
         if self._start.irreversible_loops and not self._step_bytes:
             self._step_bytes = _residuals_per_step(self.needs)

@@ -2,18 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 from jax import lax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.batching import where_rows
 from jaxmem._src.autodiff.hoisting import shielded
 from jaxmem._src.autodiff.opaque import mapped_first
 from jaxmem._src.autodiff.recompute import as_differentiated, recomputed
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.autodiff.transpose import custom_transpose
-from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, PyTree
 from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, jaxpr_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
@@ -44,25 +45,25 @@ def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
     """
     loop = Loop.of(eqn)
     if loop.test is not None and loop.test.outvars[0].aval.shape:
-        return _lane_by_lane(loop, slots)
-    plain = jaxpr_of(eqn)
+        return _with_batched_test(loop, slots)
 
-    def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+    def apply(eqn: Equation, *args: Array) -> Arrays:
         return _scheduled(eqn, slots)(*args) if primitives.is_loop(eqn) else bind(eqn, *args)
 
-    return mapped_first(plain, lambda jaxpr: functools.partial(evaluate, jaxpr, apply=apply))
+    return mapped_first(
+        jaxpr_of(eqn), lambda jaxpr: functools.partial(evaluate, jaxpr, apply=apply)
+    )
 
 
 def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunction:
     loop = Loop.of(eqn)
 
-    def forward_pass(args: Sequence[Any], perturbed: Indices, nonzero_outputs: Indices) -> Any:
+    def forward_pass(args: Arrays, perturbed: Indices, nonzero_outputs: Indices) -> Any:
         count = slots(perturbed) if callable(slots) else slots
         count = min(count, max((loop.length or count + 1) - 1, 1))
         carries = range(loop.consts, loop.consts + loop.carries)
-        has_tangent = {*perturbed} - {*carries} | {
-            carries[k] for k in nonzero_outputs if k < loop.carries
-        }
+        reached = {carries[k] for k in nonzero_outputs if k < loop.carries}
+        has_tangent = {*perturbed} - {*carries} | reached
         in_body = sorted(i - loop.test_consts for i in has_tangent if i >= loop.test_consts)
         passes = Passes(loop, count, as_differentiated(loop.body, in_body))
         types = avals.of(args)
@@ -72,52 +73,46 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
 
         outputs = shielded(in_both_modes(forward(), for_outputs=forward), *args)
 
-        def backward(known: Sequence[Any], cotangents: dict[int, Any]) -> list[Any]:
+        def backward(known: Arrays, cotangents: compat.Cotangents) -> list[Array]:
             # What has no derivative is left out, since zero times an infinite slope is NaN.
             active, given = sorted(has_tangent & loop.reaching([*cotangents])), [*cotangents]
             first = len(known)
 
-            def run(*args: Any) -> list[Any]:
+            def run(*args: Array) -> Arrays:
                 seeds = dict(zip(given, args[first:], strict=True))
                 return passes.backward(active, args[:first], seeds)
 
             inputs = [*known, *cotangents.values()]
-            found = dict(
-                zip(active, in_both_modes(retrace(run, avals.of(inputs)))(*inputs), strict=True)
-            )
+            pulled = in_both_modes(retrace(run, avals.of(inputs)))(*inputs)
+            found = dict(zip(active, pulled, strict=True))
             return [found.get(i) for i in perturbed]
 
         return outputs[: len(eqn.outvars)], outputs[len(eqn.outvars) :], backward
 
-    plain = jaxpr_of(eqn)
-    return custom_transpose(plain, forward_pass, in_both_modes)
+    return custom_transpose(jaxpr_of(eqn), forward_pass, in_both_modes)
 
 
-def _lane_by_lane(loop: Loop, slots: Any) -> FlatFunction:
-    """A `while` that has been vmapped runs until its last lane ends, and selects for the rest."""
+def _with_batched_test(loop: Loop, slots: Any) -> FlatFunction:
+    """A vmapped `while` runs until the whole batch has ended, and masks what ended earlier."""
 
-    def run(*args: Any) -> list[Any]:
+    def run(*args: Array) -> list[Array]:
         consts, init, _ = loop.split(args)
 
-        def test(carry: Any) -> Any:
+        def test(carry: Arrays) -> PyTree:
             return evaluate(loop.test, *consts[: loop.test_consts], *carry)[0]
 
-        def pick(is_live: Any, new: Any, old: Any) -> list[Any]:
-            axes = range(is_live.ndim)
-            return [
-                lax.select(lax.broadcast_in_dim(is_live, x.shape, axes), x, y)
-                for x, y in zip(new, old, strict=True)
-            ]
+        def pick(is_live: Array, new: PyTree, old: PyTree) -> list[Array]:
+            return [where_rows(is_live, x, y) for x, y in zip(new, old, strict=True)]
 
-        def step(state: Any) -> Any:
+        def step(state: PyTree) -> PyTree:
             carry, safe = state
             is_live = test(carry)
-            # A lane that has ended repeats its last step, since one more might make NaN.
+            # An element that has ended repeats its last step, since one more might make NaN.
             safe = pick(is_live, carry, lax.stop_gradient(safe))
             results = evaluate(loop.body, *consts[loop.test_consts :], *safe)
             return pick(is_live, results, carry), safe
 
-        def plain() -> list[Any]:
+        def plain() -> list[Array]:
             return lax.while_loop(lambda state: test(state[0]).any(), step, (init, init))[0]
 
         count = slots if isinstance(slots, int) else WHILE_SLOTS
@@ -126,7 +121,7 @@ def _lane_by_lane(loop: Loop, slots: Any) -> FlatFunction:
     return run
 
 
-def _reversibly(slots: int, eqn: Equation, *args: Any) -> Sequence[Any]:
+def _reversibly(slots: int, eqn: Equation, *args: Array) -> Arrays:
     return reversible(eqn, slots)(*args) if eqn.primitive.name == "while" else bind(eqn, *args)
 
 
@@ -144,9 +139,7 @@ def in_both_modes(
       for_outputs: makes the jaxpr again, for a reverse pass from only these outputs.
     """
 
-    def pullback(
-        args: Sequence[Array], perturbed: Indices, cotangents: dict[int, Array]
-    ) -> list[Array]:
+    def pullback(args: Arrays, perturbed: Indices, cotangents: compat.Cotangents) -> list[Array]:
         own = for_outputs(cotangents) if for_outputs else jaxpr
         return pull_back(_EveryLoop().replacing_targets(own), args, perturbed, cotangents)
 
@@ -159,5 +152,5 @@ class _EveryLoop(Rewriter):
         name = eqn.primitive.name
         return name == "while" or (name == "scan" and eqn.params["length"] > 2 * WHILE_SLOTS)
 
-    def replace(self, eqn: Equation, *args: Any) -> Sequence[Any]:
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
         return reversible(self.within(eqn), default_slots(eqn.params.get("length")))(*args)

@@ -36,10 +36,8 @@ def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
         where = ", ".join(places[:_MOST_PLACES]) + (" and more" if places[_MOST_PLACES:] else "")
         summary = f"checkpoint {plural(len(cutting.cuts), 'segment')}"
         summary += ", in two levels" if cutting.groups else ""
-        fn = segmented(jaxpr, cutting, start.device)
-        yield Rewrite(
-            fn, (NAME,), summary, (f"{summary}, cut at {where}",), "too much is live at each cut"
-        )
+        fn, detail = segmented(jaxpr, cutting, start.device), f"{summary}, cut at {where}"
+        yield Rewrite(fn, (NAME,), summary, (detail,), "too much is live at each cut")
 
 
 CHECKPOINT_SEGMENTS = Remedy(NAME, propose, is_held_outside_loops)

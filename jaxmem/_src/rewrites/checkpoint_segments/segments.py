@@ -11,7 +11,17 @@ from jax import lax
 from jaxmem._src import compat
 from jaxmem._src.autodiff.opaque import mapped_first
 from jaxmem._src.autodiff.recompute import recomputed
-from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Indices, Jaxpr, Var
+from jaxmem._src.compat import (
+    Array,
+    Arrays,
+    Atom,
+    Cotangents,
+    Equation,
+    FlatFunction,
+    Indices,
+    Jaxpr,
+    Var,
+)
 from jaxmem._src.cost.device import Device
 from jaxmem._src.jaxprs import avals, effects
 from jaxmem._src.jaxprs.evaluate import (
@@ -63,7 +73,7 @@ def _as_function(eqns: Sequence[Equation], inputs: list[Var], outputs: list[Var]
     return run
 
 
-def _checkpointed(device: Device, fn: FlatFunction, *args: Array) -> Sequence[Array]:
+def _checkpointed(device: Device, fn: FlatFunction, *args: Array) -> Arrays:
     """`jax.checkpoint(fn)(*args)`, in a form that XLA cannot undo.
 
     On CPU it merges the two computations again (JAX 0.10), or fuses the gradients of all the
@@ -75,7 +85,7 @@ def _checkpointed(device: Device, fn: FlatFunction, *args: Array) -> Sequence[Ar
 
 
 def _recomputed_in_a_branch(jaxpr: Jaxpr) -> FlatFunction:
-    def pullback(args: Sequence[Array], perturbed: Indices, cotangents: dict[int, Array]) -> Any:
+    def pullback(args: Arrays, perturbed: Indices, cotangents: Cotangents) -> Any:
         # XLA merges nothing across a branch, and cannot tell that this one is always taken.
         return lax.cond(
             lax.optimization_barrier(np.True_),

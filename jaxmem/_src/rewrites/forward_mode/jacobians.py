@@ -8,13 +8,11 @@ that product to transpose.
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.custom import custom_jvp, mapped_as_in
@@ -22,11 +20,11 @@ from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
 from jaxmem._src.autodiff.recompute import as_differentiated
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
-from jaxmem._src.compat import Array, FlatFunction, Indices
+from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, Pushed
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, effects, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
-from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among
+from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among, with_zeros
 from jaxmem._src.rewrites.checkpoint_loop.reversal import in_both_modes
 from jaxmem._src.rewrites.forward_mode.singularities import (
     guarded_jvp,
@@ -79,11 +77,9 @@ class ForwardMode:
 
     def risk(self) -> str | None:
         """Why it might give NaN where reverse mode does not."""
-        if unknown := self._pushforward(self._transform.parameters).unknown:
-            return (
-                f"forward mode gives NaN if {min(unknown)} is singular in a part that is constant"
-            )
-        return None
+        unknown = min(self._pushforward(self._transform.parameters).unknown, default=None)
+        warning = f"forward mode gives NaN if {unknown} is singular in a part that is constant"
+        return unknown and warning
 
     def function(self, chunk: int) -> FlatFunction:
         """The program, differentiated `chunk` directions at a time."""
@@ -91,12 +87,10 @@ class ForwardMode:
         floats = [k for k, aval in enumerate(types) if avals.is_inexact(aval)]
         wanted = [k for k in floats if k < self._transform.values]
 
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            perturbed = [
-                i for i in perturbed_among(tangents) if avals.elements(program.input_avals[i])
-            ]
+        def rule(primals: Arrays, tangents: Arrays) -> Pushed:
+            perturbed = [i for i in perturbed_among(tangents) if avals.elements(primals[i])]
             chosen = self._choose(perturbed)
-            terms: list[list[Any]] = [[] for _ in types]
+            terms: list[list[Array]] = [[] for _ in types]
             if chosen:
                 outputs, jacobians = self._jacobians(primals, chosen, wanted, chunk)
                 direction = _flatten([tangents[i] for i in chosen])
@@ -111,10 +105,8 @@ class ForwardMode:
                     usual = _reversible_tangents(program, primals, {i: tangents[i] for i in inputs})
                     for k in usual.keys() & results:
                         terms[k].append(usual[k])
-            return [*map(compat.as_weak_as, outputs, types)], [
-                sum(each[1:], each[0]) if each else SymbolicZero(jax.typeof(out).to_tangent_aval())
-                for out, each in zip(outputs, terms, strict=True)
-            ]
+            sums = {k: sum(each[1:], each[0]) for k, each in enumerate(terms) if each}
+            return with_zeros([*map(compat.as_weak_as, outputs, types)], sums)
 
         custom = custom_jvp(lambda *inputs: program(*inputs), rule, maps_integers=True)
         return lambda *inputs: mapped_as_in(program.jaxpr, inputs, custom(*inputs))
@@ -135,8 +127,8 @@ class ForwardMode:
         return parameters if others and self._obstacle_for(tuple(perturbed)) else tuple(perturbed)
 
     def _jacobians(
-        self, primals: Sequence[Any], chosen: Indices, wanted: list[int], chunk: int
-    ) -> tuple[list[Any], dict[int, Any]]:
+        self, primals: Arrays, chosen: Indices, wanted: list[int], chunk: int
+    ) -> tuple[list[Array], dict[int, Array]]:
         """The outputs, and for the `wanted` ones their derivative along each direction."""
         pushed, results = self._pushforward(chosen), len(self._program.output_avals)
         wanted = [k for k in wanted if k in pushed.nonzero_outputs]
@@ -145,8 +137,8 @@ class ForwardMode:
         width = math.ceil(count / passes)
         gives_outputs = passes == 1 and pushed.is_separable
 
-        def one_pass(first: Any, *primals: Any) -> list[Any]:
-            def push(direction: Any) -> tuple[Sequence[Any], list[Any]]:
+        def one_pass(first: Array, *primals: Array) -> list[Array]:
+            def push(direction: Array) -> tuple[Arrays, list[Array]]:
                 units = _unit_tangents([primals[i] for i in chosen], direction)
                 both = evaluate(pushed.jaxpr, *primals, *units)
                 rows = [both[results + pushed.nonzero_outputs.index(k)] for k in wanted]
@@ -174,13 +166,13 @@ class ForwardMode:
         return outputs, dict(zip(wanted, jacobians, strict=True))
 
 
-def _call_opaquely(fn: FlatFunction, *args: Any) -> list[Any]:
+def _call_opaquely(fn: FlatFunction, *args: Array) -> list[Array]:
     """`fn(*args)`. A higher derivative is guarded too, and can reverse any loop."""
     make_reversible = functools.partial(in_both_modes, jvp=guarded_jvp)
     return call_opaquely(retrace(fn, avals.of(args)), Derivative(of_jaxpr=make_reversible), *args)
 
 
-def _unit_tangents(point: list[Any], direction: Any) -> list[Any]:
+def _unit_tangents(point: list[Array], direction: Array) -> list[Array]:
     """Tangents that are one at this index of `_flatten`'s order, and zero elsewhere."""
     tangents = []
     for x in avals.of(point):
@@ -193,22 +185,22 @@ def _unit_tangents(point: list[Any], direction: Any) -> list[Any]:
     return tangents
 
 
-def _flatten(arrays: list[Any]) -> Any:
+def _flatten(arrays: list[Array]) -> Array:
     arrays = [*map(jnp.asarray, arrays)]
     parts = [part for x in arrays for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
     widest = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
     return jnp.concatenate([jnp.ravel(part).astype(widest) for part in parts])
 
 
-def _contract(jacobian: Any, direction: Any) -> Any:
+def _contract(jacobian: Array, direction: Array) -> Array:
     # Not a matrix product, which an accelerator may round to fewer digits.
     weights = lax.broadcast_in_dim(direction.astype(jacobian.dtype), jacobian.shape, (0,))
     return jnp.sum(jacobian * weights, axis=0)
 
 
 def _reversible_tangents(
-    program: Program, primals: Sequence[Any], tangents: Mapping[int, Any]
-) -> dict[int, Any]:
+    program: Program, primals: Arrays, tangents: Mapping[int, Array]
+) -> dict[int, Array]:
     """JAX's own tangents of the outputs that have one. They cost nothing unless they are used."""
     jaxpr = program.jaxpr
     # JAX could not reverse, or map, the tangent of these.

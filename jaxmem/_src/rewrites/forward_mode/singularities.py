@@ -9,10 +9,8 @@ some other value. So the guard is put into the differentiated program: at each s
 that is zero contributes zero. So does one that has overflowed, if its weight is a constant zero.
 """
 
-import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,20 +20,16 @@ from jax.extend import core
 from jaxmem._src import compat
 from jaxmem._src.autodiff import transpose
 from jaxmem._src.autodiff.rewriter import Rewriter
-from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indices, Jaxpr
 from jaxmem._src.jaxprs import avals, dependence, primitives, splits, walk
 from jaxmem._src.jaxprs.dependence import Marks
-from jaxmem._src.jaxprs.evaluate import (
-    bind,
-    evaluate,
-)
+from jaxmem._src.jaxprs.evaluate import bind, evaluate
 from jaxmem._src.jaxprs.loop import Loop
 
 _TANGENT, _PERTURBED = 1, 2  # the marks of the variables
 
 
-@dataclasses.dataclass(frozen=True)
-class Pushforward:
+class Pushforward(NamedTuple):
     """A guarded JVP: from the inputs and their nonzero tangents, to the outputs and theirs.
 
     Attributes:
@@ -53,15 +47,11 @@ class Pushforward:
 
 def pushforward(jaxpr: Jaxpr, perturbed: Indices) -> Pushforward:
     pushed, nonzero_outputs = compat.jvp_jaxpr(without_custom_transposes(jaxpr), perturbed)
-    guard = _Guard()
-    marks = (
-        *(_PERTURBED * (i in perturbed) for i in range(len(jaxpr.invars))),
-        *[_TANGENT] * len(perturbed),
-    )
-    is_separable = not any(_tangents(guard.marks.outputs(pushed, marks)[: len(jaxpr.outvars)]))
-    guarded = guard.jaxpr(
-        pushed, (marks, (0,) * len(jaxpr.outvars) + (_TANGENT,) * len(nonzero_outputs))
-    )
+    guard, results = _Guard(), len(jaxpr.outvars)
+    primals = (_PERTURBED * (i in perturbed) for i in range(len(jaxpr.invars)))
+    inputs = (*primals, *[_TANGENT] * len(perturbed))
+    is_separable = not any(_tangents(guard.marks.outputs(pushed, inputs)[:results]))
+    guarded = guard.jaxpr(pushed, (inputs, (0,) * results + (_TANGENT,) * len(nonzero_outputs)))
     return Pushforward(guarded, nonzero_outputs, is_separable, frozenset(guard.unknown))
 
 
@@ -80,7 +70,7 @@ class _WithoutCustomTransposes(Rewriter):
     def is_target(self, eqn: Equation) -> bool:
         return transpose.has_custom_transpose(eqn)
 
-    def replace(self, eqn: Equation, *args: Array) -> Sequence[Array]:
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
         return self.replacing_targets(walk.inner_jaxprs(eqn)[0])(*args)
 
 
@@ -100,7 +90,7 @@ class _Guard(Rewriter):
 
         return run if any(_tangents(inputs)) else None
 
-    def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Any) -> list[Any]:
+    def _run(self, jaxpr: Jaxpr, inputs: Marks, *args: Array) -> list[Array]:
         marks = self.marks.variables(jaxpr, inputs)
         filled: set[int] = set()
         factors: set[int] = set()
@@ -111,7 +101,7 @@ class _Guard(Rewriter):
             elif name == "dot_general" and not any(_tangents(dependence.read(marks, eqn.invars))):
                 factors.update(map(id, eqn.invars))
 
-        def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+        def apply(eqn: Equation, *args: Array) -> Arrays:
             operands = dependence.read(marks, eqn.invars)
             if not any(_tangents(operands)):
                 return bind(eqn, *args)
@@ -134,9 +124,7 @@ class _Guard(Rewriter):
 
         return evaluate(jaxpr, *args, apply=apply)
 
-    def _scaled(
-        self, eqn: Equation, operands: Marks, args: Sequence[Any], factors: set[int]
-    ) -> Sequence[Any]:
+    def _scaled(self, eqn: Equation, operands: Marks, args: Arrays, factors: set[int]) -> Arrays:
         """`factors` are the matrices that the function itself multiplies by."""
         name, slopes = eqn.primitive.name, _others(eqn, operands)
         if not slopes or name == "select_and_gather_add":  # which only compares its other operand
@@ -147,12 +135,12 @@ class _Guard(Rewriter):
             return [_unless_nan(bind(eqn, *args)[0], lax.bitwise_or(*map(_is_zero, args)))]
         if name == "dot_general" and is_constant and np.ndim(args[slope]) == 1:
             return [_product_with_singular(eqn, args, 1 - slope)]
-        # A rule's own matrix can be infinite in some columns. The value would show any other's.
+        # A matrix that a rule makes may have infinite columns that the value does not show.
         if name == "dot_general" and id(eqn.invars[slope]) not in factors:
             return [_product_with_singular(eqn, args, slope)]
         return self._cleared(eqn, _tangents(operands), args)
 
-    def _cleared(self, eqn: Equation, operands: Marks, args: Sequence[Any]) -> list[Any]:
+    def _cleared(self, eqn: Equation, operands: Marks, args: Arrays) -> list[Array]:
         """The results, with zero for each NaN that only tangents of zero went into."""
         results, tangents = bind(eqn, *args), [i for i, mark in enumerate(operands) if mark]
         if eqn.primitive.name in ("mul", "div"):
@@ -161,28 +149,26 @@ class _Guard(Rewriter):
             self.unknown.add(eqn.primitive.name)
         independent = [split for split in splits.of_primitive(eqn) if not split.merge]
 
-        def is_idle(i: int, k: int) -> Any:
+        def is_idle(i: int, k: int) -> Array:
             pairs = ((split.operands[i], split.results[k]) for split in independent)
             axes: dict[int, Any] = {own: axis for own, axis in pairs if own is not None}
             flags = jnp.all(_is_zero(args[i]), [d for d in range(args[i].ndim) if d not in axes])
             flags = jnp.transpose(flags, np.argsort([axes[d] for d in sorted(axes)]).tolist())
-            return jnp.expand_dims(
-                flags, [d for d in range(results[k].ndim) if d not in axes.values()]
-            )
+            others = [d for d in range(results[k].ndim) if d not in axes.values()]
+            return jnp.expand_dims(flags, others)
 
-        return [
-            _unless_nan(x, functools.reduce(jnp.logical_and, (is_idle(i, k) for i in tangents)))
-            if avals.is_inexact(x)
-            else x
-            for k, x in enumerate(results)
-        ]
+        def cleared(k: int, x: Array) -> Array:
+            idle = (is_idle(i, k) for i in tangents)
+            return _unless_nan(x, functools.reduce(jnp.logical_and, idle))
+
+        return [cleared(k, x) if avals.is_inexact(x) else x for k, x in enumerate(results)]
 
 
-def _product_with_singular(eqn: Equation, args: Sequence[Any], side: int) -> Any:
+def _product_with_singular(eqn: Equation, args: Arrays, side: int) -> Array:
     """A matrix product in which the zeros of the other side cancel what is not finite on this."""
     own, other = jnp.asarray(args[side]), jnp.asarray(args[1 - side])
 
-    def product(own: Any, other: Any) -> Any:
+    def product(own: Array, other: Array) -> Array:
         return bind(eqn, *((other, own) if side else (own, other)))[0]
 
     is_finite = jnp.isfinite(own)
@@ -190,7 +176,7 @@ def _product_with_singular(eqn: Equation, args: Sequence[Any], side: int) -> Any
     return jnp.where(_is_zero(met), product(jnp.where(is_finite, own, 0), other), np.nan)
 
 
-def _as_zero_tangents(values: Sequence[Any], own: Marks, expected: Marks) -> list[Any]:
+def _as_zero_tangents(values: Arrays, own: Marks, expected: Marks) -> list[Array]:
     """Clear the NaN from each value that stands in a tangent's place but depends on no tangent.
 
     A custom rule makes those from the real zeros that it is given. Reverse mode drops them.
@@ -216,17 +202,16 @@ def _others(eqn: Equation, operands: Marks) -> list[int]:
     ]
 
 
-def _is_zero(x: Any) -> Any:
+def _is_zero(x: Array) -> Array:
     return lax.eq(x, lax.full_like(x, 0, shape=()))
 
 
-def _unless_nan(x: Any, where: Any = None) -> Any:
+def _unless_nan(x: Array, where: Array = None) -> Array:
     is_cleared = lax.ne(x, x) if where is None else lax.bitwise_and(lax.ne(x, x), where)
     return lax.select(is_cleared, lax.full_like(x, 0), x)
 
 
-def _is_ordinary_number(atom: Any, primitive: str) -> bool:
-    is_number = (
-        isinstance(atom, core.Literal) and avals.is_inexact(atom.aval) and np.ndim(atom.val) == 0
-    )
-    return is_number and bool(np.isfinite(atom.val)) and (primitive != "div" or atom.val != 0)
+def _is_ordinary_number(atom: Atom, primitive: str) -> bool:
+    is_number = isinstance(atom, core.Literal) and np.ndim(atom.val) == 0
+    is_finite = is_number and avals.is_inexact(atom.aval) and bool(np.isfinite(atom.val))
+    return is_finite and (primitive != "div" or atom.val != 0)

@@ -1,7 +1,6 @@
 """Stack or add up a function's results, one checkpointed batch of rows at a time."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +8,8 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
-from jaxmem._src.compat import Array
+from jaxmem._src.compat import Array, Arrays, PyTree
 from jaxmem._src.jaxprs import avals
-
-Arrays = Sequence[Array]
 
 
 def even_size(count: int, most: int) -> int:
@@ -53,12 +50,12 @@ def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
     return [y.astype(like.dtype) for y, like in zip(sums, types, strict=True)]
 
 
-def widened(x: Any) -> Any:
+def widened(x: Array) -> Array:
     x = jnp.asarray(x)
     return x.astype(jnp.float32) if avals.is_inexact(x) and x.dtype.itemsize < 4 else x
 
 
-def add_up(f: Callable[[Any], Arrays], xs: Any) -> Arrays:
+def add_up(f: Callable[[PyTree], Arrays], xs: PyTree) -> Arrays:
     """The sum of `f` over the rows of `xs`, one at a time. Its gradient keeps only `xs`."""
     step = checkpoint_in_loop(f)
     rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), xs)

@@ -7,15 +7,15 @@ counts stands in, and its result is dropped. A mask alone would let `0 * inf` ma
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmem._src.compat import Array
-from jaxmem._src.rewrites.maps.batches import Arrays, add_up, even_size
+from jaxmem._src.autodiff.batching import where_rows
+from jaxmem._src.compat import Array, Arrays
+from jaxmem._src.rewrites.maps.batches import add_up, even_size
 
 Term = Callable[[Arrays, Arrays, Array], Arrays]  # of two rows, and whether the pair counts
 
@@ -26,7 +26,7 @@ class _Blocks:
     """Rows in blocks of one width. A block that is one row short repeats its last."""
 
     arrays: Arrays
-    is_real: Any  # None if no block is short
+    is_real: Array  # None if no block is short
 
     @classmethod
     def of(cls, xs: Arrays, count: int) -> "_Blocks":
@@ -34,43 +34,35 @@ class _Blocks:
         if not wide_blocks:
             return cls([x.reshape(count, narrow, *x.shape[1:]) for x in xs], None)
 
-        def cut(x: Any) -> Any:
+        def cut(x: Array) -> Array:
             wide, short = jnp.split(x, [wide_blocks * (narrow + 1)])
             short = short.reshape(count - wide_blocks, narrow, *x.shape[1:])
             wide = wide.reshape(wide_blocks, narrow + 1, *x.shape[1:])
             return jnp.concatenate([wide, jnp.concatenate([short, short[:, -1:]], axis=1)])
 
-        block, place = (
-            lax.broadcasted_iota(np.int32, (count, narrow + 1), axis) for axis in (0, 1)
-        )
+        block, place = jnp.indices((count, narrow + 1), np.int32)
         return cls([cut(x) for x in xs], (block < wide_blocks) | (place < narrow))
 
     @property
-    def flags(self) -> Any:
+    def flags(self) -> Array:
         """Of one block, for each row."""
         return jnp.ones(len(self.arrays[0]), bool) if self.is_real is None else self.is_real
 
-    def take(self, indices: Any) -> "_Blocks":
+    def take(self, indices: Array) -> "_Blocks":
         return jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), self)
 
 
-def _masked_sum(terms: Arrays, counts: Any) -> Arrays:
+def _masked_sum(terms: Arrays, counts: Array) -> Arrays:
     """Over the first axis."""
     if counts is not None:
-        terms = [_where(counts, y, jnp.zeros_like(y)) for y in terms]
+        terms = [where_rows(counts, y, jnp.zeros_like(y)) for y in terms]
     return [jnp.sum(y, axis=0) for y in terms]
 
 
-def _where(flags: Any, x: Any, y: Any) -> Any:
-    chosen = lax.broadcast_in_dim(flags, x.shape, range(flags.ndim))
-    return lax.select(chosen, x, jnp.broadcast_to(y, x.shape))
-
-
 def _tile(term: Term, x: _Blocks, y: _Blocks) -> Arrays:
-    def row(one: Arrays, is_real: Any) -> Arrays:
-        return _masked_sum(
-            jax.vmap(term, (None, 0, 0))(one, y.arrays, is_real & y.flags), y.is_real
-        )
+    def row(one: Arrays, is_real: Array) -> Arrays:
+        terms = jax.vmap(term, (None, 0, 0))(one, y.arrays, is_real & y.flags)
+        return _masked_sum(terms, y.is_real)
 
     return _masked_sum(jax.vmap(row)(x.arrays, x.flags), x.is_real)
 
@@ -89,7 +81,7 @@ def over_triangle(term: Term, xs: Arrays, ys: Arrays, width: int, is_strict: boo
     count = min(math.ceil(rows / width) | 1, max((rows // 2 - 1) | 1, 1))
     left, right = _Blocks.of(xs, count), _Blocks.of(ys, count)
 
-    def one_round(distance: Any) -> Arrays:
+    def one_round(distance: Array) -> Arrays:
         own = lax.iota(np.int32, count)
         other = (own + distance) % count
         tiles = left.take(jnp.minimum(own, other)), right.take(jnp.maximum(own, other))
@@ -106,11 +98,11 @@ def _diagonal_tile(term: Term, x: _Blocks, y: _Blocks, is_strict: bool) -> Array
     places = lax.iota(np.int32, width)
     last = width - 1 if x.is_real is None else jnp.sum(x.is_real, dtype=np.int32) - 1
 
-    def row(one: Arrays, place: Any, is_real: Any) -> Arrays:
+    def row(one: Arrays, place: Array, is_real: Array) -> Arrays:
         counts = (places >= place + int(is_strict)) & (places <= last)
         # The last column pairs with every row but, in a strict triangle, the last.
-        one = [_where(counts.any(), a, all[0]) for a, all in zip(one, x.arrays, strict=True)]
-        others = [_where(counts, b, b[-1]) for b in y.arrays]
+        one = [where_rows(counts.any(), a, all[0]) for a, all in zip(one, x.arrays, strict=True)]
+        others = [where_rows(counts, b, b[-1]) for b in y.arrays]
         return _masked_sum(jax.vmap(term, (None, 0, 0))(one, others, is_real & counts), counts)
 
     # Each row has its own copy of the columns here, so fewer rows go at once.
@@ -118,8 +110,7 @@ def _diagonal_tile(term: Term, x: _Blocks, y: _Blocks, is_strict: bool) -> Array
     strips = _Blocks.of([*x.arrays, places], min(copies, width))
 
     def strip(rows: _Blocks) -> Arrays:
-        return _masked_sum(
-            jax.vmap(row)(rows.arrays[:-1], rows.arrays[-1], rows.flags), rows.is_real
-        )
+        sums = jax.vmap(row)(rows.arrays[:-1], rows.arrays[-1], rows.flags)
+        return _masked_sum(sums, rows.is_real)
 
     return add_up(strip, strips)

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments
-from jaxmem._src.compat import Array, Equation, FlatFunction, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, PyTree
 from jaxmem._src.jaxprs import dependence, effects, primitives, rules, source, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, in_context, input_avals, interpret, retrace
 
@@ -29,7 +29,7 @@ class RowFunction:
     results: Any  # their pytree structure
 
     @classmethod
-    def trace(cls, f: Callable[..., Any], trees: Sequence[Any], name: str) -> "RowFunction":
+    def trace(cls, f: Callable[..., Any], trees: Sequence[PyTree], name: str) -> "RowFunction":
         arguments.check_callable(f, name)
         rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), trees)
         with jax.disable_jit(False):
@@ -38,13 +38,13 @@ class RowFunction:
         return cls(jaxpr, jax.tree.structure(shapes))
 
     @property
-    def consts(self) -> list[Any]:
+    def consts(self) -> list[Array]:
         return list(compat.consts_of(self.jaxpr))
 
-    def given(self, consts: Sequence[Any]) -> FlatFunction:
+    def given(self, consts: Arrays) -> FlatFunction:
         return functools.partial(evaluate, self.jaxpr, consts=consts)
 
-    def unflatten(self, arrays: Sequence[Any]) -> Any:
+    def unflatten(self, arrays: Arrays) -> Any:
         return jax.tree.unflatten(self.results, arrays)
 
     @functools.cached_property
@@ -57,13 +57,13 @@ class RowFunction:
         # JAX cannot transpose the tangent of a `cond` once its lanes take different branches.
         return self.has_custom_vjp or bool(walk.find(self.jaxpr, "cond"))
 
-    def masked(self, consts: Sequence[Any], counts: Any) -> FlatFunction:
+    def masked(self, consts: Arrays, counts: Array) -> FlatFunction:
         """As `given`, for a flag that is mapped along every axis and says whether the rows count.
 
         A nonlinear rule then sees each cotangent alone, and has no say where they do not count.
         """
 
-        def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+        def apply(eqn: Equation, *args: Array) -> Arrays:
             if not any(id(found.eqn) in self._nonlinear_rules for found in walk.equations_of(eqn)):
                 return bind(eqn, *args)
             if primitives.is_plain_call(eqn):
@@ -95,7 +95,7 @@ class RowFunction:
         values = dict(zip(flat.constvars, compat.consts_of(flat), strict=True))
         interpret(outside, values, in_context())
 
-        def for_a_row(eqn: Equation, *args: Array) -> Sequence[Array]:
+        def for_a_row(eqn: Equation, *args: Array) -> Arrays:
             is_done = eqn.outvars and eqn.outvars[0] in values
             return [values[var] for var in eqn.outvars] if is_done else bind(eqn, *args)
 
@@ -124,7 +124,7 @@ class RowFunction:
         }
 
 
-def _opening_calls(eqn: Equation, *args: Any) -> Sequence[Any]:
+def _opening_calls(eqn: Equation, *args: Array) -> Arrays:
     """Inlines the calls that hold a `custom_vjp`."""
     if primitives.is_plain_call(eqn) and rules.holds_custom_vjp(eqn):
         return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=_opening_calls)

@@ -1,5 +1,6 @@
 """Propose a scan for each Python loop that tracing unrolled. Other remedies can then treat that."""
 
+import itertools
 from collections.abc import Iterator
 
 from jaxmem._src.calls.tracing import Program
@@ -31,12 +32,10 @@ def rolled(program: Program, transform: Transform) -> Rewrite | None:
         passes[where] = max(passes.get(where, 0), count)
     if not passes:
         return None
-    details = (
-        f"Python loop at {where}, rolled into a scan of {n:,} steps" for where, n in passes.items()
-    )
-    return Rewrite(
-        as_function(jaxpr), (NAME,), "roll the loop", (*details,), "a scan keeps every step too"
-    )
+    template = "Python loop at {}, rolled into a scan of {:,} steps"
+    details = itertools.starmap(template.format, passes.items())
+    weakness = "a scan keeps every step too"
+    return Rewrite(as_function(jaxpr), (NAME,), "roll the loop", tuple(details), weakness)
 
 
 ROLL_LOOP = Remedy(NAME, propose, is_held_outside_loops)

@@ -4,18 +4,20 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.extend import core
 
-from jaxmem._src.compat import Equation
+from jaxmem._src.compat import Atom, Equation, Var
 from jaxmem._src.jaxprs.hashing import StructuralHash
 
 FEWEST_PASSES = 8  # a shorter loop costs little as it is
 _FEWEST_LEFT = 4  # once those are set aside that differ in their zeros or in how they are wired
 _MOST_PERIODS = 24  # each costs a pass over the equations
 _LONGEST_LAG = 4  # enough for the usual multistep methods and autoregressions
+
+_Makers = dict[Var, tuple[int, int]]  # the index of an equation, and which of its results
 
 
 class Earlier(NamedTuple):
@@ -24,13 +26,13 @@ class Earlier(NamedTuple):
     position: int
     result: int
     lag: int
-    firsts: tuple[Any, ...]  # what stands in for it in the first `lag` passes
+    firsts: tuple[Atom, ...]  # what stands in for it in the first `lag` passes
 
 
 class Outside(NamedTuple):
     """An operand that comes from before the loop."""
 
-    atoms: tuple[Any, ...]  # one for each pass
+    atoms: tuple[Atom, ...]  # one for each pass
 
 
 @dataclasses.dataclass
@@ -46,7 +48,7 @@ class Repeat:
 
 
 def find(
-    eqns: Sequence[Equation], kinds: Callable[[list[Sequence[Equation]]], Any]
+    eqns: Sequence[Equation], kinds: Callable[[list[Sequence[Equation]]], np.ndarray]
 ) -> list[Repeat]:
     """Those that save the most equations and do not overlap, in their order.
 
@@ -57,9 +59,7 @@ def find(
         return []
     tokens = np.array([*map(StructuralHash(with_rules=False), eqns)])
     makers = {var: (i, k) for i, eqn in enumerate(eqns) for k, var in enumerate(eqn.outvars)}
-    runs = [
-        run for period in _likely_periods(tokens) for run in _runs(tokens, period, FEWEST_PASSES)
-    ]
+    runs = [run for gap in _likely_periods(tokens) for run in _runs(tokens, gap, FEWEST_PASSES)]
     exact, is_taken, found = StructuralHash(with_rules=True), np.zeros(len(eqns), bool), []
     # An outer Python loop covers a little more than all the runs of its inner one together.
     for start, end, period in sorted(runs, key=lambda run: (run[0] - run[1], run[2])):
@@ -77,15 +77,13 @@ def find(
     return sorted(found, key=lambda repeat: repeat.start)
 
 
-def steady(kinds: Any) -> list[tuple[int, int, int]]:
+def steady(kinds: np.ndarray) -> list[tuple[int, int, int]]:
     """The stretches of passes in which each, or each group of a few, is like the one before."""
-    runs = (
-        run for group in range(1, _LONGEST_LAG + 1) for run in _runs(kinds, group, _FEWEST_LEFT)
-    )
+    runs = (run for n in range(1, _LONGEST_LAG + 1) for run in _runs(kinds, n, _FEWEST_LEFT))
     return sorted(runs, key=lambda run: (run[0] - run[1]) // run[2])
 
 
-def _likely_periods(tokens: Any) -> list[int]:
+def _likely_periods(tokens: np.ndarray) -> list[int]:
     gaps: collections.Counter[int] = collections.Counter()
     last: dict[int, int] = {}
     for index, token in enumerate(tokens.tolist()):
@@ -96,7 +94,7 @@ def _likely_periods(tokens: Any) -> list[int]:
     return sorted(frequent, key=lambda gap: -gap * gaps[gap])[:_MOST_PERIODS]
 
 
-def _runs(tokens: Any, period: int, fewest: int) -> Iterator[tuple[int, int, int]]:
+def _runs(tokens: np.ndarray, period: int, fewest: int) -> Iterator[tuple[int, int, int]]:
     matches = np.concatenate([[False], tokens[period:] == tokens[:-period], [False]])
     for first, last in np.flatnonzero(matches[1:] != matches[:-1]).reshape(-1, 2).tolist():
         if last - first >= (fewest - 1) * period:
@@ -104,7 +102,7 @@ def _runs(tokens: Any, period: int, fewest: int) -> Iterator[tuple[int, int, int
 
 
 def _wired(
-    eqns: Sequence[Equation], makers: dict[Any, Any], start: int, period: int, passes: int
+    eqns: Sequence[Equation], makers: _Makers, start: int, period: int, passes: int
 ) -> Repeat | None:
     """The first and last passes may be wired in their own way, and then stay outside."""
     for head, tail in itertools.product(range(_LONGEST_LAG), range(2)):
@@ -122,9 +120,7 @@ def _wired(
     return None
 
 
-def _wire(
-    atoms: tuple[Any, ...], makers: dict[Any, Any], repeat: Repeat
-) -> Earlier | Outside | None:
+def _wire(atoms: tuple[Atom, ...], makers: _Makers, repeat: Repeat) -> Earlier | Outside | None:
     sources = [(-1, 0) if isinstance(a, core.Literal) else makers.get(a, (-1, 0)) for a in atoms]
     lag = next((t for t, (index, _) in enumerate(sources) if index >= repeat.start), None)
     if lag is None:

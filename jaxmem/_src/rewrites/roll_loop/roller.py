@@ -11,13 +11,7 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Equation, FlatFunction, Jaxpr
 from jaxmem._src.jaxprs import walk
-from jaxmem._src.jaxprs.evaluate import (
-    GROUP,
-    bind,
-    evaluate,
-    input_avals,
-    retrace,
-)
+from jaxmem._src.jaxprs.evaluate import GROUP, bind, evaluate, input_avals, retrace
 from jaxmem._src.rewrites.roll_loop import repeats, rows, zeros
 from jaxmem._src.rewrites.roll_loop.rows import Row
 from jaxmem._src.rewrites.roll_loop.scans import Scan
@@ -52,7 +46,7 @@ class Roller(Rewriter):
     def _rolled(self, flow: Flow) -> Jaxpr:
         return self.jaxpr(flow.jaxpr, (flow.inputs, flow.outputs))
 
-    def _kinds(self, flow: Flow, passes: list[Sequence[Equation]]) -> Any:
+    def _kinds(self, flow: Flow, passes: list[Sequence[Equation]]) -> np.ndarray:
         """Where each pass has parameters or results of its own, those of a group count as one."""
         sides, both = [], zip(*map(flow.of_pass, passes), strict=True)
         for marks, groups in zip(both, self._groups, strict=True):
@@ -88,12 +82,12 @@ def _is_unchanged(new: Equation, old: Equation) -> bool:
     return [*map(id, walk.inner_jaxprs(new))] == [*map(id, walk.inner_jaxprs(old))]
 
 
-def _numbered(keys: Sequence[Hashable]) -> Any:
+def _numbered(keys: Sequence[Hashable]) -> np.ndarray:
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
-def _apply(eqn: Equation, *args: Array) -> Sequence[Any]:
+def _apply(eqn: Equation, *args: Array) -> Sequence[Array | Row]:
     """Taking an array apart and putting it together again costs no equation for each row."""
     if eqn.primitive is GROUP:
         return bind(eqn, *args)

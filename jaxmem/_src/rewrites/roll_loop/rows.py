@@ -3,29 +3,30 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmem._src.compat import Array
+
 
 @dataclasses.dataclass(eq=False)
 class Row:
-    stack: Any
+    stack: Array
     index: int
 
     @functools.cached_property
-    def array(self) -> Any:
+    def array(self) -> Array:
         return lax.index_in_dim(self.stack, self.index, keepdims=False)
 
 
-def array(value: Any) -> Any:
+def array(value: Array | Row) -> Array:
     return value.array if isinstance(value, Row) else value
 
 
-def stacked(values: Sequence[Any], dtype: Any) -> Any:
+def stacked(values: Sequence[Array | Row], dtype: np.dtype) -> Array:
     """`jnp.stack(values)`, as one slice wherever they are rows of one array."""
     is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
     if not is_key and not any(isinstance(value, Row | jax.core.Tracer) for value in values):
@@ -45,7 +46,7 @@ def stacked(values: Sequence[Any], dtype: Any) -> Any:
     return jnp.concatenate(pieces)
 
 
-def _end_of_run(values: Sequence[Any], start: int) -> int:
+def _end_of_run(values: Sequence[Array | Row], start: int) -> int:
     first, end = values[start], start + 1
     while isinstance(first, Row) and end < len(values):
         row = values[end]

@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.hoisting import keeping_rules
-from jaxmem._src.compat import Array, Atom, Equation, Jaxpr, Var
+from jaxmem._src.compat import Array, Atom, Equation, Jaxpr, PyTree, Var
 from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.evaluate import (
     bind,
@@ -34,7 +34,7 @@ _Result = tuple[int, int]  # the position of an equation in the body, and which 
 _Named = dict[Any, Array]  # by a key that says which operands or results each array stands for
 
 
-def _identity(atom: Any) -> Hashable:
+def _identity(atom: Atom) -> Hashable:
     return constant_key(atom.val) if isinstance(atom, core.Literal) else atom
 
 
@@ -91,7 +91,7 @@ class Scan:
         constants = {key: a.val for key, a in shared.items() if isinstance(a, core.Literal)}
         consts = {key: rows.array(read(key)) for key in shared if key not in constants}
 
-        def step(*args: Any) -> list[Any]:
+        def step(*args: Array) -> list[Array]:
             given, groups = iter(args), (carries, names, consts)
             carry, row, same = (dict(zip(keys, given, strict=False)) for keys in groups)
             made = self._step(carry, row, sliced, constants | same)
@@ -107,7 +107,7 @@ class Scan:
         marks = self.flow.sources(origins), self.flow.sinks(kept)
         inner = self.roll(Flow(self.flow.dependence, retrace(step, types), *marks))
 
-        def scanned(carry: list[Any], row: list[Any]) -> tuple[Any, Any]:
+        def scanned(carry: list[Array], row: list[Array]) -> PyTree:
             results = evaluate(inner, *carry, *row, *consts.values())
             return results[: len(carry)], results[len(carry) :]
 

@@ -9,13 +9,12 @@ rolled together. Usually that leaves out the first or the last.
 import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.recompute import recomputed
-from jaxmem._src.compat import Array, Equation, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Atom, Cotangents, Equation, FlatFunction, Indices, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, dependence, primitives, rules
 from jaxmem._src.jaxprs.dependence import Dependence, Marks
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, retrace
@@ -39,13 +38,13 @@ class Flow:
         return cls(Dependence(), jaxpr, tuple(inputs), tuple(outputs))
 
     @functools.cached_property
-    def _sinks(self) -> dict[Any, int]:
+    def _sinks(self) -> dict[Var, int]:
         return self.dependence.reached_by(self.jaxpr, self.outputs)
 
-    def sources(self, atoms: Sequence[Any]) -> Marks:
+    def sources(self, atoms: Sequence[Atom]) -> Marks:
         return dependence.read(self.dependence.variables(self.jaxpr, self.inputs), atoms)
 
-    def sinks(self, atoms: Sequence[Any]) -> Marks:
+    def sinks(self, atoms: Sequence[Atom]) -> Marks:
         return dependence.read(self._sinks, atoms)
 
     def of_pass(self, eqns: Sequence[Equation]) -> tuple[Marks, Marks]:
@@ -56,10 +55,8 @@ class Flow:
 
     def marks_within(self, eqn: Equation, jaxpr: Jaxpr) -> tuple[Marks, Marks]:
         """Those of the inputs and the outputs of one jaxpr of a call, a loop or a branch."""
-        marks, results = (
-            self.dependence.inner(eqn, self.sources(eqn.invars)),
-            self.sinks(eqn.outvars),
-        )
+        marks = self.dependence.inner(eqn, self.sources(eqn.invars))
+        results = self.sinks(eqn.outvars)
         if primitives.is_loop(eqn):
             loop = Loop.of(eqn)
             carried = loop.split(self.dependence.operands(eqn, results))[1]
@@ -96,7 +93,7 @@ def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
         is_usual = all(group.isdisjoint(given) or group <= {*given} for group in groups)
         return usual if is_usual else other
 
-    def pullback(args: Sequence[Array], perturbed: Indices, given: dict[int, Array]) -> list[Array]:
+    def pullback(args: compat.Arrays, perturbed: Indices, given: Cotangents) -> list[Array]:
         used = tuple(i for i in compat.inputs_used_for(usual, given) if i in perturbed)
         pulled = rules.pull_back(as_function(usual), args, used, given)
         return [*map(dict(zip(used, pulled, strict=True)).get, perturbed)]
@@ -106,7 +103,7 @@ def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
             return compat.jvp_jaxpr(other, perturbed)
         (pushed, nonzero_outputs), count = compat.jvp_jaxpr(usual, perturbed), len(usual.invars)
 
-        def by_other(*args: Any) -> list[Any]:
+        def by_other(*args: Array) -> list[Array]:
             tangents = dict(zip(perturbed, args[count:], strict=True))
             outputs, found = rules.jvp_with_zeros(other, args[:count], tangents)
             return [*outputs, *(found.get(k, jnp.zeros_like(outputs[k])) for k in nonzero_outputs)]
@@ -114,8 +111,7 @@ def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
         places = {k: len(usual.outvars) + i for i, k in enumerate(nonzero_outputs)}
         more = [{places[k] for k in group if k in places} for group in groups]
         types = input_avals(pushed)
-        return retrace(
-            _routed(pushed, retrace(by_other, types), groups + more), types
-        ), nonzero_outputs
+        routed = _routed(pushed, retrace(by_other, types), groups + more)
+        return retrace(routed, types), nonzero_outputs
 
     return recomputed(usual, pullback, at_every_order=True, jvp=jvp, for_outputs=for_outputs)

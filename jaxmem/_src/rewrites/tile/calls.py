@@ -4,18 +4,17 @@ Inlining such a call would discard the rule. An axis that the rule couples is no
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import with_rule
-from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indices, Jaxpr, Var
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import primitives, rules, splits, walk
 from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, interpret
@@ -27,6 +26,7 @@ SUMMED = -1  # in place of an axis: the tiles' results add up to the whole
 
 SplitEquation = tuple[Equation, Split]
 Key = tuple[Atom, Axis]  # a variable, and the axis that it is cut along
+_Recipe = tuple[list[SplitEquation], dict[Var, set[Any]]]
 
 # A sum of tiles can be passed through these, and added up afterwards.
 _COMMUTE_WITH_SUMS = primitives.names("""
@@ -34,11 +34,10 @@ _COMMUTE_WITH_SUMS = primitives.names("""
 """)
 
 
-@dataclasses.dataclass(frozen=True)
-class Tiled:
+class Tiled(NamedTuple):
     """From a window and the inputs' tiles to the outputs' tiles."""
 
-    run: Callable[[Window, Sequence[Any]], list[Any]]
+    run: Callable[[Window, Arrays], list[Array]]
     steps: list[SplitEquation]
 
 
@@ -57,7 +56,7 @@ class Splitter:
             self._known[id(eqn)] = eqn, [s for s in found if _is_usable(eqn, s)]
         return self._known[id(eqn)][1]
 
-    def giving(self, eqn: Equation, var: Any, axis: int) -> Split | None:
+    def giving(self, eqn: Equation, var: Var, axis: int) -> Split | None:
         index = eqn.outvars.index(var)
         return next((s for s in self.splits(eqn) if s.results[index] == axis), None)
 
@@ -66,23 +65,19 @@ class Splitter:
 
         def on_tiles(eqn: Equation, split: Split) -> Equation:
             axes = [SUMMED] * len(eqn.outvars) if split.merge else split.results
-            inputs, outputs = (
-                zip(eqn.invars, split.operands, strict=True),
-                zip(eqn.outvars, axes, strict=True),
-            )
-            return group_equation(
-                functools.partial(self._tile, eqn, split, window), inputs, outputs, eqn
-            )
+            inputs = zip(eqn.invars, split.operands, strict=True)
+            fn = functools.partial(self._tile, eqn, split, window)
+            return group_equation(fn, inputs, zip(eqn.outvars, axes, strict=True), eqn)
 
         eqns = itertools.starmap(on_tiles, steps)
         interpret(eqns, tiles, bind, lambda key: read(tiles, key[0], key[1], window))
 
-    def _tile(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Sequence[Array]:
+    def _tile(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Arrays:
         with context_of(eqn):
             if {*split.operands, *split.results} <= {None, SUMMED}:
                 return bind(eqn, *args)
             if _is_call(eqn):
-                return self._call(eqn, split, window, args)
+                return self._call(eqn, split, window, *args)
             return pieces.of_primitive(eqn, split, window, args)
 
     def _of_call(self, eqn: Equation) -> list[Split]:
@@ -123,13 +118,11 @@ class Splitter:
         finally:
             self._is_in_rule = False
 
-    def _steps_for(
-        self, jaxpr: Jaxpr, outputs: Sequence[Axis]
-    ) -> tuple[list[SplitEquation], Any] | None:
+    def _steps_for(self, jaxpr: Jaxpr, outputs: Sequence[Axis]) -> _Recipe | None:
         """The steps that give these tiles of the outputs, and the axes that they need of each."""
         wanted: dict[Any, set[Any]] = collections.defaultdict(set)
 
-        def want(atoms: Sequence[Any], axes: Sequence[Axis]) -> bool:
+        def want(atoms: Sequence[Atom], axes: Sequence[Axis]) -> bool:
             for atom, axis in zip(atoms, axes, strict=True):
                 if not isinstance(atom, core.Literal):
                     wanted[atom].add(axis)
@@ -140,9 +133,7 @@ class Splitter:
         steps: list[SplitEquation] = []
         is_possible = want(jaxpr.outvars, outputs)
         for eqn in reversed(jaxpr.eqns):
-            needed = {
-                self._split_for(eqn, var, axis) for var in eqn.outvars for axis in wanted[var]
-            }
+            needed = {self._split_for(eqn, v, axis) for v in eqn.outvars for axis in wanted[v]}
             for split in sorted(needed, key=str):
                 if split is None or not want(eqn.invars, split.operands):
                     return None
@@ -150,7 +141,7 @@ class Splitter:
         is_possible &= not any(SUMMED in wanted[var] for var in (*jaxpr.invars, *jaxpr.constvars))
         return (steps[::-1], wanted) if is_possible else None
 
-    def _split_for(self, eqn: Equation, var: Any, axis: Axis) -> Split | None:
+    def _split_for(self, eqn: Equation, var: Var, axis: Axis) -> Split | None:
         if axis is None:
             return Split((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
         if axis != SUMMED:
@@ -169,11 +160,10 @@ class Splitter:
         if recipe is None or any(axis is not None and recipe[1][v] - {axis} for v, axis in given):
             raise JaxmemError("a custom derivative rule couples the axis that jaxmem has tiled")
 
-        def run(window: Window, args: Sequence[Any]) -> list[Any]:
+        def run(window: Window, args: Arrays) -> list[Array]:
             consts = zip(jaxpr.constvars, compat.consts_of(jaxpr), strict=True)
-            tiles = {(var, None): const for var, const in consts} | dict(
-                zip(given, args, strict=True)
-            )
+            tiles: dict[Key, Array] = {(var, None): const for var, const in consts}
+            tiles |= zip(given, args, strict=True)
             self.run(recipe[0], tiles, window)
             return [read(tiles, *key, window) for key in zip(jaxpr.outvars, outputs, strict=True)]
 
@@ -193,15 +183,13 @@ class Splitter:
         jaxpr = rules.trace_rule(eqn, perturbed)
         return self._tiled(jaxpr, [*split.operands, *of_results], [*split.results, *of_inputs])
 
-    def _call(
-        self, eqn: Equation, split: Split, window: Window, args: Sequence[Any]
-    ) -> Sequence[Array]:
+    def _call(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Arrays:
         value = self._tiled(walk.inner_jaxprs(eqn)[0], split.operands, split.results).run
         if eqn.primitive.name not in primitives.CUSTOM_CALLS:
             return value(window, args)
 
         # A rule may not close over the tile's start, which is a tracer, so that is an operand.
-        def taking_start(run: Callable[[Window, Sequence[Array]], list[Array]]) -> FlatFunction:
+        def taking_start(run: Callable[[Window, Arrays], list[Array]]) -> FlatFunction:
             at = len(args)
             return lambda *xs: run(window._replace(start=xs[at]), [*xs[:at], *xs[at + 1 :]])
 
@@ -215,7 +203,7 @@ def _is_call(eqn: Equation) -> bool:
     return primitives.is_plain_call(eqn) or eqn.primitive.name in primitives.CUSTOM_CALLS
 
 
-def read(tiles: dict[Any, Any], atom: Any, axis: Axis, window: Window) -> Any:
+def read(tiles: dict[Key, Array], atom: Atom, axis: Axis, window: Window) -> Any:
     """A tile that has been computed, or else one that is cut from the whole array."""
     if not isinstance(atom, core.Literal) and (atom, axis) in tiles:
         return tiles[atom, axis]

@@ -1,21 +1,20 @@
 """Put together the results of a reduction whose axis has been cut into tiles."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Aval, Equation, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, Jaxpr
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.dependence import perturbed_variables
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
 from jaxmem._src.jaxprs.walk import variables
 from jaxmem._src.rewrites.maps.batches import widened
 
-_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+_OPERATIONS: dict[str, Callable[[Array, Array], Array]] = {
     "sum": jnp.add,
     "prod": jnp.multiply,
     "max": lambda a, b: lax.stop_gradient(jnp.maximum(a, b)),  # see `with_extremes_as_sums`
@@ -25,7 +24,7 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def neutral(merge: str, aval: Aval) -> Any:
+def neutral(merge: str, aval: Aval) -> Array:
     zero = widened(compat.zeros_like_aval(aval))
     if merge in ("max", "min") and aval.dtype != bool:
         is_float = avals.is_inexact(aval)
@@ -36,11 +35,11 @@ def neutral(merge: str, aval: Aval) -> Any:
     return ~zero if merge in ("and", "min") else jnp.ones_like(zero) if merge == "prod" else zero
 
 
-def merged(merge: str, so_far: Any, part: Any) -> Any:
+def merged(merge: str, so_far: Array, part: Array) -> Array:
     return _OPERATIONS[merge](so_far, widened(part))
 
 
-def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxpr:
+def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Atom], bool]) -> Jaxpr:
     """Give each large maximum or minimum its derivative through a sum, which tiles can share.
 
     JAX divides that derivative equally among the tied elements. A maximum of the tiles' maxima
@@ -56,7 +55,7 @@ def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxp
             if is_extreme and eqn.outvars[0] in has_tangent and is_large(eqn.invars[0]):
                 targets.add(id(eqn))
 
-    def apply(eqn: Equation, *args: Any) -> Sequence[Any]:
+    def apply(eqn: Equation, *args: Array) -> Arrays:
         if id(eqn) not in targets:
             return bind(eqn, *args)
         (x,), axes = args, eqn.params["axes"]
@@ -72,7 +71,7 @@ def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Any], bool]) -> Jaxp
 
 
 @jax.custom_jvp
-def _only_slope(x: Any) -> Any:
+def _only_slope(x: Array) -> Array:
     """Zero, with the derivative of `x`. `x - stop_gradient(x)` would be NaN at infinity."""
     return lax.select(lax.eq(x, x), jnp.zeros_like(x), x)
 

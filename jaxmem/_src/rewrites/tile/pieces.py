@@ -1,12 +1,11 @@
 """Compute one tile of a primitive. Tiles keep their rank, so most parameters stay as they are."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmem._src.compat import Equation
+from jaxmem._src.compat import Array, Arrays, Equation
 from jaxmem._src.jaxprs.evaluate import bind
 from jaxmem._src.jaxprs.splits import Split, index_axes
 from jaxmem._src.rewrites.tile.window import Window
@@ -22,7 +21,7 @@ _SHAPES = {
 }
 
 
-def of_primitive(eqn: Equation, split: Split, window: Window, args: Sequence[Any]) -> list[Any]:
+def of_primitive(eqn: Equation, split: Split, window: Window, args: Arrays) -> list[Array]:
     name = eqn.primitive.name
     if name == "gather" and split.merge:
         return [_gather_from_tile(eqn, split.operands[0], window, *args)]
@@ -39,14 +38,15 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Sequence[Any
     length = sizes[axis]
     sizes[axis] = window.extent(length)
     if name == "iota" and axis == eqn.params["dimension"]:
-        counted = bind(
-            eqn.replace(params=eqn.params | {"shape": tuple(sizes), "dtype": jnp.dtype("int32")})
-        )
-        return [window.position(counted[0], length).astype(eqn.params["dtype"])]
+        changes = {"shape": tuple(sizes), "dtype": jnp.dtype("int32")}
+        (counted,) = bind(eqn.replace(params=eqn.params | changes))
+        return [window.position(counted, length).astype(eqn.params["dtype"])]
     return bind(eqn.replace(params=eqn.params | {parameter: tuple(sizes)}), *args)
 
 
-def _gather_from_tile(eqn: Equation, axis: Any, window: Window, table: Any, indices: Any) -> Any:
+def _gather_from_tile(
+    eqn: Equation, axis: Any, window: Window, table: Array, indices: Array
+) -> Array:
     """Zero for an index that belongs to another tile. One out of bounds belongs to the nearest."""
     length = eqn.invars[0].aval.shape[axis]
     column = eqn.params["dimension_numbers"].start_index_map.index(axis)
@@ -62,6 +62,6 @@ def _gather_from_tile(eqn: Equation, axis: Any, window: Window, table: Any, indi
     return lax.select(is_here, found, _nothing(found))
 
 
-def _nothing(x: Any) -> Any:
+def _nothing(x: Array) -> Array:
     """What leaves any number as it is when it is added, -0.0 too."""
     return jnp.full_like(x, -0.0)

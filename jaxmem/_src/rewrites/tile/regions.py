@@ -3,9 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from jaxmem._src.compat import Equation, FlatFunction
+from jaxmem._src.compat import Atom, Equation, FlatFunction, Var
 from jaxmem._src.jaxprs.avals import elements, nbytes
 from jaxmem._src.jaxprs.evaluate import GROUP, group_equation
 from jaxmem._src.jaxprs.rules import holds_custom_vjp
@@ -28,15 +27,19 @@ class Region:
     inputs: list[Key]
     outputs: list[Key]
     units: int
-    deferred: list[Any]
+    deferred: list[Var]
 
     @property
-    def invars(self) -> list[Any]:
+    def invars(self) -> list[Var]:
         return [var for var, _ in self.inputs]
 
     @property
-    def outvars(self) -> list[Any]:
+    def outvars(self) -> list[Var]:
         return [var for var, _ in self.outputs]
+
+    def shared(self, has_tangent: set[Var]) -> list[Var]:
+        """The perturbed inputs that every tile reads whole."""
+        return [var for var, axis in self.inputs if axis is None and var in has_tangent]
 
     @property
     def working_bytes(self) -> int:
@@ -49,8 +52,8 @@ class Code:
     def __init__(
         self,
         eqns: Sequence[Equation],
-        outputs: Sequence[Any],
-        is_large: Callable[[Any], bool],
+        outputs: Sequence[Atom],
+        is_large: Callable[[Atom], bool],
         splitter: Splitter,
     ) -> None:
         self.splitter, self.is_large = splitter, is_large
@@ -60,21 +63,21 @@ class Code:
     def _arrange(self, eqns: list[Equation]) -> None:
         self.eqns = live_equations(eqns, self.outputs)
         self.place = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
-        self.readers: dict[Any, list[int]] = {}
+        self.readers: dict[Var, list[int]] = {}
         for index, eqn in enumerate(self.eqns):
             for var in variables(eqn.invars):
                 self.readers.setdefault(var, []).append(index)
 
-    def maker(self, var: Any) -> Equation | None:
+    def maker(self, var: Var) -> Equation | None:
         eqn = self.eqns[self.place[var]] if var in self.place else None
         return None if eqn is None or eqn.primitive is GROUP else eqn
 
-    def seeds(self) -> Iterator[Any]:
+    def seeds(self) -> Iterator[Var]:
         """The large variables, the largest first, and among equals the earliest."""
         made = (var for var in self.place if self.is_large(var) and self.maker(var))
         return iter(sorted(made, key=lambda var: -elements(var.aval)))
 
-    def regions_around(self, seed: Any) -> list[Region]:
+    def regions_around(self, seed: Var) -> list[Region]:
         grown = (_Growth(self, seed).along(axis) for axis in range(len(seed.aval.shape)))
         return [region for region in grown if region is not None]
 
@@ -100,11 +103,11 @@ class Code:
 class _Growth:
     """Follows an axis forwards from a seed, and backwards wherever another tile is needed."""
 
-    def __init__(self, code: Code, seed: Any) -> None:
+    def __init__(self, code: Code, seed: Var) -> None:
         self._code, self._seed = code, seed
         self._steps: dict[Key, SplitEquation] = {}  # how each tile is computed
-        self._axes: dict[Any, int] = {}  # of the variables that were reached forwards
-        self._unavailable: set[Any] = set()  # as whole arrays, until the region has ended
+        self._axes: dict[Var, int] = {}  # of the variables that were reached forwards
+        self._unavailable: set[Var] = set()  # as whole arrays, until the region has ended
         self._members: list[tuple[int, Split]] = []
 
     def along(self, axis: int) -> Region | None:
@@ -159,7 +162,7 @@ class _Growth:
         self._members.append((index, split))
         return True
 
-    def _again(self, var: Any, axis: Axis) -> SplitEquation | None:
+    def _again(self, var: Var, axis: Axis) -> SplitEquation | None:
         """How to compute a tile of a large array, in place of cutting it from the whole."""
         eqn = self._code.maker(var)
         if axis is None or eqn is None or not self._code.is_large(var) or not _may_run_twice(eqn):
@@ -169,7 +172,7 @@ class _Growth:
 
     def _region(self) -> Region | None:
         code, kept = self._code, {}
-        feeds: set[Any] = set()
+        feeds: set[Var] = set()
         # The small steps after the last large one gain nothing.
         for index, split in reversed(self._members):
             eqn = code.eqns[index]
@@ -190,7 +193,7 @@ class _Growth:
                 outputs += [(var, self._axes[var]) for var in read]
         return self._needed_for(outputs, deferred) if outputs else None
 
-    def _can_wait(self, var: Any, inside: set[int]) -> bool:
+    def _can_wait(self, var: Var, inside: set[int]) -> bool:
         """Whether a later region is likely to make it again, so that it is never stored."""
         code = self._code
         if 2 * elements(var.aval) < elements(self._seed.aval) or var in code.outputs:
@@ -201,7 +204,7 @@ class _Growth:
         cuts = ((s.operands[e.invars.index(var)] for s in code.splitter.splits(e)) for e in readers)
         return all(any(axis is not None for axis in axes) for axes in cuts)
 
-    def _needed_for(self, outputs: list[Key], deferred: list[Any]) -> Region | None:
+    def _needed_for(self, outputs: list[Key], deferred: list[Var]) -> Region | None:
         steps: dict[tuple[int, Split], SplitEquation] = {}
         inputs, pending, seen = [], list(outputs), set(outputs)
         for key in pending:

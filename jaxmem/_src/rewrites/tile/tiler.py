@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,19 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmem._src import compat
 from jaxmem._src.autodiff.opaque import tie
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
 from jaxmem._src.autodiff.rewriter import Rewriter
-from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
-from jaxmem._src.jaxprs import avals, walk
-from jaxmem._src.jaxprs.avals import nbytes
+from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, FlatFunction, Jaxpr, PyTree, Var
+from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.dependence import perturbed_variables
-from jaxmem._src.jaxprs.evaluate import (
-    GROUP,
-    evaluate,
-    retrace,
-)
+from jaxmem._src.jaxprs.evaluate import GROUP, evaluate, retrace
 from jaxmem._src.jaxprs.inlining import inlined
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.maps.batches import even_size
@@ -30,11 +24,14 @@ from jaxmem._src.rewrites.tile import merging
 from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter
 from jaxmem._src.rewrites.tile.regions import Code, Region
 from jaxmem._src.rewrites.tile.window import Window
+from jaxmem._src.sizes import UNLIMITED
 
 _MOST_REGIONS = 64  # each is two loops to compile
 _MOST_ATTEMPTS = 400  # arrays around which no region was found, before the search ends
 _FEWEST_TILES = 4  # fewer save too little for the recomputation
 _MOST_AXES = 3  # each is another loop inside the last
+_TIMES_THE_SHARED = 16  # a tile's bytes, over those whose gradient every tile adds to
+_FREE = primitives.names("broadcast_in_dim reshape squeeze iota stop_gradient")  # of no memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,62 +39,54 @@ class Tiling:
     """What was done to one region."""
 
     largest: Equation
-    aval: compat.Aval
+    aval: Aval
     tiles: int
     has_second_axis: bool
 
 
+@dataclasses.dataclass(eq=False)
 class Tiler(Rewriter):
     """Rewrites a jaxpr, and records in `done` what it tiled.
 
-    Args:
+    Attributes:
       large_bytes: arrays from this size on, at four bytes an element, are to be tiled.
       tile_bytes: what all the arrays of one tile should add up to.
       most_tile_bytes: how far beyond that to go where tiles share large weights.
       devices: how many the compiler may have spread any axis over.
     """
 
-    def __init__(
-        self,
-        user: UserCode,
-        large_bytes: int,
-        tile_bytes: int,
-        most_tile_bytes: int,
-        devices: int = 1,
-    ) -> None:
+    user: UserCode
+    large_bytes: int
+    tile_bytes: int
+    most_tile_bytes: int
+    devices: int = 1
+
+    def __post_init__(self) -> None:
         super().__init__()
         self.done: list[Tiling] = []
-        self.devices = devices
-        self.splitter = Splitter()
-        self._user, self._large_bytes = user, large_bytes
-        self._tile_bytes, self._most_tile_bytes = tile_bytes, most_tile_bytes
-        self._holds_large = walk.Tally(
-            lambda eqn: any(_is_large(large_bytes, var) for var in eqn.outvars)
-        )
+        self.splitter, is_large = Splitter(), functools.partial(_is_large, self.large_bytes)
+        self._holds_large = walk.Tally(lambda eqn: any(map(is_large, eqn.outvars)))
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
         return self.tiled(jaxpr, range(len(jaxpr.invars))) if self._holds_large(jaxpr) else None
 
     def tiled(self, jaxpr: Jaxpr, perturbed: Collection[int], depth: int = 1) -> FlatFunction:
         """`perturbed` are the inputs that will be differentiated. It bears on speed alone."""
-        large_bytes = (
-            self._large_bytes if depth == 1 else min(self._large_bytes, self._tile_bytes // 4)
-        )
+        large_bytes = min(self.large_bytes, self.tile_bytes // 4 if depth > 1 else UNLIMITED)
         is_large = functools.partial(_is_large, large_bytes)
-        jaxpr = merging.with_extremes_as_sums(inlined(jaxpr, self._user, is_large), is_large)
+        jaxpr = merging.with_extremes_as_sums(inlined(jaxpr, self.user, is_large), is_large)
         code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter)
         self._find_regions(code, perturbed_variables(jaxpr, perturbed), depth)
         self.done += [eqn.params["fn"].tiling for eqn in code.eqns if eqn.primitive is GROUP]
         return functools.partial(evaluate, jaxpr, eqns=[*map(self.within, code.eqns)])
 
-    def _find_regions(self, code: Code, has_tangent: set[Any], depth: int) -> None:
-        failed: set[Any] = set()
+    def _find_regions(self, code: Code, has_tangent: set[Var], depth: int) -> None:
+        failed: set[Var] = set()
         for _ in range(_MOST_REGIONS):
             for seed in code.seeds():
                 if seed in failed or len(failed) > _MOST_ATTEMPTS:
                     continue
-                regions = [each for each in code.regions_around(seed) if _saves(each, code)]
-                regions = [each for each in regions if self._divides(each.units)]
+                regions = [each for each in code.regions_around(seed) if self._suits(each, code)]
                 if regions:
                     best = min(regions, key=lambda each: self._cost(each, code, has_tangent))
                     code.insert(best, _TiledLoop(best, self, has_tangent, depth))
@@ -106,64 +95,46 @@ class Tiler(Rewriter):
             else:
                 return
 
-    def _divides(self, units: int) -> bool:
-        return units % self.devices == 0 and units > self.devices
-
-    def target_bytes(self, region: Region, has_tangent: set[Any]) -> int:
-        """Each tile adds to the gradient of what all share, which must not be most of its work."""
-        shared = [var for var, axis in region.inputs if axis is None and var in has_tangent]
-        shared += [var for var, axis in region.outputs if axis == SUMMED]
-        worthwhile = 16 * sum(nbytes(var.aval) for var in shared)
-        return min(max(self._tile_bytes, worthwhile), self._most_tile_bytes)
-
-    def _cost(self, region: Region, code: Code, has_tangent: set[Any]) -> float:
-        """Mostly the bytes that still have to be stored."""
-        stored = [
-            *region.outvars,
-            *(v for v in region.invars if v in code.place and code.is_large(v)),
-        ]
-        excess = max(region.working_bytes / region.units - self._tile_bytes, 0)
-        shared = sum(
-            nbytes(v.aval) for v, axis in region.inputs if axis is None and v in has_tangent
+    def _suits(self, region: Region, code: Code) -> bool:
+        """Whether some large array is used up inside, and every device gets its part of a tile."""
+        made = (
+            v for eqn, _ in region.steps if eqn.primitive.name not in _FREE for v in eqn.outvars
         )
-        deferred = sum(nbytes(var.aval) for var in region.deferred)
-        return sum(nbytes(var.aval) for var in stored) + shared + deferred / 2 + excess / 8
+        used_up = _total(var for var in made if code.is_large(var) and var not in region.outvars)
+        divides = region.units % self.devices == 0 and region.units > self.devices
+        return divides and used_up >= max(_total(region.outvars), 1)
+
+    def target_bytes(self, region: Region, has_tangent: set[Var]) -> int:
+        """Adding to the gradient of what all tiles share must not be most of a tile's work."""
+        summed = [var for var, axis in region.outputs if axis == SUMMED]
+        worthwhile = _TIMES_THE_SHARED * _total([*region.shared(has_tangent), *summed])
+        return min(max(self.tile_bytes, worthwhile), self.most_tile_bytes)
+
+    def _cost(self, region: Region, code: Code, has_tangent: set[Var]) -> float:
+        """The bytes that are stored, and a part of those that may be or that overfill a tile."""
+        read = [var for var in region.invars if var in code.place and code.is_large(var)]
+        stored = _total([*region.outvars, *read, *region.shared(has_tangent)])
+        excess = max(region.working_bytes / region.units - self.tile_bytes, 0)
+        return stored + _total(region.deferred) / 2 + excess / 8
 
 
-def _is_large(large_bytes: int, atom: Any) -> bool:
+def _total(variables: Iterable[Var]) -> int:
+    return sum(avals.nbytes(var.aval) for var in variables)
+
+
+def _is_large(large_bytes: int, atom: Atom) -> bool:
     """By elements, so that a mask goes with the array that it masks."""
     return 4 * avals.elements(atom.aval) >= max(large_bytes, 8)
-
-
-def _saves(region: Region, code: Code) -> bool:
-    """Whether some large array is used up inside, and is more than a view of what is stored."""
-    used_up = sum(
-        nbytes(var.aval)
-        for eqn, _ in region.steps
-        for var in eqn.outvars
-        if code.is_large(var) and var not in region.outvars and eqn.primitive.name not in _FREE
-    )
-    return used_up >= max(sum(nbytes(var.aval) for var in region.outvars), 1)
-
-
-# These take no memory of their own.
-_FREE = ("broadcast_in_dim", "reshape", "squeeze", "iota", "stop_gradient")
 
 
 class _TiledLoop:
     """The function of a region: a checkpointed scan over whole tiles, and then what is left."""
 
-    def __init__(self, region: Region, tiler: Tiler, has_tangent: set[Any], depth: int) -> None:
-        self._region, self._tiler, self._has_tangent, self._depth = (
-            region,
-            tiler,
-            has_tangent,
-            depth,
-        )
+    def __init__(self, region: Region, tiler: Tiler, has_tangent: set[Var], depth: int) -> None:
+        self._region, self._tiler, self._depth = region, tiler, depth
+        self._has_tangent = has_tangent
         merges = {eqn.outvars[0]: split.merge for eqn, split in region.steps if split.merge}
-        self._merges = {
-            k: merges[v] for k, (v, axis) in enumerate(region.outputs) if axis == SUMMED
-        }
+        self._merges = {k: merges[v] for k, (v, at) in enumerate(region.outputs) if at == SUMMED}
         target = tiler.target_bytes(region, has_tangent)
         fitting = min(region.units * target // region.working_bytes, region.units // _FEWEST_TILES)
         self._size = even_size(region.units, max(fitting, 1))
@@ -173,16 +144,14 @@ class _TiledLoop:
         self._needs_second_axis = region.working_bytes * self._size // region.units > 2 * target
         self._tiled_again: dict[int, FlatFunction] = {}
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
-        eqn, var = max(
-            made, key=lambda pair: (avals.elements(pair[1].aval), pair[1] in has_tangent)
-        )
+        eqn, var = max(made, key=lambda at: (avals.elements(at[1].aval), at[1] in has_tangent))
         count = -(-region.units // self._size)
         self.tiling = Tiling(eqn, var.aval, count, self._needs_second_axis)
 
-    def _window(self, start: Any, size: int) -> Window:
+    def _window(self, start: Array, size: int) -> Window:
         return Window(start, size, self._region.units, self._tiler.devices > 1)
 
-    def _tile(self, size: int, cut: Sequence[bool], start: Any, *args: Any) -> list[Any]:
+    def _tile(self, size: int, cut: Sequence[bool], start: Array, *args: Array) -> list[Array]:
         """Where `cut` is false the whole array is given, and the tile is taken from it."""
         region, window = self._region, self._window(start, size)
         pairs = zip(region.inputs, cut, args, strict=True)
@@ -190,44 +159,39 @@ class _TiledLoop:
         self._tiler.splitter.run(region.steps, tiles, window)
         return [tiles[key] for key in region.outputs]
 
-    def _step(self, size: int, cut: Sequence[bool], whole: Sequence[Any]) -> Any:
+    def _step(self, size: int, cut: Sequence[bool], whole: Arrays) -> Any:
         """From the merged results so far and one tile's inputs, to those and its own results."""
         merges = self._merges
 
-        def step(partials: dict[int, Any], row: Any) -> tuple[Any, Any]:
+        def step(partials: dict[int, Array], row: PyTree) -> PyTree:
             start, rows = row
             args = tie(start, *(rows.get(i, x) for i, x in enumerate(whole)))
             tile: FlatFunction = functools.partial(self._tile, size, cut)
             if self._needs_second_axis and self._depth < _MOST_AXES:
-                tile = self._along_second_axis(tile, size, args)
+                tile = self._again(tile, size, args)
             own = dict(enumerate(tile(*args)))
             merged = {k: merging.merged(how, partials[k], own.pop(k)) for k, how in merges.items()}
             return merged, own
 
         return step
 
-    def _along_second_axis(
-        self, tile: FlatFunction, size: int, args: Sequence[Any]
-    ) -> FlatFunction:
+    def _again(self, tile: FlatFunction, size: int, args: Arrays) -> FlatFunction:
+        """The tile, itself tiled along a second axis. Its first input is its start."""
         if size not in self._tiled_again:
-            perturbed = [
-                1 + i for i, var in enumerate(self._region.invars) if var in self._has_tangent
-            ]
-            self._tiled_again[size] = self._tiler.tiled(
-                retrace(tile, avals.of(args)), perturbed, self._depth + 1
-            )
+            perturbed = [i for i, v in enumerate(self._region.invars, 1) if v in self._has_tangent]
+            jaxpr = retrace(tile, avals.of(args))
+            self._tiled_again[size] = self._tiler.tiled(jaxpr, perturbed, self._depth + 1)
         return self._tiled_again[size]
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: Array) -> list[Array]:
         region, size = self._region, self._size
         count, rest = divmod(region.units, size)
         # A scan stacks the gradients of its rows. Of a slice, it would add up whole arrays.
         cut = [axis is not None and var in self._has_tangent for var, axis in region.inputs]
         axes: dict[int, Any] = {i: axis for i, (_, axis) in enumerate(region.inputs) if cut[i]}
         window = self._window(0, size)
-        partials = {
-            k: merging.neutral(how, region.outvars[k].aval) for k, how in self._merges.items()
-        }
+        outputs = [var.aval for var in region.outvars]
+        partials = {k: merging.neutral(how, outputs[k]) for k, how in self._merges.items()}
 
         step = checkpoint_in_loop(self._step(size, cut, args))
         starts = lax.iota(np.int32, count) * (1 if window.is_strided else size)
@@ -238,8 +202,7 @@ class _TiledLoop:
             window = self._window(count * size, rest)
             row = np.int32(window.start), {i: window.of(args[i], axis) for i, axis in axes.items()}
             partials, last = jax.checkpoint(self._step(rest, cut, args))(partials, row)
-            results = {
-                k: jnp.concatenate([x, last[k]], region.outputs[k][1]) for k, x in results.items()
-            }
-        results |= {k: each.astype(region.outvars[k].aval.dtype) for k, each in partials.items()}
+            for k, whole in results.items():
+                results[k] = jnp.concatenate([whole, last[k]], region.outputs[k][1])
+        results |= {k: each.astype(outputs[k].dtype) for k, each in partials.items()}
         return [results[k] for k in range(len(region.outputs))]

@@ -1,9 +1,11 @@
 """Where in an axis a tile lies."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+
+from jaxmem._src.compat import Array
 
 
 class Window(NamedTuple):
@@ -14,7 +16,7 @@ class Window(NamedTuple):
         however the axis is sharded. `size` then divides `units`.
     """
 
-    start: Any
+    start: Array
     size: int
     units: int
     is_strided: bool = False
@@ -22,21 +24,20 @@ class Window(NamedTuple):
     def extent(self, length: int) -> int:
         return self.size * (length // self.units)
 
-    def position(self, local: Any, length: int) -> Any:
+    def position(self, local: Array, length: int) -> Array:
         """In the whole axis, of an index into the tile."""
         part, stride = length // self.units, self.units // self.size if self.is_strided else 1
-        return (
-            local + self.start * part + (local // part * part * (stride - 1) if stride > 1 else 0)
-        )
+        skipped = local // part * part * (stride - 1) if stride > 1 else 0
+        return local + self.start * part + skipped
 
-    def local(self, position: Any, length: int) -> Any:
+    def local(self, position: Array, length: int) -> Array:
         """The inverse of `position`, for those that are in the tile."""
         part = length // self.units
         if not self.is_strided:
             return position - self.start * part
         return position // (part * self.units // self.size) * part + position % part
 
-    def stack(self, x: Any, axis: int) -> Any:
+    def stack(self, x: Array, axis: int) -> Array:
         """All the whole tiles of `x`, along a new first axis."""
         count, extent = self.units // self.size, self.extent(x.shape[axis])
         before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -46,13 +47,13 @@ class Window(NamedTuple):
         parts = x.reshape(*before, self.size, count, extent // self.size, *after)
         return jnp.moveaxis(parts, axis + 1, 0).reshape(count, *before, extent, *after)
 
-    def unstack(self, tiles: Any, axis: int) -> Any:
+    def unstack(self, tiles: Array, axis: int) -> Array:
         if not self.is_strided:
             return lax.collapse(jnp.moveaxis(tiles, 0, axis), axis, axis + 2)
         parts = tiles.reshape(*tiles.shape[: axis + 1], self.size, -1, *tiles.shape[axis + 2 :])
         return lax.collapse(jnp.moveaxis(parts, 0, axis + 1), axis, axis + 3)
 
-    def of(self, x: Any, axis: int) -> Any:
+    def of(self, x: Array, axis: int) -> Array:
         if self.is_strided:
             return lax.dynamic_index_in_dim(self.stack(x, axis), self.start, keepdims=False)
         bounds = self.position(0, x.shape[axis]), self.extent(x.shape[axis])
