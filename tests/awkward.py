@@ -19,7 +19,6 @@ MAY_REFUSE = {
     "python_branch_on_value",
     "custom_vjp_closing_over_argument",
     "scan_in_custom_vjp",
-    "python_for_loop",
 }
 
 

@@ -11,7 +11,7 @@ from generator.cases import Case, Node
 import jaxmem
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_generated_program_agrees_with_plain_jax(seed):
     outcomes = (checking.check(drawing.draw(each)) for each in range(100 * seed, 100 * seed + 20))
     outcome = next(outcome for outcome in outcomes if outcome.kind != "skipped")

@@ -7,12 +7,15 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KIB, MIB, W, assert_close, codes, f32, gradient_peak, line_of
+from helpers import KIB, MIB, W, assert_close, codes, f32, gradient_peak, line_of, seeded
+from hypothesis import given
+from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import io_callback
 
 import jaxmem
 from jaxmem._src.rewrites.checkpoint_loop import binomial
+from jaxmem._src.rewrites.checkpoint_loop.nested import Nesting, nested_scan
 
 X = jnp.array([0.3, 0.7, 0.5])
 
@@ -330,6 +333,27 @@ def test_shrink_reverses_a_while_loop_with_many_parameters_also_under_vmap():
     small = jaxmem.shrink(functools.partial(grown, lax.while_loop), "300KiB")
     assert_close(jax.grad(small)(W), want[1])
     assert gradient_peak(small, W) <= 300 * KIB
+
+
+@seeded(10)
+@given(
+    length=st.integers(0, 40),
+    block=st.integers(1, 7),
+    reverse=st.booleans(),
+)
+def test_any_nesting_of_any_length_is_the_same_scan(length, block, reverse):
+    def step(u, x):
+        return jnp.sin(u + 1 / x), u * x
+
+    def derivatives(scan):
+        outputs, pullback = jax.vjp(scan, jnp.float32(0.3), 1.0 + jnp.arange(length))
+        return outputs, pullback(outputs)
+
+    nesting = Nesting(block)
+    got = jax.jit(
+        lambda: derivatives(lambda u, xs: nested_scan(step, u, xs, length, nesting, reverse, 1))
+    )()
+    assert_close(got, derivatives(lambda u, xs: lax.scan(step, u, xs, reverse=reverse)))
 
 
 def test_a_scan_may_stack_keys():

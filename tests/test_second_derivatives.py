@@ -53,3 +53,21 @@ def test_through_the_scans_that_shrink_adds(remedies, steps):
         return loss(w, steps=steps)
 
     assert_close(curvature(shrunk(fn, (W,), remedies)), curvature(fn))
+
+
+def test_forward_over_reverse_of_one_result_of_a_rolled_loop_with_a_custom_vjp():
+    damped = jax.custom_vjp(lambda x: x)
+    damped.defvjp(lambda x: (x, None), lambda _, ct: (0.9 * ct,))
+
+    def fn(w):
+        u, norms = w, []
+        for _ in range(40):
+            u = jnp.sin(u + damped(w))
+            norms.append(jnp.linalg.norm(u))
+        return u.sum(), norms
+
+    def derivatives(fn):
+        return jax.jit(lambda w: jax.jvp(jax.value_and_grad(lambda w: fn(w)[1][20]), (w,), (w,)))(W)
+
+    small = shrunk(fn, (W,), ["roll-loop", "checkpoint-loop"], 0.8, has_aux=True)
+    assert_close(derivatives(small), derivatives(fn))

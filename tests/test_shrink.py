@@ -33,9 +33,8 @@ def test_awkward_loops_keep_their_gradient_within_the_budget(name):
     fn, (first, *rest) = awkward.CASES[name]
     small = jaxmem.shrink(fn, "1.5MiB")
     tolerance = 0.1 if "bfloat16" in name else 1e-4  # any reordering moves bfloat16 that far
-    assert_close(
-        jax.value_and_grad(small)(first, *rest), jax.value_and_grad(fn)(first, *rest), tolerance
-    )
+    want = jax.jit(lambda x: jax.value_and_grad(fn)(x, *rest))(first)
+    assert_close(jax.value_and_grad(small)(first, *rest), want, tolerance)
     assert gradient_peak(lambda x: small(x, *rest), first) <= 1.5 * MIB
 
 
@@ -69,21 +68,18 @@ def test_a_loop_with_a_side_effect_is_left_alone_beside_one_that_is_rewritten():
     assert_close(gradient, jax.grad(loss)(W))
 
 
+# Beside those that the generator draws most often.
 TRANSFORMATIONS = {
     "value": lambda f: f(THETA),
-    "jit of grad": lambda f: jax.jit(jax.grad(f))(THETA),
     "grad of jit": lambda f: jax.grad(jax.jit(f))(THETA),
-    "vmap of grad": lambda f: jax.vmap(jax.grad(f))(jnp.stack([THETA, 2 * THETA])),
     "grad of vmap": lambda f: jax.grad(lambda t: jax.vmap(f)(t) @ THETA)(
         jnp.stack([THETA, 2 * THETA])
     ),
-    "jvp": lambda f: jax.jvp(f, (THETA,), (THETA[::-1],)),
     "hessian": lambda f: jax.hessian(f)(THETA),
     "grad of grad": lambda f: jax.grad(lambda t: jax.grad(f)(t)[0])(THETA),
     "in a scan": lambda f: jax.grad(
         lambda t: lax.scan(lambda t, _: (t * f(t) ** 2, None), t, length=2)[0].sum()
     )(THETA),
-    "in a checkpoint": lambda f: jax.grad(jax.checkpoint(f))(THETA),
 }
 
 

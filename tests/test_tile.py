@@ -177,3 +177,7 @@ def test_it_combines_with_checkpointing_the_loop_around_it():
     small = jaxmem.shrink(loss, BUDGET)
     assert small.plan(X).remedies == ("tile", "checkpoint-loop")
     assert gradient_peak(small, X) <= BUDGET
+    # The reference recomputes each step too, or it would keep 400 tables.
+    step = jax.checkpoint(lambda i, u: u + 0.01 * table(u).mean(0))
+    reference = jax.jit(jax.grad(lambda x: lax.fori_loop(0, 400, step, x).var()))
+    assert_close(jax.jit(jax.grad(small))(X), reference(X), 1e-3)

@@ -24,22 +24,21 @@ def recomputed(
     jaxpr: Jaxpr,
     pullback: Pullback,
     make_reversible: Callable[[Jaxpr], FlatFunction] = as_function,
-    at_every_order: bool = False,
+    primal: Callable[[Indices], FlatFunction] | None = None,
     **options: Any,
 ) -> FlatFunction:
     """The function of `jaxpr`, which saves only its inputs and has `pullback` as its backward pass.
 
     Args:
-      at_every_order: whether a derivative of its forward pass is recomputed as well.
+      primal: for the perturbed inputs, its forward pass, which a higher derivative goes through.
       make_reversible, options: as for `custom_transpose`.
     """
 
     def forward(args: Arrays, perturbed: Indices, nonzero_outputs: Indices) -> Any:
-        primal = fn if at_every_order else as_function(as_differentiated(jaxpr, perturbed))
-        return primal(*args), [], lambda inputs, cotangents: pullback(inputs, perturbed, cotangents)
+        fn = primal(perturbed) if primal else as_function(as_differentiated(jaxpr, perturbed))
+        return fn(*args), [], lambda inputs, cotangents: pullback(inputs, perturbed, cotangents)
 
-    fn = custom_transpose(jaxpr, forward, make_reversible, **options)
-    return fn
+    return custom_transpose(jaxpr, forward, make_reversible, **options)
 
 
 def checkpoint_in_loop(body: Callable[..., Any]) -> Callable[..., Any]:

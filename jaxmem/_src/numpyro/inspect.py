@@ -105,7 +105,7 @@ def _inspect_mcmc(
             raise UsageError(
                 'A kernel with a potential_fn needs its start: kwargs={"init_params": ...}.'
             )
-        args, start = (), args[0]
+        start, args = args[0], []
     if mcmc:
         shapes = abstract_run.of_mcmc(mcmc, args, kwargs, start)
     else:

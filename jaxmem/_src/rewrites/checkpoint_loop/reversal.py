@@ -144,7 +144,8 @@ def in_both_modes(
         return pull_back(_EveryLoop().replacing_targets(own), args, perturbed, cotangents)
 
     again = functools.partial(in_both_modes, jvp=jvp)
-    return recomputed(jaxpr, pullback, again, at_every_order=True, keeps_axes=True, jvp=jvp)
+    fn: FlatFunction = recomputed(jaxpr, pullback, again, lambda _: fn, keeps_axes=True, jvp=jvp)
+    return fn
 
 
 class _EveryLoop(Rewriter):

@@ -8,12 +8,12 @@ rolled together. Usually that leaves out the first or the last.
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import jax.numpy as jnp
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.recompute import recomputed
+from jaxmem._src.autodiff.recompute import as_differentiated, recomputed
 from jaxmem._src.compat import Array, Atom, Cotangents, Equation, FlatFunction, Indices, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, dependence, primitives, rules
 from jaxmem._src.jaxprs.dependence import Dependence, Marks
@@ -82,16 +82,20 @@ def unrolled_for_some_aux(rolled: Jaxpr, original: Jaxpr, values: int) -> FlatFu
     passed_on = retrace(lambda *args: args[:count], types)
     made_again = retrace(lambda *args: evaluate(original, *args[count:]), types)
     marks = Dependence().outputs(original, Flow.of_program(original).inputs)
-    route = _routed(passed_on, made_again, [{k for k in range(values, count) if marks[k]}])
+    route = _routed(passed_on, lambda: made_again, [{k for k in range(values, count) if marks[k]}])
     return lambda *args: route(*evaluate(rolled, *args), *args)
 
 
-def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
-    """`usual`, which is reversed as `other` if a group of outputs has cotangents only in part."""
+def _routed(usual: Jaxpr, other: Callable[[], Jaxpr], groups: list[set[int]]) -> FlatFunction:
+    """`usual`, which is reversed as `other()` if a group of outputs has cotangents in part."""
+    other = functools.cache(other)  # it is as long as the unrolled loop, and seldom needed
+
+    def primal(perturbed: Indices) -> FlatFunction:
+        return _routed(usual, lambda: as_differentiated(other(), perturbed), groups)
 
     def for_outputs(given: Collection[int]) -> Jaxpr:
         is_usual = all(group.isdisjoint(given) or group <= {*given} for group in groups)
-        return usual if is_usual else other
+        return usual if is_usual else other()
 
     def pullback(args: compat.Arrays, perturbed: Indices, given: Cotangents) -> list[Array]:
         used = tuple(i for i in compat.inputs_used_for(usual, given) if i in perturbed)
@@ -99,19 +103,19 @@ def _routed(usual: Jaxpr, other: Jaxpr, groups: list[set[int]]) -> FlatFunction:
         return [*map(dict(zip(used, pulled, strict=True)).get, perturbed)]
 
     def jvp(jaxpr: Jaxpr, perturbed: Indices) -> tuple[Jaxpr, Indices]:
-        if jaxpr is other:
-            return compat.jvp_jaxpr(other, perturbed)
+        if jaxpr is not usual:
+            return compat.jvp_jaxpr(jaxpr, perturbed)
         (pushed, nonzero_outputs), count = compat.jvp_jaxpr(usual, perturbed), len(usual.invars)
 
         def by_other(*args: Array) -> list[Array]:
             tangents = dict(zip(perturbed, args[count:], strict=True))
-            outputs, found = rules.jvp_with_zeros(other, args[:count], tangents)
+            outputs, found = rules.jvp_with_zeros(other(), args[:count], tangents)
             return [*outputs, *(found.get(k, jnp.zeros_like(outputs[k])) for k in nonzero_outputs)]
 
         places = {k: len(usual.outvars) + i for i, k in enumerate(nonzero_outputs)}
         more = [{places[k] for k in group if k in places} for group in groups]
         types = input_avals(pushed)
-        routed = _routed(pushed, retrace(by_other, types), groups + more)
+        routed = _routed(pushed, lambda: retrace(by_other, types), groups + more)
         return retrace(routed, types), nonzero_outputs
 
-    return recomputed(usual, pullback, at_every_order=True, jvp=jvp, for_outputs=for_outputs)
+    return recomputed(usual, pullback, primal=primal, jvp=jvp, for_outputs=for_outputs)

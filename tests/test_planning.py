@@ -1,0 +1,108 @@
+"""The planner takes any program, any transform and any device."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import KIB, MIB, W, assert_close, f32, gradient_peak, rollout, xla_memory
+from jax import lax
+
+import jaxmem
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.calls import tracing
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls.transforms import Transform, ValueAndGrad
+from jaxmem._src.cost.device import CPU, GPU, default_device
+from jaxmem._src.cost.estimate import estimate
+from jaxmem._src.jaxprs.evaluate import as_function
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.plan import solve
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.rewrites.registry import remedies_named
+from jaxmem._src.rewrites.remedy import Remedy, Rewrite, Sizes
+
+
+def problem_of(fn, x, budget, device, transform):
+    call = Call.of(fn, [x], {})
+    return Problem(tracing.trace(call), transform, device, Allowance(budget), call=call)
+
+
+def spread(x):
+    table = jnp.sort(jnp.sin(x[:, None] * x), axis=1)
+    return (table @ x).sum()
+
+
+def test_a_program_with_no_gradient_is_planned():
+    x = W[:1024]
+    plan, chosen, _ = solve(problem_of(spread, x, MIB, default_device(), Transform()))
+    assert (plan.remedies, plan.confirmed) == (("tile",), True)
+    assert xla_memory(chosen.rewrite.fn, x).temp_size_in_bytes < MIB < plan.plain_peak_bytes
+    assert_close(jax.jit(chosen.rewrite.fn)(x), [jax.jit(spread)(x)])
+
+
+def test_a_device_that_is_not_here_is_planned_for_by_the_estimate():
+    plan = solve(problem_of(rollout, W, MIB, GPU, ValueAndGrad((0,)))).plan
+    assert (plan.remedies, plan.confirmed) == (("checkpoint-loop",), False)
+
+
+def test_the_estimate_follows_the_rules_of_its_device():
+    def fn(x):
+        return lax.platform_dependent(x, cuda=spread, default=jnp.sum)
+
+    jaxpr = jax.make_jaxpr(fn)(f32(1024))
+    assert estimate(jaxpr, CPU).peak_bytes < 64 * KIB < 4 * MIB < estimate(jaxpr, GPU).peak_bytes
+
+
+@pytest.mark.parametrize("remedy", ["tile", "checkpoint-segments"])
+def test_a_gpus_rules_give_the_same_gradient(remedy):
+    def loss(x):
+        table = x[:, None] * x
+        for _ in range(12):
+            table = jnp.sin(jnp.cumsum(table, 1) / 64)
+        return table.sum()
+
+    problem = problem_of(loss, W[:256], 0, GPU, ValueAndGrad((0,)))
+    budget = Allowance(int(0.8 * problem.needs.peak_bytes))
+    plan, chosen, _ = solve(problem.within(budget), remedies_named(remedy))
+    assert plan.remedies == (remedy,)
+    got = jax.jit(jax.grad(lambda x: chosen.rewrite.fn(x)[0]))(W[:256])
+    assert_close(got, jax.jit(jax.grad(loss))(W[:256]))
+
+
+def test_a_new_remedy_gets_the_search_over_its_sizes():
+    def in_batches(size):
+        def fn(x):
+            rows = lax.map(lambda xi: jnp.sort(jnp.sin(xi * x)) @ x, x, batch_size=size)
+            return [rows.sum()]
+
+        return Rewrite(fn, ("batches",), f"{size} rows")
+
+    remedy = Remedy("batches", lambda start, budget, insists: iter([Sizes(in_batches, 1, 512)]))
+    problem = problem_of(spread, W[:1024], 256 * KIB, default_device(), Transform())
+    plan, chosen, _ = solve(problem, [remedy])
+    assert (plan.remedies, 8 <= chosen.rewrite.size <= 64) == (("batches",), True)
+
+
+def test_two_loops_from_one_call_site_get_their_own_schedules():
+    def loss(w):
+        return sum(rollout(w[:width], steps) for width, steps in [(4096, 400), (64, 9000)])
+
+    small = jaxmem.shrink(loss, 900 * KIB, remedies=["checkpoint-loop"])
+    assert isinstance(plan := small.plan(W), jaxmem.Plan)
+    assert len(plan.changes) == 2
+    assert gradient_peak(small, W) <= 900 * KIB
+    assert_close(jax.jit(jax.grad(small))(W), jax.jit(jax.grad(loss))(W), 1e-3)
+
+
+def test_the_rewriter_reaches_both_functions_of_a_custom_vjp():
+    class SineToCosine(Rewriter):
+        def is_target(self, eqn):
+            return eqn.primitive.name in ("sin", "custom_vjp_call")
+
+        def replace(self, eqn, *args):
+            return [jnp.cos(*args)] if eqn.primitive.name == "sin" else self.within_rule(eqn)(*args)
+
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (jnp.sin(x), x), lambda x, ct: (ct * jnp.sin(2 * x),))
+    rewritten = as_function(SineToCosine().jaxpr(jax.make_jaxpr(fn)(0.3)))
+    got = jax.value_and_grad(lambda x: rewritten(x)[0])(0.3)
+    assert_close(got, (jnp.cos(0.3), jnp.cos(0.6)))
