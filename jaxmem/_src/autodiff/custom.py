@@ -57,8 +57,8 @@ def custom_jvp(
 def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Arrays, results: Arrays) -> list[Array]:
     """The results of such a function, mapped by a `vmap` only where those of `jaxpr` would be.
 
-    Otherwise `out_axes=None` would fail, and a `custom_vjp` that reads a result that the lanes
-    share would see each lane's cotangent alone.
+    Otherwise `out_axes=None` would fail, and a `custom_vjp` that reads an unmapped result would see
+    each cotangent of the batch alone, and not their sum.
     """
     if walk.uses_outer_axis(jaxpr):
         return list(results)

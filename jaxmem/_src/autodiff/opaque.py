@@ -4,8 +4,8 @@ When JAX differentiates a scan, it hoists out whatever does not change from step
 it will cut an inner loop in two and stack the values that pass between the halves, which is the
 very memory that jaxmem set out to save. It cannot cut a primitive that it does not know.
 
-Under `grad(vmap(f))`, a `custom_vjp` on a value that the lanes share sees the sum of their
-cotangents. Inside a `custom_jvp` of ours it would see each lane's alone, because JAX maps such a
+Under `grad(vmap(f))`, a `custom_vjp` on an unmapped value sees the sum of the cotangents over the
+batch. Inside a `custom_jvp` of ours it would see each one alone, because JAX maps such a
 rule as it stands. This call maps its jaxpr first, and makes its derivative from that.
 """
 
@@ -62,7 +62,7 @@ def _batched(
 ) -> compat.Batched:
     mapped, out_axes = compat.batch_jaxpr(jaxpr, axes, axis)
     if derivative.of_jaxpr and any(map(_has_batched_test, mapped.eqns)):
-        # Nothing is then shared across the batch, and our schedule masks finished lanes better.
+        # Nothing is then shared across the batch, and our schedule masks what has ended better.
         fn = derivative.of_jaxpr(jaxpr)
         derivative = Derivative(for_inputs=lambda perturbed: fn)
     if make := derivative.for_inputs:

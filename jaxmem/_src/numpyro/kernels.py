@@ -74,11 +74,11 @@ def shrink_kernel(kernel: Any, fitter: Fitter) -> Any:
 
 
 class ShrunkMCMC(ShrunkMixin):
-    _holds_blank_draws = False
+    _holds_empty_draws = False
 
     def warmup(self: Any, *args: Any, collect_warmup: bool = False, **kwargs: Any) -> None:
         super().warmup(*args, collect_warmup=collect_warmup, **kwargs)  # type: ignore[misc]
-        self._holds_blank_draws = not collect_warmup
+        self._holds_empty_draws = not collect_warmup
 
     def run(
         self: Any,
@@ -88,9 +88,9 @@ class ShrunkMCMC(ShrunkMixin):
         init_params: PyTree = None,
         **kwargs: Any,
     ) -> None:
-        if self._holds_blank_draws:
+        if self._holds_empty_draws:
             numpyro_compat.drop_earlier_draws(self)
-            self._holds_blank_draws = False
+            self._holds_empty_draws = False
         potential = self.sampler.jaxmem_potential
         start = first_chain(init_params, self.num_chains > 1)
         shapes = abstract_run.of_mcmc(self, args, kwargs, start, with_gradients=False)

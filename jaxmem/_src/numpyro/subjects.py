@@ -92,15 +92,15 @@ class ShrunkMixin:
 
     @classmethod
     def of(cls, stock: Any, **attributes: Any) -> Any:
-        twin = _blank(cls, type(stock))
+        twin = _uninitialised(cls, type(stock))
         vars(twin).update(vars(stock), **attributes)
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self.mixin, self.stock), self.__getstate__()
+        return _uninitialised, (self.mixin, self.stock), self.__getstate__()
 
 
-def _blank(mixin: type[ShrunkMixin], stock: type) -> Any:
+def _uninitialised(mixin: type[ShrunkMixin], stock: type) -> Any:
     return object.__new__(mixin.over(stock))
 
 

@@ -64,7 +64,7 @@ def advise(search: Search, spelling: Spelling) -> list[Option]:
 
 
 def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
-    """Of each remedy: the obvious use, which people will ask about, and the thriftiest."""
+    """Of each remedy: the obvious use, which people will ask about, and the smallest."""
     problem, shown = search.problem, {best}
     for remedies in {each.rewrite.remedies for each in search.candidates}:
         own = [each for each in search.candidates if each.rewrite.remedies == remedies]

@@ -104,7 +104,7 @@ class Remedy(NamedTuple):
     """A kind of rewrite.
 
     Attributes:
-      propose: `propose(start, budget, insists)` yields ever thriftier rewrites, for as long as the
+      propose: `propose(start, budget, insists)` yields rewrites that need less and less, while the
         planner asks. `insists` says that the user named this remedy alone, however slow it is.
       is_promising: `is_promising(start, budget)`. If not, it is tried only when nothing else fits.
       always_compared: how many of its rewrites are worth comparing, even if the first one fits.

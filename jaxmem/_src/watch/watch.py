@@ -94,6 +94,9 @@ def watch() -> Watcher:
     ()
 
     It warns once, as soon as it can tell. Twenty steps are enough, and it looks ever more rarely
-    after that.
+    after that. It compares samples of the live JAX arrays and of the process's resident memory.
+
+    Returns:
+      A context manager. Call its `step()` once in each pass, and its `report()` at any time.
     """
     return Watcher()

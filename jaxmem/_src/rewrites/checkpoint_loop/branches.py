@@ -23,7 +23,7 @@ class ReverseInBranches(Rewriter):
         if eqn.primitive.name != "cond" or eqn.effects or eqn.params.get("branches_platforms"):
             return False
         lengths = [*map(walk.Tally(), eqn.params["branches"])]
-        # Under a `vmap`, a `custom_vjp` in our backward pass would see each lane apart.
+        # Under a `vmap`, a `custom_vjp` in our pullback would see its cotangent in parts.
         return max(lengths) > _LOPSIDED * min(lengths) and not holds_custom_vjp(eqn)
 
     def replace(self, eqn: Equation, *args: Array) -> Arrays:

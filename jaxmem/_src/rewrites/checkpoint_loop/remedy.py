@@ -1,4 +1,4 @@
-"""Propose ever thriftier schedules for the loops that hold the most at the peak.
+"""Propose schedules that keep less and less, for the loops that hold the most at the peak.
 
 Each loop has a ladder: checkpoint each step, then blocks of steps, then the binomial schedule with
 fewer and fewer slots.
@@ -163,7 +163,7 @@ class _Loops:
                     yield obstacle
 
     def next_rung(self, key: LoopKey, share: float) -> Schedule | None:
-        """A thriftier schedule. Where there is a choice, it keeps this share of the bytes."""
+        """One that keeps less. Where there is a choice, it keeps this share of the bytes."""
         if not self._is_usable(key):
             return None
         found, now = self._found[key], self.schedules.get(key)

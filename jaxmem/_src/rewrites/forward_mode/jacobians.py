@@ -58,10 +58,10 @@ class ForwardMode:
         jvp = self._pushforward(perturbed).jaxpr
         for found in walk.find(jvp, "custom_lin"):
             return f"the custom_vjp at {found.place(program.user)} has a rule for reverse mode only"
-        # A unit tangent goes into all lanes at once, so each would get the others' derivatives.
+        # A unit tangent goes into all of a batch at once, so each would get the others' too.
         if collective := walk.outer_collective(jvp):
             name, place = collective.eqn.primitive.name, collective.place(program.user)
-            return f"the {name} at {place} mixes the lanes of an outer axis"
+            return f"the {name} at {place} passes values along an outer axis"
         return None
 
     def has_leaky_rule(self) -> bool:

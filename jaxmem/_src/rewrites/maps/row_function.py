@@ -54,7 +54,7 @@ class RowFunction:
     @property
     def needs_mapping_first(self) -> bool:
         """Whether its tangent would come out wrong, or not at all, from a `vmap` applied to it."""
-        # JAX cannot transpose the tangent of a `cond` once its lanes take different branches.
+        # JAX cannot transpose the tangent of a `cond` whose predicate is batched.
         return self.has_custom_vjp or bool(walk.find(self.jaxpr, "cond"))
 
     def masked(self, consts: Arrays, counts: Array) -> FlatFunction:
