@@ -76,7 +76,9 @@ def test_a_new_remedy_gets_the_search_over_its_sizes():
 
         return Rewrite(fn, ("batches",), f"{size} rows")
 
-    remedy = Remedy("batches", lambda start, budget, insists: iter([Sizes(in_batches, 1, 512)]))
+    remedy = Remedy(
+        "batches", lambda start, budget, is_only_remedy: iter([Sizes(in_batches, 1, 512)])
+    )
     problem = problem_of(spread, W[:1024], 256 * KIB, default_device(), Transform())
     plan, chosen, _ = solve(problem, [remedy])
     assert (plan.remedies, 8 <= chosen.rewrite.size <= 64) == (("batches",), True)

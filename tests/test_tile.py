@@ -2,7 +2,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KIB, MIB, assert_close, f32, gradient_peak, line_of, recommended, xla_memory
+from helpers import (
+    KIB,
+    MIB,
+    assert_close,
+    f32,
+    gradient_peak,
+    line_of,
+    recommended,
+    shrunk,
+    xla_memory,
+)
 from jax import lax
 from jax.scipy.special import logsumexp
 
@@ -181,3 +191,18 @@ def test_it_combines_with_checkpointing_the_loop_around_it():
     step = jax.checkpoint(lambda i, u: u + 0.01 * table(u).mean(0))
     reference = jax.jit(jax.grad(lambda x: lax.fori_loop(0, 400, step, x).var()))
     assert_close(jax.jit(jax.grad(small))(X), reference(X), 1e-3)
+
+
+def test_a_custom_vjp_with_two_results_sees_both_cotangents_at_once():
+    pair = jax.custom_vjp(lambda t: (jnp.sin(t), t.sum(1)))
+    pair.defvjp(
+        lambda t: (pair(t), None), lambda _, cts: (jnp.clip(cts[0] + cts[1][:, None], -1, 1),)
+    )
+
+    def loss(x):
+        y, sums = pair(jnp.cumsum(jnp.sin(x[:, None] * x), 1))
+        return 0.8 * y.sum() + 0.9 * sums.sum()
+
+    small = shrunk(loss, (X,), ["tile"], 0.9)
+    assert "loops" not in str(small.plan(X))  # so it runs once
+    assert_close(jax.jit(jax.grad(small))(X), jax.jit(jax.grad(loss))(X))

@@ -17,7 +17,7 @@ def max_over_batch(count: Array) -> Array:
 
 
 def true_unless_vmapped(flag: Array) -> Array:
-    """For a flag that is known to be true where there is no batch, so that XLA can drop it."""
+    """`flag` if a `vmap` maps it, and otherwise a constant True, which XLA folds away."""
     return _true.bind(flag)[0]
 
 

@@ -62,7 +62,7 @@ def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Arrays, results: Arrays) -> list[A
     """
     if walk.uses_outer_axis(jaxpr):
         return list(results)
-    # They may begin with the jaxpr's constants.
+    # `inputs` may begin with the jaxpr's constants.
     marks = Dependence(of_values=True).outputs(jaxpr, tuple(1 << i for i in range(len(inputs))))
     return [
         _shared.bind(x, *(each for i, each in enumerate(inputs) if mark >> i & 1))[0]
@@ -97,7 +97,7 @@ def _no_tangent(primals: Arrays, tangents: Arrays) -> Pushed:
     return [witness], [ad.Zero(jax.typeof(witness).to_tangent_aval())]
 
 
-# A flag that is mapped wherever the other primitives of this package map their results.
+# A dummy that is mapped if any operand is, or if the `vmap` has a name. `_aligned` reads that.
 _witness = compat.new_primitive(
     "jaxmem_witness",
     abstract_eval=lambda *args: [jax.typeof(np.True_)],

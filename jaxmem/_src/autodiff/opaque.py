@@ -62,7 +62,7 @@ def _batched(
 ) -> compat.Batched:
     mapped, out_axes = compat.batch_jaxpr(jaxpr, axes, axis)
     if derivative.of_jaxpr and any(map(_has_batched_test, mapped.eqns)):
-        # Nothing is then shared across the batch, and our schedule masks what has ended better.
+        # Rewrite first and map afterwards: our schedule itself masks the elements that have ended.
         fn = derivative.of_jaxpr(jaxpr)
         derivative = Derivative(for_inputs=lambda perturbed: fn)
     if make := derivative.for_inputs:

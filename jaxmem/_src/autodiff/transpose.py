@@ -22,7 +22,7 @@ from jaxmem._src.jaxprs.dependence import Dependence
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
 from jaxmem._src.jaxprs.rules import Jvp, jvp_with_zeros, perturbed_among, pull_back, with_zeros
 
-# From the inputs, the residuals and the outputs' nonzero cotangents, to the perturbed inputs' own.
+# Takes the inputs followed by the residuals, and the cotangents. Gives the perturbed inputs' ones.
 BackwardPass = Callable[[Arrays, compat.Cotangents], Arrays]
 
 

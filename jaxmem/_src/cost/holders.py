@@ -68,6 +68,11 @@ def find_holders(estimate: Estimate, program: Program, titles: Titles) -> list[H
     return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
 
 
+def scaled_to(holders: Sequence[Holder], peak: int) -> list[Holder]:
+    total = sum(holder.bytes for holder in holders)
+    return [holder if total == peak else holder.times(peak / total) for holder in holders]
+
+
 def group(shares: Sequence[Share], user: UserCode, depth: int = 0) -> list[Holder]:
     """One holder for each loop at this depth of nesting, and one for each line outside them."""
     loops, lines = collections.defaultdict(list), collections.defaultdict(list)

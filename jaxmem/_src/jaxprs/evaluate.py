@@ -20,7 +20,7 @@ def bind(eqn: Equation, *args: Array) -> list[Array]:
     """Apply an equation's primitive to `args`."""
     if eqn.primitive is GROUP:
         return list(eqn.params["fn"](*args))
-    if eqn.primitive.name == "custom_vjp_call":  # its rule may index them with a tracer
+    if eqn.primitive.name == "custom_vjp_call":  # its rule may index an operand with a tracer
         is_jaxs = (isinstance(x, jax.Array | jax.Ref) or not np.ndim(x) for x in args)
         args = tuple(x if ok else jnp.asarray(x) for x, ok in zip(args, is_jaxs, strict=True))
     params = eqn.primitive.get_bind_params(eqn.params)
@@ -147,7 +147,7 @@ def with_jaxprs(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
 
 
 def _shard_map_with(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
-    """Its body can only be traced under another. A `jit` around that holds any new constants."""
+    """Its body can only be traced in a `shard_map`. A `jit` around that holds new constants."""
     body, changed = eqn.params["jaxpr"], []
 
     def on_each_device(*args: Array) -> tuple[Any, ...]:

@@ -127,7 +127,7 @@ class Case:
             notes.append("The peak is in the first gradient, which NumPyro does not compile.")
 
         if confirm:
-            problem.confirm(as_run, insists=True)
+            problem.confirm(as_run, is_required=True)
         report = assemble(problem.within(allowance), as_run, kind, notes, _TITLES)
         is_small = gradient_bytes < _SMALL_SHARE * (report.peak_bytes or 0)
         matters = not is_small and not (self.fitter and report.fits)

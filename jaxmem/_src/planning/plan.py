@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxmem._src.calls import wrapping
-from jaxmem._src.cost.holders import Titles, find_holders
-from jaxmem._src.errors import BudgetError, JaxmemError, is_strict
+from jaxmem._src.cost.holders import Titles, find_holders, scaled_to
+from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.planning import ranking
 from jaxmem._src.planning.problem import Candidate, Problem
@@ -31,7 +31,7 @@ class Plan:
       budget_bytes: the budget that it fits.
       plain_peak_bytes: the peak as written, or None if that has no gradient or was too long to
         look at.
-      relative_time: the predicted time, over that of the gradient as written.
+      relative_time: the predicted time, over that of the gradient as written, or None as above.
       changes: what was done, in the user's own lines.
       notes: what could not be done, and why.
     """
@@ -79,23 +79,23 @@ def solve(
       saves_anyway: take any large saving that costs little time, also if the program fits. That is
         for a user who gave no budget, and so an estimate far below it is trusted too.
     """
-    search = Search(_rolled_if_bound_to_be(problem, remedies, saves_anyway), remedies)
-    holds = functools.partial(search.problem.holds, trusts_estimate=saves_anyway)
-    if (chosen := choose(search, saves_anyway, holds)) is None:
+    search = Search(_roll_long_loops_first(problem, remedies, saves_anyway), remedies)
+    passes = functools.partial(search.problem.fits_when_compiled, trusts_estimate=saves_anyway)
+    if (chosen := choose(search, saves_anyway, passes)) is None:
         raise _no_gradient(search)
     if not search.problem.fits(chosen):
         raise _over_budget(search, chosen)
     return Solution(_plan(search, chosen), chosen, problem)
 
 
-def _rolled_if_bound_to_be(
+def _roll_long_loops_first(
     problem: Problem, remedies: Sequence[Remedy], saves_anyway: bool
 ) -> Problem:
-    """Tracing the gradient of a long Python loop would take much of the time that rolling saves."""
+    """Roll now if any plan would, so that the unrolled gradient, which is slow, is not traced."""
     program, tally = problem.program, walk.Tally()
     if ROLL_LOOP in remedies and is_long(program):
-        # Whatever goes wrong here goes wrong again in the search, where it is explained.
-        with contextlib.suppress(JaxmemError if is_strict() else Exception):
+        # The search explains a failure, such as that of reverse mode at a `while_loop`.
+        with contextlib.suppress(Exception):
             if rewrite := rolled(program, problem.transform):
                 candidate = problem.measure(rewrite)
                 is_shorter = 2 * tally(candidate.jaxpr) < tally(program.jaxpr)
@@ -106,19 +106,19 @@ def _rolled_if_bound_to_be(
 
 
 def choose(
-    search: Search, saves_anyway: bool, holds: Callable[[Candidate], bool]
+    search: Search, saves_anyway: bool, passes: Callable[[Candidate], bool]
 ) -> Candidate | None:
-    """The best that `holds`, or else the smallest. None if nothing can run at all."""
+    """The best that `passes`, or else the smallest. None if nothing can run at all."""
     problem = search.problem
     fits_as_it_is = (
         problem.is_runnable
         and problem.is_within_reach(problem.unchanged)
-        and holds(problem.unchanged)
+        and passes(problem.unchanged)
     )
     if saves_anyway or not fits_as_it_is:
         search.extend()
         while best := search.best():
-            if holds(best):
+            if passes(best):
                 return best
             search.extend()
     if fits_as_it_is:
@@ -127,7 +127,7 @@ def choose(
     known = sorted(search.known(), key=lambda candidate: candidate.estimate.seconds)
     smallest = min(known, key=lambda candidate: candidate.estimate.peak_bytes, default=None)
     for candidate in known:
-        if (candidate is smallest or problem.is_within_reach(candidate)) and holds(candidate):
+        if (candidate is smallest or problem.is_within_reach(candidate)) and passes(candidate):
             return candidate
     return min([each for each in known if each.confirmed] or known, key=problem.peak, default=None)
 
@@ -142,7 +142,7 @@ def _plan(search: Search, chosen: Candidate) -> Plan:
         confirmed=chosen.confirmed is not None,
         budget_bytes=problem.allowance.total,
         plain_peak_bytes=problem.whole_peak(problem.unchanged) if knows_original else None,
-        relative_time=ranking.relative_time(problem, chosen),
+        relative_time=ranking.relative_time(problem, chosen) if knows_original else None,
         changes=rewrite.details,
         notes=(*_notes(search, rewrite.remedies), *filter(None, [rewrite.risk])),
     )
@@ -165,7 +165,8 @@ def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
         f"least that it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), "
         "held by:"
     ]
-    for holder in allowance.holders(find_holders(smallest.estimate, program, Titles()))[:3]:
+    holders = scaled_to(find_holders(smallest.estimate, program, Titles()), smallest.peak_bytes)
+    for holder in allowance.holders(holders)[:3]:
         place = f"{holder.stack[0]}  " if holder.stack else ""
         site = f'site "{holder.site}"  ' if holder.site else ""
         lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")

@@ -26,7 +26,7 @@ from jaxmem._src.rewrites.remedy import Rewrite
 
 # On library code the estimate has been from 0.5 to 1.5 times XLA's figure.
 _NEAR_MISS = 1.5
-_FAR_BELOW = 8  # times the estimated temporaries: no estimate has been as wrong as that
+_FAR_BELOW = 8  # an estimate may be trusted if this many times its temporaries would fit
 
 
 @dataclasses.dataclass(eq=False)
@@ -176,8 +176,8 @@ class Problem:
     def estimate(self, rewrite: Rewrite) -> Estimate:
         return self.measure(rewrite).estimate
 
-    def confirm(self, candidate: Candidate, insists: bool = False) -> None:
-        """Ask XLA for its figure. Where it cannot be asked, raise if the caller `insists`."""
+    def confirm(self, candidate: Candidate, is_required: bool = False) -> None:
+        """Ask XLA for its figure. Where it cannot be asked, raise if the figure `is_required`."""
         if candidate.confirmed:
             return
         name, jaxpr, needs = self.program.name, candidate.jaxpr, candidate.estimate
@@ -185,7 +185,7 @@ class Problem:
             progress.announce(f"Compiling {name}, {candidate.rewrite.summary}".rstrip(", "))
             confirm = self.confirmer or xla.confirm
             candidate.confirmed = confirm(jaxpr, needs, self.program.shardings, self.donated)
-        elif insists:
+        elif is_required:
             raise UsageError(f"{name} cannot be compiled: {reason}.")
 
     def peak(self, candidate: Candidate) -> int:
@@ -206,7 +206,7 @@ class Problem:
         """Whether it fits, or misses by so little that the estimate may be at fault."""
         return candidate.estimate.peak_bytes <= _NEAR_MISS * self.budget or self.fits(candidate)
 
-    def holds(self, candidate: Candidate, trusts_estimate: bool = False) -> bool:
+    def fits_when_compiled(self, candidate: Candidate, trusts_estimate: bool = False) -> bool:
         """Whether it fits by XLA's figure, or if that is allowed, by an estimate far below."""
         needs = candidate.estimate
         is_far_below = needs.peak_bytes + (_FAR_BELOW - 1) * needs.temp_bytes <= self.budget

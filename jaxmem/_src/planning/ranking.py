@@ -18,7 +18,7 @@ def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
     fitting = [c for c in candidates if problem.fits(c)]
     safe = [c for c in fitting if not c.rewrite.risk]
     if problem.unchanged_peak > problem.budget:
-        # Compiling would cost more than any number of runs is likely to win back.
+        # A rolled candidate is preferred even if it runs slower, as it compiles much faster.
         eligible = [c for c in safe or fitting if saves_compiling(problem, c)] or safe or fitting
     else:
         cheap = [c for c in safe if c.estimate.seconds <= _LITTLE_TIME * problem.needs.seconds]

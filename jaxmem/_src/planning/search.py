@@ -39,14 +39,14 @@ class Search:
         self.problem = problem
         self.candidates: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
-        self._insists = len(remedies) == 1
+        self._has_one_remedy = len(remedies) == 1
         self._remedies = [r for r in remedies if not (r is ROLL_LOOP and problem.previous)]
         self._rolls_first = ROLL_LOOP in self._remedies and is_long(problem.program)
         self._alone = {
             remedy: _Stream(self._propose(remedy, problem), remedy.always_compared)
             for remedy in self._remedies
         }
-        # A scan saves nothing by itself, so as many are compared on it as on any loop.
+        # Rolling alone saves no memory, so as many rewrites of its scan are drawn as of any loop.
         self._after_rolling = _Stream(self._rolled_chain(), CHECKPOINT_LOOP.always_compared)
         self._chained = _Stream(self._plain_chain(), CHECKPOINT_LOOP.always_compared)
 
@@ -73,7 +73,7 @@ class Search:
         if problem.unchanged_peak < self._negligible:
             return
         for remedy, stream in self._alone.items():
-            if self._insists or remedy.is_promising(problem, self._goal()):
+            if self._has_one_remedy or remedy.is_promising(problem, self._goal()):
                 self._draw(stream)
         if self._found_by(ROLL_LOOP):
             self._draw(self._after_rolling)
@@ -134,7 +134,7 @@ class Search:
         yield Obstacle(remedy.name, remedy.name.replace("-", " "), reason)
 
     def _measured(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
-        for proposal in remedy.propose(start, self._estimated_goal(), self._insists):
+        for proposal in remedy.propose(start, self._estimated_goal(), self._has_one_remedy):
             if isinstance(proposal, Sizes):
                 yield from sizing.descend(start, proposal, self._goal())
             elif isinstance(proposal, Rewrite):
@@ -165,6 +165,8 @@ class Search:
                     if isinstance(proposal, Candidate):
                         found.append(proposal)
                         yield proposal
+                    elif not self.problem.is_runnable:  # otherwise the remedy has said so alone
+                        self.obstacles.append(proposal)
                 start = self._next_start(start, found) or start
 
     def _next_start(self, start: Problem, found: Sequence[Candidate]) -> Problem | None:

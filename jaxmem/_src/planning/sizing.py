@@ -19,7 +19,7 @@ from jaxmem._src.sizes import format_budget, format_size
 def descend(problem: Problem, sizes: Sizes, aim: int) -> Iterator[Candidate]:
     """Ever smaller sizes from the largest. Each is the one that the last suggests for `aim` bytes.
 
-    Small sizes hide under the fixed costs, so the slope is only known from above.
+    It starts large because fixed costs dominate at small sizes, and hide what each unit adds.
     """
     size = sizes.most
     while True:
@@ -35,16 +35,17 @@ def descend(problem: Problem, sizes: Sizes, aim: int) -> Iterator[Candidate]:
 
 
 def largest_size(problem: Problem, sizes: Sizes, smallest: str, aim: int | None = None) -> int:
-    """The first size on the way down that needs at most `aim` bytes, or else the budget.
+    """The first size on the way down that needs at most `aim` bytes.
 
     Args:
       smallest: the least size in words, for the `BudgetError`.
+      aim: the default is the budget. The least size only has to fit the budget.
     """
     aim = problem.budget if aim is None else aim
     for candidate in descend(problem, sizes, aim):
         size = candidate.rewrite.size
         is_small = candidate.estimate.peak_bytes <= aim or size <= sizes.least
-        if is_small and problem.holds(candidate, trusts_estimate=True):
+        if is_small and problem.fits_when_compiled(candidate, trusts_estimate=True):
             return size
     name, least = problem.program.name, candidate.peak_bytes
     subject = f"The gradient of {name}" if problem.transform.parameters else name

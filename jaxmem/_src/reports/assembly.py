@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jaxmem._src.cost import xla
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.cost.holders import Holder, Titles, find_holders
+from jaxmem._src.cost.holders import Titles, find_holders, scaled_to
 from jaxmem._src.cost.timeline import timeline
 from jaxmem._src.jaxprs import meshes
 from jaxmem._src.planning.problem import Candidate, Problem
@@ -37,7 +37,7 @@ def assemble(
         notes = [*notes, f"Only {format_size(free)} is free right now."]
     holders = scaled_to(find_holders(needs, program, titles or Titles()), figures.peak_bytes)
     fits = peak <= allowance.total
-    # In the estimate's own terms, since the findings go by that.
+    # Findings compare the budget with the estimate, so it is scaled. Zero stands for over.
     budget = problem.budget * needs.peak_bytes // max(figures.peak_bytes, 1) if fits else 0
     is_alone = figures is needs and copies == 1 and allowance.subject is None
     return Report(
@@ -75,8 +75,3 @@ def assemble_irreversible(
 
 def needs_advice(report: Report) -> bool:
     return not report.fits or any(finding.code in findings.CURABLE for finding in report.findings)
-
-
-def scaled_to(holders: Sequence[Holder], peak: int) -> list[Holder]:
-    total = sum(holder.bytes for holder in holders)
-    return [holder if total == peak else holder.times(peak / total) for holder in holders]

@@ -8,6 +8,7 @@ from jaxmem._src.calls import arguments, reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
 from jaxmem._src.calls.transforms import Transform, ValueAndGrad
 from jaxmem._src.cost.device import default_device
+from jaxmem._src.cost.holders import scaled_to
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.planning.allowance import Allowance
@@ -128,14 +129,14 @@ def _inspect_as_it_is(call: arguments.Call, problem: Problem, confirm: bool) -> 
         report = dataclasses.replace(report, notes=(*report.notes, advice))
     if train_steps.PARAMETERS not in train_steps.roles_of_inputs(needs):
         return report
-    roles = assembly.scaled_to(train_steps.split_peak(call, needs), report.peak_bytes or 0)
+    roles = scaled_to(train_steps.split_peak(call, needs), report.peak_bytes or 0)
     donation = train_steps.missing_donation(call, program, needs, problem.donated, problem.budget)
     return dataclasses.replace(report, roles=tuple(roles), findings=(*report.findings, *donation))
 
 
 def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool) -> Report:
     if confirm:
-        problem.confirm(problem.unchanged, insists=True)
+        problem.confirm(problem.unchanged, is_required=True)
     report, needs = assembly.assemble(problem, problem.unchanged, kind, notes), problem.needs
     if report.findings or needs.residual_bytes < max(_MANY_RESIDUALS, 4 * needs.temp_bytes):
         return report

@@ -1,1 +1,1 @@
-"""The remedies, one to a folder. Each proposes rewrites of a program, and chooses nothing."""
+"""The remedies, one to a folder, and in `maps/` the batching that they share with our maps."""

@@ -41,6 +41,7 @@ class Rewrite:
             summary=f"{self.summary}; {later.summary}",
             details=self.details + later.details,
             remedies=self.remedies + later.remedies,
+            risk=self.risk or later.risk,
         )
 
 
@@ -50,7 +51,7 @@ class Sizes:
 
     Attributes:
       fixed_bytes: about what the peak would be at a size of zero.
-      bytes_each: in its place, what each unit adds to the peak, where that is known exactly.
+      bytes_each: what each unit adds, if that is known exactly. `fixed_bytes` is then ignored.
     """
 
     build: Callable[[int], Rewrite]
@@ -86,7 +87,7 @@ class Start(Protocol):
 
     @property
     def irreversible_loops(self) -> Sequence[walk.Located]:
-        """Those that stop reverse mode. There are `needs` only if there are none."""
+        """The loops that stop reverse mode. `needs` must not be read unless there are none."""
 
     @property
     def needs(self) -> Estimate:
@@ -104,8 +105,8 @@ class Remedy(NamedTuple):
     """A kind of rewrite.
 
     Attributes:
-      propose: `propose(start, budget, insists)` yields rewrites that need less and less, while the
-        planner asks. `insists` says that the user named this remedy alone, however slow it is.
+      propose: `propose(start, budget, is_only_remedy)` yields rewrites that need less and less, for
+        as long as the planner asks. The only remedy that a user names is wanted however slow it is.
       is_promising: `is_promising(start, budget)`. If not, it is tried only when nothing else fits.
       always_compared: how many of its rewrites are worth comparing, even if the first one fits.
     """

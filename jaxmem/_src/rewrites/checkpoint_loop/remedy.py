@@ -41,7 +41,7 @@ class _Saved(NamedTuple):
     trail: tuple[Node, ...]
 
 
-def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
+def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
     """Each round takes the loops that hold the most one rung further."""
     loops = _Loops(start)
     if start.irreversible_loops:

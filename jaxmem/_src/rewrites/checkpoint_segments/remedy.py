@@ -17,7 +17,7 @@ _MARGIN = 0.85  # the profile only apportions the estimate, so some room is left
 _FEWEST_FOR_TWO_LEVELS = 7  # cuts: with fewer, a second level has nothing to save
 
 
-def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
+def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
     if start.irreversible_loops:
         return
     needs, user, batch = start.needs, start.program.user, start.transform.batch
@@ -25,7 +25,7 @@ def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
     profile = Profile(jaxpr, start.transform.parameters, needs.temp_bytes // batch)
     cuts = profile.lowest.cuts
     saves = profile.peak(cuts) <= _WORTH_CUTTING * profile.residuals_before[-1]
-    if not cuts or not (saves or insists):
+    if not cuts or not (saves or is_only_remedy):
         return
     room = _MARGIN * (budget - needs.peak_bytes + needs.temp_bytes) / batch
     cuttings = [profile.within(room), profile.lowest]

@@ -11,9 +11,9 @@ NAME = "forward-mode"
 _MOST_SLOWDOWN = 30  # predicted; beyond that, nobody would wait for the result
 
 
-def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
+def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
     mode = ForwardMode(start.program, start.transform)
-    reason = mode.obstacle() or (None if insists else _too_slow(start, mode.parameter_count))
+    reason = mode.obstacle() or (None if is_only_remedy else _too_slow(start, mode.parameter_count))
     if reason or not mode.parameter_count:
         yield Obstacle(NAME, "forward mode", reason or "there are no parameters")
     else:

@@ -16,7 +16,7 @@ NAME = "roll-loop"
 MANY_EQUATIONS = 2000  # compiling takes seconds from here on
 
 
-def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
+def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
     if not start.irreversible_loops and (rewrite := rolled(start.program, start.transform)):
         yield rewrite
 

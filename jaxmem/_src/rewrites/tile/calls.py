@@ -17,6 +17,7 @@ from jaxmem._src.autodiff.rewriter import with_rule
 from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indices, Jaxpr, Var
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import primitives, rules, splits, walk
+from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, interpret
 from jaxmem._src.jaxprs.splits import Axis, Split
 from jaxmem._src.rewrites.tile import pieces
@@ -234,7 +235,7 @@ def _is_usable(eqn: Equation, split: Split) -> bool:
     """A tile that crossed devices would have to be gathered."""
     pairs = zip((*eqn.invars, *eqn.outvars), (*split.operands, *split.results), strict=True)
     is_sharded = any(axis is not None and atom.aval.sharding.spec[axis] for atom, axis in pairs)
-    return min(lengths(eqn, split)) > 1 and not is_sharded and not eqn.effects
+    return min(lengths(eqn, split)) > 1 and not is_sharded and not (eqn.effects or has_effects(eqn))
 
 
 def _axis_of(shape: Sequence[int], length: int, preferred: int) -> Axis:

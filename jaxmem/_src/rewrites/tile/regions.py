@@ -19,7 +19,8 @@ class Region:
 
     Attributes:
       units: into how many equal parts all its axes can be cut.
-      deferred: large arrays that other code needs. That computes them again, in a later region.
+      deferred: large arrays that other code reads, but that are no outputs. Their equations
+        stay, for a later region to tile.
     """
 
     seed: Equation
@@ -88,10 +89,8 @@ class Code:
         before, after = self.eqns[:first], []
         for eqn in self.eqns[first:]:
             if made.intersection(eqn.outvars):
-                if any(v in self.readers or v in self.outputs for v in {*eqn.outvars} - made):
-                    after.append(eqn)
-                    later.update(eqn.outvars)
-            elif eqn.effects or later.intersection(variables(eqn.invars)):
+                continue  # the region gives all of its results that other code reads
+            if eqn.effects or later.intersection(variables(eqn.invars)):
                 after.append(eqn)
                 later.update(eqn.outvars)
             else:
@@ -107,7 +106,8 @@ class _Growth:
         self._code, self._seed = code, seed
         self._steps: dict[Key, SplitEquation] = {}  # how each tile is computed
         self._axes: dict[Var, int] = {}  # of the variables that were reached forwards
-        self._unavailable: set[Var] = set()  # as whole arrays, until the region has ended
+        # These depend on the region or on a side effect, and so cannot be among its inputs.
+        self._unavailable: set[Var] = set()
         self._members: list[tuple[int, Split]] = []
 
     def along(self, axis: int) -> Region | None:

@@ -31,7 +31,7 @@ def is_promising(start: Start, budget: int) -> bool:
     return any(size * start.transform.batch > budget / 16 for size in _sizes(start.program)[:1])
 
 
-def propose(start: Start, budget: int, insists: bool) -> Iterator[Proposal]:
+def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
     program, room = start.program, budget // start.transform.batch
     if start.irreversible_loops or not (sizes := _sizes(program)):
         return
