@@ -8,7 +8,11 @@ Tested with JAX 0.10 and 0.12. What differs between them:
 - From 0.12, JAX passes closed-over constants to XLA as arguments, so that XLA counts them.
 """
 
+import contextlib
+import inspect
 import os
+import sys
+import uuid
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -16,6 +20,7 @@ from typing import Any, NamedTuple
 import jax
 from jax._src import (
     ad_util,
+    api,
     checkify,
     config,
     core,
@@ -27,7 +32,8 @@ from jax._src import (
 )
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax._src.lax import lax as lax_internal
-from jax._src.state import AbstractRef
+from jax._src.state import AbstractRef, RefEffect
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr
 
 from jaxmem._src.errors import JaxmemError
@@ -194,6 +200,10 @@ def without_axis(effects: Any, name: Hashable) -> Any:
     return frozenset(effects) - {core.NamedAxisEffect(name)}
 
 
+def uses_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(e, RefEffect | core.InternalMutableArrayEffect) for e in jaxpr.effects)
+
+
 def has_axis_effect(jaxpr: Jaxpr) -> bool:
     return any(isinstance(effect, core.NamedAxisEffect) for effect in jaxpr.effects)
 
@@ -217,6 +227,12 @@ def is_backward(name_stack: Any) -> bool | None:
         if isinstance(entry, source_info_util.Transform) and entry.name in ("transpose", "jvp"):
             return entry.name == "transpose"
     return None
+
+
+def is_transposed(name_stack: Any) -> bool:
+    """Whether any derivative in a name stack is, as the inner one of a Hessian."""
+    transforms = (e for e in name_stack.stack if isinstance(e, source_info_util.Transform))
+    return any(entry.name == "transpose" for entry in transforms)
 
 
 def scope_names(name_stack: Any) -> list[str]:
@@ -251,6 +267,10 @@ def calling_line(traceback: Traceback) -> Hashable:
     return next((at for at in places if not at[0].co_filename.startswith(_JAX_FOLDER)), None)
 
 
+def is_jitted(fn: Callable[..., Any]) -> bool:
+    return hasattr(fn, "_jit_info")
+
+
 def static_arguments(fn: Callable[..., Any]) -> tuple[Sequence[int], Sequence[str]]:
     """The positions and names of the arguments that a jitted function holds static."""
     info = getattr(fn, "_jit_info", None)
@@ -283,9 +303,56 @@ def is_tracing() -> bool:
     return not core.trace_state_clean()
 
 
-def enters_derivative(code: Any) -> bool:
-    """Whether this is the frame in which JAX calls a function to linearize it."""
-    return code.co_name in ("_vjp", "vjp", "linearize") and code.co_filename.startswith(_JAX_FOLDER)
+def _jacobian_mode(code: Any) -> str | None:
+    is_jaxs = code.co_name == "jacfun" and code.co_filename.startswith(_JAX_FOLDER)
+    return code.co_qualname.partition(".")[0] if is_jaxs else None
+
+
+def is_part_of_jacobian(eqn: Equation) -> bool:
+    return any(_jacobian_mode(code) for code, _ in code_locations(eqn.source_info.traceback))
+
+
+class JacobianCall(NamedTuple):
+    """A call of the function that `jax.jacrev` or `jax.jacfwd`, its `mode`, has returned."""
+
+    mode: str
+    fun: Callable[..., Any]
+    argnums: Any
+    has_aux: bool
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+_making_basis = Hook(api, "_std_basis")
+
+
+@contextlib.contextmanager
+def observing_jacobians(observer: Callable[[JacobianCall], None]) -> Iterator[None]:
+    """Call `observer` for each Jacobian that this thread traces, also in what `jit` has cached."""
+
+    def basis(original: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+        caller = sys._getframe(2)
+        if mode := _jacobian_mode(caller.f_code):
+            observer(JacobianCall(mode, *map(caller.f_locals.get, JacobianCall._fields[1:])))  # type: ignore[arg-type]
+        return original(tree)
+
+    # This metadata is part of the key of every cache of traces.
+    with _making_basis.around(basis), set_xla_metadata(jaxmem=uuid.uuid4().hex):
+        yield
+
+
+def transformation_of(fn: Callable[..., Any]) -> tuple[str, dict[str, Any]] | None:
+    """For what `jax.grad`, `jax.vmap` or the like has returned: that name, and its arguments."""
+    while (code := getattr(fn, "__code__", None)) and code.co_filename.startswith(_JAX_FOLDER):
+        name, closure = code.co_qualname.partition(".")[0], inspect.getclosurevars(fn).nonlocals
+        if name == "grad":
+            return name, transformation_of(closure["value_and_grad_f"])[1]  # type: ignore[index]
+        if name in ("value_and_grad", "jacfwd", "jacrev", "vmap"):
+            return name, dict(closure)
+        if name != "api_boundary":
+            break
+        fn = closure["fun"]
+    return None
 
 
 def checks_varying_axes() -> bool:

@@ -67,6 +67,8 @@ def format_size(count: float) -> str:
 def format_budget(count: float, round_up: bool = True) -> str:
     """Text that a person would type for a budget of at least, or else at most, `count` bytes."""
     number, unit = _scaled(count)
+    if number < 1 and unit != "B" and not round_up:  # 1000MiB, which is much more than 0.9GiB
+        number, unit = number * 1024, _scaled(count / 2)[1]
     step = 0.1 if number < 10 else 1
     rounding = math.ceil if round_up else math.floor
     return f"{rounding(round(number / step, 9)) * step:g}{unit}"

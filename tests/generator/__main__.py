@@ -17,6 +17,7 @@ def parse():
     parser.add_argument(
         "--count", type=int, default=100, help="programs, not counting skipped ones"
     )
+    parser.add_argument("--only", default="", help="draw the rewrites whose name holds this text")
     parser.add_argument("--optimise", action="store_true", help="at XLA's default level: slower")
     parser.add_argument("--whole", action="store_true", help="do not make failing programs small")
     parser.add_argument("--verbose", action="store_true", help="print a line for each program")
@@ -35,7 +36,7 @@ def main():
 
     tally = collections.Counter()
     for seed in itertools.count(options.seed):
-        case, started = drawing.draw(seed), time.perf_counter()
+        case, started = drawing.draw(seed, options.only), time.perf_counter()
         outcome = checking.check(case)
         tally[outcome.kind] += 1
         if options.verbose or outcome.is_finding:

@@ -38,7 +38,7 @@ def make_extra(s):
     extra = {extra}
     return extra
 
-def transformed(f):
+def transformed(f, whole=lambda f: f):
     def call(p, s, f=f):
         extra = make_extra(s)
         value, aux = f(p, s, extra)
@@ -70,7 +70,8 @@ class Case:
       loops: the source of the loops that the rewritten program uses.
       remedies: for `shrink`, which is not used if there are none.
       chunk: for `forward_mode`, which is not used if it is None.
-      stack: the transformations, innermost first.
+      stack: the transformations, innermost first. If "whole" is among them, that is where `shrink`
+        is applied, with `grad=False`.
     """
 
     body: tuple[Node, ...]
@@ -87,7 +88,7 @@ class Case:
 
     def script(self):
         extra, read, change, after = grammar.FORMS[self.form]
-        stack = (f"    f = {grammar.TRANSFORMATIONS[name]}" for name in self.stack)
+        stack = (f"    f = {grammar.TRANSFORMATIONS.get(name, 'whole(f)')}" for name in self.stack)
         text = _SCRIPT.format(
             **vars(self)
             | {
@@ -119,7 +120,8 @@ class Case:
         for body in _pruned(self.body):
             yield dataclasses.replace(self, body=body)
         for i in range(len(self.stack)):
-            yield dataclasses.replace(self, stack=self.stack[:i] + self.stack[i + 1 :])
+            if self.stack[i] != "whole":
+                yield dataclasses.replace(self, stack=self.stack[:i] + self.stack[i + 1 :])
         for name in "start", "form", "reading", "configuration", "is_eager":
             if getattr(self, name) != getattr(Case, name):
                 yield dataclasses.replace(self, **{name: getattr(Case, name)})

@@ -65,7 +65,7 @@ def _compare(case, script):
     try:
         if isinstance(ours, Exception):
             raise ours
-        got = np.asarray(script["transformed"](ours)(p, s))
+        got = np.asarray(ours(p, s))
     except jaxmem.JaxmemError as error:
         return Outcome("skipped" if _may_refuse(case, error) else "refused", _last_words(error))
     except Exception as error:
@@ -97,22 +97,26 @@ def _is_close(got, want):
 
 
 def _rewritten(case, script):
-    loss = script["program"](script["loops"])
+    """The transformed program, with jaxmem in it."""
+    loss, transformed = script["program"](script["loops"]), script["transformed"]
+    point = script["P"], script["S"]
+    if "whole" in case.stack:
+        return transformed(loss, lambda f: _shrunk(case, f, lambda: point, grad=False))
     if case.chunk:
-        return jaxmem.forward_mode(loss, has_aux=True, chunk=case.chunk)
-    if case.remedies:
-        return _shrunk(case, loss, lambda: (script["P"], script["S"], script["make_extra"](0.5)))
-    if case.names().isdisjoint(REPLACEABLE):
+        loss = jaxmem.forward_mode(loss, has_aux=True, chunk=case.chunk)
+    elif case.remedies:
+        loss = _shrunk(case, loss, lambda: (*point, script["make_extra"](0.5)), has_aux=True)
+    elif case.names().isdisjoint(REPLACEABLE):
         raise _NotRewritten
-    return loss
+    return transformed(loss)
 
 
-def _shrunk(case, loss, args):
+def _shrunk(case, fn, args, **options):
     def within(budget, remedies=case.remedies):
-        small = jaxmem.shrink(loss, budget, has_aux=True, remedies=remedies)
+        small = jaxmem.shrink(fn, budget, remedies=remedies, **options)
         return small, small.plan(*args())
 
-    if case.names().isdisjoint(grammar.WHILE_LOOPS):
+    if case.names().isdisjoint(grammar.WHILE_LOOPS) or "whole" in case.stack:
         peak = within(None, [])[1].peak_bytes
     else:
         peak = 2**24  # it has no gradient as written, so any plan is a rewrite

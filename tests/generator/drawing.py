@@ -6,12 +6,17 @@ from generator import grammar
 from generator.cases import Case, Node
 
 
-def draw(seed):
+def draw(seed, only=""):
+    """With `only`, the rewrite is one whose name holds that text."""
     rng = random.Random(seed)
     stack = _stack(rng)
     # JAX has no forward mode for a custom_vjp, unless a gradient has been taken first.
     derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
-    rewrite = rng.choices([*REWRITES], [weight for weight, _ in REWRITES.values()])[0]
+    weights = [weight * (only in name) for name, (weight, _) in REWRITES.items()]
+    rewrite = rng.choices([*REWRITES], weights)[0]
+    if rewrite.startswith("whole"):
+        stack = _around_whole(rng, stack, needs_gradient="tile" not in rewrite)
+        derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
     has_vjps = "forward" not in rewrite and not any(n.startswith("jvp") for n in derivatives[:1])
     # Reversed twice, any recomputed rule runs twice, as it does under `jax.checkpoint`.
     is_reversed_twice = sum(name.startswith("grad") for name in derivatives) > 1
@@ -42,6 +47,16 @@ def _stack(rng):
     stack += rng.sample(others, rng.randint(0, 3 - order) % 3)
     rng.shuffle(stack)
     return tuple(stack)
+
+
+def _around_whole(rng, stack, needs_gradient):
+    """Say where in the stack the program is shrunk: mostly after all, and sometimes within."""
+    grads = [i for i, name in enumerate(stack) if name.startswith("grad")]
+    if needs_gradient and not grads:
+        stack, grads = ("grad", *stack), [0]
+    first = grads[0] + 1 if needs_gradient else 0
+    place = len(stack) if rng.random() < 0.5 else rng.randint(first, len(stack))
+    return (*stack[:place], "whole", *stack[place:])
 
 
 class _Nodes:
@@ -78,6 +93,9 @@ class _Nodes:
     def long_loop(self, inside=None):
         table = grammar.WHILE_LOOPS if self.rng.random() < 0.2 else self.scans
         return self.block(table, range(40, 90), inside)
+
+    def long_scan(self, inside=None):
+        return self.block(self.scans, range(40, 90), inside)
 
     def python_loop(self, inside=None):
         return self.block(grammar.PYTHON_LOOPS, range(11, 15), inside)
@@ -133,6 +151,21 @@ REWRITES = {
     "tile in a loop": (
         0.5,
         _shrunk(lambda n: (n.long_loop((n.table(),)),), "tile", "checkpoint-loop"),
+    ),
+    "whole, pairs of scans": (4, _shrunk(lambda n: n.around(n.long_scan()), "checkpoint-loop")),
+    "whole, tile": (4, _shrunk(lambda n: (*n.around(n.table()), Node("ballast")), "tile")),
+    "whole, segments": (
+        2,
+        _shrunk(
+            lambda n: (*n.around(n.table()), n.table(), *[Node("ballast")] * 4),
+            "checkpoint-segments",
+        ),
+    ),
+    "whole, tile in a loop": (
+        0.5,
+        _shrunk(
+            lambda n: (n.long_scan((n.table(),)),), "tile", "checkpoint-loop", "checkpoint-segments"
+        ),
     ),
     "any": (
         0.5,

@@ -1,19 +1,19 @@
-"""`jaxmem.shrink`: a function whose gradient fits a budget."""
+"""`jaxmem.shrink`: a function that fits a budget, or whose gradient does."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from jaxmem._src.calls import arguments, reading, wrapping
+from jaxmem._src.calls import arguments, wrapping
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.calls.transforms import ValueAndGrad
-from jaxmem._src.cost.device import check_budget, default_device
-from jaxmem._src.errors import UsageError
-from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.cost.device import check_budget
+from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.planning.plan import Plan, solve
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.reports.train_steps import how_to_shrink_its_loss
+from jaxmem._src.planning.programs import replacement_for
+from jaxmem._src.reports import hints
+from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget
 
@@ -36,6 +36,8 @@ def shrink(
     argnums: Argnums = 0,
     has_aux: bool = False,
     remedies: Sequence[str] | None = None,
+    grad: bool | None = None,
+    donate_argnums: Argnums = (),
 ) -> ShrunkFunction[P, R_co]: ...
 
 
@@ -46,6 +48,8 @@ def shrink(
     argnums: Argnums = 0,
     has_aux: bool = False,
     remedies: Sequence[str] | None = None,
+    grad: bool | None = None,
+    donate_argnums: Argnums = (),
 ) -> Callable[[Callable[P, R_co]], ShrunkFunction[P, R_co]]: ...
 
 
@@ -56,11 +60,17 @@ def shrink(
     argnums: Argnums = 0,
     has_aux: bool = False,
     remedies: Sequence[str] | None = None,
+    grad: bool | None = None,
+    donate_argnums: Argnums = (),
 ) -> Any:
-    """`fn` with the same values and derivatives, and a gradient that fits in `budget`.
+    """`fn` with the same values and derivatives, rewritten to fit in `budget`.
 
-    It takes the fastest rewrite that fits, and checks that with XLA. A function that already
-    fits is left alone. Also a decorator: `@shrink` or `@shrink(budget="2GiB")`.
+    For a loss, the budget bounds one call of `jit(value_and_grad(small))`. For a train step, a
+    sampler, a Jacobian or any other program, it bounds one call of `small` itself, with all its
+    arguments and results. An outer `vmap` multiplies either.
+
+    It takes the fastest rewrite that fits, and checks that with XLA. A loss that already fits is
+    left alone, and any other program is only jitted. Also a decorator: `@shrink(budget="2GiB")`.
 
     >>> import jax, jax.numpy as jnp
     >>> def loss(w):
@@ -68,8 +78,9 @@ def shrink(
     >>> small = shrink(loss, "4MiB")
     >>> small.plan(jnp.ones(4096)).remedies
     ('checkpoint-loop',)
-
-    The budget is for one call of `jit(value_and_grad(small))`. An outer `vmap` multiplies it.
+    >>> step = shrink(lambda w: w - 0.1 * jax.grad(loss)(w), "4MiB")
+    >>> step.plan(jnp.ones(4096)).grad
+    False
 
     Args:
       fn: a function that `jax.jit` could trace. As there, once rewritten it is traced once for
@@ -81,6 +92,11 @@ def shrink(
       has_aux: whether `fn` returns `(value, aux)`.
       remedies: which rewrites it may use: "forward-mode", "checkpoint-loop", "tile",
         "checkpoint-segments" and "roll-loop". The default is all.
+      grad: whether the budget is for the gradient of `fn`. The guess is that of `jaxmem.inspect`.
+        If `fn` is differentiated after all, the derivatives are still JAX's own.
+      donate_argnums: the arguments whose memory the results may take over, as for `jax.jit`. A
+        jitted `fn` keeps its own. For a loss they only enter the figure: donate them where you
+        jit its gradient.
 
     Returns:
       A function that is called as `fn` is, and that any JAX transformation accepts. Its method
@@ -93,25 +109,28 @@ def shrink(
     check_budget(budget)
     allowed = remedies_named(remedies)
     arguments.as_positions(argnums)
+    arguments.as_positions(donate_argnums, "donate_argnums")
     if fn is None:
-        return functools.partial(
-            shrink, budget=budget, argnums=argnums, has_aux=has_aux, remedies=remedies
-        )
+        given: Any = {"argnums": argnums, "has_aux": has_aux, "donate_argnums": donate_argnums}
+        return functools.partial(shrink, budget=budget, remedies=remedies, grad=grad, **given)
     if isinstance(fn, Budget):
         raise UsageError(f"As a decorator, name the budget: @jaxmem.shrink(budget={fn!r}).")
     arguments.check_callable(fn, "shrink")
+    name = arguments.name_of(fn) if arguments.name_of(fn).isidentifier() else "loss"
 
     def prepare(call: Call, program: Program) -> wrapping.Replacement:
-        if not has_aux and reading.is_gradient_or_step(program):
-            raise UsageError(
-                f"{program.name} already takes a gradient. Instead, "
-                f"{how_to_shrink_its_loss(program)}."
-            )
-        transform, device = ValueAndGrad.of(call, program, argnums, has_aux), default_device()
-        problem = Problem(
-            program, transform, device, Allowance(device.budget_bytes(budget)), call=call
-        )
-        return solve(problem, allowed, saves_anyway=budget is None).replacement()
+        problem, _ = Problem.of_call(call, program, budget, argnums, has_aux, grad, donate_argnums)
+        if not problem.transform.parameters:
+            solution = solve(problem, allowed, saves_anyway=budget is None)
+            return replacement_for(solution, allowed, budget is None, is_guess=grad is None)
+        try:
+            return solve(problem, allowed, saves_anyway=budget is None).replacement()
+        except BudgetError as error:
+            lines = [str(error), *(hints.about_the_value(problem) if grad is None else [])]
+            spelling = Spelling(name, argnums, has_aux, donate_argnums=donate_argnums)
+            if for_step := hints.shrinking_the_step(problem, spelling):
+                lines.append(f"The step that takes the gradient can be shrunk: {for_step.how}")
+            raise BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes) from None
 
     prepared = wrapping.PerSignature(prepare)
 

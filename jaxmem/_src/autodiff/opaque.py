@@ -41,7 +41,7 @@ class Derivative:
 
 
 def call_opaquely(jaxpr: Jaxpr, derivative: Derivative, *args: Array) -> list[Array]:
-    """Run a jaxpr that has no side effects and holds no tracer."""
+    """Run a jaxpr that uses no ref and holds no tracer."""
     return list(_opaque_call.bind(*args, jaxpr=jaxpr, derivative=derivative))
 
 

@@ -48,7 +48,7 @@ class Call:
             for i, arg in enumerate(args)
         ]
         named = {key: trees.Static(arg) if key in names else arg for key, arg in kwargs.items()}
-        arrays, skeleton = trees.split((marked, named))
+        arrays, skeleton = trees.split((marked, named), _holes_of(fn))
         parts = [part for group in skeleton.children for part in group.children]
         places: list[int | str] = [*range(len(args)), *sorted(kwargs)]
         owners = [at for at, part in zip(places, parts, strict=True) for _ in range(part.size)]
@@ -121,10 +121,17 @@ class Call:
     def argument_paths(self) -> list[str]:
         """For each array, as it would be written: params['dense'].kernel."""
         args, kwargs = self.arguments
-        owners = dict.fromkeys(self.owners)
+        owners, is_hole = dict.fromkeys(self.owners), _holes_of(self.fn)
         owned = (kwargs[at] if isinstance(at, str) else args[at] for at in owners)
-        paths = [path for tree in owned for path in trees.paths(tree)]
+        paths = [path for tree in owned for path in trees.paths(tree, is_hole)]
         return [name + path for name, path in zip(self.argument_names(), paths, strict=True)]
+
+
+def _holes_of(fn: Callable[..., Any]) -> Callable[[Any], bool]:
+    """A jitted function has said which ints are static. The others, such as a count, may change."""
+    if not compat.is_jitted(fn):
+        return trees.is_traced
+    return lambda leaf: trees.is_traced(leaf) or type(leaf) is int or isinstance(leaf, np.integer)
 
 
 def is_host_value(array: object) -> bool:

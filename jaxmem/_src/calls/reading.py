@@ -2,36 +2,49 @@
 
 import itertools
 
+import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from jaxmem._src import compat
+from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.errors import UsageError
-from jaxmem._src.jaxprs import walk
-from jaxmem._src.jaxprs.source import Frame
+from jaxmem._src.jaxprs import avals, walk
 
 _MOST_EQUATIONS_SEARCHED = 2000  # for a name, which is not worth a long search
 
 
-def needs_differentiating(program: Program, has_aux: bool) -> bool:
-    if has_aux or not holds_backward_pass(program):
+def is_to_be_differentiated(call: Call, program: Program, argnums: Argnums, has_aux: bool) -> bool:
+    """The guess for `grad=None`: whether the function is a loss."""
+    if has_aux or argnums != 0:
         return True
-    if is_gradient_or_step(program):
+    if not has_one_real_result(program) or not has_parameters(call):
         return False
-    if not program.output_avals[0].shape:
-        return True  # a loss with a derivative in it, such as a gradient penalty
-    raise UsageError(
-        f"{program.name} takes a gradient inside and returns one array, so it could be an update "
-        "step or a batch of losses. Pass grad=False to inspect it as it is, or grad=True to "
-        "inspect its gradient."
+    if _ends_with_derivative(program.jaxpr, 0) or _updates_by_gradient(program):
+        return False
+    # A scalar with a derivative in it is a loss with a gradient penalty, or the like.
+    return not program.output_avals[0].shape or not holds_backward_pass(program)
+
+
+def has_one_real_result(program: Program) -> bool:
+    results = program.result_avals
+    return len(results) == 1 and jax.dtypes.issubdtype(results[0].dtype, jnp.floating)
+
+
+def has_parameters(call: Call) -> bool:
+    return any(
+        avals.is_inexact(x) for x, at in zip(call.arrays, call.owners, strict=True) if at == 0
     )
 
 
-def is_gradient_or_step(program: Program) -> bool:
-    if len(program.result_avals) == 1:
-        return _ends_backwards(program.jaxpr, 0) or _updates_by_gradient(program)
-    return holds_backward_pass(program)
+def looks_like_loss_with_aux(program: Program) -> bool:
+    parts, first = program.outputs.children, program.result_avals[:1]
+    is_pair = (
+        len(parts) == 2 and parts[0].size == 1 and issubclass(program.outputs.kind, tuple | list)
+    )
+    is_loss = is_pair and not first[0].shape and jax.dtypes.issubdtype(first[0].dtype, jnp.floating)
+    return is_loss and not holds_backward_pass(program)
 
 
 def _updates_by_gradient(program: Program) -> bool:
@@ -50,19 +63,19 @@ def holds_backward_pass(program: Program) -> bool:
 
 
 def _is_backward(eqn: Equation) -> bool:
-    return bool(compat.is_backward(eqn.source_info.name_stack))
+    return compat.is_transposed(eqn.source_info.name_stack)
 
 
-def _ends_backwards(jaxpr: Jaxpr, index: int) -> bool:
-    """Whether a backward pass makes this output, so that it is itself a gradient."""
+def _ends_with_derivative(jaxpr: Jaxpr, index: int) -> bool:
+    """Whether this output is itself a gradient or a Jacobian."""
     output = jaxpr.outvars[index]
     for eqn in reversed(jaxpr.eqns):
         if isinstance(output, core.Literal) or output not in eqn.outvars:
             continue
-        if _is_backward(eqn):
+        if _is_backward(eqn) or compat.is_part_of_jacobian(eqn):
             return True
         if eqn.primitive.name == "jit":
-            return _ends_backwards(walk.inner_jaxprs(eqn)[0], eqn.outvars.index(output))
+            return _ends_with_derivative(walk.inner_jaxprs(eqn)[0], eqn.outvars.index(output))
         if eqn.primitive.name not in ("transpose", "reshape", "convert_element_type", "add_any"):
             break
         output = eqn.invars[0]
@@ -78,21 +91,6 @@ def own_donations(program: Program) -> list[int]:
         if is_donated
     }
     return [index for index, var in enumerate(program.jaxpr.invars) if id(var) in donated]
-
-
-def differentiated_function(program: Program) -> Frame | None:
-    """The user's outermost frame under the derivative, and one with a name if there is one."""
-    found = None
-    for located in itertools.islice(walk.equations(program.jaxpr), _MOST_EQUATIONS_SEARCHED):
-        tracebacks = (eqn.source_info.traceback for eqn in located.outwards())
-        frames = [at for each in tracebacks for at in compat.code_locations(each)]
-        entries = [i for i, (code, _) in enumerate(frames) if compat.enters_derivative(code)]
-        for code, line in reversed(frames[: entries[-1]] if entries else ()):
-            if program.user.owns(code.co_filename):
-                found = Frame(code.co_filename, line, code.co_name)
-                if code.co_name.isidentifier():
-                    return found
-    return found
 
 
 def outermost_function(program: Program) -> str | None:

@@ -131,12 +131,12 @@ def _check_outputs(program: Program, has_aux: bool) -> None:
     if len(values) > 1:
         raise UsageError(
             f"A gradient needs one value, but {program.name} returns {len(values)} arrays. "
-            "If it returns (value, aux), pass has_aux=True. To inspect it without a gradient, "
+            "If it returns (value, aux), pass has_aux=True. If no gradient is taken, "
             "pass grad=False."
         )
     if not values or not jax.dtypes.issubdtype(values[0].dtype, jnp.floating):
         returned = avals.describe(values[0]) if values else "no array"
         raise UsageError(
             f"A gradient needs real floats, but {program.name} returns {returned}. "
-            "To inspect it without a gradient, pass grad=False."
+            "If no gradient is taken, pass grad=False."
         )

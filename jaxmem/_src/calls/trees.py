@@ -106,9 +106,9 @@ def copy(tree: PyTree) -> Any:
     return skeleton.fill(arrays)
 
 
-def paths(tree: PyTree) -> list[str]:
+def paths(tree: PyTree, is_hole: Callable[[Any], bool]) -> list[str]:
     """For each array, the way to it: ['dense'].kernel."""
-    if is_traced(tree):
+    if is_hole(tree):
         return [""]
     if (opened := _open(tree)) is None:
         return []
@@ -118,7 +118,7 @@ def paths(tree: PyTree) -> list[str]:
         keyed = jax.tree.leaves_with_path(tree, lambda x: x is not tree)
         labels = [jax.tree_util.keystr(path) for path, _ in keyed]
     pairs = zip(labels, opened[0], strict=True)
-    return [label + rest for label, child in pairs for rest in paths(child)]
+    return [label + rest for label, child in pairs for rest in paths(child, is_hole)]
 
 
 def _open(node: Any) -> tuple[list[Any], Any] | None:

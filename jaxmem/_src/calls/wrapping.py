@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -49,9 +49,11 @@ class Replacement:
         return program.finish(call, [program.untraced.get(k, x) for k, x in enumerate(outputs)])
 
 
-def replacement(program: Program, fn: FlatFunction, plan: Any = None) -> Replacement:
+def replacement(
+    program: Program, fn: FlatFunction, plan: Any = None, donated: Sequence[int] = ()
+) -> Replacement:
     """Answers a call with `fn`, which takes and returns what `program` does."""
-    return Replacement(program, jitted(program, fn), plan)
+    return Replacement(program, jitted(program, fn, donated), plan)
 
 
 class _Recent:
@@ -187,7 +189,7 @@ def _has_leaked(call: Call, program: Program) -> bool:
     return any(map(compat.has_escaped, objects.tracers_in(reached)))
 
 
-def jitted(program: Program, fn: FlatFunction) -> FlatFunction:
+def jitted(program: Program, fn: FlatFunction, donated: Sequence[int] = ()) -> FlatFunction:
     types = program.output_avals
 
     def run(*inputs: Array) -> Any:
@@ -195,7 +197,7 @@ def jitted(program: Program, fn: FlatFunction) -> FlatFunction:
             return [*map(compat.as_weak_as, fn(*inputs), types)]
 
     run.__name__ = run.__qualname__ = program.name
-    return jax.jit(run)
+    return jax.jit(run, donate_argnums=tuple(donated))
 
 
 def wraps(fn: Callable[..., Any]) -> Callable[[Any], Any]:

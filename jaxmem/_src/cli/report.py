@@ -37,7 +37,7 @@ def register(commands: Any) -> None:
     positions = "the arguments to differentiate (default: 0)"
     several("--argnums", type=int, default=[0], metavar="N", help=positions)
     add("--has-aux", action="store_true", help="the function returns (value, aux)")
-    guess = "whether to differentiate it (default: unless it is a gradient)"
+    guess = "whether to differentiate it (default: if it looks like a loss)"
     add("--grad", action=argparse.BooleanOptionalAction, help=guess)
     flags.add_common(parser)
     parser.set_defaults(command=run)

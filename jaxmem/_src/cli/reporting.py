@@ -1,6 +1,7 @@
 """Inspect what `jaxmem report` has found in a module."""
 
 import argparse
+import dataclasses
 import sys
 from types import ModuleType
 
@@ -8,8 +9,8 @@ from jaxmem._src.calls.arguments import Call
 from jaxmem._src.cli import shapes, targets
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.reports.inspect import inspect_call
-from jaxmem._src.reports.options import Spelling
 from jaxmem._src.reports.report import Report
+from jaxmem._src.reports.spelling import Spelling
 
 # The library's errors name its keywords. Here the same things are flags.
 _FLAGS = {
@@ -17,6 +18,7 @@ _FLAGS = {
     "grad=False": "--no-grad",
     "grad=True": "--grad",
     "with argnums": "with --argnums",
+    "Pass argnums": "Pass --argnums",
 }
 
 
@@ -45,8 +47,9 @@ def _inspect(target: targets.Target, options: argparse.Namespace) -> Report:
             return inspect.inspect(target.fn, args, budget=options.budget, confirm=options.confirm)
     argnums = options.argnums[0] if len(options.argnums) == 1 else tuple(options.argnums)
     call = Call.of(target.fn, args, {}, target.name)
-    spelling = Spelling(target.name, argnums, options.has_aux)
-    return inspect_call(call, spelling, options.grad, (), options.budget, options.confirm)
+    spelling = Spelling(target.name, argnums, options.has_aux, options.grad)
+    report = inspect_call(call, spelling, options.budget, options.confirm)
+    return dataclasses.replace(report, notes=tuple(map(_with_flags, report.notes)))
 
 
 def _with_flags(message: str) -> str:

@@ -1,9 +1,19 @@
 """Find what makes code unsafe to run a second time."""
 
+import functools
+
 from jaxmem._src import compat
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import source, walk
+from jaxmem._src.jaxprs import primitives, source, walk
+from jaxmem._src.jaxprs.evaluate import (
+    bind,
+    evaluate,
+    in_place_of,
+    input_avals,
+    retrace,
+    with_jaxprs,
+)
 
 _DESCRIPTIONS = {
     "debug_print": "the debug print",
@@ -41,3 +51,20 @@ def refuse_unrepeatable(jaxpr: Jaxpr, caller: str, instead: str) -> None:
             f"{caller} computes its function again for the gradient, so {effect} would be "
             f"repeated. Move it out, or use {instead}."
         )
+
+
+def without_prints(jaxpr: Jaxpr) -> Jaxpr:
+    """Without its calls of `jax.debug`, at any depth."""
+    if not compat.has_side_effects(jaxpr):
+        return jaxpr
+
+    def apply(eqn: Equation, *args: Array) -> Arrays:
+        if eqn.primitive.name in ("debug_print", "debug_callback"):
+            return []
+        if eqn.primitive.name in primitives.CALLS - {"shard_map"} and eqn.effects:
+            return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=apply)
+        return bind(with_jaxprs(eqn, without_prints) if eqn.effects else eqn, *args)
+
+    return in_place_of(
+        jaxpr, retrace(functools.partial(evaluate, jaxpr, apply=apply), input_avals(jaxpr))
+    )

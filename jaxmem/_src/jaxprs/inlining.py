@@ -5,19 +5,20 @@ from collections.abc import Callable
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Arrays, Atom, Equation, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Equation, Jaxpr
 from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
 from jaxmem._src.jaxprs.source import UserCode
 
 
 def inlined(
-    jaxpr: Jaxpr, user: UserCode, opens: Callable[[Atom], bool] = lambda atom: False
+    jaxpr: Jaxpr, user: UserCode, opens: Callable[[Equation], bool] = lambda eqn: False
 ) -> Jaxpr:
-    """Without dead code and plain calls. Custom rules, checkpoints and shardings stay.
+    """Without dead code and plain calls.
 
     Args:
-      opens: for which operands `logsumexp` and `softmax` are inlined too.
+      opens: which of the other calls are inlined too. By default custom rules, checkpoints and
+        shardings all stay.
     """
 
     def with_constant_maximum(eqn: Equation, *args: Array) -> Arrays:
@@ -25,12 +26,12 @@ def inlined(
         return apply(eqn, *(lax.stop_gradient(args) if is_maximum else args))
 
     def apply(eqn: Equation, *args: Array) -> Arrays:
-        is_opened = compat.is_normaliser(eqn) and opens(eqn.invars[0])
-        if not is_opened and (not primitives.is_plain_call(eqn) or eqn.primitive.name == "remat2"):
+        is_plain = primitives.is_plain_call(eqn) and eqn.primitive.name != "remat2"
+        if not is_plain and not opens(eqn):
             return bind(eqn, *args)
         (inner,) = walk.inner_jaxprs(eqn)
         eqns = [each if has_own_place(each) else _placed_at(eqn, each) for each in inner.eqns]
-        within = with_constant_maximum if is_opened else apply
+        within = with_constant_maximum if compat.is_normaliser(eqn) else apply
         return evaluate(inner, *args, eqns=eqns, apply=within)
 
     def has_own_place(eqn: Equation) -> bool:
@@ -39,6 +40,23 @@ def inlined(
 
     flat = retrace(lambda *args: evaluate(jaxpr, *args, apply=apply), input_avals(jaxpr))
     return compat.without_dead_code(flat)
+
+
+def is_only_for_derivatives(eqn: Equation) -> bool:
+    """Whether it is a call that can be inlined in a program that nobody will differentiate."""
+    if eqn.primitive.name == "remat2":  # one that has been differentiated keeps XLA from merging
+        return not eqn.params["differentiated"]
+    return (
+        eqn.primitive.name in primitives.CUSTOM_CALLS
+        or eqn.primitive.name == primitives.OPAQUE_CALL
+    )
+
+
+def straight_line(jaxpr: Jaxpr, user: UserCode) -> Jaxpr:
+    """For a rewrite that plans anew what is computed twice, and so drops the user's checkpoints."""
+    return inlined(
+        jaxpr, user, lambda eqn: eqn.primitive.name == "remat2" or is_only_for_derivatives(eqn)
+    )
 
 
 def _placed_at(caller: Equation, eqn: Equation) -> Equation:

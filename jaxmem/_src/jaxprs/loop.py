@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TypeVar
 
+from jax import lax
+
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Equation, Jaxpr
 from jaxmem._src.jaxprs import avals
@@ -56,6 +58,11 @@ class Loop:
             if carried <= wanted:
                 return used | {self.consts + k for k in wanted if k < self.carries}
             wanted |= carried
+
+    def empty_outputs(self) -> list[Array]:
+        """A scan's `ys`, filled with zeros."""
+        rows = (compat.zeros_like_aval(atom.aval) for atom in self.body.outvars[self.carries :])
+        return [lax.broadcast(row, (self.length or 0,)) for row in rows]
 
     def row_at(self, step: Array) -> Array:
         """The index into `xs` and `ys` of a step."""

@@ -100,9 +100,9 @@ def holds_tracers(jaxpr: Jaxpr) -> bool:
 
 
 class Tally:
-    """Counts the equations that pass a test, as if every call were inlined."""
+    """Counts the equations that pass a test, or adds up a figure, as if all calls were inlined."""
 
-    def __init__(self, counts: Callable[[Equation], bool] = lambda eqn: True) -> None:
+    def __init__(self, counts: Callable[[Equation], int] = lambda eqn: True) -> None:
         self._counts = counts
         self._known: dict[int, tuple[Jaxpr, int]] = {}  # the jaxpr is kept so that its id is too
 

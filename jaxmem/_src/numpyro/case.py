@@ -18,6 +18,7 @@ from jaxmem._src.reports import options
 from jaxmem._src.reports.assembly import assemble, assemble_irreversible, needs_advice
 from jaxmem._src.reports.contents import Option
 from jaxmem._src.reports.report import Report
+from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode
 from jaxmem._src.rewrites.forward_mode.remedy import chunk_of, in_chunks
 from jaxmem._src.rewrites.registry import REMEDIES
@@ -34,7 +35,7 @@ _TITLES = Titles(
 
 
 @dataclasses.dataclass(frozen=True)
-class AlgorithmSpelling(options.Spelling):
+class AlgorithmSpelling(Spelling):
     """How a modeller types the cures. The name is what to wrap, such as "NUTS(model)"."""
 
     module = "jaxmem.numpyro"

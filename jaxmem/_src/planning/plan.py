@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxmem._src.calls import wrapping
+from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cost.holders import Titles, find_holders, scaled_to
 from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.jaxprs import source, walk
@@ -26,14 +27,15 @@ class Plan:
     Attributes:
       name: the function's.
       remedies: the names of those applied. Empty if the function is unchanged.
-      peak_bytes: the peak of the gradient under this plan.
+      peak_bytes: the peak under this plan.
       confirmed: whether `peak_bytes` is XLA's own figure, and not an estimate.
       budget_bytes: the budget that it fits.
       plain_peak_bytes: the peak as written, or None if that has no gradient or was too long to
         look at.
-      relative_time: the predicted time, over that of the gradient as written, or None as above.
+      relative_time: the predicted time, over the time as written, or None as above.
       changes: what was done, in the user's own lines.
       notes: what could not be done, and why.
+      grad: whether the figures are for the function's gradient, and not for one call of it.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Plan:
     relative_time: float | None
     changes: tuple[str, ...]
     notes: tuple[str, ...]
+    grad: bool = True
 
     def __str__(self) -> str:
         figure = f"{format_size(self.peak_bytes)} ({'by XLA' if self.confirmed else 'estimated'})"
@@ -53,7 +56,8 @@ class Plan:
         elif self.plain_peak_bytes is not None:
             figure += f", down from {format_size(self.plain_peak_bytes)}"
         budget = format_size(self.budget_bytes)
-        headline = f"{self.name}: the gradient needs {figure}. It fits the {budget} budget."
+        subject = "the gradient" if self.grad else "one call"
+        headline = f"{self.name}: {subject} needs {figure}. It fits the {budget} budget."
         return "\n  ".join([headline, *self.changes, *self.notes])
 
 
@@ -145,6 +149,7 @@ def _plan(search: Search, chosen: Candidate) -> Plan:
         relative_time=ranking.relative_time(problem, chosen) if knows_original else None,
         changes=rewrite.details,
         notes=(*_notes(search, rewrite.remedies), *filter(None, [rewrite.risk])),
+        grad=bool(problem.transform.parameters),
     )
 
 
@@ -159,11 +164,11 @@ def _notes(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
 
 def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
     program, allowance = search.problem.program, search.problem.allowance
-    subject, least = allowance.subject or "gradient", search.problem.whole_peak(smallest)
+    least, is_gradient = search.problem.whole_peak(smallest), search.problem.transform.parameters
+    subject = f"The {allowance.subject or 'gradient'} of" if is_gradient else "One call of"
     lines = [
-        f"The {subject} of {program.name} does not fit in {format_size(allowance.total)}. The "
-        f"least that it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), "
-        "held by:"
+        f"{subject} {program.name} does not fit in {format_size(allowance.total)}. The least that "
+        f"it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), held by:"
     ]
     holders = scaled_to(find_holders(smallest.estimate, program, Titles()), smallest.peak_bytes)
     for holder in allowance.holders(holders)[:3]:
@@ -190,3 +195,16 @@ def _no_gradient(search: Search) -> JaxmemError:
         "Write it as a jax.lax.scan or jax.lax.fori_loop with a fixed number of steps.",
     ]
     return JaxmemError("\n".join(lines))
+
+
+def search_after_differentiation(problem: Problem) -> Search | None:
+    """For a loss with a `custom_vjp`: the search on its gradient, where the rule is plain code."""
+    program = problem.program
+    if not (problem.is_runnable and walk.find(program.jaxpr, "custom_vjp_call")):
+        return None
+    gradient = dataclasses.replace(program, jaxpr=problem.unchanged.jaxpr)
+    search = Search(
+        dataclasses.replace(problem, program=gradient, transform=Transform(), call=None)
+    )
+    search.extend()
+    return search if search.best() else None

@@ -11,18 +11,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmem._src import compat, progress
-from jaxmem._src.calls import tracing
-from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls import reading, tracing
+from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.calls.transforms import Transform, ValueAndGrad
 from jaxmem._src.compat import Array, FlatFunction, Jaxpr
 from jaxmem._src.cost import xla
-from jaxmem._src.cost.device import Device
+from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.cost.estimate import Estimate, estimate
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.rewrites.remedy import Rewrite
+from jaxmem._src.sizes import Budget
 
 # On library code the estimate has been from 0.5 to 1.5 times XLA's figure.
 _NEAR_MISS = 1.5
@@ -72,6 +73,30 @@ class Problem:
 
     def __post_init__(self) -> None:
         self._measured: dict[FlatFunction, tuple[Jaxpr, Estimate]] = {}
+
+    @classmethod
+    def of_call(
+        cls,
+        call: Call,
+        program: Program,
+        budget: Budget | None,
+        argnums: Argnums,
+        has_aux: bool,
+        grad: bool | None,
+        donate_argnums: Argnums,
+    ) -> tuple["Problem", bool]:
+        """From the options that `inspect` and `shrink` share. Also whether `grad` is the guess."""
+        device, donated = default_device(), call.arrays_of(donate_argnums, "donate_argnums")
+        guess, transform = (
+            reading.is_to_be_differentiated(call, program, argnums, has_aux),
+            Transform(),
+        )
+        if guess if grad is None else grad:
+            transform = ValueAndGrad.of(call, program, argnums, has_aux)
+        else:
+            donated = sorted({*donated, *reading.own_donations(program)})
+        allowance = Allowance(device.budget_bytes(budget))
+        return cls(program, transform, device, allowance, donated, call), grad in (None, guess)
 
     def after(self, candidate: Candidate) -> "Problem":
         """The same problem, with a rewrite as its program."""
@@ -131,7 +156,7 @@ class Problem:
         if self.previous:
             return _Traced(self.previous)
         program, call = self.program, self.call
-        if not self.transform.parameters or call is None:
+        if not self.transform.parameters:
             return _Traced(self._as_written(program))
         progress.announce(f"Tracing the gradient of {program.name}")
         try:
@@ -143,6 +168,9 @@ class Problem:
         else:
             if not walk.holds_tracers(jaxpr):
                 return _Traced(self._as_written(program, jaxpr))
+
+        if call is None:
+            raise JaxmemError(f"JAX cannot differentiate the jaxpr of {program.name}.")
 
         # Differentiating the function itself either works, or fails with the user's frames.
         def itself(*inputs: Array) -> list[Array]:

@@ -6,16 +6,14 @@ from typing import Any
 
 from jaxmem._src.calls import arguments, reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
-from jaxmem._src.calls.transforms import Transform, ValueAndGrad
-from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.holders import scaled_to
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
-from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
-from jaxmem._src.reports import assembly, options, train_steps
+from jaxmem._src.reports import assembly, hints, jacobians, options, train_steps
 from jaxmem._src.reports.report import Report
+from jaxmem._src.reports.spelling import Spelling, expression_for
 from jaxmem._src.sizes import MIB, Budget, format_size
 
 _MANY_RESIDUALS = 16 * MIB  # fewer would alarm nobody who looks at the jaxpr
@@ -33,9 +31,9 @@ def inspect(
     budget: Budget | None = None,
     confirm: bool = False,
 ) -> Report:
-    """Report on the memory of the gradient of `fn(*args, **kwargs)`, without running it.
+    """Report on the memory of `fn(*args, **kwargs)`, or of its gradient, without running it.
 
-    It traces the gradient, and follows XLA's fusion and buffer assignment on shapes alone. Without
+    It traces the program, and follows XLA's fusion and buffer assignment on shapes alone. Without
     loops that estimate can be out by a third or more, and `confirm=True` is the cure.
 
     >>> import jax, jax.numpy as jnp
@@ -52,8 +50,8 @@ def inspect(
       kwargs: its keyword arguments.
       argnums: the arguments to differentiate with respect to.
       has_aux: whether `fn` returns `(value, aux)`.
-      grad: whether to differentiate `fn`. By default it is, unless it already is a gradient or a
-        train step.
+      grad: whether to differentiate `fn`. The guess is not to if it is a gradient, a Jacobian or a
+        train step, or if it returns anything but one array of floats.
       donate_argnums: the arguments whose memory the results may take over.
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
       confirm: also compile the program, and report XLA's own figure.
@@ -67,8 +65,8 @@ def inspect(
     arguments.check_callable(fn, "inspect")
     check_arguments(args, kwargs, "jaxmem.inspect(fn, (x,))")
     call = arguments.Call.of(fn, args, kwargs or {})
-    spelling = options.Spelling(options.variable_name(fn), argnums, has_aux)
-    return inspect_call(call, spelling, grad, donate_argnums, budget, confirm)
+    spelling = Spelling(expression_for(fn), argnums, has_aux, grad, donate_argnums)
+    return inspect_call(call, spelling, budget, confirm)
 
 
 def check_arguments(args: object, kwargs: object, example: str) -> None:
@@ -82,31 +80,23 @@ def check_arguments(args: object, kwargs: object, example: str) -> None:
 
 
 def inspect_call(
-    call: arguments.Call,
-    spelling: options.Spelling,
-    grad: bool | None,
-    donate_argnums: Argnums,
-    budget: Budget | None,
-    confirm: bool,
+    call: arguments.Call, spelling: Spelling, budget: Budget | None, confirm: bool
 ) -> Report:
-    device, donated = default_device(), call.arrays_of(donate_argnums, "donate_argnums")
-    allowance, program = Allowance(device.budget_bytes(budget)), tracing.trace(call)
-    if reading.needs_differentiating(program, spelling.has_aux) if grad is None else grad:
-        transform = ValueAndGrad.of(call, program, spelling.argnums, spelling.has_aux)
-        return inspect_gradient(
-            Problem(program, transform, device, allowance, donated, call), spelling, confirm
-        )
-    donated = donated or reading.own_donations(program)
-    return _inspect_as_it_is(
-        call, Problem(program, Transform(), device, allowance, donated), confirm
-    )
+    """`spelling` holds the options as the user gave them."""
+    given = spelling.argnums, spelling.has_aux, spelling.grad, spelling.donate_argnums
+    problem, is_guess = Problem.of_call(call, tracing.trace(call), budget, *given)
+    spelling = dataclasses.replace(spelling, grad=None if is_guess else spelling.grad)
+    if not problem.transform.parameters:
+        return _inspect_as_it_is(call, problem, spelling, confirm)
+    report = inspect_gradient(problem, spelling, confirm)
+    notes = hints.about_the_value(problem) if report.fits is False and given[2] is None else []
+    return dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
-def inspect_gradient(problem: Problem, spelling: options.Spelling, confirm: bool) -> Report:
+def inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool) -> Report:
     value, copies = problem.program.output_avals[0], problem.allowance.copies
-    notes = [f"It returns {avals.describe(value)}; this is the gradient of the sum."] * bool(
-        value.shape
-    )
+    summed = f"It returns {avals.describe(value)}; this is the gradient of the sum."
+    notes = [summed] if value.shape else []
     if problem.is_runnable:
         notes += [f"It is under a vmap, so it is counted {copies:,} times."] * (copies > 1)
         report = _as_written(problem, "gradient", notes, confirm)
@@ -114,19 +104,29 @@ def inspect_gradient(problem: Problem, spelling: options.Spelling, confirm: bool
         report = assembly.assemble_irreversible(problem, "gradient", notes)
     if not assembly.needs_advice(report):
         return report
-    # `shrink` takes no donation, so its figures must not count on one.
-    search = Search(dataclasses.replace(problem, donated=()) if problem.donated else problem)
-    return dataclasses.replace(report, options=tuple(options.advise(search, spelling)))
+    advice = options.advise(Search(problem), spelling)
+    is_stuck = report.fits is False and not any(option.recommended for option in advice)
+    if is_stuck and (for_step := hints.shrinking_the_step(problem, spelling)):
+        advice.insert(0, for_step)
+    return dataclasses.replace(report, options=tuple(advice))
 
 
-def _inspect_as_it_is(call: arguments.Call, problem: Problem, confirm: bool) -> Report:
+def _inspect_as_it_is(
+    call: arguments.Call, problem: Problem, spelling: Spelling, confirm: bool
+) -> Report:
     program, needs = problem.program, problem.needs
-    report = _as_written(problem, "program", [], confirm)
+    notes = [] if spelling.grad is False else hints.about_reading(call, program)
+    report = _as_written(problem, "program", notes, confirm)
+    if assembly.needs_advice(report):
+        # The large arrays are those of the Jacobian, and the better mode is the better cure.
+        modes = jacobians.in_wrong_mode(call, problem)
+        others = (
+            each for each in report.findings if not modes or each.code != "large-intermediate"
+        )
+        advice = options.advise(Search(problem), spelling)
+        report = dataclasses.replace(report, findings=(*modes, *others), options=tuple(advice))
     if not reading.holds_backward_pass(program):
         return dataclasses.replace(report, residual_bytes=None)
-    if assembly.needs_advice(report):
-        advice = f"To shrink it, {train_steps.how_to_shrink_its_loss(program)}."
-        report = dataclasses.replace(report, notes=(*report.notes, advice))
     if train_steps.PARAMETERS not in train_steps.roles_of_inputs(needs):
         return report
     roles = scaled_to(train_steps.split_peak(call, needs), report.peak_bytes or 0)

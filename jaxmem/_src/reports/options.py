@@ -1,56 +1,19 @@
 """The candidates of a search, as advice that a person can type."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, ClassVar
-
-from jaxmem._src.calls.arguments import Argnums, name_of
 from jaxmem._src.planning import ranking
 from jaxmem._src.planning.problem import Candidate, Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports.contents import Option
+from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
-from jaxmem._src.rewrites.forward_mode.jacobians import DEFAULT_CHUNK
 from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE, chunk_of
 from jaxmem._src.rewrites.tile.remedy import TILE
-from jaxmem._src.sizes import format_budget
+from jaxmem._src.sizes import format_budget, parse_size
 
 _MARGIN = 1.2  # over an estimate, so that a budget that we suggest also holds by XLA's figure
 _A_LITTLE = 0.8  # of the peak as written: an option that leaves more does not help
 # People will wonder about these even where they do not help.
 _ASKED_ABOUT = [(remedy.name,) for remedy in (FORWARD_MODE, CHECKPOINT_LOOP, TILE)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Spelling:
-    """How the cures are typed for a function. A subclass does the same for another subject."""
-
-    name: str
-    argnums: Argnums = 0
-    has_aux: bool = False
-    module: ClassVar[str] = "jaxmem"
-
-    def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str:
-        chosen = ", ".join(f'"{name}"' for name in remedies or ())
-        return self._call("shrink", budget and f'"{budget}"', chosen and f"remedies=[{chosen}]")
-
-    def forward_mode(self, chunk: int, parameters: int) -> str | None:
-        """None if `shrink` is the way to it."""
-        is_default = chunk == min(parameters, DEFAULT_CHUNK)
-        return self._call("forward_mode", None, None if is_default else f"chunk={chunk}")
-
-    def _call(self, function: str, budget: str | None, extra: str | None) -> str:
-        argnums = None if self.argnums == 0 else f"argnums={self.argnums}"
-        words = self.name, budget, argnums, "has_aux=True" if self.has_aux else None, extra
-        return f"{self.module}.{function}({', '.join(filter(None, words))})"
-
-
-def variable_name(fn: Callable[..., Any]) -> str:
-    """What the user probably calls `fn` in their code."""
-    name = name_of(fn)
-    has_own = hasattr(fn, "__name__") and not isinstance(fn, functools.partial)
-    return name if has_own and name.isidentifier() else "fn"
 
 
 def advise(search: Search, spelling: Spelling) -> list[Option]:
@@ -94,6 +57,8 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
         how = own_way
     elif is_best:
         budget = format_budget(problem.allowance.total, round_up=False)
+        if parse_size(budget, lambda: 0) < peak:  # rounding it has made it too small
+            budget = str(problem.allowance.total)
         how = spelling.shrink(budget if was_over else None, None)
     else:
         how = spelling.shrink(format_budget(_MARGIN * peak), rewrite.remedies)

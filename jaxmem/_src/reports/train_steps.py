@@ -6,7 +6,6 @@ The roles come from where each array flows, so they need no knowledge of any lib
 import collections
 from collections.abc import Iterator, Sequence
 
-from jaxmem._src.calls import reading
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import shares
@@ -120,12 +119,3 @@ def missing_donation(
         "in cannot be used afterwards."
     )
     yield Finding("missing-donation", message, gain)
-
-
-def how_to_shrink_its_loss(program: Program) -> str:
-    """For a function that takes a gradient: the line to write in its place."""
-    loss = reading.differentiated_function(program)
-    if loss is None or not loss.function.isidentifier():
-        where = f" (at {loss})" if loss else ""
-        return f"wrap the loss that it differentiates{where}: jax.grad(jaxmem.shrink(loss))"
-    return f"wrap the loss that it differentiates: jax.grad(jaxmem.shrink({loss.function}))"

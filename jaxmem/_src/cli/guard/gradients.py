@@ -24,8 +24,8 @@ from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import solve
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports.inspect import inspect_gradient
-from jaxmem._src.reports.options import Spelling, variable_name
 from jaxmem._src.reports.report import Report
+from jaxmem._src.reports.spelling import Spelling, expression_for
 from jaxmem._src.sizes import format_size
 
 _MOST_VARIANTS = 8  # of one gradient that differ only in their ints
@@ -125,7 +125,7 @@ class _Task:
 
     def inspect(self) -> Report:
         call = Call.of(self.fn, self.args, self.kwargs)
-        spelling = Spelling(variable_name(self.fn), self.argnums, self.has_aux)
+        spelling = Spelling(expression_for(self.fn), self.argnums, self.has_aux)
         with closures.restoring_lists(self.fn):
             program = tracing.trace(call)
             if own := _users_function(self.fn, program):

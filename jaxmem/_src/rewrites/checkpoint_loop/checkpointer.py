@@ -1,6 +1,5 @@
 """Replace loops by checkpointed ones, wherever in a program they stand."""
 
-import dataclasses
 from collections.abc import Callable
 
 from jaxmem._src import compat
@@ -12,17 +11,8 @@ from jaxmem._src.jaxprs.evaluate import evaluate
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.checkpoint_loop.branches import ReverseInBranches
+from jaxmem._src.rewrites.checkpoint_loop.ladder import Binomial, Schedule
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, nested_scan
-
-
-@dataclasses.dataclass(frozen=True)
-class Binomial:
-    """The binomial schedule, with room for this many carries."""
-
-    slots: int
-
-
-Schedule = Nesting | Binomial
 
 
 class Checkpointer(Rewriter):

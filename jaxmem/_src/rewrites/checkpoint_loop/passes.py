@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import batching
-from jaxmem._src.compat import Array, Arrays, Cotangents, Equation, FlatFunction, Jaxpr, PyTree, Var
+from jaxmem._src.compat import Array, Arrays, Cotangents, Equation, FlatFunction, Jaxpr, PyTree
 from jaxmem._src.jaxprs import avals, primitives, scopes
 from jaxmem._src.jaxprs.evaluate import bind, evaluate
 from jaxmem._src.jaxprs.loop import Loop
@@ -34,7 +33,7 @@ class Passes:
         return evaluate(self.body, *consts[self.loop.test_consts :], *carry, *row)
 
     def _row(self, xs: Arrays, step: Array) -> list[Array]:
-        return _read(xs, self.loop.row_at(step))
+        return read_rows(xs, self.loop.row_at(step))
 
     def _places(self) -> list[int]:
         """The steps whose carries are on the stack when the backward pass begins."""
@@ -69,7 +68,7 @@ class Passes:
         def step(index: Array, state: PyTree) -> PyTree:
             results = self._step(consts, state[0], self._row(xs, index))
             results = [lax.stop_gradient(x) if k in idle else x for k, x in enumerate(results)]
-            ys = _write(state[1], loop.row_at(index), results[loop.carries :])
+            ys = write_rows(state[1], loop.row_at(index), results[loop.carries :])
             return results[: loop.carries], ys
 
         places = self._places()
@@ -79,55 +78,50 @@ class Passes:
             with scopes.in_schedule(bounds[-1] / (self.slots + 1)):
                 return lax.fori_loop(ends[0], ends[1], step, state), state[0]
 
-        rows = (compat.zeros_like_aval(atom.aval) for atom in loop.body.outvars[loop.carries :])
-        ys = [lax.broadcast(row, (loop.length,)) for row in rows]
+        ys = loop.empty_outputs()
         with scopes.in_schedule(self.slots + 1, self.slots + 1):
             ends = bounds[:-1], bounds[1:]
             (carry, ys), stack = lax.scan(between_checkpoints, (init, ys), ends)
         return [*carry, *ys, *stack]
 
-    def backward(self, active: list[int], known: Arrays, cotangents: Cotangents) -> Arrays:
-        """The cotangents of the `active` operands."""
-        loop, slots = self.loop, self.slots
-        operands = len(loop.body.invars) + loop.test_consts
-        (consts, init, xs), residuals = loop.split(known[:operands]), known[operands:]
-        parts = loop.split(range(operands))
-        shared, carried, sliced = ([i for i in active if i in part] for part in parts)
-        stacked = [k for k in cotangents if k >= loop.carries]
-        places = self._places()
+    def _split(self, known: Arrays) -> tuple[Arrays, Arrays, Arrays, Arrays]:
+        """The loop's constants, first carry and `xs`, and what the forward pass added."""
+        operands = len(self.loop.body.invars) + self.loop.test_consts
+        return *self.loop.split(known[:operands]), known[operands:]
+
+    def _unless_ended(self, known: Arrays, index: Array, new: PyTree, old: PyTree) -> PyTree:
+        if self.loop.length is not None:
+            return new
+
+        def pick(new: Array, old: Array) -> Array:
+            length = _max_over_devices(known[-1], compat.varying_axes(jax.typeof(new)))
+            is_live = index < length
+            if not compat.varying_axes(jax.typeof(length)):
+                is_live = batching.true_unless_vmapped(is_live)
+            return lax.select(is_live, new, old)
+
+        return jax.tree.map(pick, new, old)
+
+    def walk_back(self, known: Arrays, visit: Callable[..., PyTree], sums: PyTree) -> PyTree:
+        """`sums = visit(index, carry, sums)` for each step, from the last to the first.
+
+        Args:
+          known: the loop's operands, and then what its forward pass added to the results.
+        """
+        loop, slots, places = self.loop, self.slots, self._places()
+        consts, init, xs, stack = self._split(known)
+        steps = np.int32(loop.length or 0)
         if loop.length is None:
-            steps = _max_over_devices(batching.max_over_batch(residuals[0]), frozenset())
+            steps = _max_over_devices(batching.max_over_batch(known[-1]), frozenset())
             stack = [lax.broadcast(x, (slots + 1,)) for x in init]
-        else:
-            steps, stack = np.int32(loop.length), list(residuals)
         stride = binomial.stride_rule(loop.length or binomial.MOST_STEPS, slots)
         nominal = loop.length or scopes.ASSUMED_STEPS
         repeats = binomial.forward_steps(nominal, slots) / nominal - bool(loop.length)
-        ends_by_device = loop.length is None and bool(compat.varying_axes(jax.typeof(residuals[0])))
 
-        def step(index: Array, *operands: Array) -> list[Array]:
-            apply: FlatFunction = bind
-            if ends_by_device:
-                apply = functools.partial(_unless_ended, index < residuals[0])
-            return evaluate(loop.body, *operands[loop.test_consts :], apply=apply)
-
-        def unless_ended(index: Array, new: PyTree, old: PyTree) -> PyTree:
-            if loop.length is not None:
-                return new
-
-            def pick(new: PyTree, old: PyTree) -> PyTree:
-                length = _max_over_devices(residuals[0], compat.varying_axes(jax.typeof(new)))
-                is_live = index < length
-                if not compat.varying_axes(jax.typeof(length)):
-                    is_live = batching.true_unless_vmapped(is_live)
-                return lax.select(is_live, new, old)
-
-            return jax.tree.map(pick, new, old)
-
-        def advance(index: Array, carry: Arrays) -> PyTree:
+        def advance(index: Array, carry: Arrays) -> Arrays:
             results = self._step(consts, carry, self._row(xs, index))
             # Under a `vmap`, an element that has ended stays at its last step: more may be NaN.
-            return unless_ended(index + 1, results[: loop.carries], carry)
+            return self._unless_ended(known, index + 1, results[: loop.carries], carry)
 
         def recompute_to(index: Array, top: Array, places: Array, stack: Arrays) -> PyTree:
             """Run from the last checkpoint to step `index`, and set new ones on the way."""
@@ -137,47 +131,65 @@ class Passes:
                 ahead = here + stride(index + 1 - here, slots - top)
                 with scopes.in_schedule(repeats):
                     carry = lax.fori_loop(here, ahead, advance, carry)
-                places, *stack = _write([places, *stack], top + 1, [ahead, *carry])
+                places, *stack = write_rows([places, *stack], top + 1, [ahead, *carry])
                 return ahead, carry, top + 1, places, stack
 
-            here, *carry = _read([places, *stack], top)
+            here, *carry = read_rows([places, *stack], top)
             with scopes.in_schedule(1, slots + 1):
                 state = here, carry, top, places, stack
                 return lax.while_loop(lambda state: state[0] < index, push, state)[1:]
 
         def reverse(state: PyTree) -> PyTree:
-            left, top, places, stack, (of_consts, of_carries, rows) = state
-            index = left - 1
-            carry, top, places, stack = recompute_to(index, top, places, stack)
-            inputs = [*consts, *carry, *self._row(xs, index)]
+            left, top, places, stack, sums = state
+            carry, top, places, stack = recompute_to(index := left - 1, top, places, stack)
+            sums = self._unless_ended(known, index, visit(index, carry, sums), sums)
+            return index, top - 1, places, stack, sums
 
+        padded = np.array(places + [0] * (slots + 1 - len(places)), np.int32)
+        with scopes.in_schedule(nominal, slots + 1):
+            state = steps, np.int32(len(places) - 1), padded, [*stack], sums
+            return lax.while_loop(lambda state: state[0] > 0, reverse, state)[-1]
+
+    def backward(self, active: list[int], known: Arrays, cotangents: Cotangents) -> Arrays:
+        """The cotangents of the `active` operands."""
+        loop, (consts, _, xs, _) = self.loop, self._split(known)
+        parts = self._split(range(len(known)))[:3]
+        shared, carried, sliced = ([i for i in active if i in part] for part in parts)
+        stacked = [k for k in cotangents if k >= loop.carries]
+        ends_by_device = loop.length is None and bool(compat.varying_axes(jax.typeof(known[-1])))
+
+        def step(index: Array, *operands: Array) -> Arrays:
+            apply: FlatFunction = bind
+            if ends_by_device:
+                apply = functools.partial(_on_live_devices, index < known[-1])
+            return evaluate(loop.body, *operands[loop.test_consts :], apply=apply)
+
+        def visit(index: Array, carry: Arrays, sums: PyTree) -> PyTree:
+            of_consts, of_carries, rows = sums
+            inputs = [*consts, *carry, *self._row(xs, index)]
             outputs = [*(i - loop.consts for i in carried), *stacked]
             seeds = [*of_carries, *self._row([cotangents[k] for k in stacked], index)]
             if ends_by_device:
-                seeds = unless_ended(index, seeds, [*map(jnp.zeros_like, seeds)])
+                seeds = self._unless_ended(known, index, seeds, [*map(jnp.zeros_like, seeds)])
             given = dict(zip(outputs, seeds, strict=True))
             found = pull_back(functools.partial(step, index), inputs, tuple(active), given)
             pulled = dict(zip(active, found, strict=True))
-            new = (
+            return (
                 [total + pulled[i] for total, i in zip(of_consts, shared, strict=True)],
                 [pulled[i] for i in carried],
-                _write(rows, loop.row_at(index), [pulled[i] for i in sliced]),
+                write_rows(rows, loop.row_at(index), [pulled[i] for i in sliced]),
             )
-            return index, top - 1, places, stack, unless_ended(index, new, state[-1])
 
-        def zeros(indices: list[int]) -> list[Array]:
+        def zeros(indices: list[int]) -> Arrays:
             return [jnp.zeros_like(known[i]) for i in indices]
 
         last = [cotangents.get(i - loop.consts, jnp.zeros_like(known[i])) for i in carried]
-        padded = np.array(places + [0] * (slots + 1 - len(places)), np.int32)
-        top = np.int32(len(places) - 1)
-        with scopes.in_schedule(nominal, slots + 1):
-            state = steps, top, padded, stack, (zeros(shared), last, zeros(sliced))
-            sums = lax.while_loop(lambda state: state[0] > 0, reverse, state)[-1]
-        return [*itertools.chain(*sums)]
+        return [
+            *itertools.chain(*self.walk_back(known, visit, (zeros(shared), last, zeros(sliced))))
+        ]
 
 
-def _max_over_devices(count: Array, but: frozenset[Var]) -> Any:
+def _max_over_devices(count: Array, but: frozenset[Hashable]) -> Array:
     """The largest under a `shard_map`, along all its axes but these.
 
     The devices go backwards in step, because the gradient of what they share is summed in each.
@@ -186,10 +198,12 @@ def _max_over_devices(count: Array, but: frozenset[Var]) -> Any:
     return lax.pmax(count, tuple(axes)) if axes else count
 
 
-def _unless_ended(is_live: Array, eqn: Equation, *args: Array) -> list[Array]:
+def _on_live_devices(is_live: Array, eqn: Equation, *args: Array) -> list[Array]:
     """A device that has ended adds nothing, not even NaN, to the gradient of what all share."""
     if eqn.primitive.name == "jit" and primitives.is_plain_call(eqn):
-        return evaluate(eqn.params["jaxpr"], *args, apply=functools.partial(_unless_ended, is_live))
+        return evaluate(
+            eqn.params["jaxpr"], *args, apply=functools.partial(_on_live_devices, is_live)
+        )
     results = bind(eqn, *args)
     if eqn.primitive.name != "pvary" or not avals.is_inexact(results[0]):
         return results
@@ -197,12 +211,12 @@ def _unless_ended(is_live: Array, eqn: Equation, *args: Array) -> list[Array]:
     return [jnp.where(is_live, x, lax.stop_gradient(x)) for x in results] if own else results
 
 
-def _read(arrays: Arrays, index: Array) -> list[Array]:
+def read_rows(arrays: Arrays, index: Array) -> list[Array]:
     options = {"keepdims": False, "allow_negative_indices": False}
     return [lax.dynamic_index_in_dim(x, index, **options) for x in arrays]
 
 
-def _write(arrays: Arrays, index: Array, rows: Arrays) -> list[Array]:
+def write_rows(arrays: Arrays, index: Array, rows: Arrays) -> list[Array]:
     update = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
     pairs = zip(arrays, rows, strict=True)
     return [update(on_mesh_of(x, row), on_mesh_of(row, x), index, 0) for x, row in pairs]

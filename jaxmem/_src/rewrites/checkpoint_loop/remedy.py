@@ -1,8 +1,4 @@
-"""Propose schedules that keep less and less, for the loops that hold the most at the peak.
-
-Each loop has a ladder: checkpoint each step, then blocks of steps, then the binomial schedule with
-fewer and fewer slots.
-"""
+"""Propose schedules that keep less and less, for the loops that hold the most at the peak."""
 
 import collections
 import contextlib
@@ -18,18 +14,12 @@ from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import Node
 from jaxmem._src.jaxprs import effects, primitives, rules, scopes, source, walk
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.rewrites.checkpoint_loop import checkpointer, identity, reversal
-from jaxmem._src.rewrites.checkpoint_loop.checkpointer import Binomial, Schedule
+from jaxmem._src.rewrites.checkpoint_loop import checkpointer, identity, ladder, pairs, reversal
 from jaxmem._src.rewrites.checkpoint_loop.identity import LoopKey
+from jaxmem._src.rewrites.checkpoint_loop.ladder import NAME, Binomial, Ladder, Schedule, Scheduled
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, best_nesting
-from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start, share_that_fits
-from jaxmem._src.sizes import plural
+from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start
 
-NAME = "checkpoint-loop"
-
-_WORTH_A_RUNG = 0.85  # a rung has to keep at most this share of the bytes of the one before
-_NEXT_CHOICE = 0.8  # the share to keep if the estimate fits already, and yet more are asked for
-_NEGLIGIBLE = 1 / 50  # of the peak: loops that hold less in all are not worth another trace
 _SEALED = {"custom_vjp_call": "custom_vjp", primitives.OPAQUE_CALL: "jaxmem map"}
 
 
@@ -43,6 +33,9 @@ class _Saved(NamedTuple):
 
 def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
     """Each round takes the loops that hold the most one rung further."""
+    if not start.transform.parameters:
+        yield from pairs.propose(start, budget)
+        return
     loops = _Loops(start)
     if start.irreversible_loops:
         if obstacle := loops.reverse_whiles():
@@ -52,13 +45,10 @@ def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposa
     while True:
         saved, peak = _saved_by_loop(loops.needs), loops.needs.peak_bytes
         yield from loops.new_obstacles(saved)
-        movable = {key: each.nbytes for key, each in saved.items() if loops.next_rung(key, 1.0)}
-        if not movable or sum(movable.values()) < _NEGLIGIBLE * peak:
+        held = {key: each.nbytes for key, each in saved.items()}
+        if not (rungs := ladder.next_round(held, loops.next_rung, peak, budget)):
             return
-        largest = {key: n for key, n in movable.items() if n >= max(movable.values()) / 4}
-        fixed = peak - sum(largest.values())
-        share = share_that_fits(peak, fixed, budget) if peak > budget else _NEXT_CHOICE
-        loops.schedules |= {key: rung for key in largest if (rung := loops.next_rung(key, share))}
+        loops.schedules |= rungs
         yield loops.rewrite()
 
 
@@ -162,83 +152,50 @@ class _Loops:
                     self._reported.add(obstacle)
                     yield obstacle
 
+    def _ladder(self, key: LoopKey) -> Ladder:
+        loop = Loop.of(self._found[key].eqn)
+        carry = max(loop.carry_bytes, 1)
+        return Ladder(loop.length, carry, self._step_bytes.get(key, carry))
+
     def next_rung(self, key: LoopKey, share: float) -> Schedule | None:
-        """One that keeps less. Where there is a choice, it keeps this share of the bytes."""
         if not self._is_usable(key):
             return None
-        found, now = self._found[key], self.schedules.get(key)
-        loop = Loop.of(found.eqn)
-        least, usual = reversal.fewest_slots(loop.length), reversal.default_slots(loop.length)
-        if now is None and found.parent and has_custom_transpose(found.parent.eqn):
-            now = Binomial(usual + 1)
-        if isinstance(now, Binomial):
-            slots = min(int(share * (now.slots + 1)) - 1, now.slots - 1)
-            return Binomial(max(slots, least)) if now.slots > least else None
-        if loop.length is None or loop.length < 2:
-            return None
-        carry = max(loop.carry_bytes, 1)
-        step = self._step_bytes.get(key, carry)
-        ladder = _nestings(loop.length, carry, step)
-        if (rung := ladder.index(now) + 1 if now in ladder else 0) < len(ladder):
-            return ladder[rung]
-        if key in self._in_rules:
-            return None
-        kept = ladder[-1].kept_bytes(loop.length, carry, step) / carry
-        slots = min(int(min(share, _WORTH_A_RUNG) * kept) - 1, 2 * usual)
-        return Binomial(max(slots, least)) if least + 1 < _WORTH_A_RUNG * kept else None
+        parent, now = self._found[key].parent, self.schedules.get(key)
+        if now is None and parent and has_custom_transpose(parent.eqn):  # one of our own loops
+            now = Binomial(reversal.default_slots(self._ladder(key).length) + 1)
+        rung = self._ladder(key).below(now, share)
+        needs_nesting = key in self._in_rules and not isinstance(now, Binomial)
+        return None if needs_nesting and isinstance(rung, Binomial) else rung
 
     def rewrite(self) -> Rewrite:
         """With the schedules as they are now."""
         planned = {
-            key: _Planned(schedule, self._found[key].eqn, self._step_bytes.get(key))
+            key: Scheduled(found.eqn, found.stack(self._user), self._ladder(key), schedule)
             for key, schedule in self.schedules.items()
+            for found in [self._found[key]]
         }
         rewriter = checkpointer.Checkpointer(functools.partial(_schedule_of, planned))
         fn = rewriter.replacing_targets(self._program.jaxpr)
-        rewrite = Rewrite(fn, (NAME,), *self._describe())
-        self.needs = self._start.estimate(rewrite)
+        describe = functools.partial(
+            ladder.described, fn, [*planned.values()], len(self._found) > 1
+        )
+        self.needs = self._start.estimate(describe(1))
         if self._start.irreversible_loops and not self._step_bytes:
             self._step_bytes = _residuals_per_step(self.needs)
         saved = _saved_by_loop(self.needs)
-        weakness = None
-        if sum(saved[key].nbytes for key in saved.keys() & planned) < self.needs.peak_bytes / 2:
-            weakness = "most of the memory is not in the steps of a loop"
-        elif {*self.schedules.values()} == {EACH_STEP}:
-            weakness = "the carry itself is what is kept"
-        return dataclasses.replace(rewrite, weakness=weakness)
-
-    def _describe(self) -> tuple[str, tuple[str, ...]]:
-        """The summary and the details."""
-        summaries, details = [], []
-        for key, schedule in self.schedules.items():
-            found = self._found[key]
-            summaries.append(_in_words(schedule, _length(found.eqn)))
-            name, place = scopes.loop_name(found.eqn), found.place(self._user)
-            details.append(f"{name} at {place}, {summaries[-1]}")
-        count = len(summaries)
-        summary = summaries[0] if len(set(summaries)) == 1 else f"checkpoint {count} loops"
-        if {*self.schedules.values()} == {EACH_STEP} and count > 1:
-            summary += f" of {count} loops"
-        elif count == 1 and len(self._found) > 1 and (stack := found.stack(self._user)):
-            summary += f" (line {stack[0].line})"
-        return summary, (*dict.fromkeys(details),)
+        return describe(
+            sum(saved[key].nbytes for key in saved.keys() & planned) / self.needs.peak_bytes
+        )
 
 
-class _Planned(NamedTuple):
-    schedule: Schedule
-    loop: Equation
-    step_bytes: int | None
-
-
-def _schedule_of(planned: Mapping[LoopKey, _Planned], eqn: Equation) -> Schedule | None:
+def _schedule_of(planned: Mapping[LoopKey, Scheduled], eqn: Equation) -> Schedule | None:
     """Inside custom rules loops have no scope, so one key may stand for several lengths there."""
     known, length = planned.get(identity.key_of(eqn)), eqn.params.get("length")
     if known is None or length in (0, 1) or known.loop.primitive is not eqn.primitive:
         return None
     is_in_blocks = isinstance(known.schedule, Nesting) and known.schedule != EACH_STEP
-    if is_in_blocks and length != _length(known.loop):
-        carry = Loop.of(eqn).carry_bytes
-        return best_nesting(length, carry, known.step_bytes or carry)
+    if is_in_blocks and length != known.ladder.length:
+        return best_nesting(length, Loop.of(eqn).carry_bytes, known.ladder.step_bytes)
     return known.schedule
 
 
@@ -248,23 +205,6 @@ def _is_users_rule(eqn: Equation) -> bool:
 
 def _length(loop: Equation) -> int:
     return loop.params.get("length", 0)
-
-
-@functools.lru_cache(maxsize=1024)
-def _nestings(length: int, carry_bytes: int, step_bytes: int) -> tuple[Nesting, ...]:
-    """The rungs before the binomial schedule. The first is always there, since people will ask."""
-    sizes = length, carry_bytes, step_bytes
-    blocks = best_nesting(*sizes)
-    is_worth_it = blocks.kept_bytes(*sizes) < _WORTH_A_RUNG * EACH_STEP.kept_bytes(*sizes)
-    return (EACH_STEP, blocks) if is_worth_it else (EACH_STEP,)
-
-
-def _in_words(schedule: Schedule, length: int) -> str:
-    if isinstance(schedule, Binomial):
-        return f"keep {plural(schedule.slots, 'checkpoint')}"
-    if schedule == EACH_STEP:
-        return "checkpoint each step"
-    return f"checkpoint in blocks: {length // schedule.block:,} x {schedule.block:,}"
 
 
 CHECKPOINT_LOOP = Remedy(NAME, propose, always_compared=2)

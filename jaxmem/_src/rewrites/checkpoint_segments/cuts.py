@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.dependence import perturbed_variables
 
+_WORTH_CUTTING = 0.8  # the cuts have to bring the residuals down to this share
+_FEWEST_FOR_TWO_LEVELS = 7  # cuts: with fewer, a second level has nothing to save
 _MOST_CUTS = 64  # of one level, since each segment is traced and compiled on its own
 
 
@@ -29,24 +31,32 @@ class Cutting:
 
 
 class Profile:
-    """What a jaxpr's gradient keeps for each equation, and what is live between equations."""
+    """Straight-line code, by what is kept for its backward pass and by what is live within it.
 
-    def __init__(self, jaxpr: Jaxpr, perturbed: Collection[int], kept_bytes: int) -> None:
+    Args:
+      residuals: the bytes that are kept of each equation.
+      spans: each variable's bytes, and the first and the last equation at which it is live.
+    """
+
+    def __init__(self, residuals: np.ndarray, spans: Iterable[tuple[int, int, int]]) -> None:
+        self._end, changes = len(residuals), np.zeros(len(residuals) + 2)
+        for nbytes, first, last in spans:
+            changes[first + 1] += nbytes
+            changes[last + 1] -= nbytes
+        self.residuals_before, self.live = np.cumsum([0, *residuals]), np.cumsum(changes)[:-1]
+
+    @classmethod
+    def of_function(cls, jaxpr: Jaxpr, perturbed: Collection[int], kept_bytes: int) -> "Profile":
         """`kept_bytes` is the total as written, which the equations' own sizes only apportion."""
         eqns, has_tangent = jaxpr.eqns, perturbed_variables(jaxpr, perturbed)
-        weights = np.array(
-            [_weight(eqn) * bool(has_tangent & {*eqn.outvars}) for eqn in eqns], float
-        )
-        self.residuals_before = np.cumsum([0, *weights]) * kept_bytes / max(weights.sum(), 1)
-        self._end, last_read = len(eqns), walk.last_reads(eqns)
-        changes, unread = np.zeros(len(eqns) + 2), has_tangent & {*jaxpr.invars}
+        weights = [_weight(eqn) * bool(has_tangent & {*eqn.outvars}) for eqn in eqns]
+        spans, last_read, unread = [], walk.last_reads(eqns), has_tangent & {*jaxpr.invars}
         for index, eqn in enumerate(eqns):
             # An input that several segments read gets a cotangent from each. XLA adds them last.
             unread -= (first_read := unread.intersection(walk.variables(eqn.invars)))
             for var in (*eqn.outvars, *first_read):
-                changes[index + 1] += avals.nbytes(var.aval)
-                changes[last_read.get(var, index) + 1] -= avals.nbytes(var.aval)
-        self.live = np.cumsum(changes)[:-1]
+                spans.append((avals.nbytes(var.aval), index, last_read.get(var, index)))
+        return cls(np.array(weights, float) * kept_bytes / max(sum(weights), 1), spans)
 
     def cuts(self, most: float, first: int = 0, last: int | None = None) -> list[int]:
         """The cuts with the least live in all, between which at most this many bytes are kept."""
@@ -68,6 +78,9 @@ class Profile:
         ends = np.array([0, *cuts, self._end])
         return float(np.max(np.cumsum(self.live[ends[:-1]]) + np.diff(self.residuals_before[ends])))
 
+    def is_worth_cutting(self, cutting: Cutting) -> bool:
+        return self.peak(cutting.cuts) <= _WORTH_CUTTING * self.residuals_before[-1]
+
     @functools.cached_property
     def lowest(self) -> Cutting:
         """The fewest cuts whose peak is within 5% of the lowest that any spacing gives."""
@@ -84,7 +97,8 @@ class Profile:
 
     def two_levels(self) -> Cutting:
         """Segments of segments. The 20% of slack lets a cut move to where less is live."""
-        count = len(self.lowest.cuts) + 1
+        if (count := len(self.lowest.cuts) + 1) <= _FEWEST_FOR_TWO_LEVELS:
+            return self.lowest
         each = max(count ** (2 / 3), 2)
         groups = self.cuts(1.2 * self.residuals_before[-1] / each)
         inner = (

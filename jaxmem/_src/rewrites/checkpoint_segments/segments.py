@@ -1,7 +1,7 @@
 """Run each segment between two cuts as a function that the backward pass computes again."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxmem._src.compat import (
     Array,
     Arrays,
     Atom,
+    Aval,
     Cotangents,
     Equation,
     FlatFunction,
@@ -59,13 +60,13 @@ def _segments(
             read = variables(atom for each in eqns for atom in each.invars)
             inputs = [var for var in dict.fromkeys(read) if var not in made]
             kept = [v for v in made if v in results or last_read.get(v, 0) >= start]
-            fn = functools.partial(_checkpointed, device, _as_function(eqns, inputs, kept))
+            fn = functools.partial(_checkpointed, device, as_function_of(eqns, inputs, kept))
             grouped[min(pending)], pending = group_equation(fn, inputs, kept, eqns[0]), {}
         (grouped if stays_outside else pending)[start] = eqn
     return grouped
 
 
-def _as_function(eqns: Sequence[Equation], inputs: list[Var], outputs: list[Var]) -> FlatFunction:
+def as_function_of(eqns: Sequence[Equation], inputs: list[Var], outputs: list[Var]) -> FlatFunction:
     def run(*args: Array) -> list[Array]:
         interpret(eqns, values := dict(zip(inputs, args, strict=True)), in_context())
         return [values[var] for var in outputs]
@@ -86,11 +87,15 @@ def _checkpointed(device: Device, fn: FlatFunction, *args: Array) -> Arrays:
 
 def _recomputed_in_a_branch(jaxpr: Jaxpr) -> FlatFunction:
     def pullback(args: Arrays, perturbed: Indices, cotangents: Cotangents) -> Any:
-        # XLA merges nothing across a branch, and cannot tell that this one is always taken.
-        return lax.cond(
-            lax.optimization_barrier(np.True_),
-            lambda: pull_back(as_function(jaxpr), args, perturbed, cotangents),
-            lambda: [compat.zeros_like_aval(jax.typeof(args[i])) for i in perturbed],
+        types = [jax.typeof(args[i]) for i in perturbed]
+        return in_a_branch(
+            lambda: pull_back(as_function(jaxpr), args, perturbed, cotangents), types
         )
 
     return recomputed(jaxpr, pullback)
+
+
+def in_a_branch(fn: Callable[[], Arrays], types: Sequence[Aval]) -> Arrays:
+    """`fn()`. XLA merges nothing across a branch, and cannot tell that this one is always taken."""
+    is_taken = lax.optimization_barrier(np.True_)
+    return lax.cond(is_taken, fn, lambda: [*map(compat.zeros_like_aval, types)])

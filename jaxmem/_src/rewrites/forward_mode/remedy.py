@@ -12,6 +12,10 @@ _MOST_SLOWDOWN = 30  # predicted; beyond that, nobody would wait for the result
 
 
 def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
+    if not start.transform.parameters:
+        if is_only_remedy:
+            yield Obstacle(NAME, "forward mode", "jaxmem takes no gradient of this function")
+        return
     mode = ForwardMode(start.program, start.transform)
     reason = mode.obstacle() or (None if is_only_remedy else _too_slow(start, mode.parameter_count))
     if reason or not mode.parameter_count:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from jaxmem._src.calls import reading
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.jaxprs import source
@@ -23,7 +24,10 @@ def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposa
 
 def rolled(program: Program, transform: Transform) -> Rewrite | None:
     """None if nothing repeats."""
-    roller = Roller(program.jaxpr, program.input_names, transform.values)
+    if not transform.parameters and reading.holds_backward_pass(program):
+        return None  # its two passes would be rolled apart, and all their rows stacked
+    values = transform.values if transform.parameters else len(program.output_avals)
+    roller = Roller(program.jaxpr, program.input_names, values)
     jaxpr = roller.rolled()
     passes: dict[str, int] = {}
     for example, count in roller.done:

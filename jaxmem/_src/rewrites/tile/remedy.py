@@ -43,17 +43,20 @@ def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposa
     rungs = [(large, room // 2) for large in thresholds]
     rungs += [(thresholds[-1], most) for most in (room // 8, room // 32, 0)]
     seen: set[tuple[str, ...]] = set()
+    is_differentiated = bool(start.transform.parameters)
     for large, most in rungs:
         most = max(most, _SMALLEST)
         usual = min(most, start.device.working_set_bytes)
-        tiler = Tiler(program.user, large, usual, most, program.automatic_devices)
+        tiler = Tiler(
+            program.user, large, usual, most, program.automatic_devices, is_differentiated
+        )
         fn = tiler.tiled(program.jaxpr, start.transform.parameters)
         details = _describe(tiler, program.user)
         is_hopeless = not details and large == thresholds[-1]
         if not seen and (rule := _coupling_rule(tiler, program.user)):
             yield Obstacle(NAME, _TITLE, rule)
         elif is_hopeless:
-            yield Obstacle(NAME, _TITLE, _why_whole(program))
+            yield Obstacle(NAME, _TITLE, _why_whole(program, is_differentiated))
         if is_hopeless:
             return
         if details and details not in seen:
@@ -76,12 +79,12 @@ def _describe(tiler: Tiler, user: source.UserCode) -> tuple[str, ...]:
     )
 
 
-def _why_whole(program: Program) -> str:
+def _why_whole(program: Program, is_differentiated: bool) -> str:
     def size(found: walk.Located) -> int:
         return max((avals.elements(var.aval) for var in found.eqn.outvars), default=0)
 
     _, *around = (largest := max(walk.equations(program.jaxpr), key=size)).outwards()
-    if all(eqn.primitive.name in primitives.TRANSPARENT for eqn in around):
+    if not is_differentiated or all(eqn.primitive.name in primitives.TRANSPARENT for eqn in around):
         return "what reads them needs them whole"
     where = largest.place(program.user)
     return f"{where} is inside a custom derivative rule; write that line with jaxmem.map"

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmem._src import compat
 from jaxmem._src.autodiff.opaque import tie
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
 from jaxmem._src.autodiff.rewriter import Rewriter
@@ -17,7 +18,7 @@ from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, FlatFunction
 from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.dependence import perturbed_variables
 from jaxmem._src.jaxprs.evaluate import GROUP, evaluate, retrace
-from jaxmem._src.jaxprs.inlining import inlined
+from jaxmem._src.jaxprs.inlining import inlined, straight_line
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.maps.batches import even_size
 from jaxmem._src.rewrites.tile import merging
@@ -53,13 +54,16 @@ class Tiler(Rewriter):
       tile_bytes: what all the arrays of one tile should add up to.
       most_tile_bytes: how far beyond that to go where tiles share large weights.
       devices: how many the compiler may have spread any axis over.
+      is_differentiated: whether a derivative will be taken of the result. If not, custom rules are
+        dropped, and a tile can run through a forward and a backward pass together.
     """
 
     user: UserCode
     large_bytes: int
     tile_bytes: int
     most_tile_bytes: int
-    devices: int = 1
+    devices: int
+    is_differentiated: bool
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -74,7 +78,13 @@ class Tiler(Rewriter):
         """`perturbed` are the inputs that will be differentiated. It bears on speed alone."""
         large_bytes = min(self.large_bytes, self.tile_bytes // 4 if depth > 1 else UNLIMITED)
         is_large = functools.partial(_is_large, large_bytes)
-        jaxpr = merging.with_extremes_as_sums(inlined(jaxpr, self.user, is_large), is_large)
+        if self.is_differentiated:
+            flat = inlined(
+                jaxpr, self.user, lambda e: compat.is_normaliser(e) and is_large(e.invars[0])
+            )
+            jaxpr = merging.with_extremes_as_sums(flat, is_large)
+        else:
+            jaxpr, perturbed = straight_line(jaxpr, self.user), ()
         code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter)
         self._find_regions(code, perturbed_variables(jaxpr, perturbed), depth)
         self.done += [eqn.params["fn"].tiling for eqn in code.eqns if eqn.primitive is GROUP]

@@ -1,0 +1,42 @@
+"""What to say if a function may have been read wrongly, or is better shrunk at another level."""
+
+import dataclasses
+
+from jaxmem._src.calls import reading
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.planning.plan import search_after_differentiation
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.reports import options
+from jaxmem._src.reports.contents import Option
+from jaxmem._src.reports.spelling import Spelling
+
+
+def about_reading(call: Call, program: Program) -> list[str]:
+    """Why a function that takes no derivative itself was not differentiated."""
+    if reading.looks_like_loss_with_aux(program):
+        return ["If it returns (value, aux), pass has_aux=True for the gradient of the value."]
+    if reading.has_one_real_result(program) and not reading.has_parameters(call):
+        return [
+            "Its first argument holds no floats, so no gradient is counted. Pass argnums for one."
+        ]
+    return []
+
+
+def about_the_value(problem: Problem) -> list[str]:
+    """For a gradient that is over the budget, and that perhaps nobody takes."""
+    if problem.value_needs.peak_bytes > problem.budget:
+        return ["The value alone is over the budget. If no gradient is taken, pass grad=False."]
+    return (
+        ["If no gradient is taken, pass grad=False."]
+        if problem.program.output_avals[0].shape
+        else []
+    )
+
+
+def shrinking_the_step(problem: Problem, spelling: Spelling) -> Option | None:
+    """For a loss that no remedy fits: a cure for the function that takes its gradient."""
+    if (search := search_after_differentiation(problem)) is None:
+        return None
+    best, *_ = options.advise(search, spelling.of_gradient())
+    return dataclasses.replace(best, summary=f"shrink the whole step; {best.summary}")

@@ -1,0 +1,122 @@
+"""The schedules of a loop, from the fastest to the smallest.
+
+The rungs are: checkpoint each step, then blocks of steps, then the binomial schedule with fewer and
+fewer slots.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from jaxmem._src.compat import Equation, FlatFunction
+from jaxmem._src.jaxprs import scopes, source
+from jaxmem._src.rewrites.checkpoint_loop import reversal
+from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, best_nesting
+from jaxmem._src.rewrites.remedy import Rewrite, share_that_fits
+from jaxmem._src.sizes import plural
+
+NAME = "checkpoint-loop"
+
+_WORTH_A_RUNG = 0.85  # a rung has to keep at most this share of the bytes of the one before
+_NEXT_CHOICE = 0.8  # the share to keep if the estimate fits already, and yet more are asked for
+_NEGLIGIBLE = 1 / 50  # of the peak: loops that hold less in all are not worth another trace
+
+Key = TypeVar("Key")
+
+
+@dataclasses.dataclass(frozen=True)
+class Binomial:
+    """The binomial schedule, with room for this many carries."""
+
+    slots: int
+
+
+Schedule = Nesting | Binomial
+
+
+class Ladder(NamedTuple):
+    """The sizes of a loop. `step_bytes` is what it saves for each step as it is written."""
+
+    length: int | None
+    carry_bytes: int
+    step_bytes: int
+
+    def below(self, now: Schedule | None, share: float) -> Schedule | None:
+        """The next rung. Where there is a choice, it keeps this share of the bytes."""
+        least, usual = reversal.fewest_slots(self.length), reversal.default_slots(self.length)
+        if isinstance(now, Binomial):
+            slots = min(int(share * (now.slots + 1)) - 1, now.slots - 1)
+            return Binomial(max(slots, least)) if now.slots > least else None
+        if self.length is None or self.length < 2:
+            return None
+        nestings = _nestings(*self)
+        if (rung := nestings.index(now) + 1 if now in nestings else 0) < len(nestings):
+            return nestings[rung]
+        kept = self.kept_bytes(nestings[-1]) / max(self.carry_bytes, 1)
+        slots = min(int(min(share, _WORTH_A_RUNG) * kept) - 1, 2 * usual)
+        return Binomial(max(slots, least)) if least + 1 < _WORTH_A_RUNG * kept else None
+
+    def kept_bytes(self, schedule: Schedule | None) -> int:
+        if isinstance(schedule, Binomial):
+            return (schedule.slots + 1) * self.carry_bytes
+        length = self.length or 0
+        return schedule.kept_bytes(length, *self[1:]) if schedule else length * self.step_bytes
+
+    def in_words(self, schedule: Schedule) -> str:
+        if isinstance(schedule, Binomial):
+            return f"keep {plural(schedule.slots, 'checkpoint')}"
+        if schedule == EACH_STEP:
+            return "checkpoint each step"
+        return (
+            f"checkpoint in blocks: {(self.length or 0) // schedule.block:,} x {schedule.block:,}"
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _nestings(*sizes: int) -> tuple[Nesting, ...]:
+    """The rungs before the binomial schedule. The first is always there, since people will ask."""
+    blocks = best_nesting(*sizes)
+    is_worth_it = blocks.kept_bytes(*sizes) < _WORTH_A_RUNG * EACH_STEP.kept_bytes(*sizes)
+    return (EACH_STEP, blocks) if is_worth_it else (EACH_STEP,)
+
+
+def next_round(
+    held: Mapping[Key, int], below: Callable[[Key, float], Schedule | None], peak: int, budget: int
+) -> dict[Key, Schedule]:
+    """The next rung for each of the loops that hold the most. Empty if that would gain nothing."""
+    movable = {key: nbytes for key, nbytes in held.items() if below(key, 1.0)}
+    if not movable or sum(movable.values()) < _NEGLIGIBLE * peak:
+        return {}
+    largest = {key: n for key, n in movable.items() if n >= max(movable.values()) / 4}
+    fixed = peak - sum(largest.values())
+    share = share_that_fits(peak, fixed, budget) if peak > budget else _NEXT_CHOICE
+    return {key: rung for key in largest if (rung := below(key, share))}
+
+
+class Scheduled(NamedTuple):
+    """A loop of the user's, and what is done with it."""
+
+    loop: Equation
+    stack: source.Stack
+    ladder: Ladder
+    schedule: Schedule
+
+
+def described(
+    fn: FlatFunction, loops: Sequence[Scheduled], has_others: bool, kept_share: float
+) -> Rewrite:
+    """`kept_share` is the part of the rewrite's peak that these loops still hold."""
+    summaries = [each.ladder.in_words(each.schedule) for each in loops]
+    places = (f"{scopes.loop_name(each.loop)} at {source.place(each.stack)}" for each in loops)
+    details = dict.fromkeys(f"{at}, {how}" for at, how in zip(places, summaries, strict=True))
+    summary = summaries[0] if len(set(summaries)) == 1 else f"checkpoint {len(loops)} loops"
+    is_each_step = all(each.schedule == EACH_STEP for each in loops)
+    if is_each_step and len(loops) > 1:
+        summary += f" of {len(loops)} loops"
+    elif len(loops) == 1 and has_others and loops[0].stack:
+        summary += f" (line {loops[0].stack[0].line})"
+    weakness = "the carry itself is what is kept" if is_each_step else None
+    if kept_share < 1 / 2:
+        weakness = "most of the memory is not in the steps of a loop"
+    return Rewrite(fn, (NAME,), summary, tuple(details), weakness)

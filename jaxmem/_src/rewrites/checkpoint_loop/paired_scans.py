@@ -1,0 +1,186 @@
+"""Run a forward and a backward scan under one schedule, without the stacks between them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Array, Arrays, Jaxpr, PyTree
+from jaxmem._src.jaxprs import effects
+from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.rewrites.checkpoint_loop.ladder import Binomial, Schedule
+from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP
+from jaxmem._src.rewrites.checkpoint_loop.passes import Passes, read_rows, write_rows
+
+Tidy = Callable[[Jaxpr], Jaxpr]  # rewrites the loops within a step
+
+
+class Checkpoints(NamedTuple):
+    """What the forward scan leaves for the backward one."""
+
+    operands: Arrays
+    carries: PyTree
+
+
+class Forward:
+    """A scan that gives only its results at `kept`, and its checkpoints."""
+
+    def __init__(self, loop: Loop, kept: Sequence[int], schedule: Schedule, tidy: Tidy) -> None:
+        self.loop, self.schedule, self.tidy = loop, schedule, tidy
+        self._kept = dataclasses.replace(loop, body=tidy(_only(loop.body, kept)))
+        self._silent = effects.without_prints(loop.body)
+
+    def again(self, outputs: Sequence[int]) -> Loop:
+        """The loop as it is recomputed: with these stacks alone, and without printing again."""
+        body = _only(self._silent, [*range(self.loop.carries), *outputs])
+        return dataclasses.replace(self.loop, body=body)
+
+    def run(self, *args: Array) -> list[Any]:
+        loop, schedule = self._kept, self.schedule
+        consts, init, xs = loop.split(args)
+        if isinstance(schedule, Binomial):
+            results = Passes(loop, schedule.slots, loop.body).forward(None, *args)
+            count = len(loop.body.outvars)
+            return [Checkpoints(args, results[count:]), *results[:count]]
+
+        def block(size: int, carry: Arrays, rows: Arrays, _: None) -> tuple[Arrays, Arrays]:
+            return _scan(loop, consts, carry, rows, size)
+
+        carry, ys, carries = _in_blocks(loop, schedule.block, block, init, xs, (None, None))
+        return [Checkpoints(args, carries), *carry, *ys]
+
+
+class Backward:
+    """A scan whose operands at `links` are stacks of the forward scan, which it makes again."""
+
+    def __init__(
+        self, loop: Loop, links: Mapping[int, tuple[int, Sequence[int]]], forward: Forward
+    ) -> None:
+        self._forward, self._loop = forward, loop
+        stacks = sorted({k for k, _ in links.values()})
+        self._again = again = forward.again(stacks)
+
+        def step(*args: Array) -> Arrays:
+            """From the residuals' rows and its own other operands."""
+            rows, own = dict(zip(stacks, args, strict=False)), iter(args[len(stacks) :])
+            linked = {i: lax.transpose(rows[k], axes) for i, (k, axes) in links.items()}
+            operands = (
+                linked[i] if i in linked else next(own) for i in range(len(loop.body.invars))
+            )
+            return evaluate(loop.body, *operands)
+
+        def both(*args: Array) -> Arrays:
+            first = len(again.body.invars)
+            return step(*evaluate(again.body, *args[:first])[again.carries :], *args[first:])
+
+        own = [aval for i, aval in enumerate(input_avals(loop.body)) if i not in links]
+        if forward.schedule == EACH_STEP or isinstance(forward.schedule, Binomial):
+            # In one body, a loop within the forward step meets its own backward scan.
+            body = compat.without_dead_code(retrace(both, input_avals(again.body) + own))
+            self._again = forward.again([])
+        else:
+            body = retrace(step, [atom.aval for atom in again.body.outvars[again.carries :]] + own)
+        self._body = forward.tidy(body)
+        self._again = dataclasses.replace(self._again, body=forward.tidy(self._again.body))
+
+    def run(self, checkpoints: Checkpoints, *args: Array) -> Arrays:
+        loop, again, schedule = self._loop, self._again, self._forward.schedule
+        (consts, init, xs), (its_consts, _, its_xs) = (
+            loop.split(args),
+            again.split(checkpoints.operands),
+        )
+
+        def step(first: Arrays, carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
+            results = evaluate(self._body, *first, *consts, *carry, *row)
+            return results[: loop.carries], results[loop.carries :]
+
+        def one_step(its_carry: Arrays, carry: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+            first = len(its_xs)
+            return step([*its_consts, *its_carry, *rows[:first]], carry, rows[first:])
+
+        def visit(index: Array, its_carry: Arrays, state: PyTree) -> PyTree:
+            place = again.row_at(index)
+            carry, rows = one_step(its_carry, state[0], read_rows([*its_xs, *xs], place))
+            return carry, write_rows(state[1], place, rows)
+
+        def block(size: int, carry: Arrays, rows: Arrays, its_carry: Arrays) -> PyTree:
+            if schedule == EACH_STEP:
+                return one_step(its_carry, carry, rows)
+            _, residuals = _scan(again, its_consts, its_carry, rows[: len(its_xs)], size)
+            rows = residuals, rows[len(its_xs) :]
+            return lax.scan(
+                lambda c, x: step(x[0], c, x[1]), carry, rows, size, loop.reverse, loop.unroll
+            )
+
+        if isinstance(schedule, Binomial):
+            known = [*checkpoints.operands, *checkpoints.carries]
+            passes = Passes(again, schedule.slots, again.body)
+            carry, ys = passes.walk_back(known, visit, (init, loop.empty_outputs()))
+        else:
+            rows = [*its_xs, *xs]
+            carry, ys, _ = _in_blocks(loop, schedule.block, block, init, rows, checkpoints.carries)
+        return [*carry, *ys]
+
+
+def _only(jaxpr: Jaxpr, outputs: Sequence[int]) -> Jaxpr:
+    def some(*args: Array) -> Arrays:
+        results = evaluate(jaxpr, *args)
+        return [results[k] for k in outputs]
+
+    return compat.without_dead_code(retrace(some, input_avals(jaxpr)))
+
+
+def _scan(
+    loop: Loop, consts: Arrays, carry: Arrays, xs: Arrays, size: int
+) -> tuple[Arrays, Arrays]:
+    """A block of steps. A size of zero stands for one step, whose rows have no leading axis."""
+
+    def step(carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
+        results = evaluate(loop.body, *consts, *carry, *row)
+        return results[: loop.carries], results[loop.carries :]
+
+    return lax.scan(step, carry, xs, size, loop.reverse, loop.unroll) if size else step(carry, xs)
+
+
+def _in_blocks(
+    loop: Loop, size: int, block: Callable[..., PyTree], init: Arrays, xs: Arrays, given: PyTree
+) -> tuple[Arrays, Arrays, PyTree]:
+    """A scan over `block(size, carry, rows, its part of given)`, with a last block for the rest.
+
+    Returns the last carry, the outputs, and the carry before each block in the form of `given`.
+    """
+    assert loop.length is not None
+    if size == 1:
+
+        def one(carry: Arrays, item: PyTree) -> PyTree:
+            new, ys = block(0, carry, *item)
+            return new, (ys, carry)
+
+        carry, (ys, carries) = lax.scan(
+            one, init, (xs, given[0]), loop.length, loop.reverse, loop.unroll
+        )
+        return carry, ys, (carries, None)
+
+    # Slices and updates, since a reshape would copy `xs` and `ys` unless the blocks divide them.
+    def run(size: int, state: PyTree, item: PyTree) -> PyTree:
+        (carry, ys), (start, own) = state, item
+        new, rows = block(size, carry, [lax.dynamic_slice_in_dim(x, start, size) for x in xs], own)
+        pairs = zip(ys, rows, strict=True)
+        return (new, [lax.dynamic_update_slice_in_dim(y, row, start, 0) for y, row in pairs]), carry
+
+    count, rest = divmod(loop.length, size)
+    state, carries = (init, loop.empty_outputs()), [None, None]
+    for is_rest in (True, False) if loop.reverse else (False, True):
+        if not is_rest:
+            items = size * lax.iota(np.int32, count), given[0]
+            state, carries[0] = lax.scan(
+                functools.partial(run, size), state, items, reverse=loop.reverse
+            )
+        elif rest:
+            state, carries[1] = run(rest, state, (np.int32(count * size), given[1]))
+    return *state, carries

@@ -1,0 +1,157 @@
+"""Checkpoint a loop in a program that has been differentiated already.
+
+There a loop is a pair of scans. The forward one stacks residuals, and the backward one reads them
+in the opposite order. So the forward scan keeps some of its carries in their place, and the
+backward scan makes the residuals again from those. This needs no derivative rule, and so it also
+reaches the loops inside a `custom_vjp`.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Arrays, Equation, FlatFunction, Jaxpr, Traceback, Var
+from jaxmem._src.jaxprs import avals, effects, scopes, source, walk
+from jaxmem._src.jaxprs.evaluate import as_function, context_of, evaluate, group_equation
+from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.source import UserCode
+from jaxmem._src.rewrites.checkpoint_loop import ladder, paired_scans
+from jaxmem._src.rewrites.checkpoint_loop.ladder import Ladder, Schedule, Scheduled
+from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Start
+
+_Key = tuple[Traceback, Ladder]
+# For an operand of a backward scan: the forward scan's result, and how each row is transposed.
+_Link = tuple[int, tuple[int, ...]]
+
+
+def propose(start: Start, budget: int) -> Iterator[Proposal]:
+    """Each round takes the loops that hold the most one rung further, and may find inner ones."""
+    program, peak = start.program, start.needs.peak_bytes
+    schedules: dict[_Key, Schedule] = {}
+    (rewriter := _PairRewriter(program.user, {})).jaxpr(program.jaxpr)
+    yield from rewriter.obstacles
+    while rungs := ladder.next_round(
+        rewriter.kept_bytes(),
+        lambda key, share: key[1].below(schedules.get(key), share),
+        peak,
+        budget,
+    ):
+        schedules.update(rungs)
+        rewriter = _PairRewriter(program.user, dict(schedules))
+        fn = as_function(rewriter.jaxpr(program.jaxpr))
+        loops = [
+            Scheduled(eqn, program.user.stack(*tracebacks), key[1], schedules[key])
+            for key, (eqn, tracebacks) in rewriter.found.items()
+            if key in schedules
+        ]
+        describe = functools.partial(ladder.described, fn, loops, len(rewriter.found) > 1)
+        peak = start.estimate(describe(1)).peak_bytes
+        yield describe(sum(each.ladder.kept_bytes(each.schedule) for each in loops) / peak)
+
+
+class _PairRewriter(Rewriter):
+    """Applies the schedules that it is given, and records in `found` every pair that it meets."""
+
+    def __init__(self, user: UserCode, schedules: Mapping[_Key, Schedule]) -> None:
+        super().__init__()
+        self.found: dict[_Key, tuple[Equation, list[Traceback]]] = {}
+        self.obstacles: dict[Obstacle, None] = {}
+        self._user, self._schedules = user, schedules
+        self._scans = walk.Tally(lambda eqn: eqn.primitive.name == "scan")
+
+    def kept_bytes(self) -> dict[_Key, int]:
+        return {key: key[1].kept_bytes(self._schedules.get(key)) for key in self.found}
+
+    def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
+        if self._scans(jaxpr) < 2:
+            return None
+        flat = inlined(jaxpr, self._user, is_only_for_derivatives)
+        readers, replaced = _readers(flat), dict[int, Equation]()
+        for eqn in flat.eqns:
+            if eqn.primitive.name == "scan" and id(eqn) not in replaced:
+                replaced |= self._checkpointed(eqn, _backward_scans(eqn, readers, replaced))
+        eqns = walk.live_equations([replaced.get(id(eqn), eqn) for eqn in flat.eqns], flat.outvars)
+        return functools.partial(evaluate, flat, eqns=[*map(self.within, eqns)])
+
+    def _checkpointed(
+        self, eqn: Equation, readers: list[tuple[Equation, dict[int, _Link]]]
+    ) -> dict[int, Equation]:
+        """What stands for a forward scan and for its backward scans, by the id of each."""
+        loop, dropped = Loop.of(eqn), {k for _, links in readers for k, _ in links.values()}
+        if not dropped or (loop.length or 0) < 2:
+            return {}
+        if effect := effects.describe_first(loop.body, self._user, but_prints=True):
+            where = source.place(self._user.stack(eqn.source_info.traceback))
+            subject = f"the {scopes.loop_name(eqn)} at {where}"
+            reason = f"{subject} is left as it is: {effect} would be repeated"
+            self.obstacles[Obstacle(ladder.NAME, "checkpoint the loop", reason)] = None
+            return {}
+        step_bytes = sum(avals.nbytes(loop.body.outvars[k].aval) for k in dropped)
+        key = eqn.source_info.traceback, Ladder(loop.length, max(loop.carry_bytes, 1), step_bytes)
+        self.found[key] = eqn, walk.Located(eqn, None).tracebacks()
+        if (schedule := self._schedules.get(key)) is None:
+            return {}
+
+        kept = [k for k in range(len(eqn.outvars)) if k not in dropped]
+        forward = paired_scans.Forward(loop, kept, schedule, self.jaxpr)
+        checkpoints = object()  # in the place of a variable, for a value that is no array
+        outvars = [checkpoints, *(eqn.outvars[k] for k in kept)]
+        replaced = {id(eqn): _standing_for(eqn, forward.run, eqn.invars, outvars)}
+        for reader, links in readers:
+            others = (atom for i, atom in enumerate(reader.invars) if i not in links)
+            run = paired_scans.Backward(Loop.of(reader), links, forward).run
+            replaced[id(reader)] = _standing_for(
+                reader, run, [checkpoints, *others], reader.outvars
+            )
+        return replaced
+
+
+def _standing_for(
+    eqn: Equation, fn: FlatFunction, invars: list[Any], outvars: list[Any]
+) -> Equation:
+    def run(*args: Any) -> Arrays:
+        with context_of(eqn):
+            return fn(*args)
+
+    return group_equation(run, invars, outvars, eqn).replace(effects=eqn.effects)
+
+
+def _readers(jaxpr: Jaxpr) -> dict[Var, list[tuple[Equation | None, int]]]:
+    """The equations that read each variable, and as which operand. None stands for the caller."""
+    found: dict[Var, list[tuple[Equation | None, int]]] = collections.defaultdict(list)
+    for eqn, atoms in (*((eqn, eqn.invars) for eqn in jaxpr.eqns), (None, jaxpr.outvars)):
+        for index, atom in enumerate(atoms):
+            if walk.variables([atom]):
+                found[atom].append((eqn, index))
+    return found
+
+
+def _backward_scans(
+    forward: Equation, readers: Mapping[Var, Sequence[Any]], taken: Collection[int]
+) -> list[tuple[Equation, dict[int, _Link]]]:
+    """The scans that read, in the opposite order, those of its stacks that nothing else reads."""
+    loop = Loop.of(forward)
+
+    def uses(var: Var, axes: tuple[int, ...]) -> Iterator[tuple[Any, int, tuple[int, ...]]]:
+        for eqn, index in readers[var]:
+            if eqn and eqn.primitive.name == "transpose":  # as a `vmap` leaves between the two
+                yield from uses(eqn.outvars[0], tuple(axes[d] for d in eqn.params["permutation"]))
+            else:
+                yield eqn, index, axes
+
+    def reads_backwards(eqn: Equation | None, index: int, axes: tuple[int, ...]) -> bool:
+        if not eqn or eqn.primitive.name != "scan" or id(eqn) in taken or axes[0]:
+            return False
+        other = Loop.of(eqn)
+        return other.reverse != loop.reverse and index >= other.consts + other.carries
+
+    found: dict[int, tuple[Equation, dict[int, _Link]]] = {}
+    for k, var in [*enumerate(forward.outvars)][loop.carries :]:
+        own = [*uses(var, tuple(range(var.aval.ndim)))]
+        for eqn, index, axes in own if all(itertools.starmap(reads_backwards, own)) else ():
+            found.setdefault(id(eqn), (eqn, {}))[1][index] = k, tuple(d - 1 for d in axes[1:])
+    return [*found.values()]
