@@ -263,6 +263,8 @@ def test_a_step_may_update_a_ref():
     jaxmem.shrink(step, "1MiB")(ours, 100.0)
     step(theirs, 100.0)
     assert_close(ours[...], theirs[...])
+    with pytest.raises(jaxmem.JaxmemError, match="uses a ref"):
+        jax.jvp(lambda scale: jaxmem.shrink(step, "1MiB")(ours, scale), (1.0,), (1.0,))
 
 
 clipped = jax.custom_vjp(lambda x: x)
@@ -353,19 +355,15 @@ def test_a_loss_with_a_loop_in_a_custom_vjp_is_pointed_to_its_step():
 
 
 def test_the_line_to_type_names_the_users_own_function():
-    def line(fn, *args, **options):
-        return recommended(jaxmem.inspect(fn, args, budget="2MiB", **options)).how
+    def line(report):
+        return recommended(report).how.removeprefix("jaxmem.shrink(")
 
-    assert line(jax.jacrev(curve), W[:3]) == 'jaxmem.shrink(jax.jacrev(curve), "2MiB")'
-    assert (
-        line(jax.jit(jax.grad(rollout)), W) == 'jaxmem.shrink(jax.jit(jax.grad(rollout)), "2MiB")'
-    )
-    assert (
-        line(sgd(rollout), W, donate_argnums=0) == 'jaxmem.shrink(step, "2MiB", donate_argnums=0)'
-    )
+    inspect = functools.partial(jaxmem.inspect, budget="2MiB")
+    assert line(inspect(jax.jacrev(curve), (W[:3],))) == 'jax.jacrev(curve), "2MiB")'
+    assert line(inspect(jax.jit(jax.grad(rollout)), (W,))) == 'jax.jit(jax.grad(rollout)), "2MiB")'
+    assert line(inspect(sgd(rollout), (W,), donate_argnums=0)) == 'step, "2MiB", donate_argnums=0)'
     gradient = jax.grad(rollout)
-    report = jaxmem.inspect(gradient, (W,), budget="2MiB")
-    assert recommended(report).how == 'jaxmem.shrink(gradient, "2MiB")'
+    assert line(inspect(gradient, (W,))) == 'gradient, "2MiB")'
 
 
 def test_a_jacobian_in_the_wrong_mode_is_named_with_the_other_modes_figure():

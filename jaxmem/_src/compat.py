@@ -30,7 +30,7 @@ from jax._src import (
     sharding_impls,
     source_info_util,
 )
-from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.interpreters import ad, batching, mlir, partial_eval, pxla
 from jax._src.lax import lax as lax_internal
 from jax._src.state import AbstractRef, RefEffect
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -200,8 +200,14 @@ def without_axis(effects: Any, name: Hashable) -> Any:
     return frozenset(effects) - {core.NamedAxisEffect(name)}
 
 
-def uses_refs(jaxpr: Jaxpr) -> bool:
-    return any(isinstance(e, RefEffect | core.InternalMutableArrayEffect) for e in jaxpr.effects)
+def uses_outer_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, RefEffect) for effect in jaxpr.effects)
+
+
+def without_own_refs(closed: Jaxpr) -> Jaxpr:
+    """With arrays in the place of the refs that it makes itself."""
+    has_refs = any(isinstance(e, core.InternalMutableArrayEffect) for e in closed.effects)
+    return pxla._discharge_internal_refs(closed) if has_refs else closed
 
 
 def has_axis_effect(jaxpr: Jaxpr) -> bool:

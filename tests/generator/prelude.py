@@ -86,8 +86,13 @@ def _bounded_while(test, step, state):
     """A `while_loop` that plain JAX can reverse."""
 
     def unless_ended(_, state):
-        return lax.cond(test(state), step, lambda state: state, state)
+        if not jax.typeof(is_live := test(state)).mat.varying:
+            return lax.cond(is_live, step, lambda state: state, state)
+        # A gradient's `psum` in a branch that only some devices take would wait for ever.
+        return jax.tree.map(functools.partial(jnp.where, is_live), step(state), state)
 
+    model = test(state)
+    state = jax.tree.map(lambda x: like(x, model), state)
     return lax.fori_loop(0, MOST_WHILE_STEPS, unless_ended, state)
 
 

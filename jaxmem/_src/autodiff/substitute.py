@@ -7,12 +7,15 @@ cannot pass. If somebody takes a derivative after all, that has to come from the
 import functools
 from collections.abc import Callable
 
+import jax
+
 from jaxmem._src import compat
 from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, Jaxpr, Pushed
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import input_avals, retrace
-from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
 
 
 def substituted(
@@ -20,12 +23,10 @@ def substituted(
 ) -> FlatFunction:
     """`rewritten`, in whose place JAX differentiates `derivative(the perturbed inputs)`."""
     types = input_avals(original)
-    if compat.uses_refs(original):  # JAX cannot discharge the refs of a primitive of ours
-
-        def rule(primals: Arrays, tangents: Arrays) -> Pushed:
-            return jvp_of(derivative(perturbed_among(tangents)), primals, tangents)
-
-        return custom_jvp(lambda *args: rewritten(*args), rule)
+    if compat.uses_outer_refs(original):  # which JAX cannot pass into any call with a rule
+        return lambda *args: [
+            *map(_unless_differentiated, rewritten(*map(_unless_differentiated, args)))
+        ]
 
     # `jax.jit` drops the arguments that nothing reads, but cannot look into an opaque call.
     used = compat.inputs_used_for(original, range(len(original.outvars)))
@@ -44,6 +45,19 @@ def substituted(
         return on_used(derivative(tuple(used[i] for i in perturbed)))
 
     output_avals = [atom.aval for atom in original.outvars]
-    jaxpr = compat.without_dead_code(retrace(on_used(rewritten), [types[i] for i in used]))
+    jaxpr = retrace(on_used(rewritten), [types[i] for i in used])
+    jaxpr = compat.without_dead_code(compat.without_own_refs(jaxpr))
     call = functools.partial(call_opaquely, jaxpr, Derivative(for_inputs=for_inputs))
     return lambda *args: call(*(args[i] for i in used))
+
+
+def _unless_differentiated(x: Array) -> Array:
+    def refuse(primals: Arrays, tangents: Arrays) -> Pushed:
+        raise JaxmemError(
+            "A function that uses a ref from outside cannot be differentiated once it has been "
+            "shrunk as a whole program. Shrink the function that takes the derivative."
+        )
+
+    if compat.is_ref(jax.typeof(x)) or not avals.is_inexact(x):
+        return x
+    return custom_jvp(lambda x: [x], refuse)(x)[0]

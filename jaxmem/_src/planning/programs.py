@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 
+from jaxmem._src import compat
 from jaxmem._src.autodiff.substitute import substituted
 from jaxmem._src.calls import reading, wrapping
 from jaxmem._src.calls.arguments import Call
@@ -45,7 +46,7 @@ def replacement_for(
             else program
         )
 
-    if not plan.remedies and not may_be_loss:
+    if not plan.remedies and (not may_be_loss or compat.uses_outer_refs(program.jaxpr)):
         return wrapping.replacement(program, program, plan, problem.donated)
     if (
         not plan.remedies
