@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_close, gradient_peak
+from helpers import assert_close, gradient_peak, shrunk
 from jax import lax
 
 import jaxmem
@@ -73,3 +73,17 @@ def test_a_custom_vjp_in_the_branch_is_kept():
 
     small = jaxmem.shrink(loss, gradient_peak(loss, P) // 12)
     assert_close(jax.jit(jax.grad(small))(P), jax.jit(jax.grad(loss))(P))
+
+
+def test_a_branch_in_a_loop_in_a_custom_jvp_rule():
+    def simulate(w):
+        def step(i, u):
+            return lax.cond(i < 70, lambda u: jnp.sin(u * w) * jnp.cos(u) + w, lambda u: u, u)
+
+        return lax.fori_loop(0, 100, step, w).sum()
+
+    halved = jax.custom_jvp(simulate)
+    halved.defjvp(lambda xs, ts: (simulate(*xs), 0.5 * jax.jvp(simulate, xs, ts)[1]))
+    w = jnp.linspace(0.1, 0.9, 512)
+    small = shrunk(lambda w: halved(w), (w,), ["checkpoint-loop"])
+    assert_close(jax.jit(jax.grad(small))(w), jax.jit(jax.grad(halved))(w))

@@ -16,11 +16,14 @@ from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, nest
 
 
 class Checkpointer(Rewriter):
-    def __init__(self, schedule_of: Callable[[Equation], Schedule | None]) -> None:
+    def __init__(
+        self, schedule_of: Callable[[Equation], Schedule | None], is_in_rule: bool = False
+    ) -> None:
         super().__init__()
         self._schedule_of = schedule_of
         self._scheduled = walk.Tally(self._is_scheduled)
-        self._branches = ReverseInBranches()
+        # In a rule a branch computes values and tangents together, and JAX has to part them.
+        self._branches = Rewriter() if is_in_rule else ReverseInBranches()
 
     def _is_scheduled(self, eqn: Equation) -> bool:
         is_loop = primitives.is_loop(eqn)
@@ -36,7 +39,7 @@ class Checkpointer(Rewriter):
         if has_custom_transpose(eqn):  # its rule is only a schedule, which this one replaces
             return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=self._reschedule)
         if eqn.primitive.name == "custom_jvp_call":
-            return self.within_rule(eqn)(*args)
+            return Checkpointer(self._schedule_of, is_in_rule=True).within_rule(eqn)(*args)
         schedule = self._schedule_of(eqn)
         if schedule == EACH_STEP or isinstance(schedule, Binomial):  # these reverse a step alone
             eqn = self._branches.within(eqn)
