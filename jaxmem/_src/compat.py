@@ -148,6 +148,15 @@ def is_normaliser(eqn: Equation) -> bool:
     return is_plain and function_name(eqn.params["call_jaxpr"]) in ("_logsumexp_impl", "_softmax")
 
 
+def is_called_by_solver(eqn: Equation) -> bool:
+    """Whether Equinox, or one of the solvers that are built on it, makes this call itself."""
+    files = (code.co_filename for code, _ in code_locations(eqn.source_info.traceback))
+    outside = (file for file in files if not file.startswith(_JAX_FOLDER) and "_unvmap" not in file)
+    return not {"equinox", "diffrax", "optimistix", "lineax"}.isdisjoint(
+        next(outside, "").split(os.sep)
+    )
+
+
 def empty_name_stack() -> Any:
     return source_info_util.new_name_stack()
 

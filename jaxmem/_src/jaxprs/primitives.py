@@ -39,13 +39,22 @@ TRANSCENDENTAL = names("""
 """)
 _OTHER_ELEMENTWISE = names("""
     stop_gradient copy name igamma igammac polygamma zeta regularized_incomplete_beta
-    population_count clz
+    population_count clz threefry2x32 random_clone pvary nonbatchable create_linear
+    nondifferentiable nondifferentiable_backward
 """)
 ELEMENTWISE = ARITHMETIC | TRANSCENDENTAL | _OTHER_ELEMENTWISE
 
 REDUCTIONS = names("""
     reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce argmax argmin
 """)
+
+SCATTERS = names("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+# Of each matrix in the last two axes of the first operand.
+FACTORISATIONS = names("""
+    cholesky lu qr geqrf householder_product eig eigh svd schur hessenberg tridiagonal
+""")
+# Equinox's reductions over the axis of a `vmap`.
+OVER_THE_BATCH = names("unvmap_any unvmap_all unvmap_max")
 
 # Linear in all their floating operands together, and so with no slope that could be infinite.
 ADDITIVE = names("""

@@ -4,12 +4,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Atom, Equation
 from jaxmem._src.jaxprs import primitives
 
 Axis = int | None  # None: the whole array
+SUMMED = -1  # in place of an axis: the tiles' values add up to the whole
+FINAL = -2  # in place of an axis: a scan's last carry, which is known only after the last tile
 
 
 class Split(NamedTuple):
@@ -18,12 +22,19 @@ class Split(NamedTuple):
     Attributes:
       merge: if the result has no such axis, how the tiles' results make up the whole.
       inner_units: for a call, into how many equal parts the axes inside it can all be cut.
+      is_local: whether its whole results, such as a count of steps, hold for this tile only.
     """
 
     operands: tuple[Axis, ...]
     results: tuple[Axis, ...]
     merge: str | None = None
     inner_units: int = 0
+    is_local: bool = False
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Those of the results, with `SUMMED` for any kind of merge."""
+        return (SUMMED,) * len(self.results) if self.merge else self.results
 
 
 def of_primitive(eqn: Equation) -> Iterable[Split]:
@@ -44,7 +55,9 @@ def _shape(atom: Atom) -> tuple[int, ...]:
 
 def _elementwise(eqn: Equation) -> Iterator[Split]:
     shape = _shape(eqn.outvars[0])
-    if all(len(_shape(atom)) in (0, len(shape)) for atom in eqn.invars):
+    if all(len(_shape(atom)) in (0, len(shape)) for atom in eqn.invars) and all(
+        _shape(var) == shape for var in eqn.outvars
+    ):
         for d, length in enumerate(shape):
             axes = (d if _shape(atom)[d : d + 1] == (length,) else None for atom in eqn.invars)
             yield Split(tuple(axes), (d,) * len(eqn.outvars))
@@ -82,7 +95,8 @@ def _padded(eqn: Equation) -> list[int]:
 
 
 def _windowed(eqn: Equation) -> list[int]:
-    names = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
+    every = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
+    names = [name for name in every if name in eqn.params]
     return [
         d
         for d, padding in enumerate(eqn.params["padding"])
@@ -162,12 +176,19 @@ def index_axes(gather: Equation) -> list[int]:
     return [k for k in range(len(_shape(gather.outvars[0]))) if k not in offsets]
 
 
-def _scatter_add(eqn: Equation) -> Iterator[Split]:
+def _scatter(eqn: Equation) -> Iterator[Split]:
     numbers = eqn.params["dimension_numbers"]
+    table, _, updates = map(_shape, eqn.invars)
     paired = _paired(numbers.scatter_indices_batching_dims, numbers)
-    scattered = (d for d in range(eqn.invars[2].aval.ndim) if d not in numbers.update_window_dims)
+    scattered = (d for d in range(len(updates)) if d not in numbers.update_window_dims)
     for k, d in enumerate(scattered):
-        yield Split((paired.get(k), k, d), (paired.get(k),), None if k in paired else "sum")
+        if k in paired or eqn.primitive.name == "scatter-add":
+            yield Split((paired.get(k), k, d), (paired.get(k),), None if k in paired else "sum")
+    gone = *numbers.inserted_window_dims, *numbers.operand_batching_dims
+    kept = (d for d in range(len(table)) if d not in gone)
+    for d, k in zip(kept, numbers.update_window_dims, strict=True):
+        if updates[k] == table[d] and d not in numbers.scatter_dims_to_operand_dims:
+            yield Split((d, None, int(k)), (d,))
 
 
 def _convolve(eqn: Equation) -> Iterator[Split]:
@@ -189,10 +210,45 @@ def _solve(eqn: Equation) -> Iterator[Split]:
     yield Split((None, free), (free,))
 
 
+def _is_threefry(keys: Atom) -> bool:
+    return str(keys.aval.dtype) == "key<fry>"
+
+
+def _is_partitionable(eqn: Equation) -> bool:
+    with eqn.ctx.manager:
+        return bool(jax.config.jax_threefry_partitionable)
+
+
 def _for_each_key(eqn: Equation) -> Iterator[Split]:
-    """Other generators draw for all the keys from the first one."""
+    """Other generators than threefry draw for all the keys from the first one."""
     keys = eqn.invars[0].aval
-    return _alike(eqn, range(keys.ndim if str(keys.dtype) == "key<fry>" else 0))
+    if not _is_threefry(eqn.invars[0]):
+        return
+    yield from _alike(eqn, range(keys.ndim))
+    if eqn.primitive.name == "random_bits" and _is_partitionable(eqn):
+        yield from (Split((None,), (d,)) for d in range(keys.ndim, eqn.outvars[0].aval.ndim))
+
+
+def _leading(eqn: Equation) -> Iterator[Split]:
+    """The axes that all its arrays have in front."""
+    ranks = [atom.aval.ndim for atom in (*eqn.invars, *eqn.outvars)]
+    return _alike(eqn, range(min(ranks)))
+
+
+def _along_vmap(eqn: Equation) -> Iterator[Split]:
+    """Equinox keeps a `vmap` around one of its primitives as a primitive."""
+    yield Split(tuple(eqn.params["__batch_axes"]), (0,) * len(eqn.outvars))
+
+
+def _over_the_batch(eqn: Equation) -> Iterator[Split]:
+    """With these, a solver asks whether any element of a `vmap` has more to do.
+
+    The solvers give each element the result that it would have alone, so a tile may ask for itself.
+    Other code may mean to couple the batch.
+    """
+    if compat.is_called_by_solver(eqn):
+        for d in range(eqn.invars[0].aval.ndim):
+            yield Split((d,), (None,), is_local=True)
 
 
 _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
@@ -205,7 +261,16 @@ _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
     **dict.fromkeys(["concatenate", "sort"], _but(lambda eqn: [eqn.params["dimension"]])),
     **dict.fromkeys(["slice", "dynamic_slice"], _but(_resized)),
     **{f"reduce_window_{name}": _but(_windowed) for name in ("sum", "max", "min")},
-    **dict.fromkeys(["cholesky", "lu", "eigh", "svd"], _matrices),
+    **dict.fromkeys(primitives.FACTORISATIONS, _matrices),
+    **dict.fromkeys(["select_and_scatter_add", "select_and_gather_add"], _but(_windowed)),
+    **dict.fromkeys(primitives.SCATTERS, _scatter),
+    **dict.fromkeys(primitives.OVER_THE_BATCH, _over_the_batch),
+    **dict.fromkeys(["random_wrap", "random_unwrap", "random_seed"], _leading),
+    "random_fold_in": lambda eqn: _elementwise(eqn) if _is_threefry(eqn.invars[0]) else (),
+    "lu_pivots_to_permutation": _but(lambda eqn: [-1]),
+    "reduce_window": _but(_windowed),
+    "vprim": _along_vmap,
+    **dict.fromkeys(["empty", "empty2"], lambda eqn: _alike(eqn, range(eqn.outvars[0].aval.ndim))),
     **dict.fromkeys(["random_bits", "random_split"], _for_each_key),
     "top_k": _but(lambda eqn: [eqn.params.get("axis", -1)]),
     "rev": _but(lambda eqn: eqn.params["dimensions"]),
@@ -221,7 +286,6 @@ _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
     "gather": _gather,
-    "scatter-add": _scatter_add,
     "conv_general_dilated": _convolve,
     "triangular_solve": _solve,
 }

@@ -14,7 +14,7 @@ from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
 from jaxmem._src.rewrites.registry import CHAIN, REMEDIES
 from jaxmem._src.rewrites.remedy import Obstacle, Remedy, Rewrite, Sizes
 from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS, ROLL_LOOP
-from jaxmem._src.rewrites.tile.remedy import TILE
+from jaxmem._src.rewrites.tile.remedy import TILE, TILE_ALONG_LOOPS
 
 _MOST_CANDIDATES = 16  # of one remedy: each costs a trace
 _MOST_STALLS = 3  # candidates in a row that save next to nothing
@@ -39,7 +39,7 @@ class Search:
         self.problem = problem
         self.candidates: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
-        self._has_one_remedy = len(remedies) == 1
+        self._has_one_remedy = len({remedy.name for remedy in remedies}) == 1
         self._remedies = [r for r in remedies if not (r is ROLL_LOOP and problem.previous)]
         self._rolls_first = ROLL_LOOP in self._remedies and is_long(problem.program)
         self._alone = {
@@ -47,8 +47,10 @@ class Search:
             for remedy in self._remedies
         }
         # Rolling alone saves no memory, so as many rewrites of its scan are drawn as of any loop.
-        self._after_rolling = _Stream(self._rolled_chain(), CHECKPOINT_LOOP.always_compared)
-        self._chained = _Stream(self._plain_chain(), CHECKPOINT_LOOP.always_compared)
+        compared = CHECKPOINT_LOOP.always_compared
+        self._after_rolling = _Stream(self._chain_after(ROLL_LOOP, CHAIN), compared)
+        self._after_fusing = _Stream(self._chain_after(TILE_ALONG_LOOPS, CHAIN[1:]), compared)
+        self._chained = _Stream(self._plain_chain(), compared)
 
     def best(self) -> Candidate | None:
         return ranking.best(self.problem, self.candidates)
@@ -77,7 +79,12 @@ class Search:
                 self._draw(stream)
         if self._found_by(ROLL_LOOP):
             self._draw(self._after_rolling)
-        for stream in (*self._alone.values(), self._after_rolling, self._chained):
+        for stream in (
+            *self._alone.values(),
+            self._after_rolling,
+            self._after_fusing,
+            self._chained,
+        ):
             if not any(problem.fits(each) and not each.rewrite.risk for each in self.known()):
                 self._draw(stream)
 
@@ -142,9 +149,10 @@ class Search:
             else:
                 yield proposal
 
-    def _rolled_chain(self) -> Iterator[Candidate]:
-        for rolled in self._found_by(ROLL_LOOP):
-            yield from self._chain(self.problem.after(rolled), CHAIN)
+    def _chain_after(self, remedy: Remedy, order: Sequence[Remedy]) -> Iterator[Candidate]:
+        """For a remedy that prepares the way for others, however little it saves by itself."""
+        for prepared in self._found_by(remedy):
+            yield from self._chain(self.problem.after(prepared), order)
 
     def _plain_chain(self) -> Iterator[Candidate]:
         """It starts from the first remedy that has helped by itself."""

@@ -8,9 +8,9 @@ from jaxmem._src.rewrites.checkpoint_segments.remedy import CHECKPOINT_SEGMENTS
 from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE
 from jaxmem._src.rewrites.remedy import Remedy
 from jaxmem._src.rewrites.roll_loop.remedy import ROLL_LOOP
-from jaxmem._src.rewrites.tile.remedy import TILE
+from jaxmem._src.rewrites.tile.remedy import TILE, TILE_ALONG_LOOPS
 
-REMEDIES = FORWARD_MODE, CHECKPOINT_LOOP, TILE, CHECKPOINT_SEGMENTS, ROLL_LOOP
+REMEDIES = FORWARD_MODE, CHECKPOINT_LOOP, TILE, TILE_ALONG_LOOPS, CHECKPOINT_SEGMENTS, ROLL_LOOP
 
 # Those that can be applied one after another, in this order.
 CHAIN = TILE, CHECKPOINT_LOOP, CHECKPOINT_SEGMENTS
@@ -20,7 +20,7 @@ def remedies_named(names: Sequence[str] | str | None) -> tuple[Remedy, ...]:
     """From the user's `remedies=`."""
     if names is None:
         return REMEDIES
-    known = [remedy.name for remedy in REMEDIES]
+    known = [*dict.fromkeys(remedy.name for remedy in REMEDIES)]
     listed = ", ".join(map(repr, known))
     if not isinstance(names, str | list | tuple | set | frozenset):
         raise UsageError(f"remedies is a list of names, not {names!r}. There are: {listed}.")

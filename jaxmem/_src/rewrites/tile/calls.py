@@ -1,15 +1,17 @@
-"""Tile a call as a whole, and its custom derivative rule by the same table.
+"""Tile a call, a loop or a branch as a whole, and a custom derivative rule by the same table.
 
-Inlining such a call would discard the rule. An axis that the rule couples is not split.
+Inlining a custom call would discard its rule. An axis that the rule couples is not split.
 """
 
 import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
+import jax
+import numpy as np
 from jax.extend import core
 
 from jaxmem._src import compat
@@ -18,21 +20,14 @@ from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indi
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import primitives, rules, splits, walk
 from jaxmem._src.jaxprs.effects import has_effects
-from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, interpret
-from jaxmem._src.jaxprs.splits import Axis, Split
-from jaxmem._src.rewrites.tile import pieces
+from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, input_avals, interpret
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.splits import SUMMED, Axis, Split
+from jaxmem._src.rewrites.tile import axes, bodies, pieces
+from jaxmem._src.rewrites.tile.recipes import Recipe, SplitEquation, lengths, recipe_for
 from jaxmem._src.rewrites.tile.window import Window
 
-SUMMED = -1  # in place of an axis: the tiles' results add up to the whole
-
-SplitEquation = tuple[Equation, Split]
 Key = tuple[Atom, Axis]  # a variable, and the axis that it is cut along
-_Recipe = tuple[list[SplitEquation], dict[Var, set[Any]]]
-
-# A sum of tiles can be passed through these, and added up afterwards.
-_COMMUTE_WITH_SUMS = primitives.names("""
-    add add_any sub neg reshape squeeze transpose broadcast_in_dim convert_element_type reduce_sum
-""")
 
 
 class Tiled(NamedTuple):
@@ -47,15 +42,19 @@ class Splitter:
 
     def __init__(self) -> None:
         self.coupled: dict[int, Equation] = {}  # calls whose rule forbids a split
-        self._known: dict[int, tuple[Equation, list[Split]]] = {}
+        self._known: dict[Hashable, tuple[Equation, list[Split]]] = {}
+        self._recipes: dict[Hashable, tuple[Jaxpr, Recipe | None]] = {}
+        self._rules: dict[Hashable, tuple[Equation, Jaxpr]] = {}
         self._is_in_rule = False
-        self._summed_length = 0
 
     def splits(self, eqn: Equation) -> list[Split]:
-        if id(eqn) not in self._known:
-            found = self._of_call(eqn) if _is_call(eqn) else splits.of_primitive(eqn)
-            self._known[id(eqn)] = eqn, [s for s in found if _is_usable(eqn, s)]
-        return self._known[id(eqn)][1]
+        is_shared = eqn.primitive.name == "jit" and primitives.is_plain_call(eqn)
+        if (key := id(eqn.params["jaxpr"] if is_shared else eqn)) not in self._known:
+            wiring = None if eqn.effects else bodies.wiring_of(eqn)
+            found = self._of_bodies(eqn, wiring) if wiring else splits.of_primitive(eqn)
+            usable = [split for split in dict.fromkeys(found) if _is_usable(eqn, split)]
+            self._known[key] = eqn, [] if usable and has_effects(eqn) else usable
+        return self._known[key][1]
 
     def giving(self, eqn: Equation, var: Var, axis: int) -> Split | None:
         index = eqn.outvars.index(var)
@@ -65,42 +64,91 @@ class Splitter:
         """Add the results of `steps` to `tiles`."""
 
         def on_tiles(eqn: Equation, split: Split) -> Equation:
-            axes = [SUMMED] * len(eqn.outvars) if split.merge else split.results
             inputs = zip(eqn.invars, split.operands, strict=True)
             fn = functools.partial(self._tile, eqn, split, window)
-            return group_equation(fn, inputs, zip(eqn.outvars, axes, strict=True), eqn)
+            return group_equation(fn, inputs, zip(eqn.outvars, split.axes, strict=True), eqn)
 
         eqns = itertools.starmap(on_tiles, steps)
         interpret(eqns, tiles, bind, lambda key: read(tiles, key[0], key[1], window))
 
     def _tile(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Arrays:
         with context_of(eqn):
-            if {*split.operands, *split.results} <= {None, SUMMED}:
+            if not lengths(eqn, split):
                 return bind(eqn, *args)
-            if _is_call(eqn):
+            if bodies.is_call(eqn):
                 return self._call(eqn, split, window, *args)
+            if wiring := bodies.wiring_of(eqn):
+                return self._control_flow(eqn, wiring, split, window, args)
             return pieces.of_primitive(eqn, split, window, args)
 
-    def _of_call(self, eqn: Equation) -> list[Split]:
-        (jaxpr,) = walk.inner_jaxprs(eqn)
-        if not eqn.outvars:
-            return []
-        found = []
-        for d, length in enumerate(eqn.outvars[0].aval.shape):
-            results = tuple(_axis_of(var.aval.shape, length, d) for var in eqn.outvars)
-            if (recipe := self._steps_for(jaxpr, results)) is None:
-                continue
-            wanted = [recipe[1][var] for var in jaxpr.invars]
-            split = Split(tuple(min(axes) if len(axes) == 1 else None for axes in wanted), results)
-            is_custom = eqn.primitive.name in primitives.CUSTOM_CALLS
-            if not is_custom and (rule := _divided_rule(recipe[0])):
-                self.coupled[id(rule)] = rule
-            elif (of_rule := self._steps_of_rule(eqn, split) if is_custom else []) is None:
+    def _of_bodies(self, eqn: Equation, wiring: bodies.Wiring) -> Iterator[Split]:
+        count, guesses = len(eqn.invars), list[list[Axis]]()
+        if bodies.is_call(eqn):  # a table may have the same axis twice, and then only lengths tell
+            for d, length in enumerate(eqn.outvars[0].aval.shape):
+                results = (_axis_of(var.aval.shape, length, d) for var in eqn.outvars)
+                guesses.append([*[None] * count, *results])
+        if not bodies.is_call(eqn) or len(eqn.outvars) > 1 or not eqn.outvars[0].aval.shape:
+            guesses[:0] = axes.guesses(eqn, wiring, self.splits)
+        seen = set()
+        for guess in guesses:
+            made = tuple(guess[slot] for slot in wiring.results)
+            key = made, *(guess[:count] if SUMMED in made else ())
+            if key not in seen and (split := self._checked(eqn, wiring, guess)):
+                seen.add(key)
+                yield split
+        if _is_map(eqn):
+            consts = Loop.of(eqn).consts
+            yield Split((None,) * consts + (0,) * (count - consts), (0,) * len(eqn.outvars))
+
+    def _checked(
+        self, eqn: Equation, wiring: bodies.Wiring, guess: list[Axis], is_revised: bool = False
+    ) -> Split | None:
+        """The split with the guessed axes of the results, if every body can give those."""
+        count, steps = len(eqn.invars), []
+        wanted: dict[int, set[Axis]] = collections.defaultdict(set)
+        for jaxpr, inputs, outputs in wiring.bodies:
+            given = [port.inside(guess[port.slot]) for port in inputs]
+            recipe = self._recipe(jaxpr, given, [port.inside(guess[port.slot]) for port in outputs])
+            if recipe is None:
+                return None
+            steps += recipe.steps
+            for var, port, axis in zip(jaxpr.invars, inputs, given, strict=True):
+                if port.slot in wiring.results and not recipe.can_take(var, axis):
+                    return None
+                stacked = port.is_stacked
+                wanted[port.slot] |= {
+                    d if d in (None, SUMMED) else d + stacked for d in recipe.wanted[var]
+                }  # type: ignore[operator]
+
+        def operand(slot: int) -> Axis:
+            if slot in wiring.results:
+                return guess[slot]
+            return (
+                next(iter(wanted[slot]))
+                if len(wanted[slot]) == 1 and SUMMED not in wanted[slot]
+                else None
+            )
+
+        is_local = any(split.is_local for _, split in steps)
+        results = tuple(guess[slot] for slot in wiring.results)
+        split = Split(tuple(map(operand, range(count))), results, is_local=is_local)
+        if not lengths(eqn, split):
+            return None
+        if [*split.operands] != guess[:count]:  # it has to be checked as it will be run
+            return (
+                None
+                if is_revised
+                else self._checked(eqn, wiring, [*split.operands, *guess[count:]], True)
+            )
+        if eqn.primitive.name in primitives.CUSTOM_CALLS:
+            if SUMMED in results or (of_rule := self._steps_of_rule(eqn, split)) is None:
                 self.coupled[id(eqn)] = eqn
-            else:
-                inner = (n for step in (*recipe[0], *of_rule) for n in lengths(*step))
-                found.append(split._replace(inner_units=math.gcd(*inner)))
-        return found
+                return None
+            steps += of_rule
+        elif rule := _divided_rule(steps):
+            self.coupled[id(rule)] = rule
+            return None
+        return split._replace(inner_units=math.gcd(*(n for step in steps for n in lengths(*step))))
 
     def _steps_of_rule(self, eqn: Equation, split: Split) -> list[SplitEquation] | None:
         """None if the rule couples the axis.
@@ -119,73 +167,51 @@ class Splitter:
         finally:
             self._is_in_rule = False
 
-    def _steps_for(self, jaxpr: Jaxpr, outputs: Sequence[Axis]) -> _Recipe | None:
-        """The steps that give these tiles of the outputs, and the axes that they need of each."""
-        wanted: dict[Any, set[Any]] = collections.defaultdict(set)
-
-        def want(atoms: Sequence[Atom], axes: Sequence[Axis]) -> bool:
-            for atom, axis in zip(atoms, axes, strict=True):
-                if not isinstance(atom, core.Literal):
-                    wanted[atom].add(axis)
-                elif axis == SUMMED and atom.val != 0:
-                    return False
-            return True
-
-        steps: list[SplitEquation] = []
-        is_possible = want(jaxpr.outvars, outputs)
-        for eqn in reversed(jaxpr.eqns):
-            needed = {self._split_for(eqn, v, axis) for v in eqn.outvars for axis in wanted[v]}
-            for split in sorted(needed, key=str):
-                if split is None or not want(eqn.invars, split.operands):
-                    return None
-                steps.append((eqn, split))
-        is_possible &= not any(SUMMED in wanted[var] for var in (*jaxpr.invars, *jaxpr.constvars))
-        return (steps[::-1], wanted) if is_possible else None
-
-    def _split_for(self, eqn: Equation, var: Var, axis: Axis) -> Split | None:
-        if axis is None:
-            return Split((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
-        if axis != SUMMED:
-            return self.giving(eqn, var, axis)
-        sums = [s for s in self.splits(eqn) if s.merge == "sum" and eqn.primitive.name != "gather"]
-        for split in sums:
-            if _length(eqn, split) == self._summed_length:
-                return split
-        if eqn.primitive.name in _COMMUTE_WITH_SUMS:
-            return Split((SUMMED,) * len(eqn.invars), (SUMMED,))
-        return None
+    def _recipe(
+        self, jaxpr: Jaxpr, inputs: Sequence[Axis], outputs: Sequence[Axis]
+    ) -> Recipe | None:
+        if (key := (id(jaxpr), *inputs, *outputs)) not in self._recipes:
+            self._recipes[key] = jaxpr, recipe_for(jaxpr, inputs, outputs, self.splits)
+        return self._recipes[key][1]
 
     def _tiled(self, jaxpr: Jaxpr, inputs: Sequence[Axis], outputs: Sequence[Axis]) -> Tiled:
-        recipe = self._steps_for(jaxpr, outputs)
-        given = list(zip(jaxpr.invars, inputs, strict=True))
-        if recipe is None or any(axis is not None and recipe[1][v] - {axis} for v, axis in given):
+        recipe, given = (
+            self._recipe(jaxpr, inputs, outputs),
+            [*zip(jaxpr.invars, inputs, strict=True)],
+        )
+        if recipe is None or not all(itertools.starmap(recipe.can_take, given)):
             raise JaxmemError("a custom derivative rule couples the axis that jaxmem has tiled")
 
         def run(window: Window, args: Arrays) -> list[Array]:
             consts = zip(jaxpr.constvars, compat.consts_of(jaxpr), strict=True)
             tiles: dict[Key, Array] = {(var, None): const for var, const in consts}
             tiles |= zip(given, args, strict=True)
-            self.run(recipe[0], tiles, window)
+            self.run(recipe.steps, tiles, window)
             return [read(tiles, *key, window) for key in zip(jaxpr.outvars, outputs, strict=True)]
 
-        return Tiled(run, recipe[0])
+        return Tiled(run, recipe.steps)
 
     def _derivative(self, eqn: Equation, split: Split, perturbed: Sequence[int]) -> Tiled:
         """From the operands and some tangents or cotangents to the results and the others."""
         of_inputs = [split.operands[i] for i in perturbed]
         of_results = [split.results[k] for k in rules.float_results(eqn)]
-        if eqn.primitive.name == "custom_jvp_call":
-            jaxpr = rules.trace_rule(eqn, perturbed)
+        is_vjp = eqn.primitive.name == "custom_vjp_call"
+        if (key := (id(eqn), *perturbed)) not in self._rules:
+            self._rules[key] = eqn, rules.trace_rule(eqn, perturbed)
+        jaxpr = self._rules[key][1]
+        if not is_vjp:
             return self._tiled(jaxpr, [*split.operands, *of_inputs], [*split.results, *of_results])
         if None in of_results:  # each tile would get a part of its cotangent
             raise JaxmemError("a custom_vjp has a result that does not follow the tiles")
-        self._summed_length = _length(eqn, split)
         of_inputs = [SUMMED if axis is None else axis for axis in of_inputs]
-        jaxpr = rules.trace_rule(eqn, perturbed)
         return self._tiled(jaxpr, [*split.operands, *of_results], [*split.results, *of_inputs])
 
     def _call(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Arrays:
         value = self._tiled(walk.inner_jaxprs(eqn)[0], split.operands, split.results).run
+        if eqn.primitive.name == "remat2" and not eqn.params["differentiated"]:
+            options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
+            options["prevent_cse"] = bool(np.any(options["prevent_cse"]))
+            return jax.checkpoint(lambda *xs: value(window, xs), **options)(*args)
         if eqn.primitive.name not in primitives.CUSTOM_CALLS:
             return value(window, args)
 
@@ -199,43 +225,62 @@ class Splitter:
 
         return with_rule(eqn, taking_start(value), derivative)(*args, window.start)
 
+    def _control_flow(
+        self, eqn: Equation, wiring: bodies.Wiring, split: Split, window: Window, args: Arrays
+    ) -> Arrays:
+        slots = dict(enumerate(split.operands)) | dict(
+            zip(wiring.results, split.results, strict=True)
+        )
+        if _is_map(eqn) and split.results[0] == 0:
+            length = window.extent(eqn.params["length"])
+            return bind(eqn.replace(params=eqn.params | {"length": length}), *args)
+        if (
+            eqn.primitive.name == "while"
+        ):  # if its test is batched, it is so along the carries' axes
+            batched = range(Loop.of(eqn).test.outvars[0].aval.ndim)  # type: ignore[union-attr]
+            slots[len(args)] = next((d for d in split.results if d in batched), None)
 
-def _is_call(eqn: Equation) -> bool:
-    return primitives.is_plain_call(eqn) or eqn.primitive.name in primitives.CUSTOM_CALLS
+        def on_tiles(tiled: Tiled, start: Array, *tiles: Array) -> Arrays:
+            return tiled.run(window._replace(start=start), tiles)
+
+        functions, types = [], []
+        for jaxpr, inputs, outputs in wiring.bodies:
+            given, made = (
+                [port.inside(slots[port.slot]) for port in ports] for ports in (inputs, outputs)
+            )
+            functions.append(functools.partial(on_tiles, self._tiled(jaxpr, given, made)))
+            types.append([*map(window.aval_of, input_avals(jaxpr), given)])
+        return bodies.with_bodies(eqn, functions, types, window.start, args)
 
 
-def read(tiles: dict[Key, Array], atom: Atom, axis: Axis, window: Window) -> Any:
+def read(tiles: dict[Key, Array], atom: Atom, axis: Axis, window: Window) -> Array:
     """A tile that has been computed, or else one that is cut from the whole array."""
     if not isinstance(atom, core.Literal) and (atom, axis) in tiles:
         return tiles[atom, axis]
     whole = atom.val if isinstance(atom, core.Literal) else tiles[atom, None]
-    return whole if axis in (None, SUMMED) else window.of(whole, axis)
-
-
-def lengths(eqn: Equation, split: Split) -> list[int]:
-    """Of the axes that it cuts."""
-    pairs = zip((*eqn.invars, *eqn.outvars), (*split.operands, *split.results), strict=True)
-    own = [atom.aval.shape[axis] for atom, axis in pairs if axis not in (None, SUMMED)]
-    return [*own, split.inner_units] if split.inner_units else own
+    return (
+        whole if axis is None else window.once(whole) if axis == SUMMED else window.of(whole, axis)
+    )
 
 
 def _divided_rule(steps: Sequence[SplitEquation]) -> Equation | None:
     """A `custom_vjp` that runs whole in each tile, or twice, and so gets its cotangent in parts."""
     runs = collections.Counter(id(eqn) for eqn, _ in steps)
-    divided = (eqn for eqn, split in steps if None in split.results or runs[id(eqn)] > 1)
+    # One that is split has had its own bodies checked.
+    divided = (eqn for eqn, split in steps if not lengths(eqn, split) or runs[id(eqn)] > 1)
     inner = (found.eqn for eqn in divided for found in walk.equations_of(eqn))
     return next(filter(rules.may_be_nonlinear, inner), None)
 
 
-def _length(eqn: Equation, split: Split) -> int:
-    return lengths(eqn, split)[0]
+def _is_map(eqn: Equation) -> bool:
+    """Whether it is a scan with no carry, whose steps can be taken apart."""
+    return eqn.primitive.name == "scan" and not Loop.of(eqn).carries
 
 
 def _is_usable(eqn: Equation, split: Split) -> bool:
     """A tile that crossed devices would have to be gathered."""
-    pairs = zip((*eqn.invars, *eqn.outvars), (*split.operands, *split.results), strict=True)
-    is_sharded = any(axis is not None and atom.aval.sharding.spec[axis] for atom, axis in pairs)
-    return min(lengths(eqn, split)) > 1 and not is_sharded and not (eqn.effects or has_effects(eqn))
+    is_sharded = any(var.aval.sharding.spec[axis] for var, axis in axes.cut_axes(eqn, split))
+    return min(lengths(eqn, split), default=0) > 1 and not is_sharded and not eqn.effects
 
 
 def _axis_of(shape: Sequence[int], length: int, preferred: int) -> Axis:

@@ -25,6 +25,8 @@ _OPERATIONS: dict[str, Callable[[Array, Array], Array]] = {
 
 
 def neutral(merge: str, aval: Aval) -> Array:
+    if merge == "last":
+        return compat.zeros_like_aval(aval)
     zero = widened(compat.zeros_like_aval(aval))
     if merge in ("max", "min") and aval.dtype != bool:
         is_float = avals.is_inexact(aval)
@@ -36,7 +38,8 @@ def neutral(merge: str, aval: Aval) -> Array:
 
 
 def merged(merge: str, so_far: Array, part: Array) -> Array:
-    return _OPERATIONS[merge](so_far, widened(part))
+    """With "last", every tile gives the whole result."""
+    return part if merge == "last" else _OPERATIONS[merge](so_far, widened(part))
 
 
 def with_extremes_as_sums(jaxpr: Jaxpr, is_large: Callable[[Atom], bool]) -> Jaxpr:

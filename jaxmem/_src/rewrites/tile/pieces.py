@@ -5,9 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Equation
 from jaxmem._src.jaxprs.evaluate import bind
 from jaxmem._src.jaxprs.splits import Split, index_axes
+from jaxmem._src.rewrites.tile import random
 from jaxmem._src.rewrites.tile.window import Window
 
 # The parameter that spells out a shape, and whether it is the operand's.
@@ -18,6 +20,7 @@ _SHAPES = {
     "slice": ("limit_indices", True),
     "dynamic_slice": ("slice_sizes", True),
     "gather": ("slice_sizes", True),
+    "empty": ("shape", False),
 }
 
 
@@ -26,8 +29,14 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Arrays) -> l
     if name == "gather" and split.merge:
         return [_gather_from_tile(eqn, split.operands[0], window, *args)]
     if name == "scatter-add" and split.merge:  # what it adds to must count only once
-        base = lax.select(jnp.equal(window.start, 0), args[0], _nothing(args[0]))
-        return bind(eqn, base, *args[1:])
+        return bind(eqn, window.once(args[0]), *args[1:])
+    if name == "random_bits" and split.operands[0] is None:
+        return [random.tile_of_bits(eqn, split.results[0], window, *args)]
+    if name == "vprim":
+        size = window.extent(eqn.params["__axis_size"])
+        return bind(eqn.replace(params=eqn.params | {"__axis_size": size}), *args)
+    if name == "empty2":
+        return [compat.zeros_like_aval(window.aval_of(eqn.outvars[0].aval, split.results[0]))]
     if name not in _SHAPES:
         return bind(eqn, *args)
 
@@ -59,9 +68,4 @@ def _gather_from_tile(
     promises = {"unique_indices": False, "indices_are_sorted": False}
     (found,) = bind(eqn.replace(params=eqn.params | promises), table, local)
     is_here = lax.broadcast_in_dim(is_here, found.shape, index_axes(eqn))
-    return lax.select(is_here, found, _nothing(found))
-
-
-def _nothing(x: Array) -> Array:
-    """What leaves any number as it is when it is added, -0.0 too."""
-    return jnp.full_like(x, -0.0)
+    return lax.select(is_here, found, jnp.full_like(found, -0.0))

@@ -1,16 +1,21 @@
 """Find the code around a large array that is independent along one of its axes."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxmem._src.compat import Atom, Equation, FlatFunction, Var
+from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.avals import elements, nbytes
+from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import GROUP, group_equation
+from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import holds_custom_vjp
-from jaxmem._src.jaxprs.splits import Axis, Split
+from jaxmem._src.jaxprs.splits import FINAL, SUMMED, Axis, Split
 from jaxmem._src.jaxprs.walk import live_equations, variables
-from jaxmem._src.rewrites.tile.calls import SUMMED, Key, SplitEquation, Splitter, lengths
+from jaxmem._src.rewrites.tile.calls import Key, Splitter
+from jaxmem._src.rewrites.tile.recipes import SplitEquation, lengths
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,13 +43,33 @@ class Region:
     def outvars(self) -> list[Var]:
         return [var for var, _ in self.outputs]
 
+    @property
+    def merges(self) -> dict[int, str]:
+        """How the tiles make up each output that has no tiled axis."""
+        own = {eqn.outvars[0]: split.merge for eqn, split in self.steps if split.merge}
+        return {
+            k: "last" if axis is None else own.get(var, "sum")
+            for k, (var, axis) in enumerate(self.outputs)
+            if axis in (None, SUMMED)
+        }
+
     def shared(self, has_tangent: set[Var]) -> list[Var]:
         """The perturbed inputs that every tile reads whole."""
         return [var for var, axis in self.inputs if axis is None and var in has_tangent]
 
     @property
     def working_bytes(self) -> int:
-        return sum(nbytes(var.aval) for eqn, split in self.steps for var in eqn.outvars)
+        return (
+            sum(nbytes(var.aval) for eqn, split in self.steps for var in eqn.outvars)
+            + self.inner_bytes
+        )
+
+    @functools.cached_property
+    def inner_bytes(self) -> int:
+        """Of what its loops and custom calls make in one step."""
+        made = walk.Tally(lambda eqn: sum(nbytes(var.aval) for var in eqn.outvars))
+        loops = (eqn for eqn, split in self.steps if lengths(eqn, split) and _has_loop(eqn))
+        return sum(made(inner) for eqn in loops for inner in walk.inner_jaxprs(eqn))
 
 
 class Code:
@@ -78,9 +103,26 @@ class Code:
         made = (var for var in self.place if self.is_large(var) and self.maker(var))
         return iter(sorted(made, key=lambda var: -elements(var.aval)))
 
-    def regions_around(self, seed: Var) -> list[Region]:
-        grown = (_Growth(self, seed).along(axis) for axis in range(len(seed.aval.shape)))
-        return [region for region in grown if region is not None]
+    def regions_around(self, seed: Var) -> Iterator[Region]:
+        for axis in range(len(seed.aval.shape)):
+            if seed.aval.shape[axis] > 1:
+                growth = _Growth(self, seed, seed)
+                region = growth.along(axis)
+                while growth.earlier:
+                    first, its_axis = growth.earlier
+                    growth = _Growth(self, seed, first)
+                    region = growth.along(its_axis) or region
+                if region:
+                    yield region
+
+    def region_after(self, stack: Var) -> Region | None:
+        """A scan, and the code that reads this stacked output of it a row at a time."""
+        loop = Loop.of(eqn := self.eqns[self.place[stack]])
+        first_row = loop.consts + loop.carries
+        operands = (None,) * first_row + (0,) * (len(eqn.invars) - first_row)
+        results = (FINAL,) * loop.carries + (0,) * (len(eqn.outvars) - loop.carries)
+        region = _Growth(self, stack, stack, may_defer=False).from_split(Split(operands, results))
+        return region if region and region.units == loop.length else None
 
     def insert(self, region: Region, fn: FlatFunction) -> None:
         """Compute it as `fn`. What depends on it, and all later side effects, go after it."""
@@ -102,18 +144,25 @@ class Code:
 class _Growth:
     """Follows an axis forwards from a seed, and backwards wherever another tile is needed."""
 
-    def __init__(self, code: Code, seed: Var) -> None:
-        self._code, self._seed = code, seed
+    def __init__(self, code: Code, seed: Var, first: Var, may_defer: bool = True) -> None:
+        """It starts from `first`, which is the seed or something that the seed is made from."""
+        self._code, self._seed, self._first = code, seed, first
+        self._may_defer = may_defer
         self._steps: dict[Key, SplitEquation] = {}  # how each tile is computed
-        self._axes: dict[Var, int] = {}  # of the variables that were reached forwards
+        self._axes: dict[Var, Axis] = {}  # of the variables that were reached forwards
         # These depend on the region or on a side effect, and so cannot be among its inputs.
         self._unavailable: set[Var] = set()
+        self._local: set[Var] = set()  # whole variables that hold for one tile only
         self._members: list[tuple[int, Split]] = []
+        self.earlier: tuple[Var, int] | None = None  # a solver that it can include only from there
 
     def along(self, axis: int) -> Region | None:
-        code, first = self._code, self._code.place[self._seed]
-        split = code.splitter.giving(code.eqns[first], self._seed, axis)
-        if split is None or not self._join(first, split):
+        split = self._code.splitter.giving(self._code.maker(self._first), self._first, axis)
+        return split and self.from_split(split)
+
+    def from_split(self, split: Split) -> Region | None:
+        code, first = self._code, self._code.place[self._first]
+        if not self._join(first, split):
             return None
         index, last = first, self._last_reader(first)
         while (index := index + 1) <= last:
@@ -125,50 +174,79 @@ class _Growth:
         return self._region()
 
     def _last_reader(self, index: int) -> int:
-        tiled = (var for var in self._code.eqns[index].outvars if self._axes[var] != SUMMED)
+        tiled = (
+            var for var in self._code.eqns[index].outvars if self._axes[var] not in (SUMMED, FINAL)
+        )
         return max((self._code.readers.get(var, [0])[-1] for var in tiled), default=0)
 
     def _continuations(self, eqn: Equation) -> list[Split]:
         atoms = sorted(enumerate(eqn.invars), key=lambda pair: -elements(pair[1].aval))
         is_large = any(map(self._code.is_large, (*eqn.invars, *eqn.outvars)))
-        return [
-            split
-            for i, atom in atoms
-            if variables([atom]) and atom in self._axes
-            for split in self._code.splitter.splits(eqn)
-            # A reshape can leave fewer parts to cut into, which only a large array is worth.
-            if split.operands[i] == self._axes[atom]
-            and (is_large or len({*lengths(eqn, split)}) == 1)
+        reached = [
+            (i, self._axes[atom]) for i, atom in atoms if variables([atom]) and atom in self._axes
         ]
+        splits = self._code.splitter.splits(eqn)
+        # A reshape can leave fewer parts to cut into, which only a large array is worth.
+        splits = [s for s in splits if is_large or _has_loop(eqn) or len({*lengths(eqn, s)}) == 1]
+        along = [
+            s for i, axis in reached for s in splits if axis is not None and s.operands[i] == axis
+        ]
+        if not reached or any(axis is not None for _, axis in reached):
+            return along
+        # It reads only what every tile has whole, such as a loop's count.
+        is_plain = eqn.primitive is not GROUP and not has_effects(eqn) and _may_run_twice(eqn)
+        if is_large:
+            return splits
+        return [Split((None,) * len(eqn.invars), (None,) * len(eqn.outvars))] if is_plain else []
 
     def _join(self, index: int, split: Split) -> bool:
         eqn = self._code.eqns[index]
-        if None in split.results and not split.merge:
-            return False
         added: dict[Key, SplitEquation] = {}
         pending = list(zip(eqn.invars, split.operands, strict=True))
         for var, axis in pending:
+            known = variables([var]) and self._steps.get((var, axis))
+            if known and axis == SUMMED and known[1].merge not in (None, "sum"):
+                return False
             if not variables([var]) or (var, axis) in self._steps or (var, axis) in added:
                 continue
+            if axis is not None and (var, None) in self._steps:
+                continue
             if step := self._again(var, axis):
-                added[var, axis] = step
-                pending += zip(step[0].invars, step[1].operands, strict=True)
+                maker, own = step
+                whole = (
+                    (v, None) for v, a in zip(maker.outvars, own.axes, strict=True) if a is None
+                )
+                added |= dict.fromkeys([(var, axis), *whole], step)
+                pending += zip(maker.invars, own.operands, strict=True)
             elif var in self._unavailable:
                 return False
-        axes = [SUMMED] * len(eqn.outvars) if split.merge else split.results
-        self._axes.update(zip(eqn.outvars, axes, strict=True))  # type: ignore[arg-type]
-        self._steps |= added | dict.fromkeys(zip(eqn.outvars, axes, strict=True), (eqn, split))
+        results = [*zip(eqn.outvars, split.axes, strict=True)]
+        self._axes.update(results)
+        self._steps |= added | dict.fromkeys(results, (eqn, split))
         self._unavailable.update(eqn.outvars)
+        if split.is_local or self._local.intersection(variables(eqn.invars)):
+            self._local.update(var for var, axis in results if axis is None)
         self._members.append((index, split))
         return True
 
     def _again(self, var: Var, axis: Axis) -> SplitEquation | None:
         """How to compute a tile of a large array, in place of cutting it from the whole."""
-        eqn = self._code.maker(var)
-        if axis is None or eqn is None or not self._code.is_large(var) or not _may_run_twice(eqn):
+        code, eqn = self._code, self._code.maker(var)
+        if axis is None or axis == SUMMED or eqn is None:
             return None
-        split = self._code.splitter.giving(eqn, var, axis)
-        return split and (eqn, split)
+        is_solver = _has_loop(eqn)
+        if not (code.is_large(var) or is_solver) or not (
+            split := code.splitter.giving(eqn, var, axis)
+        ):
+            return None
+        if not split.is_local and _may_run_twice(eqn):
+            return eqn, split
+        if (
+            is_solver
+            and code.place[var] < code.place[self.earlier[0] if self.earlier else self._first]
+        ):
+            self.earlier = var, axis
+        return None
 
     def _region(self) -> Region | None:
         code, kept = self._code, {}
@@ -176,7 +254,12 @@ class _Growth:
         # The small steps after the last large one gain nothing.
         for index, split in reversed(self._members):
             eqn = code.eqns[index]
-            if any(map(code.is_large, (*eqn.invars, *eqn.outvars))) or feeds & {*eqn.outvars}:
+            is_large = any(map(code.is_large, (*eqn.invars, *eqn.outvars))) or _has_loop(eqn)
+            if (
+                is_large
+                or feeds & {*eqn.outvars}
+                or self._local.intersection(variables(eqn.invars))
+            ):
                 feeds.update(variables(eqn.invars))
                 kept[index] = split
 
@@ -186,19 +269,21 @@ class _Growth:
             eqn = code.eqns[index]
             leaving = {v for v in eqn.outvars if not inside.issuperset(code.readers.get(v, ()))}
             read = [var for var in eqn.outvars if var in code.outputs or var in leaving]
-            if read and all(self._can_wait(var, inside) for var in read):
+            if read and self._may_defer and all(self._can_wait(var, inside) for var in read):
                 deferred += read
                 inside.remove(index)
             else:
                 outputs += [(var, self._axes[var]) for var in read]
-        return self._needed_for(outputs, deferred) if outputs else None
+        if not outputs or self._local.intersection(var for var, _ in outputs):
+            return None
+        return self._needed_for(outputs, deferred)
 
     def _can_wait(self, var: Var, inside: set[int]) -> bool:
         """Whether a later region is likely to make it again, so that it is never stored."""
         code = self._code
         if 2 * elements(var.aval) < elements(self._seed.aval) or var in code.outputs:
             return False
-        if self._axes[var] == SUMMED or not _may_run_twice(code.maker(var)):
+        if self._axes[var] in (SUMMED, None) or not _may_run_twice(code.maker(var)):
             return False
         readers = (code.eqns[index] for index in code.readers[var] if index not in inside)
         cuts = ((s.operands[e.invars.index(var)] for s in code.splitter.splits(e)) for e in readers)
@@ -208,10 +293,10 @@ class _Growth:
         steps: dict[tuple[int, Split], SplitEquation] = {}
         inputs, pending, seen = [], list(outputs), set(outputs)
         for key in pending:
-            if key not in self._steps:
-                inputs.append(key)
+            if (step := self._steps.get(key) or self._steps.get((key[0], None))) is None:
+                inputs.append((key[0], None) if key[1] == SUMMED else key)
                 continue
-            eqn, split = self._steps[key]
+            eqn, split = step
             steps[self._code.place[key[0]], split] = eqn, split
             for operand in zip(eqn.invars, split.operands, strict=True):
                 if variables(operand[:1]) and operand not in seen:
@@ -219,8 +304,16 @@ class _Growth:
                     pending.append(operand)
         ordered = [steps[key] for key in sorted(steps, key=lambda key: key[0])]
         units = math.gcd(*(n for step in ordered for n in lengths(*step)))
-        seed = self._code.maker(self._seed)
-        return Region(seed, ordered, inputs, outputs, units, deferred) if units > 1 else None
+        seed = self._code.maker(self._first)
+        return (
+            Region(seed, ordered, [*dict.fromkeys(inputs)], outputs, units, deferred)
+            if units > 1
+            else None
+        )
+
+
+def _has_loop(eqn: Equation) -> bool:
+    return any(primitives.is_loop(found.eqn) for found in walk.equations_of(eqn))
 
 
 def _may_run_twice(eqn: Equation) -> bool:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.jaxprs import avals, primitives, source, walk
+from jaxmem._src.jaxprs import avals, primitives, scopes, source, walk
+from jaxmem._src.jaxprs.evaluate import as_function
 from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start
+from jaxmem._src.rewrites.tile.own_axis import RowReaderFuser
 from jaxmem._src.rewrites.tile.tiler import Tiler, Tiling
 from jaxmem._src.sizes import KIB, plural
 
@@ -98,4 +100,21 @@ def _coupling_rule(tiler: Tiler, user: source.UserCode) -> str | None:
     return None
 
 
+def _propose_along_loops(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
+    if start.irreversible_loops:
+        return
+    program, large = start.program, max(budget // start.transform.batch // 16, _SMALLEST)
+    fuser = RowReaderFuser(program.user, large, bool(start.transform.parameters))
+    jaxpr = fuser.jaxpr(program.jaxpr)
+    details = tuple(
+        f"{scopes.loop_name(eqn)} at {source.place(program.user.stack(eqn.source_info.traceback))}"
+        f", its {avals.describe(aval)} read a row in each step"
+        for eqn, aval in fuser.done
+    )
+    if details:
+        weakness = "the loop keeps its other values for every step"
+        yield Rewrite(as_function(jaxpr), (NAME,), "reduce inside the loop", details, weakness)
+
+
 TILE = Remedy(NAME, propose, is_promising)
+TILE_ALONG_LOOPS = Remedy(NAME, _propose_along_loops)

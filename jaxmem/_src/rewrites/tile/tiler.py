@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,9 +20,10 @@ from jaxmem._src.jaxprs.dependence import perturbed_variables
 from jaxmem._src.jaxprs.evaluate import GROUP, evaluate, retrace
 from jaxmem._src.jaxprs.inlining import inlined, straight_line
 from jaxmem._src.jaxprs.source import UserCode
+from jaxmem._src.jaxprs.splits import SUMMED
 from jaxmem._src.rewrites.maps.batches import even_size
 from jaxmem._src.rewrites.tile import merging
-from jaxmem._src.rewrites.tile.calls import SUMMED, Splitter
+from jaxmem._src.rewrites.tile.calls import Splitter
 from jaxmem._src.rewrites.tile.regions import Code, Region
 from jaxmem._src.rewrites.tile.window import Window
 from jaxmem._src.sizes import UNLIMITED
@@ -78,13 +79,8 @@ class Tiler(Rewriter):
         """`perturbed` are the inputs that will be differentiated. It bears on speed alone."""
         large_bytes = min(self.large_bytes, self.tile_bytes // 4 if depth > 1 else UNLIMITED)
         is_large = functools.partial(_is_large, large_bytes)
-        if self.is_differentiated:
-            flat = inlined(
-                jaxpr, self.user, lambda e: compat.is_normaliser(e) and is_large(e.invars[0])
-            )
-            jaxpr = merging.with_extremes_as_sums(flat, is_large)
-        else:
-            jaxpr, perturbed = straight_line(jaxpr, self.user), ()
+        jaxpr = flattened(jaxpr, self.user, is_large, self.is_differentiated)
+        perturbed = perturbed if self.is_differentiated else ()
         code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter)
         self._find_regions(code, perturbed_variables(jaxpr, perturbed), depth)
         self.done += [eqn.params["fn"].tiling for eqn in code.eqns if eqn.primitive is GROUP]
@@ -112,7 +108,7 @@ class Tiler(Rewriter):
         )
         used_up = _total(var for var in made if code.is_large(var) and var not in region.outvars)
         divides = region.units % self.devices == 0 and region.units > self.devices
-        return divides and used_up >= max(_total(region.outvars), 1)
+        return divides and used_up + region.inner_bytes >= max(_total(region.outvars), 1)
 
     def target_bytes(self, region: Region, has_tangent: set[Var]) -> int:
         """Adding to the gradient of what all tiles share must not be most of a tile's work."""
@@ -126,6 +122,16 @@ class Tiler(Rewriter):
         stored = _total([*region.outvars, *read, *region.shared(has_tangent)])
         excess = max(region.working_bytes / region.units - self.tile_bytes, 0)
         return stored + _total(region.deferred) / 2 + excess / 8
+
+
+def flattened(
+    jaxpr: Jaxpr, user: UserCode, is_large: Callable[[Atom], bool], is_differentiated: bool
+) -> Jaxpr:
+    """As straight-line code in which regions can be found."""
+    if not is_differentiated:
+        return straight_line(jaxpr, user)
+    flat = inlined(jaxpr, user, lambda eqn: compat.is_normaliser(eqn) and is_large(eqn.invars[0]))
+    return merging.with_extremes_as_sums(flat, is_large)
 
 
 def _total(variables: Iterable[Var]) -> int:
@@ -143,8 +149,7 @@ class _TiledLoop:
     def __init__(self, region: Region, tiler: Tiler, has_tangent: set[Var], depth: int) -> None:
         self._region, self._tiler, self._depth = region, tiler, depth
         self._has_tangent = has_tangent
-        merges = {eqn.outvars[0]: split.merge for eqn, split in region.steps if split.merge}
-        self._merges = {k: merges[v] for k, (v, at) in enumerate(region.outputs) if at == SUMMED}
+        self._merges = region.merges
         target = tiler.target_bytes(region, has_tangent)
         fitting = min(region.units * target // region.working_bytes, region.units // _FEWEST_TILES)
         self._size = even_size(region.units, max(fitting, 1))

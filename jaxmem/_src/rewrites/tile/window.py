@@ -1,11 +1,11 @@
 """Where in an axis a tile lies."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmem._src.compat import Array
+from jaxmem._src.compat import Array, Aval
 
 
 class Window(NamedTuple):
@@ -23,6 +23,18 @@ class Window(NamedTuple):
 
     def extent(self, length: int) -> int:
         return self.size * (length // self.units)
+
+    def aval_of(self, aval: Aval, axis: Any) -> Aval:
+        """The type of a tile. With None or `SUMMED` for the axis, that of the whole."""
+        if axis is None or axis < 0:
+            return aval
+        return aval.update(
+            shape=(*aval.shape[:axis], self.extent(aval.shape[axis]), *aval.shape[axis + 1 :])
+        )
+
+    def once(self, x: Array) -> Array:
+        """Terms that add up to `x` over the tiles. Adding -0.0 leaves any number as it is."""
+        return lax.select(jnp.equal(self.start, 0), x, jnp.full_like(x, -0.0))
 
     def position(self, local: Array, length: int) -> Array:
         """In the whole axis, of an index into the tile."""

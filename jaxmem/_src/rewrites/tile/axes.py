@@ -1,0 +1,85 @@
+"""Guess which axes of a loop's operands and results are one and the same axis, such as the batch.
+
+Two axes are taken for the same if some equation can be split along both. `recipes.py` then checks
+each guess, so a wrong one costs only time.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+from jaxmem._src.compat import Equation, Jaxpr, Var
+from jaxmem._src.jaxprs import avals, primitives, walk
+from jaxmem._src.jaxprs.dependence import Dependence, Marks, marks_at
+from jaxmem._src.jaxprs.splits import SUMMED, Axis, Split
+from jaxmem._src.rewrites.tile.bodies import Wiring
+
+SplitsOf = Callable[[Equation], Sequence[Split]]
+
+
+class SameAxes:
+    """A union-find over pairs of a variable or a slot, and one of its axes."""
+
+    def __init__(self, jaxprs: Iterable[Jaxpr], splits_of: SplitsOf) -> None:
+        self._parents: dict[Hashable, Hashable] = {}
+        for eqn in itertools.chain.from_iterable(jaxpr.eqns for jaxpr in jaxprs):
+            for split in splits_of(eqn):
+                self.join(cut_axes(eqn, split))
+
+    def root(self, key: Hashable) -> Hashable:
+        while (parent := self._parents.get(key, key)) != key:
+            self._parents[key] = self._parents.get(parent, parent)  # which halves the path
+            key = parent
+        return key
+
+    def join(self, keys: Sequence[Hashable]) -> None:
+        for key in keys[1:]:
+            self._parents[self.root(key)] = self.root(keys[0])
+
+
+def cut_axes(eqn: Equation, split: Split) -> list[tuple[Var, int]]:
+    pairs = zip((*eqn.invars, *eqn.outvars), (*split.operands, *split.results), strict=True)
+    return [
+        (atom, axis)
+        for atom, axis in pairs
+        if axis not in (None, SUMMED) and walk.variables([atom])
+    ]
+
+
+class _OnRows(Dependence):
+    """Follows values, but not through a solver's questions about the whole batch."""
+
+    def __init__(self) -> None:
+        super().__init__(of_values=True)
+
+    def results(self, eqn: Equation, operands: Marks) -> Marks:
+        is_question = eqn.primitive.name in primitives.OVER_THE_BATCH
+        return (0,) if is_question else super().results(eqn, operands)
+
+
+def guesses(eqn: Equation, wiring: Wiring, splits_of: SplitsOf) -> Iterator[list[Axis]]:
+    """For each axis that some result has, the axis of every slot."""
+    same = SameAxes((body.jaxpr for body in wiring.bodies), splits_of)
+    slots: dict[tuple[int, int], None] = {}
+    for jaxpr, inputs, outputs in wiring.bodies:
+        for atom, port in zip((*jaxpr.invars, *jaxpr.outvars), (*inputs, *outputs), strict=True):
+            for d in range(len(getattr(atom.aval, "shape", ())) if walk.variables([atom]) else 0):
+                slots[key := (port.slot, d + port.is_stacked)] = None
+                same.join([key, (atom, d)])
+    if eqn.primitive.name == "while":  # a batched test masks the leading axes of every carry
+        test, _, (going_on,) = wiring.bodies[0]
+        for d in range(test.outvars[0].aval.ndim):
+            same.join([(slot, d) for slot in (going_on.slot, *wiring.results)])
+    groups: dict[Hashable, dict[int, int]] = collections.defaultdict(dict)
+    for slot, axis in slots:
+        groups[same.root((slot, axis))].setdefault(slot, axis)
+    dependence, count = _OnRows(), len(eqn.invars)
+    for group in groups.values():
+        axes: list[Axis] = [group.get(slot) for slot in range(wiring.slots)]
+        # A result that has no such axis, and yet depends on it, can only be a sum over it.
+        marks = dependence.results(eqn, marks_at(group, count))
+        for slot, mark, var in zip(wiring.results, marks, eqn.outvars, strict=True):
+            if mark and axes[slot] is None and avals.is_inexact(var.aval):
+                axes[slot] = SUMMED
+        if any(axes[slot] is not None for slot in wiring.results):
+            yield axes

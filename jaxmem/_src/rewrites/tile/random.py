@@ -1,0 +1,51 @@
+"""A tile of a random draw, equal to the bit to that part of the whole draw.
+
+With partitionable threefry, JAX's default, each element is a hash of the key and of its own index.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from jaxmem._src.compat import Array, Equation
+from jaxmem._src.rewrites.tile.window import Window
+
+_Index = tuple[Array, Array]  # of 64 bits, as its high and its low half
+
+
+def tile_of_bits(eqn: Equation, axis: Any, window: Window, keys: Array) -> Array:
+    whole, first = eqn.outvars[0].aval, keys.ndim
+    shape = window.aval_of(whole, axis).shape
+    high = low = jnp.zeros((), np.uint32)
+    for d in range(first, whole.ndim):
+        along = lax.iota(np.int32, shape[d])
+        along = (window.position(along, whole.shape[d]) if d == axis else along).astype(np.uint32)
+        parts = _times(along, math.prod(whole.shape[d + 1 :]))
+        more_high, more_low = (lax.broadcast_in_dim(part, shape, (d,)) for part in parts)
+        low = low + more_low
+        if math.prod(whole.shape[first:]) > 2**32:
+            high = high + more_high + (low < more_low).astype(np.uint32)
+    data = jax.random.key_data(keys)
+    halves = (lax.broadcast_in_dim(data[..., i], shape, range(first)) for i in (0, 1))
+    one, other = threefry2x32_p.bind(*halves, jnp.broadcast_to(high, shape), low)
+    if eqn.params["bit_width"] == 64:
+        return one.astype(whole.dtype) << np.uint64(32) | other.astype(whole.dtype)
+    return (one ^ other).astype(whole.dtype)
+
+
+def _times(x: Array, factor: int) -> _Index:
+    """JAX may have no 64-bit integers, so the product is made of 16-bit pieces."""
+    upper, lower = x >> 16, x & 0xFFFF
+    f0, f1, f2 = (
+        np.uint32(factor & 0xFFFF),
+        np.uint32(factor >> 16 & 0xFFFF),
+        np.uint32(factor >> 32),
+    )
+    middle = upper * f0 + (lower * f0 >> 16)
+    carry = (middle & 0xFFFF) + lower * f1 >> 16
+    return x * f2 + upper * f1 + (middle >> 16) + carry, x * np.uint32(factor & 0xFFFFFFFF)

@@ -1,0 +1,112 @@
+"""Work out how a jaxpr computes tiles of its outputs, and which tiles of its inputs that takes."""
+
+import collections
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxmem._src.compat import Atom, Equation, Jaxpr, Var
+from jaxmem._src.jaxprs import avals, primitives, walk
+from jaxmem._src.jaxprs.splits import SUMMED, Axis, Split
+from jaxmem._src.rewrites.tile.axes import SameAxes, SplitsOf, cut_axes
+
+SplitEquation = tuple[Equation, Split]
+
+# A sum of tiles can be passed through these, and added up afterwards.
+_COMMUTE_WITH_SUMS = primitives.names("""
+    add add_any sub neg reshape squeeze transpose broadcast_in_dim convert_element_type reduce_sum
+    slice rev concatenate stack pad
+""")
+
+
+class Recipe(NamedTuple):
+    """`wanted` has the axes along which the steps read each variable."""
+
+    steps: list[SplitEquation]
+    wanted: Mapping[Var, set[Axis]]
+
+    def can_take(self, var: Var, axis: Axis) -> bool:
+        """Any tile can be cut from the whole, but nothing else can be made from a tile."""
+        return axis is None or self.wanted[var] <= {axis}
+
+
+def recipe_for(
+    jaxpr: Jaxpr, inputs: Sequence[Axis], outputs: Sequence[Axis], splits_of: SplitsOf
+) -> Recipe | None:
+    """None if some equation couples the axis. `inputs` only say which axis a sum is over."""
+    wanted: dict[Var, set[Axis]] = collections.defaultdict(set)
+
+    def want(atoms: Sequence[Atom], axes: Sequence[Axis]) -> None:
+        for atom, axis in zip(atoms, axes, strict=True):
+            if walk.variables([atom]):
+                wanted[atom].add(axis)
+
+    @functools.cache
+    def tiled_axes() -> tuple[SameAxes, set[Hashable], set[Var]]:
+        """Also the variables that depend on a tile or on a sum."""
+        same, given = SameAxes([jaxpr], splits_of), [*zip(jaxpr.invars, inputs, strict=True)]
+        partial = {var for var, axis in given if axis is not None}
+        for eqn in jaxpr.eqns:
+            is_question = eqn.primitive.name in primitives.OVER_THE_BATCH
+            if not is_question and partial.intersection(walk.variables(eqn.invars)):
+                partial.update(eqn.outvars)
+        return same, {same.root(key) for key in given if key[1] not in (None, SUMMED)}, partial
+
+    def split_for(eqn: Equation, needed: Mapping[int, Axis]) -> Split | None:
+        """One that gives these axes of these results."""
+        whole = Split((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
+        kinds = {*needed.values()}
+        if kinds == {None} and not _may_be_local(eqn):
+            return whole
+        matching = [
+            s for s in splits_of(eqn) if all(s.axes[k] == axis for k, axis in needed.items())
+        ]
+        if kinds - {None, SUMMED}:
+            return next(iter(matching), None)
+        same, roots, partial = tiled_axes()
+        for split in matching:
+            is_sum = split.merge is None or (
+                split.merge == "sum" and eqn.primitive.name != "gather"
+            )
+            if is_sum and any(same.root(key) in roots for key in cut_axes(eqn, split)):
+                return split
+        if kinds == {None} or partial.isdisjoint(eqn.outvars):
+            return whole  # of which the first tile alone has a term
+        return _linear_split(eqn, partial)
+
+    want(jaxpr.outvars, outputs)
+    steps: list[SplitEquation] = []
+    for eqn in reversed(jaxpr.eqns):
+        needs = [(k, axis) for k, var in enumerate(eqn.outvars) for axis in wanted[var]]
+        together = needs and len(dict(needs)) == len(needs) and split_for(eqn, dict(needs))
+        chosen = {together} if together else {split_for(eqn, dict([need])) for need in needs}
+        for split in sorted(chosen, key=str):
+            if not split:
+                return None
+            want(eqn.invars, split.operands)
+            steps.append((eqn, split))
+    return Recipe(steps[::-1], wanted)
+
+
+def _may_be_local(eqn: Equation) -> bool:
+    """Whether a whole result may come from tiles. That of a loop can: its count of steps."""
+    return eqn.primitive.name in primitives.OVER_THE_BATCH or bool(walk.inner_jaxprs(eqn))
+
+
+def _linear_split(eqn: Equation, partial: set[Var]) -> Split | None:
+    """For an equation that is linear in its operands that are sums."""
+    name, floats = eqn.primitive.name, [avals.is_inexact(atom.aval) for atom in eqn.invars]
+    sums = [bool(partial.intersection(walk.variables([atom]))) for atom in eqn.invars]
+    if name in _COMMUTE_WITH_SUMS or name in ("select_n", "dynamic_update_slice", "dynamic_slice"):
+        sums = floats
+    elif not ((name == "mul" and sum(sums) == 1) or (name == "div" and sums == [True, False])):
+        return None
+    is_linear = any(sums) and avals.is_inexact(eqn.outvars[0].aval)
+    return Split(tuple(SUMMED if each else None for each in sums), (SUMMED,)) if is_linear else None
+
+
+def lengths(eqn: Equation, split: Split) -> list[int]:
+    """Of the axes that it cuts."""
+    pairs = zip((*eqn.invars, *eqn.outvars), (*split.operands, *split.results), strict=True)
+    own = [atom.aval.shape[axis] for atom, axis in pairs if axis is not None and axis >= 0]
+    return [*own, split.inner_units] if split.inner_units else own
