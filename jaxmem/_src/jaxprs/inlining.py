@@ -26,6 +26,8 @@ def inlined(
         return apply(eqn, *(lax.stop_gradient(args) if is_maximum else args))
 
     def apply(eqn: Equation, *args: Array) -> Arrays:
+        if _is_only_for_kernels(eqn):
+            return evaluate(eqn.params["branches"][-1], *args[1:], apply=apply)
         is_plain = primitives.is_plain_call(eqn) and eqn.primitive.name != "remat2"
         if not is_plain and not opens(eqn):
             return bind(eqn, *args)
@@ -57,6 +59,11 @@ def straight_line(jaxpr: Jaxpr, user: UserCode) -> Jaxpr:
     return inlined(
         jaxpr, user, lambda eqn: eqn.primitive.name == "remat2" or is_only_for_derivatives(eqn)
     )
+
+
+def _is_only_for_kernels(eqn: Equation) -> bool:
+    """Whether it is a `platform_dependent` with a branch for Pallas alone, as in `jnp.diag`."""
+    return eqn.params.get("branches_platforms") == (("mosaic",), None)
 
 
 def _placed_at(caller: Equation, eqn: Equation) -> Equation:

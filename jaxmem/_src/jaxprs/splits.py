@@ -189,6 +189,9 @@ def _scatter(eqn: Equation) -> Iterator[Split]:
     for d, k in zip(kept, numbers.update_window_dims, strict=True):
         if updates[k] == table[d] and d not in numbers.scatter_dims_to_operand_dims:
             yield Split((d, None, int(k)), (d,))
+    if 16 * math.prod(updates) <= math.prod(table):  # each tile looks through all of them
+        indexed = {*numbers.scatter_dims_to_operand_dims} & {*numbers.inserted_window_dims}
+        yield from (Split((d, None, None), (d,)) for d in sorted(indexed))
 
 
 def _convolve(eqn: Equation) -> Iterator[Split]:

@@ -13,6 +13,7 @@ from jaxmem._src.compat import Array, Arrays, Jaxpr, PyTree
 from jaxmem._src.jaxprs import effects
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
 from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.meshes import on_mesh_of
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Binomial, Schedule
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP
 from jaxmem._src.rewrites.checkpoint_loop.passes import Passes, read_rows, write_rows
@@ -170,8 +171,8 @@ def _in_blocks(
     def run(size: int, state: PyTree, item: PyTree) -> PyTree:
         (carry, ys), (start, own) = state, item
         new, rows = block(size, carry, [lax.dynamic_slice_in_dim(x, start, size) for x in xs], own)
-        pairs = zip(ys, rows, strict=True)
-        return (new, [lax.dynamic_update_slice_in_dim(y, row, start, 0) for y, row in pairs]), carry
+        pairs = ((on_mesh_of(y, row), on_mesh_of(row, y)) for y, row in zip(ys, rows, strict=True))
+        return (new, [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs]), carry
 
     count, rest = divmod(loop.length, size)
     state, carries = (init, loop.empty_outputs()), [None, None]

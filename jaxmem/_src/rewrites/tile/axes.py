@@ -6,7 +6,7 @@ each guess, so a wrong one costs only time.
 
 import collections
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxmem._src.compat import Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, primitives, walk
@@ -60,26 +60,39 @@ class _OnRows(Dependence):
 def guesses(eqn: Equation, wiring: Wiring, splits_of: SplitsOf) -> Iterator[list[Axis]]:
     """For each axis that some result has, the axis of every slot."""
     same = SameAxes((body.jaxpr for body in wiring.bodies), splits_of)
-    slots: dict[tuple[int, int], None] = {}
+    slots: dict[tuple[int, int], int] = {}  # the length of each axis
     for jaxpr, inputs, outputs in wiring.bodies:
         for atom, port in zip((*jaxpr.invars, *jaxpr.outvars), (*inputs, *outputs), strict=True):
             for d in range(len(getattr(atom.aval, "shape", ())) if walk.variables([atom]) else 0):
-                slots[key := (port.slot, d + port.is_stacked)] = None
+                slots[key := (port.slot, d + port.is_stacked)] = atom.aval.shape[d]
                 same.join([key, (atom, d)])
     if eqn.primitive.name == "while":  # a batched test masks the leading axes of every carry
         test, _, (going_on,) = wiring.bodies[0]
         for d in range(test.outvars[0].aval.ndim):
             same.join([(slot, d) for slot in (going_on.slot, *wiring.results)])
     groups: dict[Hashable, dict[int, int]] = collections.defaultdict(dict)
-    for slot, axis in slots:
+    for slot, axis in (key for key, length in slots.items() if length > 1):
         groups[same.root((slot, axis))].setdefault(slot, axis)
+    asks = any(e.primitive.name in primitives.OVER_THE_BATCH for e, _ in walk.equations_of(eqn))
     dependence, count = _OnRows(), len(eqn.invars)
-    for group in groups.values():
+    for group in (*_unions([*groups.values()], slots), *groups.values()):
         axes: list[Axis] = [group.get(slot) for slot in range(wiring.slots)]
         # A result that has no such axis, and yet depends on it, can only be a sum over it.
         marks = dependence.results(eqn, marks_at(group, count))
         for slot, mark, var in zip(wiring.results, marks, eqn.outvars, strict=True):
             if mark and axes[slot] is None and avals.is_inexact(var.aval):
                 axes[slot] = SUMMED
-        if any(axes[slot] is not None for slot in wiring.results):
+        if asks or any(axes[slot] is not None for slot in wiring.results):
             yield axes
+
+
+def _unions(
+    groups: list[dict[int, int]], lengths: Mapping[tuple[int, int], int]
+) -> list[dict[int, int]]:
+    """Parts of a body that never meet may still share a batch, if their axes have one length."""
+    unions: dict[int, dict[int, int]] = collections.defaultdict(dict)
+    for group in sorted(groups, key=len, reverse=True):
+        union = unions[lengths[next(iter(group.items()))]]
+        if union.keys().isdisjoint(group):
+            union |= group
+    return [union for union in unions.values() if union not in groups]

@@ -27,6 +27,8 @@ from jaxmem._src.rewrites.tile import axes, bodies, pieces
 from jaxmem._src.rewrites.tile.recipes import Recipe, SplitEquation, lengths, recipe_for
 from jaxmem._src.rewrites.tile.window import Window
 
+_FEW_RESULTS = 4  # among more, a guess by lengths is seldom right
+
 Key = tuple[Atom, Axis]  # a variable, and the axis that it is cut along
 
 
@@ -83,16 +85,15 @@ class Splitter:
 
     def _of_bodies(self, eqn: Equation, wiring: bodies.Wiring) -> Iterator[Split]:
         count, guesses = len(eqn.invars), list[list[Axis]]()
-        if bodies.is_call(eqn):  # a table may have the same axis twice, and then only lengths tell
+        if bodies.is_call(eqn) and len(eqn.outvars) <= _FEW_RESULTS:
+            # A table may have the same axis twice, and then only lengths tell.
             for d, length in enumerate(eqn.outvars[0].aval.shape):
                 results = (_axis_of(var.aval.shape, length, d) for var in eqn.outvars)
                 guesses.append([*[None] * count, *results])
-        if not bodies.is_call(eqn) or len(eqn.outvars) > 1 or not eqn.outvars[0].aval.shape:
-            guesses[:0] = axes.guesses(eqn, wiring, self.splits)
         seen = set()
-        for guess in guesses:
+        for guess in itertools.chain(axes.guesses(eqn, wiring, self.splits), guesses):
             made = tuple(guess[slot] for slot in wiring.results)
-            key = made, *(guess[:count] if SUMMED in made else ())
+            key = made, *(guess[:count] if {*made} <= {None, SUMMED} else ())
             if key not in seen and (split := self._checked(eqn, wiring, guess)):
                 seen.add(key)
                 yield split

@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Equation
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.jaxprs.evaluate import bind
 from jaxmem._src.jaxprs.splits import Split, index_axes
 from jaxmem._src.rewrites.tile import random
@@ -30,6 +32,8 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Arrays) -> l
         return [_gather_from_tile(eqn, split.operands[0], window, *args)]
     if name == "scatter-add" and split.merge:  # what it adds to must count only once
         return bind(eqn, window.once(args[0]), *args[1:])
+    if name in primitives.SCATTERS and split.operands[1:] == (None, None):
+        return _scatter_into_tile(eqn, split.operands[0], window, *args)
     if name == "random_bits" and split.operands[0] is None:
         return [random.tile_of_bits(eqn, split.results[0], window, *args)]
     if name == "vprim":
@@ -69,3 +73,26 @@ def _gather_from_tile(
     (found,) = bind(eqn.replace(params=eqn.params | promises), table, local)
     is_here = lax.broadcast_in_dim(is_here, found.shape, index_axes(eqn))
     return lax.select(is_here, found, jnp.full_like(found, -0.0))
+
+
+def _scatter_into_tile(eqn: Equation, axis: Any, window: Window, *args: Array) -> list[Array]:
+    """An index that belongs to another tile is put out of bounds, and so dropped."""
+    (tile, indices, updates), shape = args, eqn.invars[0].aval.shape
+    targets = eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
+    indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
+    if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
+        highest = np.array([shape[d] - _window_size(eqn, d) for d in targets], indices.dtype)
+        indices = jnp.clip(indices, 0, jnp.broadcast_to(highest, indices.shape))
+    wanted = indices[..., column := targets.index(axis)]
+    place = jnp.clip(window.local(wanted, shape[axis]), 0, tile.shape[axis] - 1)
+    place = jnp.where(window.position(place, shape[axis]) == wanted, place, tile.shape[axis])
+    changes = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "indices_are_sorted": False}
+    local = indices.at[..., column].set(place.astype(indices.dtype))
+    return bind(eqn.replace(params=eqn.params | changes), tile, local, updates)
+
+
+def _window_size(scatter: Equation, axis: int) -> int:
+    numbers, (table, _, updates) = scatter.params["dimension_numbers"], scatter.invars
+    gone = *numbers.inserted_window_dims, *numbers.operand_batching_dims
+    kept = [d for d in range(table.aval.ndim) if d not in gone]
+    return updates.aval.shape[numbers.update_window_dims[kept.index(axis)]] if axis in kept else 1

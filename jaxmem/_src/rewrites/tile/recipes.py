@@ -58,9 +58,7 @@ def recipe_for(
         kinds = {*needed.values()}
         if kinds == {None} and not _may_be_local(eqn):
             return whole
-        matching = [
-            s for s in splits_of(eqn) if all(s.axes[k] == axis for k, axis in needed.items())
-        ]
+        matching = [s for s in splits_of(eqn) if all(_gives(s, *need) for need in needed.items())]
         if kinds - {None, SUMMED}:
             return next(iter(matching), None)
         same, roots, partial = tiled_axes()
@@ -86,6 +84,11 @@ def recipe_for(
             want(eqn.invars, split.operands)
             steps.append((eqn, split))
     return Recipe(steps[::-1], wanted)
+
+
+def _gives(split: Split, result: int, axis: Axis) -> bool:
+    """A whole result will do for a sum too: the first tile alone then has a term."""
+    return split.axes[result] in ((axis, None) if axis == SUMMED else (axis,))
 
 
 def _may_be_local(eqn: Equation) -> bool:

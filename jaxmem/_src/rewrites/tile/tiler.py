@@ -121,7 +121,7 @@ class Tiler(Rewriter):
         read = [var for var in region.invars if var in code.place and code.is_large(var)]
         stored = _total([*region.outvars, *read, *region.shared(has_tangent)])
         excess = max(region.working_bytes / region.units - self.tile_bytes, 0)
-        return stored + _total(region.deferred) / 2 + excess / 8
+        return stored + (_total(region.deferred) + excess) / 8
 
 
 def flattened(
