@@ -32,6 +32,11 @@ class _NotRewritten(Exception):
 
 
 def check(case):
+    shares_s = (
+        not {"grad of s", "grad of both"}.isdisjoint(case.stack) and "shard_map" in case.stack
+    )
+    if shares_s and "cond by lane" in case.names():
+        return Outcome("skipped", "plain JAX would wait for ever at a psum in a branch")
     with jax.enable_x64(True), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         script = _load(case)
@@ -120,8 +125,9 @@ def _shrunk(case, fn, args, **options):
         peak = within(None, [])[1].peak_bytes
     else:
         peak = 2**24  # it has no gradient as written, so any plan is a rewrite
+    is_scored = "scan that is scored afterwards" in case.names()  # its outputs have to go too
     try:
-        small, plan = within(int(_SAVING * peak))
+        small, plan = within(int(_SAVING ** (4 if is_scored else 1) * peak))
     except jaxmem.BudgetError as error:
         if error.smallest_bytes > 0.95 * peak:
             raise _NotRewritten from None

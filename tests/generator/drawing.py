@@ -97,6 +97,9 @@ class _Nodes:
     def long_scan(self, inside=None):
         return self.block(self.scans, range(40, 90), inside)
 
+    def scored_scan(self):
+        return self.block(["scan that is scored afterwards"], range(40, 90))
+
     def python_loop(self, inside=None):
         return self.block(grammar.PYTHON_LOOPS, range(11, 15), inside)
 
@@ -151,6 +154,14 @@ REWRITES = {
     "tile in a loop": (
         0.5,
         _shrunk(lambda n: (n.long_loop((n.table(),)),), "tile", "checkpoint-loop"),
+    ),
+    "tile along a loop": (
+        1.5,
+        _shrunk(lambda n: n.around(n.scored_scan()), "tile", "checkpoint-loop"),
+    ),
+    "whole, along a loop": (
+        1,
+        _shrunk(lambda n: n.around(n.scored_scan()), "tile", "checkpoint-loop"),
     ),
     "whole, pairs of scans": (4, _shrunk(lambda n: n.around(n.long_scan()), "checkpoint-loop")),
     "whole, tile": (4, _shrunk(lambda n: (*n.around(n.table()), Node("ballast")), "tile")),

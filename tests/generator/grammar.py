@@ -85,12 +85,26 @@ TABLE_STEPS = {
     "masked table root": "jnp.sqrt(jnp.where(d[None] > 0, x**2 + 1, 0))",
     "coupled table rule": "centred(x)",
     "table straight through": "straight_through(x)",
+    "rows in a scan": "lax.scan(lambda c, t: ((jnp.sin(c[0] * w[None] + old * t), c[1] + t), None), (x, 0.0), jnp.arange(3.0))[0][0]",
+    "rows stacked by a scan": "lax.scan(lambda c, y: (jnp.sin(c + y),) * 2, x, jnp.stack([old, x]), reverse=True)[1].mean(0)",
+    "rows coupled in a scan": "lax.fori_loop(0, 2, lambda i, c: jnp.sin(c - c.mean(0, keepdims=True)), x)",
+    "sum carried by a scan": "old + lax.scan(lambda a, t: (0.5 * a + jnp.sin(x * t).mean(0), None), like(w, x), jnp.arange(3.0))[0][None]",
+    "shared carry": "x * lax.scan(lambda c, _: ((jnp.sin(c[0] * c[1][None]), jnp.cos(c[1])), None), (x, w), length=2)[0][1][None]",
+    "rows in a branch": "lax.cond(s > 0.4, lambda x: jnp.sin(x) * old, jnp.tanh, x)",
+    "mapped rows": "lax.map(lambda row: jnp.cumsum(jnp.sin(row * w)) / 8, x)",
+    "dropout": "x * jax.random.bernoulli(KEY, 0.7, x.shape).astype(float)",
+    "noise for each row": "x + jax.vmap(lambda k: jax.random.normal(k, [N]))(jax.random.split(KEY, N))",
+    "set in each row": "jax.vmap(lambda row, i: row.at[i].set(s))(x, 5 * np.arange(N) % N)",
+    "set some": "x.at[np.array([1, 7, 99]), np.array([2, 0, 3])].set(w[:3], mode='drop').at[np.array([0, 99])].add(old[:2], mode='clip')",
+    "solve for each row": "jax.vmap(lambda r: jnp.linalg.solve(3 * jnp.eye(2) + jnp.sin(r[:4]).reshape(2, 2), r.reshape(2, -1)).ravel())(x)",
 }
 NONLINEAR_TABLE_STEPS = {
     "table custom_vjp": "squashed(x)",
     "read twice": "(lambda y: y + y.T)(squashed(x))",
     "shared weights": "x * squashed(w)[None]",
     "coupled table custom_vjp": "normalised(x)",
+    "custom_vjp in a scan": "lax.fori_loop(0, 2, lambda i, c: jnp.sin(squashed(c) + old), x)",
+    "shared custom_vjp in a scan": "lax.fori_loop(0, 2, lambda i, c: jnp.sin(c * squashed(w * s)[None]), x)",
 }
 TABLE_CALLS = {"table checkpoint": "jax.checkpoint", "table jit": "jax.jit"}
 TABLE_ENDINGS = {
@@ -118,6 +132,10 @@ LOOPS = {
             new = {f}(u, w, s, d, t)
             return new, jnp.sqrt(0 * new)
         u = loops.scan(step, like(u, w), jnp.linspace(0, 1, {n}))[0]
+    """,
+    "scan that is scored afterwards": """
+        u, us = loops.scan(lambda u, t: ({f}(u, w, s, d, t),) * 2, like(u, w), jnp.linspace(0, 1, {n}), reverse={n} % 2 == 0)
+        u = u + jnp.mean((us - jnp.outer(jnp.linspace(0, 1, {n}), w)) ** 2, 0) + jnp.tanh(us).max() / 9
     """,
     "fori_loop": "u = loops.fori_loop(0, {n}, lambda i, u: {f}(u, w, s, d, t), like(u, w))",
 }

@@ -122,8 +122,15 @@ class Splitter:
                 }  # type: ignore[operator]
 
         def operand(slot: int) -> Axis:
-            if slot in wiring.results:
+            if slot in wiring.results or (not wanted[slot] and guess[slot] is not None):
                 return guess[slot]
+            if not wanted[slot]:  # nothing reads it, but its maker may be able to give only a tile
+                length = next((n for step in steps for n in lengths(*step)), 0)
+                return (
+                    _axis_of(getattr(eqn.invars[slot].aval, "shape", ()), length, 0)
+                    if bodies.is_call(eqn)
+                    else None
+                )
             return (
                 next(iter(wanted[slot]))
                 if len(wanted[slot]) == 1 and SUMMED not in wanted[slot]
