@@ -66,6 +66,8 @@ class StructuralHash:
         """The same function can have another rule in each pass, through a closure."""
         if not self._with_rules or depth == _DEEPEST_RULE or compat.is_jaxs_own_rule(eqn):
             return None
+        if rules.is_solver(eqn):
+            return self._untraceable_rule()
         try:
             return self._jaxpr(rules.trace_rule(eqn, rules.differentiable_operands(eqn)), depth + 1)
         except JaxmemError:  # what cannot be compared is like nothing else

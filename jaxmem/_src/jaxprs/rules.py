@@ -105,13 +105,23 @@ def holds_custom_vjp(eqn: Equation) -> bool:
     return any(found.eqn.primitive.name == "custom_vjp_call" for found in walk.equations_of(eqn))
 
 
+def is_solver(eqn: Equation) -> bool:
+    """Whether it is a `custom_vjp` around a `while_loop` whose rule asks what is perturbed.
+
+    Such a rule must not be traced on trial. JAX remembers only the last structure of its residuals,
+    so a trace for other operands would break the user's own gradient afterwards.
+    """
+    asks = eqn.primitive.name == "custom_vjp_call" and eqn.params["symbolic_zeros"]
+    return bool(asks and walk.find(eqn.params["call_jaxpr"], "while"))
+
+
 def may_be_nonlinear(eqn: Equation) -> bool:
     """Whether it is a `custom_vjp` that may give another gradient if its cotangent comes in parts.
 
     A rule that clips or normalises does. One with a `while_loop` is taken for a solver, which is
     linear up to its tolerance. Any other that cannot be seen to be linear is taken not to be.
     """
-    if eqn.primitive.name != "custom_vjp_call":
+    if eqn.primitive.name != "custom_vjp_call" or is_solver(eqn):
         return False
     try:
         rule = trace_rule(eqn, differentiable_operands(eqn))

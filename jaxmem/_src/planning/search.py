@@ -11,6 +11,7 @@ from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.planning import ranking, sizing
 from jaxmem._src.planning.problem import Candidate, Problem
 from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
+from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE
 from jaxmem._src.rewrites.registry import CHAIN, REMEDIES
 from jaxmem._src.rewrites.remedy import Obstacle, Remedy, Rewrite, Sizes
 from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS, ROLL_LOOP
@@ -21,6 +22,8 @@ _MOST_STALLS = 3  # candidates in a row that save next to nothing
 _PROGRESS = 0.97  # of the peak before
 _WORTH_CHAINING = 0.9  # of the peak before: a remedy that leaves more is left out of a chain
 _ABOUT_AS_SMALL = 1.1
+# The others never make a program faster, so they cannot beat a fit that does.
+_ALWAYS_DRAWN = FORWARD_MODE, CHECKPOINT_LOOP, TILE
 
 
 @dataclasses.dataclass
@@ -75,6 +78,8 @@ class Search:
         if problem.unchanged_peak < self._negligible:
             return
         for remedy, stream in self._alone.items():
+            if remedy not in _ALWAYS_DRAWN and self._has_a_faster_fit():
+                continue
             if self._has_one_remedy or remedy.is_promising(problem, self._goal()):
                 self._draw(stream)
         if self._found_by(ROLL_LOOP):
@@ -87,6 +92,10 @@ class Search:
         ):
             if not any(problem.fits(each) and not each.rewrite.risk for each in self.known()):
                 self._draw(stream)
+
+    def _has_a_faster_fit(self) -> bool:
+        best = self.best()
+        return best is not None and (ranking.relative_time(self.problem, best) or 1) < 1
 
     @property
     def _negligible(self) -> int:

@@ -22,6 +22,7 @@ from jaxmem._src.cost.device import Device
 from jaxmem._src.jaxprs import avals, effects, primitives, walk
 from jaxmem._src.jaxprs.evaluate import GROUP, evaluate, group_equation, retrace
 from jaxmem._src.jaxprs.inlining import straight_line
+from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting, Profile
 from jaxmem._src.rewrites.checkpoint_segments.segments import as_function_of, in_a_branch
@@ -139,6 +140,7 @@ class _Pass:
                     self.later_reads[var].append(index)
         self._last_early_read = walk.last_reads(eqns[: self.turn])
         self._stored: set[Var] = set()
+        self._computed_once = compared_with_own_elements(eqns)
         self._residuals = {var: self._size(var) for var in self.later_reads if self._may_drop(var)}
         self.profile = self._profile(self.turn, self._residuals, self._last_early_read)
 
@@ -157,8 +159,8 @@ class _Pass:
 
     def _may_drop(self, var: Var) -> bool:
         eqn = self.eqns[self._made_at[var]]
-        is_output = self.last_read.get(var) == len(self.eqns)
-        return not is_output and eqn.primitive is not GROUP and not effects.has_effects(eqn)
+        is_kept = self.last_read.get(var) == len(self.eqns) or var in self._computed_once
+        return not is_kept and eqn.primitive is not GROUP and not effects.has_effects(eqn)
 
     def dropped_by(self, start: int, end: int) -> set[Var]:
         """The large residuals of a segment that no other reads. What others read is stored."""

@@ -161,9 +161,10 @@ class Splitter:
     def _steps_of_rule(self, eqn: Equation, split: Split) -> list[SplitEquation] | None:
         """None if the rule couples the axis.
 
-        Rules call their own function, so those within a rule are checked only on use.
+        Rules call their own function, so those within a rule are checked only on use, as is a
+        solver's.
         """
-        if self._is_in_rule:
+        if self._is_in_rule or rules.is_solver(eqn):
             return []
         self._is_in_rule = True
         try:

@@ -99,8 +99,9 @@ class RowReaderFuser(Rewriter):
             for var, y in [*zip(scan.outvars, results, strict=True)][loop.carries :]:
                 tiles[var, 0] = lax.expand_dims(y, [0])
             self._splitter.run(region.steps[at + 1 :], tiles, here)
+            ties = region.ties(tiles, here)
             partials = {
-                k: merging.merged(merges[k], x, tiles[region.outputs[k]])
+                k: merging.merged(merges[k], x, tiles[region.outputs[k]], ties.get(k))
                 for k, x in partials.items()
             }
             made = {k: tiles[key][0] if is_plain(key) else tiles[key] for k, key in stacked.items()}
@@ -118,7 +119,7 @@ class RowReaderFuser(Rewriter):
             (carry, partials), stacks = lax.scan(
                 step, first, items, reverse=loop.reverse, unroll=loop.unroll
             )
-        results = {k: x.astype(region.outvars[k].aval.dtype) for k, x in partials.items()}
+        results = {k: merging.finished(x, region.outvars[k].aval) for k, x in partials.items()}
         for k, key in stacked.items():
             results[k] = stacks[k] if is_plain(key) else window.unstack(stacks[k], key[1])  # type: ignore[arg-type]
         finals = dict(zip(scan.outvars, carry, strict=False))

@@ -5,17 +5,20 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxmem._src.compat import Atom, Equation, FlatFunction, Var
+from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Var
 from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.avals import elements, nbytes
 from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import GROUP, group_equation
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import holds_custom_vjp
+from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.jaxprs.splits import FINAL, SUMMED, Axis, Split
 from jaxmem._src.jaxprs.walk import live_equations, variables
-from jaxmem._src.rewrites.tile.calls import Key, Splitter
+from jaxmem._src.rewrites.tile import merging
+from jaxmem._src.rewrites.tile.calls import Key, Splitter, read
 from jaxmem._src.rewrites.tile.recipes import SplitEquation, lengths
+from jaxmem._src.rewrites.tile.window import Window
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,6 +56,23 @@ class Region:
             if axis in (None, SUMMED)
         }
 
+    @property
+    def extremes(self) -> list[int]:
+        """The outputs that are floating maxima or minima over the tiles."""
+        return [
+            k for k, how in self.merges.items() if merging.is_extreme(how, self.outvars[k].aval)
+        ]
+
+    def ties(self, tiles: dict[Key, Array], window: Window) -> dict[int, Array]:
+        """For each of those, how many elements of this tile tie for it."""
+        reductions = {eqn.outvars[0]: (eqn, split) for eqn, split in self.steps if split.merge}
+        found = {}
+        for k in self.extremes:
+            eqn, split = reductions[self.outvars[k]]
+            tile = read(tiles, eqn.invars[0], split.operands[0], window)
+            found[k] = merging.ties_in(eqn, tile, tiles[self.outputs[k]])
+        return found
+
     def shared(self, has_tangent: set[Var]) -> list[Var]:
         """The perturbed inputs that every tile reads whole."""
         return [var for var, axis in self.inputs if axis is None and var in has_tangent]
@@ -84,6 +104,7 @@ class Code:
     ) -> None:
         self.splitter, self.is_large = splitter, is_large
         self.outputs = set(variables(outputs))
+        self.computed_once = compared_with_own_elements(eqns)
         self._arrange(list(eqns))
 
     def _arrange(self, eqns: list[Equation]) -> None:
@@ -232,7 +253,7 @@ class _Growth:
     def _again(self, var: Var, axis: Axis) -> SplitEquation | None:
         """How to compute a tile of a large array, in place of cutting it from the whole."""
         code, eqn = self._code, self._code.maker(var)
-        if axis is None or axis == SUMMED or eqn is None:
+        if axis is None or axis == SUMMED or eqn is None or code.computed_once & {*eqn.outvars}:
             return None
         is_solver = _has_loop(eqn)
         if not (code.is_large(var) or is_solver) or not (
@@ -268,12 +289,12 @@ class _Growth:
         for index in kept:
             eqn = code.eqns[index]
             leaving = {v for v in eqn.outvars if not inside.issuperset(code.readers.get(v, ()))}
-            read = [var for var in eqn.outvars if var in code.outputs or var in leaving]
-            if read and self._may_defer and all(self._can_wait(var, inside) for var in read):
-                deferred += read
+            needed = [var for var in eqn.outvars if var in code.outputs or var in leaving]
+            if needed and self._may_defer and all(self._can_wait(var, inside) for var in needed):
+                deferred += needed
                 inside.remove(index)
             else:
-                outputs += [(var, self._axes[var]) for var in read]
+                outputs += [(var, self._axes[var]) for var in needed]
         if not outputs or self._local.intersection(var for var, _ in outputs):
             return None
         return self._needed_for(outputs, deferred)
@@ -283,7 +304,9 @@ class _Growth:
         code = self._code
         if 2 * elements(var.aval) < elements(self._seed.aval) or var in code.outputs:
             return False
-        if self._axes[var] in (SUMMED, None) or not _may_run_twice(code.maker(var)):
+        if self._axes[var] in (SUMMED, None) or var in code.computed_once:
+            return False
+        if not _may_run_twice(code.maker(var)):
             return False
         readers = (code.eqns[index] for index in code.readers[var] if index not in inside)
         cuts = ((s.operands[e.invars.index(var)] for s in code.splitter.splits(e)) for e in readers)

@@ -1,4 +1,4 @@
-"""Propose tiles for the largest arrays, then for smaller ones too, and then smaller tiles."""
+"""Propose tiles for the largest arrays, then for the whole batch, and then smaller tiles."""
 
 from collections.abc import Iterator
 
@@ -42,19 +42,28 @@ def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposa
     for size in sizes:
         if room / _NEGLIGIBLE < size < thresholds[-1] and len(thresholds) < _MOST_THRESHOLDS:
             thresholds.append(size // 3)
-    rungs = [(large, room // 2) for large in thresholds]
-    rungs += [(thresholds[-1], most) for most in (room // 8, room // 32, 0)]
+    lowest = max(min(thresholds[-1], room // _NEGLIGIBLE), _SMALLEST)
+    rungs = [(thresholds[0], room // 2, False), (lowest, room // 2, True)]
+    rungs += [(large, room // 2, False) for large in thresholds[1:]]
+    rungs += [(lowest, room // 8, True), (lowest, 0, True)]
+    rungs += [(thresholds[-1], most, False) for most in (room // 8, room // 32, 0)]
     seen: set[tuple[str, ...]] = set()
     is_differentiated = bool(start.transform.parameters)
-    for large, most in rungs:
+    for large, most, takes_widest in rungs:
         most = max(most, _SMALLEST)
         usual = min(most, start.device.working_set_bytes)
         tiler = Tiler(
-            program.user, large, usual, most, program.automatic_devices, is_differentiated
+            program.user,
+            large,
+            usual,
+            most,
+            program.automatic_devices,
+            is_differentiated,
+            takes_widest,
         )
         fn = tiler.tiled(program.jaxpr, start.transform.parameters)
         details = _describe(tiler, program.user)
-        is_hopeless = not details and large == thresholds[-1]
+        is_hopeless = not details and takes_widest
         if not seen and (rule := _coupling_rule(tiler, program.user)):
             yield Obstacle(NAME, _TITLE, rule)
         elif is_hopeless:

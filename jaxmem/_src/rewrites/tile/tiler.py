@@ -57,6 +57,7 @@ class Tiler(Rewriter):
       devices: how many the compiler may have spread any axis over.
       is_differentiated: whether a derivative will be taken of the result. If not, custom rules are
         dropped, and a tile can run through a forward and a backward pass together.
+      takes_widest: take the axis that runs through the most code, which is usually the batch.
     """
 
     user: UserCode
@@ -65,6 +66,7 @@ class Tiler(Rewriter):
     most_tile_bytes: int
     devices: int
     is_differentiated: bool
+    takes_widest: bool = False
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -118,6 +120,8 @@ class Tiler(Rewriter):
 
     def _cost(self, region: Region, code: Code, has_tangent: set[Var]) -> float:
         """The bytes that are stored, and a part of those that may be or that overfill a tile."""
+        if self.takes_widest:
+            return _total(region.outvars) - region.working_bytes
         read = [var for var in region.invars if var in code.place and code.is_large(var)]
         stored = _total([*region.outvars, *read, *region.shared(has_tangent)])
         excess = max(region.working_bytes / region.units - self.tile_bytes, 0)
@@ -130,8 +134,7 @@ def flattened(
     """As straight-line code in which regions can be found."""
     if not is_differentiated:
         return straight_line(jaxpr, user)
-    flat = inlined(jaxpr, user, lambda eqn: compat.is_normaliser(eqn) and is_large(eqn.invars[0]))
-    return merging.with_extremes_as_sums(flat, is_large)
+    return inlined(jaxpr, user, lambda eqn: compat.is_normaliser(eqn) and is_large(eqn.invars[0]))
 
 
 def _total(variables: Iterable[Var]) -> int:
@@ -172,7 +175,7 @@ class _TiledLoop:
         pairs = zip(region.inputs, cut, args, strict=True)
         tiles = {(var, axis if is_cut else None): x for (var, axis), is_cut, x in pairs}
         self._tiler.splitter.run(region.steps, tiles, window)
-        return [tiles[key] for key in region.outputs]
+        return [*(tiles[key] for key in region.outputs), *region.ties(tiles, window).values()]
 
     def _step(self, size: int, cut: Sequence[bool], whole: Arrays) -> Any:
         """From the merged results so far and one tile's inputs, to those and its own results."""
@@ -184,8 +187,13 @@ class _TiledLoop:
             tile: FlatFunction = functools.partial(self._tile, size, cut)
             if self._needs_second_axis and self._depth < _MOST_AXES:
                 tile = self._again(tile, size, args)
-            own = dict(enumerate(tile(*args)))
-            merged = {k: merging.merged(how, partials[k], own.pop(k)) for k, how in merges.items()}
+            results, count = tile(*args), len(self._region.outputs)
+            own = dict(enumerate(results[:count]))
+            ties = dict(zip(self._region.extremes, results[count:], strict=True))
+            merged = {
+                k: merging.merged(how, partials[k], own.pop(k), ties.get(k))
+                for k, how in merges.items()
+            }
             return merged, own
 
         return step
@@ -219,5 +227,5 @@ class _TiledLoop:
             partials, last = jax.checkpoint(self._step(rest, cut, args))(partials, row)
             for k, whole in results.items():
                 results[k] = jnp.concatenate([whole, last[k]], region.outputs[k][1])
-        results |= {k: each.astype(outputs[k].dtype) for k, each in partials.items()}
+        results |= {k: merging.finished(each, outputs[k]) for k, each in partials.items()}
         return [results[k] for k in range(len(region.outputs))]

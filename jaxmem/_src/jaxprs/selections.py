@@ -1,0 +1,36 @@
+"""Find the arrays that must not be computed twice, because their exact bits matter.
+
+XLA may round an array differently each time that it computes it. So in `x == x.max()`, which is also
+how JAX differentiates a maximum, a recomputed `x` may have no element that equals the first maximum.
+"""
+
+from collections.abc import Sequence
+
+from jaxmem._src.compat import Equation, Var
+from jaxmem._src.jaxprs import avals, primitives, walk
+
+_SELECTING = primitives.names(
+    "reduce_max reduce_min top_k approx_top_k sort cummax cummin reduce_window_max reduce_window_min"
+)
+_COMPARING = primitives.names("eq ne ge gt le lt")
+_MOVING = primitives.VIEWS | primitives.names("""
+    broadcast_in_dim transpose convert_element_type slice dynamic_slice gather rev
+""")
+
+
+def compared_with_own_elements(eqns: Sequence[Equation]) -> set[Var]:
+    """The floating arrays that are compared with elements that were selected from them."""
+    sources: dict[Var, Var] = {}  # the array whose elements each variable holds
+    selected: set[Var] = set()
+    found: set[Var] = set()
+    for eqn in eqns:
+        name, operands = eqn.primitive.name, walk.variables(eqn.invars)
+        if (name in _SELECTING or name in _MOVING) and walk.variables(eqn.invars[:1]):
+            sources[eqn.outvars[0]] = sources.get(operands[0], operands[0])
+            if name in _SELECTING or operands[0] in selected:
+                selected.add(eqn.outvars[0])
+        elif name in _COMPARING and len(operands) == 2 and selected.intersection(operands):
+            first, second = (sources.get(var, var) for var in operands)
+            if first is second and avals.is_inexact(first.aval):
+                found.add(first)
+    return found
