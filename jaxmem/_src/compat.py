@@ -148,6 +148,17 @@ def is_normaliser(eqn: Equation) -> bool:
     return is_plain and function_name(eqn.params["call_jaxpr"]) in ("_logsumexp_impl", "_softmax")
 
 
+def high_level_name(eqn: Equation) -> str | None:
+    """From 0.12, some of JAX's functions are one opaque primitive, such as "CustomRoot"."""
+    kind = type(eqn.params.get("_prim"))
+    return kind.__name__ if kind.__module__.startswith("jax.") else None
+
+
+def expand(eqn: Equation, *args: Array) -> Arrays:
+    """Compute such a primitive with ordinary ones. That loses its derivative rule."""
+    return eqn.primitive.to_lojax(*args, **eqn.params)
+
+
 def is_called_by_solver(eqn: Equation) -> bool:
     """Whether Equinox, or one of the solvers that are built on it, makes this call itself."""
     files = (code.co_filename for code, _ in code_locations(eqn.source_info.traceback))

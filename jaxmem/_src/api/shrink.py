@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from jaxmem._src.api import refusals
 from jaxmem._src.calls import arguments, wrapping
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
@@ -12,7 +13,6 @@ from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.planning.plan import Plan, solve
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.programs import replacement_for
-from jaxmem._src.reports import hints
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget
@@ -120,17 +120,14 @@ def shrink(
 
     def prepare(call: Call, program: Program) -> wrapping.Replacement:
         problem, _ = Problem.of_call(call, program, budget, argnums, has_aux, grad, donate_argnums)
-        if not problem.transform.parameters:
-            solution = solve(problem, allowed, saves_anyway=budget is None)
-            return replacement_for(solution, allowed, budget is None, is_guess=grad is None)
         try:
-            return solve(problem, allowed, saves_anyway=budget is None).replacement()
+            solution = solve(problem, allowed, saves_anyway=budget is None)
         except BudgetError as error:
-            lines = [str(error), *(hints.about_the_value(problem) if grad is None else [])]
             spelling = Spelling(name, argnums, has_aux, donate_argnums=donate_argnums)
-            if for_step := hints.shrinking_the_step(problem, spelling):
-                lines.append(f"The step that takes the gradient can be shrunk: {for_step.how}")
-            raise BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes) from None
+            raise refusals.explained(error, problem, call, spelling, grad is None) from None
+        if problem.transform.parameters:
+            return solution.replacement()
+        return replacement_for(solution, allowed, budget is None, is_guess=grad is None)
 
     prepared = wrapping.PerSignature(prepare)
 

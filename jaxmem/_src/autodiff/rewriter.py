@@ -11,6 +11,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxmem._src import compat
 from jaxmem._src.autodiff import custom
 from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, Pushed, PyTree
+from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import primitives, rules, walk
 from jaxmem._src.jaxprs.evaluate import (
     as_function,
@@ -84,6 +85,7 @@ def with_rule(
     fn: FlatFunction,
     derivative: Callable[[Indices], FlatFunction],
     is_aligned: bool = False,
+    unused: Indices = (),
 ) -> FlatFunction:
     """`fn`, as a custom call of the same kind as `eqn`. It may take more integer operands, last.
 
@@ -91,6 +93,7 @@ def with_rule(
       derivative: for the perturbed operands, a function in the form that `rules.trace_rule` gives.
         For a `custom_vjp` that is its forward and its backward function together.
       is_aligned: use `custom.custom_jvp`, as the two may put the axis of a `vmap` apart.
+      unused: the results of a `custom_vjp` whose cotangents `derivative` ignores.
     """
     derivative, count = functools.cache(derivative), len(eqn.outvars)
     floats = rules.float_results(eqn)
@@ -109,6 +112,8 @@ def with_rule(
 
     def backward(residuals: PyTree, cotangents: Arrays) -> tuple[Array, ...]:
         args, perturbed = residuals
+        if not all(isinstance(cotangents[k], SymbolicZero) for k in unused):
+            raise JaxmemError("a custom_vjp has a result that does not follow the tiles")
         seeds = [
             compat.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
             for ct in (cotangents[k] for k in floats)

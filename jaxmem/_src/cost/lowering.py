@@ -10,7 +10,7 @@ from jaxmem._src.compat import Atom, Equation, Jaxpr
 from jaxmem._src.cost import operations, simplifications
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Builder, Graph, Origin, Value
-from jaxmem._src.jaxprs import primitives, walk
+from jaxmem._src.jaxprs import high_level, primitives, walk
 from jaxmem._src.jaxprs.avals import elements, nbytes
 from jaxmem._src.jaxprs.evaluate import interpret
 
@@ -69,6 +69,8 @@ def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list
         if op == "remat2" and _has_barrier(eqn) and builder.device.keeps_checkpoint_barriers:
             args = builder.add("optimization_barrier", args, [x.aval for x in args], origin, None)
         return _inline(builder, walk.inner_jaxprs(eqn)[0], args, origin)
+    if expansion := high_level.expansion(eqn):
+        return _inline(builder, expansion, args, origin)
     if op == "custom_linear_solve":
         lengths = eqn.params["const_lengths"]
         first = lengths.matvec + lengths.vecmat

@@ -35,12 +35,13 @@ ARITHMETIC = names("""
 TRANSCENDENTAL = names("""
     pow exp exp2 expm1 log log2 log1p sqrt rsqrt cbrt logistic sin cos tan tanh sinh cosh asin
     acos atan atan2 asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e
-    sinpi cospi tanpi
+    sinpi cospi tanpi asinpi acospi atanpi atan2pi exp2m1 log2p1
 """)
 _OTHER_ELEMENTWISE = names("""
     stop_gradient copy name igamma igammac polygamma zeta regularized_incomplete_beta
     population_count clz threefry2x32 random_clone pvary nonbatchable create_linear
-    nondifferentiable nondifferentiable_backward
+    nondifferentiable nondifferentiable_backward eq_to le_to lt_to mulhi igamma_grad_a
+    random_gamma_grad stage
 """)
 ELEMENTWISE = ARITHMETIC | TRANSCENDENTAL | _OTHER_ELEMENTWISE
 
@@ -51,7 +52,8 @@ REDUCTIONS = names("""
 SCATTERS = names("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 # Of each matrix in the last two axes of the first operand.
 FACTORISATIONS = names("""
-    cholesky lu qr geqrf householder_product eig eigh svd schur hessenberg tridiagonal
+    cholesky lu qr geqrf geqp3 householder_product ormqr eig eigh svd schur hessenberg tridiagonal
+    symmetric_product
 """)
 # Equinox's reductions over the axis of a `vmap`.
 OVER_THE_BATCH = names("unvmap_any unvmap_all unvmap_max")

@@ -61,12 +61,13 @@ def float_results(eqn: Equation) -> tuple[int, ...]:
     return tuple(k for k, var in enumerate(eqn.outvars) if avals.is_inexact(var.aval))
 
 
-def trace_rule(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
+def trace_rule(eqn: Equation, perturbed: Sequence[int], unused: Indices = ()) -> Jaxpr:
     """The rule of a custom call, as one jaxpr.
 
     That of a `custom_jvp` takes the operands and the perturbed ones' tangents, and gives the
     results and the floating ones' tangents. That of a `custom_vjp` takes the operands and the
-    floating results' cotangents, and gives the results and the perturbed operands' cotangents.
+    floating results' cotangents, and gives the results and the perturbed operands' cotangents. It
+    ignores the cotangents of the `unused` results.
     """
     count, floats = len(eqn.invars), float_results(eqn)
     call, types = functools.partial(bind, eqn), [atom.aval for atom in eqn.invars]
@@ -76,8 +77,11 @@ def trace_rule(eqn: Equation, perturbed: Sequence[int]) -> Jaxpr:
         outputs, pushed = jax.jvp(restricted(call, args[:count], perturbed), point, [*args[count:]])
         return [*outputs, *filter(avals.is_inexact, pushed)]
 
+    def used(*args: Array) -> Arrays:
+        return [jax.lax.stop_gradient(x) if k in unused else x for k, x in enumerate(call(*args))]
+
     def pull(*args: Array) -> Arrays:
-        outputs, pullback = vjp_of_floats(call, args[:count], perturbed)
+        outputs, pullback = vjp_of_floats(used, args[:count], perturbed)
         return [*outputs, *pullback([*args[count:]])]
 
     try:

@@ -1,7 +1,7 @@
 """Find the arrays that must not be computed twice, because their exact bits matter.
 
-XLA may round an array differently each time that it computes it. So in `x == x.max()`, which is also
-how JAX differentiates a maximum, a recomputed `x` may have no element that equals the first maximum.
+XLA may round an array differently each time that it computes it. So in `x == x.max()`, which is
+also how JAX differentiates a maximum, no element of a recomputed `x` may equal the first maximum.
 """
 
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from jaxmem._src.compat import Equation, Var
 from jaxmem._src.jaxprs import avals, primitives, walk
 
-_SELECTING = primitives.names(
-    "reduce_max reduce_min top_k approx_top_k sort cummax cummin reduce_window_max reduce_window_min"
-)
+_SELECTING = primitives.names("""
+    reduce_max reduce_min top_k approx_top_k sort cummax cummin reduce_window_max reduce_window_min
+""")
 _COMPARING = primitives.names("eq ne ge gt le lt")
 _MOVING = primitives.VIEWS | primitives.names("""
     broadcast_in_dim transpose convert_element_type slice dynamic_slice gather rev

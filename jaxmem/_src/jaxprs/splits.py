@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Atom, Equation
-from jaxmem._src.jaxprs import primitives
+from jaxmem._src.jaxprs import high_level, primitives
 
 Axis = int | None  # None: the whole array
 SUMMED = -1  # in place of an axis: the tiles' values add up to the whole
@@ -39,7 +39,7 @@ class Split(NamedTuple):
 
 def of_primitive(eqn: Equation) -> Iterable[Split]:
     name = eqn.primitive.name
-    if name in primitives.ELEMENTWISE:
+    if name in primitives.ELEMENTWISE or compat.high_level_name(eqn) in high_level.ELEMENTWISE:
         return _elementwise(eqn)
     return _RULES[name](eqn) if name in _RULES else ()
 
@@ -238,6 +238,22 @@ def _leading(eqn: Equation) -> Iterator[Split]:
     return _alike(eqn, range(min(ranks)))
 
 
+def _put(eqn: Equation) -> Iterator[Split]:
+    """One that names no device only makes arrays of its operands."""
+    shapes = [shape for shape in map(_shape, eqn.invars) if shape]
+    if not any(eqn.params["devices"]):
+        for d, lengths in enumerate(zip(*shapes, strict=False)):
+            if len({*lengths}) == 1:
+                axes = tuple(d if _shape(atom) else None for atom in eqn.invars)
+                yield Split(axes, axes)
+
+
+def _reduce_together(eqn: Equation) -> Iterator[Split]:
+    for split in _dropping(eqn, eqn.params["dimensions"]):
+        operands = (split.operands[0] if _shape(atom) else None for atom in eqn.invars)
+        yield split._replace(operands=tuple(operands))
+
+
 def _along_vmap(eqn: Equation) -> Iterator[Split]:
     """Equinox keeps a `vmap` around one of its primitives as a primitive."""
     yield Split(tuple(eqn.params["__batch_axes"]), (0,) * len(eqn.outvars))
@@ -262,7 +278,7 @@ _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
         _but(lambda eqn: [eqn.params["axis"]]),
     ),
     **dict.fromkeys(["concatenate", "sort"], _but(lambda eqn: [eqn.params["dimension"]])),
-    **dict.fromkeys(["slice", "dynamic_slice"], _but(_resized)),
+    **dict.fromkeys(["slice", "dynamic_slice", "tile"], _but(_resized)),
     **{f"reduce_window_{name}": _but(_windowed) for name in ("sum", "max", "min")},
     **dict.fromkeys(primitives.FACTORISATIONS, _matrices),
     **dict.fromkeys(["select_and_scatter_add", "select_and_gather_add"], _but(_windowed)),
@@ -274,7 +290,10 @@ _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
     "reduce_window": _but(_windowed),
     "vprim": _along_vmap,
     **dict.fromkeys(["empty", "empty2"], lambda eqn: _alike(eqn, range(eqn.outvars[0].aval.ndim))),
-    **dict.fromkeys(["random_bits", "random_split"], _for_each_key),
+    **dict.fromkeys(["random_bits", "random_split", "random_gamma"], _for_each_key),
+    "device_put": _put,
+    "reduce": _reduce_together,
+    "tridiagonal_solve": lambda eqn: _alike(eqn, range(len(_shape(eqn.invars[0])) - 1)),
     "top_k": _but(lambda eqn: [eqn.params.get("axis", -1)]),
     "rev": _but(lambda eqn: eqn.params["dimensions"]),
     "fft": _but(lambda eqn: range(-len(eqn.params["fft_lengths"]), 0)),

@@ -18,7 +18,7 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import with_rule
 from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indices, Jaxpr, Var
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import primitives, rules, splits, walk
+from jaxmem._src.jaxprs import high_level, primitives, rules, splits, walk
 from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, input_avals, interpret
 from jaxmem._src.jaxprs.loop import Loop
@@ -47,9 +47,17 @@ class Splitter:
         self._known: dict[Hashable, tuple[Equation, list[Split]]] = {}
         self._recipes: dict[Hashable, tuple[Jaxpr, Recipe | None]] = {}
         self._rules: dict[Hashable, tuple[Equation, Jaxpr]] = {}
+        self._calls: dict[int, tuple[Equation, Equation]] = {}
         self._is_in_rule = False
 
+    def opened(self, eqn: Equation) -> Equation:
+        """A high-level primitive as the call that it stands for."""
+        if compat.high_level_name(eqn) and id(eqn) not in self._calls:
+            self._calls[id(eqn)] = eqn, high_level.as_call(eqn)
+        return self._calls.get(id(eqn), (eqn, eqn))[1]
+
     def splits(self, eqn: Equation) -> list[Split]:
+        eqn = self.opened(eqn)
         is_shared = eqn.primitive.name == "jit" and primitives.is_plain_call(eqn)
         if (key := id(eqn.params["jaxpr"] if is_shared else eqn)) not in self._known:
             wiring = None if eqn.effects else bodies.wiring_of(eqn)
@@ -77,7 +85,7 @@ class Splitter:
         with context_of(eqn):
             if not lengths(eqn, split):
                 return bind(eqn, *args)
-            if bodies.is_call(eqn):
+            if bodies.is_call(eqn := self.opened(eqn)):
                 return self._call(eqn, split, window, *args)
             if wiring := bodies.wiring_of(eqn):
                 return self._control_flow(eqn, wiring, split, window, args)
@@ -205,12 +213,13 @@ class Splitter:
         of_inputs = [split.operands[i] for i in perturbed]
         of_results = [split.results[k] for k in rules.float_results(eqn)]
         is_vjp = eqn.primitive.name == "custom_vjp_call"
-        if (key := (id(eqn), *perturbed)) not in self._rules:
-            self._rules[key] = eqn, rules.trace_rule(eqn, perturbed)
+        unused = _unused_results(eqn, split)
+        if (key := (id(eqn), unused, *perturbed)) not in self._rules:
+            self._rules[key] = eqn, rules.trace_rule(eqn, perturbed, unused)
         jaxpr = self._rules[key][1]
         if not is_vjp:
             return self._tiled(jaxpr, [*split.operands, *of_inputs], [*split.results, *of_results])
-        if None in of_results:  # each tile would get a part of its cotangent
+        if None in of_results and not unused:  # each tile would get a part of its cotangent
             raise JaxmemError("a custom_vjp has a result that does not follow the tiles")
         of_inputs = [SUMMED if axis is None else axis for axis in of_inputs]
         return self._tiled(jaxpr, [*split.operands, *of_results], [*split.results, *of_inputs])
@@ -232,7 +241,8 @@ class Splitter:
         def derivative(perturbed: Indices) -> FlatFunction:
             return taking_start(self._derivative(eqn, split, perturbed).run)
 
-        return with_rule(eqn, taking_start(value), derivative)(*args, window.start)
+        tiled = with_rule(eqn, taking_start(value), derivative, unused=_unused_results(eqn, split))
+        return tiled(*args, window.start)
 
     def _control_flow(
         self, eqn: Equation, wiring: bodies.Wiring, split: Split, window: Window, args: Arrays
@@ -270,6 +280,12 @@ def read(tiles: dict[Key, Array], atom: Atom, axis: Axis, window: Window) -> Arr
     return (
         whole if axis is None else window.once(whole) if axis == SUMMED else window.of(whole, axis)
     )
+
+
+def _unused_results(eqn: Equation, split: Split) -> Indices:
+    """Those of a solver that are the same for all rows, such as buffers that stay empty."""
+    floats = rules.float_results(eqn) if rules.is_solver(eqn) else ()
+    return tuple(k for k in floats if split.results[k] is None)
 
 
 def _divided_rule(steps: Sequence[SplitEquation]) -> Equation | None:

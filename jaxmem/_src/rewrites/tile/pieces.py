@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Equation
-from jaxmem._src.jaxprs import primitives
+from jaxmem._src.jaxprs import high_level, primitives
 from jaxmem._src.jaxprs.evaluate import bind
 from jaxmem._src.jaxprs.splits import Split, index_axes
 from jaxmem._src.rewrites.tile import random
@@ -36,6 +36,8 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Arrays) -> l
         return _scatter_into_tile(eqn, split.operands[0], window, *args)
     if name == "random_bits" and split.operands[0] is None:
         return [random.tile_of_bits(eqn, split.results[0], window, *args)]
+    if elementwise := high_level.ELEMENTWISE.get(compat.high_level_name(eqn)):
+        return [*elementwise(*args)]
     if name == "vprim":
         size = window.extent(eqn.params["__axis_size"])
         return bind(eqn.replace(params=eqn.params | {"__axis_size": size}), *args)

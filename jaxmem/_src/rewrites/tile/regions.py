@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Var
 from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.avals import elements, nbytes
@@ -120,9 +121,16 @@ class Code:
         return None if eqn is None or eqn.primitive is GROUP else eqn
 
     def seeds(self) -> Iterator[Var]:
-        """The large variables, the largest first, and among equals the earliest."""
+        """The large variables, the largest first, and among equals the earliest.
+
+        Last come the solvers that are large only inside, as an ODE with a wide network is.
+        """
         made = (var for var in self.place if self.is_large(var) and self.maker(var))
-        return iter(sorted(made, key=lambda var: -elements(var.aval)))
+        yield from sorted(made, key=lambda var: -elements(var.aval))
+        for eqn in self.eqns:
+            inside = (var for found in walk.equations_of(eqn) for var in found.eqn.outvars)
+            if eqn.outvars and _has_loop(eqn) and any(map(self.is_large, inside)):
+                yield max(eqn.outvars, key=lambda var: elements(var.aval))
 
     def regions_around(self, seed: Var) -> Iterator[Region]:
         for axis in range(len(seed.aval.shape)):
@@ -302,7 +310,8 @@ class _Growth:
     def _can_wait(self, var: Var, inside: set[int]) -> bool:
         """Whether a later region is likely to make it again, so that it is never stored."""
         code = self._code
-        if 2 * elements(var.aval) < elements(self._seed.aval) or var in code.outputs:
+        is_small = 2 * elements(var.aval) < elements(self._seed.aval)
+        if is_small or not code.is_large(self._seed) or var in code.outputs:
             return False
         if self._axes[var] in (SUMMED, None) or var in code.computed_once:
             return False
@@ -336,7 +345,8 @@ class _Growth:
 
 
 def _has_loop(eqn: Equation) -> bool:
-    return any(primitives.is_loop(found.eqn) for found in walk.equations_of(eqn))
+    within = (found.eqn for found in walk.equations_of(eqn))
+    return any(primitives.is_loop(e) or compat.high_level_name(e) == "CustomRoot" for e in within)
 
 
 def _may_run_twice(eqn: Equation) -> bool:

@@ -1,0 +1,96 @@
+"""What `shrink` adds to a BudgetError: why the batch stays whole, and what else to type."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from jaxmem._src.api import maps
+from jaxmem._src.calls import tracing
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.compat import Arrays, PyTree
+from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.jaxprs import avals, source
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.reports import hints
+from jaxmem._src.reports.spelling import Spelling
+from jaxmem._src.rewrites.tile import coupling
+from jaxmem._src.rewrites.tile.coupling import Cause, Coupling
+from jaxmem._src.sizes import format_size
+
+_REASONS = {
+    Cause.WORKS_ACROSS_ROWS: "its {} works across them",
+    Cause.REDUCES_ROWS: "it reduces over them, and each then needs the result",
+    Cause.CUSTOM_RULE: "its custom derivative rule needs them all at once",
+    Cause.RANDOM_DRAW: "only a partitionable threefry key, JAX's default, can draw a part",
+    Cause.UNKNOWN_PRIMITIVE: "jaxmem cannot see whether its {} keeps them apart",
+}
+
+
+def explained(
+    error: BudgetError, problem: Problem, call: Call, spelling: Spelling, is_guess: bool
+) -> BudgetError:
+    lines = [str(error), *_about_the_batch(problem, call, spelling.name)]
+    if problem.transform.parameters:
+        lines += hints.about_the_value(problem) if is_guess else []
+        if for_step := hints.shrinking_the_step(problem, spelling):
+            lines.append(f"The step that takes the gradient can be shrunk: {for_step.how}")
+    return BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes)
+
+
+def _about_the_batch(problem: Problem, call: Call, name: str) -> Iterator[str]:
+    program = problem.program
+    if sum(map(avals.nbytes, program.input_avals)) >= problem.budget:  # no split could help
+        return
+    if not (found := coupling.find(program, problem.transform.parameters, problem.budget // 4)):
+        return
+    names = " and ".join(dict.fromkeys(program.input_names[i] for i in found.inputs))
+    reason = _REASONS[found.cause].format(found.at.eqn.primitive.name)
+    yield (
+        f"The {found.rows:,} rows of {names} cannot be taken a few at a time. This line couples "
+        f"them, because {reason}:{source.quote(found.at.stack(program.user))}"
+    )
+    if found.cause is Cause.UNKNOWN_PRIMITIVE:
+        with contextlib.suppress(JaxmemError):  # the function may insist on its whole batch
+            yield from _as_a_map(problem, call, found, name)
+
+
+def _as_a_map(problem: Problem, call: Call, found: Coupling, name: str) -> Iterator[str]:
+    """The function on one row at a time, if that has been tried and fits."""
+    (args, kwargs), results = call.arguments, problem.program.output_avals
+    positions: list[Any] = [call.owners[i] for i in found.inputs if i < len(call.arrays)]
+    is_plain = not kwargs and all(hasattr(args[at], "shape") for at in positions)
+    if not (is_plain and len(positions) == len(found.inputs) and len(results) == 1):
+        return
+    is_stacked = results[0].shape[:1] == (found.rows,)
+    over_rows = maps.map if is_stacked else maps.sum_map
+
+    def by_rows(size: int, *args: PyTree) -> PyTree:
+        def of_one(row: Arrays) -> PyTree:
+            batch = dict(zip(positions, (x[None] for x in row), strict=True))
+            result = call.fn(*(batch.get(at, arg) for at, arg in enumerate(args)))
+            return result[0] if is_stacked else result
+
+        return over_rows(of_one, [args[at] for at in positions], batch_size=size)
+
+    guess = max(int(found.rows * problem.budget / (4 * problem.unchanged_peak)), 1)
+    for size in 2 ** (guess.bit_length() - 1), 1:
+        program = tracing.trace(dataclasses.replace(call, fn=functools.partial(by_rows, size)))
+        mapped = dataclasses.replace(problem, program=program, call=None)
+        if mapped.is_runnable and mapped.fits_when_compiled(mapped.unchanged):
+            break
+    else:
+        return
+    names = dict(zip(call.owners, call.argument_names(), strict=True))
+    rows = {
+        at: f"row[{k}][None]" if positions[1:] else "row[None]" for k, at in enumerate(positions)
+    }
+    spelled = ", ".join(rows.get(at) or names.get(at, repr(arg)) for at, arg in enumerate(args))
+    xs = ", ".join(names[at] for at in positions)
+    yield (
+        f"If the rows are independent, this takes {format_size(mapped.unchanged_peak)}"
+        f"{'' if is_stacked else '. It is their sum, so divide it for a mean'}:\n"
+        f"  jaxmem.{over_rows.__name__}(lambda row: {name}({spelled}){'[0]' * is_stacked}, "
+        f"{f'({xs})' if positions[1:] else xs}, batch_size={size})"
+    )

@@ -1,0 +1,48 @@
+"""Look into JAX's high-level primitives, as which it traces `searchsorted` or `custom_root`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, Pushed
+from jaxmem._src.jaxprs import rules
+from jaxmem._src.jaxprs.evaluate import bind, retrace
+
+ELEMENTWISE: dict[str | None, FlatFunction] = {
+    "Ldexp": lambda x, exponent: [jnp.ldexp(x, exponent)],
+    "Frexp": jnp.frexp,
+}
+
+
+def expansion(eqn: Equation) -> Jaxpr | None:
+    """The code that XLA gets in its place. None for any other equation."""
+    types = [atom.aval for atom in eqn.invars]
+    if not compat.high_level_name(eqn) or eqn.effects or any(map(compat.varying_axes, types)):
+        return None
+    with eqn.ctx.manager:
+        return retrace(functools.partial(compat.expand, eqn), types)
+
+
+def as_call(eqn: Equation) -> Equation:
+    """An ordinary call with the same results and derivatives if there is one, and else `eqn`."""
+    name = compat.high_level_name(eqn)
+    if name not in ("SearchSorted", "CustomRoot", "_RootLinearMap") or not (body := expansion(eqn)):
+        return eqn
+
+    def expanded(*args: Array) -> Arrays:
+        return compat.expand(eqn, *(lax.stop_gradient(args) if name == "SearchSorted" else args))
+
+    def jvp(primals: Arrays, tangents: Arrays) -> Pushed:
+        whole = retrace(functools.partial(bind, eqn), types)
+        given = {i: tangents[i] for i in rules.perturbed_among(tangents)}
+        return rules.with_zeros(*rules.jvp_with_zeros(whole, primals, given))
+
+    types, with_rule = [var.aval for var in body.invars], jax.custom_jvp(expanded)
+    with_rule.defjvp(jvp, symbolic_zeros=True)
+    with eqn.ctx.manager:
+        (call,) = retrace(with_rule if name == "CustomRoot" else jax.jit(expanded), types).eqns
+    is_alike = len(call.invars) == len(eqn.invars) and len(call.outvars) == len(eqn.outvars)
+    return eqn.replace(primitive=call.primitive, params=call.params) if is_alike else eqn

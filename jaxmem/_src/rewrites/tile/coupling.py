@@ -1,0 +1,105 @@
+"""Find the line that keeps the rows of a batch from being taken a few at a time."""
+
+import enum
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.compat import Equation, Indices, Jaxpr, Var
+from jaxmem._src.jaxprs import avals, primitives, splits, walk
+from jaxmem._src.jaxprs.inlining import inlined
+from jaxmem._src.rewrites.tile import bodies
+from jaxmem._src.rewrites.tile.calls import Splitter
+
+
+class Cause(enum.Enum):
+    WORKS_ACROSS_ROWS = enum.auto()
+    REDUCES_ROWS = enum.auto()  # and the rows then need the result, as under batch norm
+    CUSTOM_RULE = enum.auto()
+    RANDOM_DRAW = enum.auto()
+    UNKNOWN_PRIMITIVE = enum.auto()
+
+
+class Coupling(NamedTuple):
+    """`inputs` are those of the program whose leading axis is the batch."""
+
+    rows: int
+    inputs: list[int]
+    cause: Cause
+    at: walk.Located
+
+
+def find(program: Program, parameters: Indices, large_bytes: int) -> Coupling | None:
+    """For the leading axis of the inputs that the most bytes follow, if they are that large."""
+    jaxpr = inlined(program.jaxpr, program.user)
+    batches: dict[int, list[int]] = {}
+    for index, var in enumerate(jaxpr.invars):
+        if (shape := getattr(var.aval, "shape", ())) and shape[0] > 1:
+            batches.setdefault(shape[0], []).append(index)
+    found = []
+    for rows, alike in batches.items():
+        inputs, follower = [i for i in alike if i not in parameters] or alike, _Follower(rows)
+        causes = [*follower.follow(jaxpr, {jaxpr.invars[i]: 0 for i in inputs}, None)]
+        # Tiles can often wait for a reduction, so any other cause is the likelier one.
+        causes.sort(key=lambda cause: cause[0] is Cause.REDUCES_ROWS)
+        is_data = inputs[0] not in parameters
+        coupling = Coupling(rows, inputs, *causes[0]) if causes else None
+        if follower.nbytes >= large_bytes:
+            found.append(((is_data, follower.nbytes), coupling))
+    return max(found, key=lambda each: each[0])[1] if found else None
+
+
+class _Follower:
+    """Follows the batch's axis forwards. `nbytes` is what the equations on its way make."""
+
+    def __init__(self, rows: int) -> None:
+        self.nbytes, self._rows, self._splitter = 0, rows, Splitter()
+
+    def follow(
+        self, jaxpr: Jaxpr, given: Mapping[Var, int], parent: walk.Located | None
+    ) -> Iterator[tuple[Cause, walk.Located]]:
+        axes, reductions = dict(given), dict[Var, walk.Located]()
+        for eqn in map(self._splitter.opened, jaxpr.eqns):
+            here, operands = walk.Located(eqn, parent), walk.variables(eqn.invars)
+            cut = {i: axes[x] for i, x in enumerate(eqn.invars) if x in operands and x in axes}
+            reduction = next((reductions[var] for var in operands if var in reductions), None)
+            known = self._splitter.splits(eqn)
+            split = next((s for s in known if cut.items() <= {*enumerate(s.operands)}), None)
+            if not cut:
+                reductions |= dict.fromkeys(eqn.outvars if reduction else (), reduction)  # type: ignore[arg-type]
+                if eqn.primitive.name == "random_bits" and not known and self._by_length(eqn):
+                    yield Cause.RANDOM_DRAW, here
+                continue
+            if reduction:
+                yield Cause.REDUCES_ROWS, reduction
+            if split is None:
+                yield self._why_whole(here, cut)
+            results = dict(zip(eqn.outvars, split.axes, strict=True)) if split else {}
+            reductions |= {var: here for var, axis in results.items() if axis == splits.SUMMED}
+            made = {var: d for var, d in results.items() if d is not None and d >= 0}
+            axes |= made if split else self._by_length(eqn)
+            if any(var in axes for var in eqn.outvars):
+                within = (var for found in walk.equations_of(eqn) for var in found.eqn.outvars)
+                self.nbytes += sum(avals.nbytes(var.aval) for var in within)
+        if parent:  # a loop's test or its carry may be what reads them
+            outputs = walk.variables(jaxpr.outvars)
+            yield from ((Cause.REDUCES_ROWS, reductions[v]) for v in outputs if v in reductions)
+
+    def _by_length(self, eqn: Equation) -> dict[Var, int]:
+        shapes = {var: getattr(var.aval, "shape", ()) for var in eqn.outvars}
+        return {var: each.index(self._rows) for var, each in shapes.items() if self._rows in each}
+
+    def _why_whole(self, at: walk.Located, cut: Mapping[int, int]) -> tuple[Cause, walk.Located]:
+        if (wiring := bodies.wiring_of(at.eqn)) is None:
+            is_known = splits.is_known(at.eqn)
+            return Cause.WORKS_ACROSS_ROWS if is_known else Cause.UNKNOWN_PRIMITIVE, at
+        # A carry can start as a constant, and get its rows in the first step.
+        carried = self._by_length(at.eqn).items()
+        slots = {wiring.results[at.eqn.outvars.index(var)]: d for var, d in carried} | dict(cut)
+        causes = []
+        for jaxpr, inputs, _ in wiring.bodies:
+            inside = (port.inside(slots.get(port.slot)) for port in inputs)
+            pairs = zip(jaxpr.invars, inside, strict=True)
+            causes += self.follow(jaxpr, {v: d for v, d in pairs if d is not None and d >= 0}, at)
+        is_custom = at.eqn.primitive.name in primitives.CUSTOM_CALLS
+        return next(iter(causes), (Cause.CUSTOM_RULE if is_custom else Cause.WORKS_ACROSS_ROWS, at))
