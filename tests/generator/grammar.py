@@ -96,6 +96,9 @@ TABLE_STEPS = {
     "noise for each row": "x + jax.vmap(lambda k: jax.random.normal(k, [N]))(jax.random.split(KEY, N))",
     "set in each row": "jax.vmap(lambda row, i: row.at[i].set(s))(x, 5 * np.arange(N) % N)",
     "set some": "x.at[np.array([1, 7, 99]), np.array([2, 0, 3])].set(w[:3], mode='drop').at[np.array([0, 99])].add(old[:2], mode='clip')",
+    "root of each row": "jax.vmap(lambda r: lax.custom_root(lambda y: 3 * y + jnp.sin(y) - r * w, r, lambda f, y: lax.fori_loop(0, 60, lambda i, y: y - f(y) / 3, y), lambda g, y: y / g(jnp.ones_like(y))))(x)",
+    "interpolated": "jnp.interp(x, jnp.linspace(-3.01, 3, 5), w[:5])",
+    "repeated": "jnp.tile(x[:, : N // 2], (1, 2))",
     "solve for each row": "jax.vmap(lambda r: jnp.linalg.solve(3 * jnp.eye(2) + jnp.sin(r[:4]).reshape(2, 2), r.reshape(2, -1)).ravel())(x)",
 }
 NONLINEAR_TABLE_STEPS = {

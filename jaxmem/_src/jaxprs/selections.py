@@ -30,6 +30,7 @@ def compared_with_own_elements(eqns: Sequence[Equation]) -> set[Var]:
             if name in _SELECTING or operands[0] in selected:
                 selected.add(eqn.outvars[0])
         elif name in _COMPARING and len(operands) == 2 and selected.intersection(operands):
+            first: Var
             first, second = (sources.get(var, var) for var in operands)
             if first is second and avals.is_inexact(first.aval):
                 found.add(first)

@@ -96,7 +96,7 @@ class _Follower:
         # A carry can start as a constant, and get its rows in the first step.
         carried = self._by_length(at.eqn).items()
         slots = {wiring.results[at.eqn.outvars.index(var)]: d for var, d in carried} | dict(cut)
-        causes = []
+        causes: list[tuple[Cause, walk.Located]] = []
         for jaxpr, inputs, _ in wiring.bodies:
             inside = (port.inside(slots.get(port.slot)) for port in inputs)
             pairs = zip(jaxpr.invars, inside, strict=True)
