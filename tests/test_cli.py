@@ -138,7 +138,7 @@ def test_with_nothing_to_report_on_it_lists_candidates_and_both_ways(run):
             "def f(x):\n  return float(x[0])",
             "model.py:2  return float",
         ),
-        (["model.py:f", "--args", "f32[3]"], "def f(x): return x, x", "--has-aux"),
+        (["model.py:f", "--args", "f32[3]", "--grad"], "def f(x): return x, x", "--has-aux"),
     ],
 )
 def test_a_mistake_gets_one_message_and_exit_2(run, words, source, message):

@@ -185,13 +185,11 @@ def test_a_loss_with_a_derivative_in_it_is_differentiated():
     assert jaxmem.inspect(lambda w: jnp.sum(jax.grad(rollout)(w) ** 2), (W,)).kind == "gradient"
 
 
-def test_an_unsafe_guess_asks_for_grad():
+def test_grad_overrides_the_guess():
     def update(w):
         return w - jax.grad(rollout)(w)
 
-    with pytest.raises(jaxmem.JaxmemError, match="grad=False"):
-        jaxmem.inspect(update, (W,))
-    assert jaxmem.inspect(update, (W,), grad=False).kind == "program"
+    assert jaxmem.inspect(update, (W,)).kind == "program"
     assert jaxmem.inspect(update, (W,), grad=True).kind == "gradient"
 
 
@@ -244,9 +242,9 @@ def has_no_derivative(x):
         (lambda: jaxmem.inspect(rollout, W), r"\(x,\)"),
         (lambda: jaxmem.inspect(rollout, ()), "missing 1 required positional"),
         (lambda: jaxmem.inspect(rollout, (W,), argnums=3), "argument 3"),
-        (lambda: jaxmem.inspect(jnp.mean, (jnp.arange(3),)), "nothing to differentiate"),
-        (lambda: jaxmem.inspect(jnp.argmax, (W,)), r"returns i32\[\]"),
-        (lambda: jaxmem.inspect(lambda w: (w, w), (W,)), "has_aux=True"),
+        (lambda: jaxmem.inspect(jnp.mean, (jnp.arange(3),), grad=True), "nothing to differentiate"),
+        (lambda: jaxmem.inspect(jnp.argmax, (W,), grad=True), r"returns i32\[\]"),
+        (lambda: jaxmem.inspect(lambda w: (w, w), (W,), grad=True), "has_aux=True"),
         (lambda: jaxmem.inspect(rollout, (W,), has_aux=True), "must return a pair"),
         (lambda: jaxmem.inspect(rollout, (W,), budget="big"), "'big'"),
         (lambda: jaxmem.inspect(branches_on_a_value, (W,)), r"test_inspect.py:\d+  return x.sum"),

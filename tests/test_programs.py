@@ -97,7 +97,9 @@ def nested(w):
 
 
 def through_a_clipping_rule(w):
-    simulate = functools.partial(lax.fori_loop, 0, 200, lambda i, u: u + 0.01 * jnp.sin(u) ** 3)
+    def simulate(u):
+        return lax.fori_loop(0, 200, lambda i, u: u + 0.01 * jnp.sin(jnp.roll(u, 1)) ** 3, u)
+
     clipped = jax.custom_vjp(simulate)
     clipped.defvjp(lambda w: jax.vjp(simulate, w), lambda pull, g: (jnp.clip(*pull(g), -1, 1.1),))
     return clipped(w).sum()
@@ -152,7 +154,7 @@ def test_segments_are_cut_inside_a_loop_and_for_each_of_two_gradients():
 
         return lax.scan(step, weights, length=2)
 
-    checked(two_players, ([w / 9 for w in WEIGHTS[:16]], X), 0.6, ["checkpoint-segments"])
+    checked(two_players, ([w / 9 for w in WEIGHTS[:16]], X), 0.7, ["checkpoint-segments"])
 
 
 def neighbours(x):
@@ -290,6 +292,16 @@ def test_a_derivative_taken_after_all_has_the_custom_rules(transform):
     assert_close(transform(small)(x), transform(fn)(x))
 
 
+def test_a_derivative_taken_after_all_passes_a_ref_that_starts_from_a_constant():
+    def fn(x):
+        ref = jax.new_ref(jnp.zeros_like(x))
+        ref[...] = clipped(x)
+        return jnp.tanh(jnp.exp(jnp.outer(ref[...], x)) @ x).sum()
+
+    small = jaxmem.shrink(fn, "200KiB", grad=False)
+    assert_close(*(jax.jit(jax.grad(each))(X.ravel()[:400]) for each in (small, fn)))
+
+
 def residuals(w):
     """One array with a derivative in it, as a step has. It could as well be a batch of losses."""
     return jax.grad(lambda x: jnp.sin(x * rollout(w)).sum())(w[:3]) ** 2
@@ -300,8 +312,9 @@ def test_what_could_be_a_loss_gets_its_gradient_planned_if_one_is_taken():
     assert not small.plan(W).grad
     assert gradient_peak(lambda w: small(w).sum(), W) <= MIB
     assert_close(*(jax.grad(lambda w, fn=fn: fn(w).sum())(W) for fn in (small, residuals)))
+    tight = jaxmem.shrink(residuals, "100KiB", remedies=["checkpoint-loop"])
     with pytest.warns(RuntimeWarning, match="differentiated after all"):
-        jax.eval_shape(jax.grad(lambda w: jaxmem.shrink(residuals, "100KiB")(w).sum()), W)
+        jax.eval_shape(jax.grad(lambda w: tight(w).sum()), W)
 
 
 def test_what_could_be_a_loss_and_fits_sees_changes_to_its_closure():

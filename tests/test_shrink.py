@@ -52,7 +52,7 @@ def test_awkward_loops_keep_their_gradient_within_the_budget(name):
 def test_what_cannot_be_rewritten_safely_is_refused_by_name(name, reason):
     fn, args = awkward.CASES[name]
     with pytest.raises(jaxmem.JaxmemError, match=reason):
-        jax.grad(jaxmem.shrink(fn, "1.5MiB"))(*args)
+        jax.grad(jaxmem.shrink(fn, "1.5MiB", remedies=["forward-mode", "checkpoint-loop"]))(*args)
 
 
 def test_a_loop_with_a_side_effect_is_left_alone_beside_one_that_is_rewritten():
@@ -238,13 +238,12 @@ def test_a_wrong_estimate_is_caught_by_xla(monkeypatch):
 
 
 def test_if_nothing_fits_the_error_gives_a_budget_that_does():
+    shrink = functools.partial(jaxmem.shrink, rollout, remedies=["checkpoint-loop"])
     with pytest.raises(jaxmem.BudgetError, match=r"helpers\.py:\d+  checkpointed loop") as caught:
-        jaxmem.shrink(rollout, "100KiB")(W, 100)
+        shrink("100KiB")(W, 100)
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.budget_bytes == 100 * KIB < error.smallest_bytes < MIB
-    assert (
-        jaxmem.shrink(rollout, error.smallest_bytes).plan(W, 100).peak_bytes == error.smallest_bytes
-    )
+    assert shrink(error.smallest_bytes).plan(W, 100).peak_bytes == error.smallest_bytes
 
 
 def test_a_terabyte_is_refused_before_it_is_allocated():
@@ -271,7 +270,7 @@ def test_a_while_loop_gets_a_gradient():
         (lambda: jaxmem.shrink(rollout, "2 elephants"), "as a size"),
         (lambda: jaxmem.shrink(rollout, remedies=["checkpoint"]), "'checkpoint-loop'"),
         (lambda: jaxmem.shrink(rollout, argnums="w"), "argnums"),
-        (lambda: jaxmem.shrink(jax.grad(rollout), "2MiB")(W), "wrap the loss"),
+        (lambda: jaxmem.shrink(rollout, donate_argnums=2)(W), "donate_argnums names argument 2"),
     ],
 )
 def test_bad_input_gets_a_clear_error(call, message):

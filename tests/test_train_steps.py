@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import MIB, W, codes, f32, import_nnx, rollout
+from helpers import MIB, W, codes, f32, import_nnx, recommended, rollout
 from jax.example_libraries import optimizers
 
 import jaxmem
@@ -115,14 +115,12 @@ def test_missing_donation_gives_the_gain_and_a_jitted_step_has_its_own():
     assert (after.findings, finding.bytes) == ((), pytest.approx(gain, rel=0.15))
 
 
-def test_the_loss_to_wrap_is_named():
+def test_a_step_is_offered_a_cure_under_its_own_name():
     step = step_of(lambda params, batch: rollout(params, 4000) * batch)
     args = W, ADAM.init(W), 1.0
     report = jaxmem.inspect(jax.jit(step), args)
     assert "loop-residuals" in codes(report)
-    assert "jaxmem.shrink(rollout)" in report.notes[0]
-    with pytest.raises(jaxmem.JaxmemError, match=r"jaxmem\.shrink\(rollout\)"):
-        jaxmem.shrink(step)(*args)
+    assert recommended(report).how == "jaxmem.shrink(step)"
 
 
 def test_a_step_that_updates_its_model_in_place_is_not_taken_for_a_loss():

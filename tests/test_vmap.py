@@ -137,7 +137,7 @@ def test_forward_mode_is_not_used_across_lanes(name):
         return jax.jit(jax.grad(lambda ps: jax.vmap(fn, axis_name="lanes")(ps)[0]))(ROWS[:2, :2])
 
     assert_close(gradient(jaxmem.shrink(loss, "100KB")), gradient(loss))
-    with pytest.raises(jaxmem.JaxmemError, match=rf"the {name} at test_vmap.py:\d+ mixes"):
+    with pytest.raises(jaxmem.JaxmemError, match=rf"the {name} at test_vmap.py:\d+ passes values"):
         gradient(jaxmem.forward_mode(loss))
 
 

@@ -15,7 +15,7 @@ from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, Jaxpr, Pushed
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals
-from jaxmem._src.jaxprs.evaluate import input_avals, retrace
+from jaxmem._src.jaxprs.evaluate import as_function, input_avals, retrace
 
 
 def substituted(
@@ -42,7 +42,11 @@ def substituted(
         return run
 
     def for_inputs(perturbed: Indices) -> FlatFunction:
-        return on_used(derivative(tuple(used[i] for i in perturbed)))
+        fn = on_used(derivative(tuple(used[i] for i in perturbed)))
+        if not compat.has_side_effects(original):
+            return fn
+        # JAX cannot transpose a JVP rule in which a ref starts from a constant.
+        return as_function(compat.without_own_refs(retrace(fn, [types[i] for i in used])))
 
     output_avals = [atom.aval for atom in original.outvars]
     jaxpr = retrace(on_used(rewritten), [types[i] for i in used])

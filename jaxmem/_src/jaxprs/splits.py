@@ -238,14 +238,17 @@ def _leading(eqn: Equation) -> Iterator[Split]:
     return _alike(eqn, range(min(ranks)))
 
 
-def _put(eqn: Equation) -> Iterator[Split]:
-    """One that names no device only makes arrays of its operands."""
-    shapes = [shape for shape in map(_shape, eqn.invars) if shape]
-    if not any(eqn.params["devices"]):
-        for d, lengths in enumerate(zip(*shapes, strict=False)):
-            if len({*lengths}) == 1:
-                axes = tuple(d if _shape(atom) else None for atom in eqn.invars)
-                yield Split(axes, axes)
+def _passed_on(eqn: Equation) -> Iterator[Split]:
+    """Each result is its operand. Those with an axis of one length are taken to share it."""
+    shapes = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
+    for d, length in dict.fromkeys(pair for shape in shapes for pair in enumerate(shape)):
+        axes = tuple(axis_of(shape, length, d) for shape in shapes)
+        yield Split(axes, axes)
+
+
+def axis_of(shape: Sequence[int], length: int, preferred: int) -> Axis:
+    matches = [d for d, own in enumerate(shape) if own == length]
+    return preferred if preferred in matches else min(matches, default=None)
 
 
 def _reduce_together(eqn: Equation) -> Iterator[Split]:
@@ -291,7 +294,8 @@ _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
     "vprim": _along_vmap,
     **dict.fromkeys(["empty", "empty2"], lambda eqn: _alike(eqn, range(eqn.outvars[0].aval.ndim))),
     **dict.fromkeys(["random_bits", "random_split", "random_gamma"], _for_each_key),
-    "device_put": _put,
+    "device_put": lambda eqn: () if any(eqn.params["devices"]) else _passed_on(eqn),
+    "optimization_barrier": _passed_on,
     "reduce": _reduce_together,
     "tridiagonal_solve": lambda eqn: _alike(eqn, range(len(_shape(eqn.invars[0])) - 1)),
     "top_k": _but(lambda eqn: [eqn.params.get("axis", -1)]),

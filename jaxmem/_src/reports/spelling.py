@@ -76,6 +76,6 @@ def _variable_holding(fn: Callable[..., Any], preferred: str) -> str | None:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if user.owns(frame.f_code.co_filename):
             scope = frame.f_globals | dict(frame.f_locals)
-            names = [name for name, value in scope.items() if value is fn and name[0] != "_"]
+            names = [name for name, value in scope.items() if value is fn and name[0].isalpha()]
             return preferred if preferred in names else next(iter(names), None)
     return None

@@ -22,7 +22,7 @@ from jaxmem._src.jaxprs import high_level, primitives, rules, splits, walk
 from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, input_avals, interpret
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.jaxprs.splits import SUMMED, Axis, Split
+from jaxmem._src.jaxprs.splits import SUMMED, Axis, Split, axis_of
 from jaxmem._src.rewrites.tile import axes, bodies, pieces
 from jaxmem._src.rewrites.tile.recipes import Recipe, SplitEquation, lengths, recipe_for
 from jaxmem._src.rewrites.tile.window import Window
@@ -96,7 +96,7 @@ class Splitter:
         if bodies.is_call(eqn) and len(eqn.outvars) <= _FEW_RESULTS:
             # A table may have the same axis twice, and then only lengths tell.
             for d, length in enumerate(eqn.outvars[0].aval.shape):
-                results = (_axis_of(var.aval.shape, length, d) for var in eqn.outvars)
+                results = (axis_of(var.aval.shape, length, d) for var in eqn.outvars)
                 guesses.append([*[None] * count, *results])
         seen = set()
         for guess in itertools.chain(axes.guesses(eqn, wiring, self.splits), guesses):
@@ -135,7 +135,7 @@ class Splitter:
             if not wanted[slot]:  # nothing reads it, but its maker may be able to give only a tile
                 length = next((n for step in steps for n in lengths(*step)), 0)
                 return (
-                    _axis_of(getattr(eqn.invars[slot].aval, "shape", ()), length, 0)
+                    axis_of(getattr(eqn.invars[slot].aval, "shape", ()), length, 0)
                     if bodies.is_call(eqn)
                     else None
                 )
@@ -306,8 +306,3 @@ def _is_usable(eqn: Equation, split: Split) -> bool:
     """A tile that crossed devices would have to be gathered."""
     is_sharded = any(var.aval.sharding.spec[axis] for var, axis in axes.cut_axes(eqn, split))
     return min(lengths(eqn, split), default=0) > 1 and not is_sharded and not eqn.effects
-
-
-def _axis_of(shape: Sequence[int], length: int, preferred: int) -> Axis:
-    matches = [d for d, own in enumerate(shape) if own == length]
-    return preferred if preferred in matches else min(matches, default=None)

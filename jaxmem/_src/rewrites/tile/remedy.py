@@ -1,11 +1,12 @@
 """Propose tiles for the largest arrays, then for the whole batch, and then smaller tiles."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.jaxprs import avals, primitives, scopes, source, walk
 from jaxmem._src.jaxprs.evaluate import as_function
-from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start
+from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start, share_that_fits
 from jaxmem._src.rewrites.tile.own_axis import RowReaderFuser
 from jaxmem._src.rewrites.tile.tiler import Tiler, Tiling
 from jaxmem._src.sizes import KIB, plural
@@ -16,6 +17,9 @@ _TITLE = "tile the large arrays"
 _SMALLEST = 2 * KIB  # of a tile, and of an array that is worth tiling
 _NEGLIGIBLE = 64  # an array this many times smaller than the budget is left whole
 _MOST_THRESHOLDS = 3  # each costs a trace of the gradient
+_MOST_RESIZINGS = 2  # as does each of these
+_MARGIN = 0.8
+_PROGRESS = 0.9  # of the peak before: if more is left, the size of the tiles is not the trouble
 
 
 def _sizes(program: Program) -> list[int]:
@@ -42,39 +46,77 @@ def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposa
     for size in sizes:
         if room / _NEGLIGIBLE < size < thresholds[-1] and len(thresholds) < _MOST_THRESHOLDS:
             thresholds.append(size // 3)
-    lowest = max(min(thresholds[-1], room // _NEGLIGIBLE), _SMALLEST)
-    rungs = [(thresholds[0], room // 2, False), (lowest, room // 2, True)]
-    rungs += [(large, room // 2, False) for large in thresholds[1:]]
-    rungs += [(lowest, room // 8, True), (lowest, 0, True)]
-    rungs += [(thresholds[-1], most, False) for most in (room // 8, room // 32, 0)]
-    seen: set[tuple[str, ...]] = set()
-    is_differentiated = bool(start.transform.parameters)
-    for large, most, takes_widest in rungs:
-        most = max(most, _SMALLEST)
-        usual = min(most, start.device.working_set_bytes)
+    batch = _Choice(max(min(thresholds[-1], room // _NEGLIGIBLE), _SMALLEST), takes_widest=True)
+    largest, *smaller = (_Choice(large, takes_widest=False) for large in thresholds)
+    attempts = _Attempts(start)
+    for choice in largest, batch, *smaller:
+        yield from attempts.proposals(choice, room // 2)
+        if choice is batch and batch not in attempts.last:
+            return
+    finest = [choice for choice in (batch, [largest, *smaller][-1]) if choice in attempts.last]
+    for choice in finest:
+        for _ in range(_MOST_RESIZINGS):
+            before = attempts.peak(choice)
+            yield from attempts.proposals(choice, attempts.tile_bytes_for(choice, budget))
+            if attempts.peak(choice) > _PROGRESS * before:
+                break
+    for choice in finest:
+        yield from attempts.proposals(choice, 0)
+
+
+class _Choice(NamedTuple):
+    """Which arrays are tiled, and along which axis: see `Tiler`."""
+
+    large_bytes: int
+    takes_widest: bool
+
+
+class _Attempts:
+    """Makes rewrites. `last` has the latest of each choice, and the bytes of its largest tile."""
+
+    def __init__(self, start: Start) -> None:
+        self.last: dict[_Choice, tuple[Rewrite, int]] = {}
+        self._start, self._seen = start, dict[tuple[str, ...], Rewrite]()
+        self._is_first = True
+
+    def peak(self, choice: _Choice) -> int:
+        return self._start.estimate(self.last[choice][0]).peak_bytes
+
+    def tile_bytes_for(self, choice: _Choice, budget: int) -> int:
+        """The temporaries are taken to shrink with the tile. Some do not, so it aims lower."""
+        rewrite, tile_bytes = self.last[choice]
+        needs = self._start.estimate(rewrite)
+        share = share_that_fits(needs.peak_bytes, needs.peak_bytes - needs.temp_bytes, budget)
+        return int(tile_bytes * min(_MARGIN * share, 1 / 2))
+
+    def proposals(self, choice: _Choice, most_tile_bytes: int) -> Iterator[Proposal]:
+        start, program, most = self._start, self._start.program, max(most_tile_bytes, _SMALLEST)
+        is_differentiated = bool(start.transform.parameters)
         tiler = Tiler(
             program.user,
-            large,
-            usual,
+            choice.large_bytes,
+            min(most, start.device.working_set_bytes),
             most,
             program.automatic_devices,
             is_differentiated,
-            takes_widest,
+            max(start.needs.temp_bytes // start.transform.batch, 1),
+            choice.takes_widest,
         )
         fn = tiler.tiled(program.jaxpr, start.transform.parameters)
         details = _describe(tiler, program.user)
-        is_hopeless = not details and takes_widest
-        if not seen and (rule := _coupling_rule(tiler, program.user)):
+        if self._is_first and (rule := _coupling_rule(tiler, program.user)):
             yield Obstacle(NAME, _TITLE, rule)
-        elif is_hopeless:
+        elif not details and choice.takes_widest:
             yield Obstacle(NAME, _TITLE, _why_whole(program, is_differentiated))
-        if is_hopeless:
-            return
-        if details and details not in seen:
+        self._is_first = False
+        if details:
             kinds = {avals.describe(each.aval) for each in tiler.done}
             summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
-            yield Rewrite(fn, (NAME,), summary, details, "the rest is needed whole")
-        seen.add(details)
+            rewrite = Rewrite(fn, (NAME,), summary, details, "the rest is needed whole")
+            known = self._seen.setdefault(details, rewrite)
+            self.last[choice] = known, max(each.tile_bytes for each in tiler.done)
+            if known is rewrite:
+                yield rewrite
 
 
 def _describe(tiler: Tiler, user: source.UserCode) -> tuple[str, ...]:

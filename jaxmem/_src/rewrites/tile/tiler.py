@@ -43,6 +43,7 @@ class Tiling:
     largest: Equation
     aval: Aval
     tiles: int
+    tile_bytes: int
     has_second_axis: bool
 
 
@@ -57,6 +58,7 @@ class Tiler(Rewriter):
       devices: how many the compiler may have spread any axis over.
       is_differentiated: whether a derivative will be taken of the result. If not, custom rules are
         dropped, and a tile can run through a forward and a backward pass together.
+      temp_bytes: the temporaries of the whole program as it is.
       takes_widest: take the axis that runs through the most code, which is usually the batch.
     """
 
@@ -66,6 +68,7 @@ class Tiler(Rewriter):
     most_tile_bytes: int
     devices: int
     is_differentiated: bool
+    temp_bytes: int
     takes_widest: bool = False
 
     def __post_init__(self) -> None:
@@ -112,6 +115,10 @@ class Tiler(Rewriter):
         divides = region.units % self.devices == 0 and region.units > self.devices
         return divides and used_up + region.inner_bytes >= max(_total(region.outvars), 1)
 
+    def working_bytes(self, region: Region) -> int:
+        """A solver's step makes thousands of arrays, of which few are live at once."""
+        return region.working_bytes - max(region.inner_bytes - self.temp_bytes, 0)
+
     def target_bytes(self, region: Region, has_tangent: set[Var]) -> int:
         """Adding to the gradient of what all tiles share must not be most of a tile's work."""
         summed = [var for var, axis in region.outputs if axis == SUMMED]
@@ -154,17 +161,19 @@ class _TiledLoop:
         self._has_tangent = has_tangent
         self._merges = region.merges
         target = tiler.target_bytes(region, has_tangent)
-        fitting = min(region.units * target // region.working_bytes, region.units // _FEWEST_TILES)
+        working = tiler.working_bytes(region)
+        fitting = min(region.units * target // working, region.units // _FEWEST_TILES)
         self._size = even_size(region.units, max(fitting, 1))
         if tiler.devices > 1:
             sizes = range(max(fitting // tiler.devices, 1) * tiler.devices, 0, -tiler.devices)
             self._size = next(size for size in sizes if region.units % size == 0)
-        self._needs_second_axis = region.working_bytes * self._size // region.units > 2 * target
+        tile_bytes = working * self._size // region.units
+        self._needs_second_axis = tile_bytes > 2 * target
         self._tiled_again: dict[int, FlatFunction] = {}
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
         eqn, var = max(made, key=lambda at: (avals.elements(at[1].aval), at[1] in has_tangent))
         count = -(-region.units // self._size)
-        self.tiling = Tiling(eqn, var.aval, count, self._needs_second_axis)
+        self.tiling = Tiling(eqn, var.aval, count, tile_bytes, self._needs_second_axis)
 
     def _window(self, start: Array, size: int) -> Window:
         return Window(start, size, self._region.units, self._tiler.devices > 1)
