@@ -120,7 +120,7 @@ def test_a_step_is_offered_a_cure_under_its_own_name():
     args = W, ADAM.init(W), 1.0
     report = jaxmem.inspect(jax.jit(step), args)
     assert "loop-residuals" in codes(report)
-    assert recommended(report).how == "jaxmem.shrink(step)"
+    assert recommended(report).how == "jaxmem.shrink(train_step)"
 
 
 def test_a_step_that_updates_its_model_in_place_is_not_taken_for_a_loss():

@@ -224,10 +224,13 @@ def uses_outer_refs(jaxpr: Jaxpr) -> bool:
     return any(isinstance(effect, RefEffect) for effect in jaxpr.effects)
 
 
+def has_own_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)
+
+
 def without_own_refs(closed: Jaxpr) -> Jaxpr:
-    """With arrays in the place of the refs that it makes itself."""
-    has_refs = any(isinstance(e, core.InternalMutableArrayEffect) for e in closed.effects)
-    return pxla._discharge_internal_refs(closed) if has_refs else closed
+    """With arrays in the place of the refs that it makes itself. That drops its custom rules."""
+    return pxla._discharge_internal_refs(closed) if has_own_refs(closed) else closed
 
 
 def has_axis_effect(jaxpr: Jaxpr) -> bool:

@@ -14,8 +14,8 @@ from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, Jaxpr, Pushed
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import avals
-from jaxmem._src.jaxprs.evaluate import as_function, input_avals, retrace
+from jaxmem._src.jaxprs import avals, rules
+from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, restricted, retrace
 
 
 def substituted(
@@ -43,16 +43,33 @@ def substituted(
 
     def for_inputs(perturbed: Indices) -> FlatFunction:
         fn = on_used(derivative(tuple(used[i] for i in perturbed)))
-        if not compat.has_side_effects(original):
-            return fn
-        # JAX cannot transpose a JVP rule in which a ref starts from a constant.
-        return as_function(compat.without_own_refs(retrace(fn, [types[i] for i in used])))
+        return _linearized_first(fn) if compat.has_own_refs(original) else fn
 
     output_avals = [atom.aval for atom in original.outvars]
     jaxpr = retrace(on_used(rewritten), [types[i] for i in used])
     jaxpr = compat.without_dead_code(compat.without_own_refs(jaxpr))
     call = functools.partial(call_opaquely, jaxpr, Derivative(for_inputs=for_inputs))
     return lambda *args: call(*(args[i] for i in used))
+
+
+def _linearized_first(fn: FlatFunction) -> FlatFunction:
+    """JAX cannot transpose a JVP rule in which a ref starts from a constant.
+
+    Turning refs into arrays drops custom rules, so that is done to the linear part alone.
+    """
+
+    def jvp(primals: Arrays, tangents: Arrays) -> Pushed:
+        perturbed = rules.perturbed_among(tangents)
+        given = [tangents[i] for i in perturbed]
+        outputs, linear = jax.linearize(
+            restricted(fn, primals, perturbed), *(primals[i] for i in perturbed)
+        )
+        floats = [k for k, x in enumerate(outputs) if avals.is_inexact(x)]
+        jaxpr = retrace(lambda *ts: [*filter(avals.is_inexact, linear(*ts))], avals.of(given))
+        pushed = evaluate(compat.without_own_refs(jaxpr), *given)
+        return rules.with_zeros(outputs, dict(zip(floats, pushed, strict=True)))
+
+    return custom_jvp(fn, jvp)
 
 
 def _unless_differentiated(x: Array) -> Array:

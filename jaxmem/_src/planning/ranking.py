@@ -10,6 +10,7 @@ from jaxmem._src.sizes import MIB
 LARGE_SAVING = 2  # times less memory
 SMALLEST_SAVING = MIB
 _LITTLE_TIME = 2  # times that of the unchanged program
+_WORTH_ROLLING = 0.8  # of the equations: if more are left, others go first
 _NEARLY_ALL = 20  # times less memory: beyond that, time matters more than the last few percent
 
 
@@ -41,6 +42,12 @@ def saves_compiling(problem: Problem, candidate: Candidate) -> bool:
         return False
     before, after = map(walk.Tally(), (problem.unchanged.jaxpr, candidate.jaxpr))
     return before >= max(2 * MANY_EQUATIONS, 4 * after)
+
+
+def is_much_shorter(problem: Problem, candidate: Candidate) -> bool:
+    """Whether a rolled loop was a good part of the program."""
+    before, after = map(walk.Tally(), (problem.unchanged.jaxpr, candidate.jaxpr))
+    return after <= _WORTH_ROLLING * before
 
 
 def relative_time(problem: Problem, candidate: Candidate) -> float | None:

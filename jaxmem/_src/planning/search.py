@@ -82,7 +82,7 @@ class Search:
                 continue
             if self._has_one_remedy or remedy.is_promising(problem, self._goal()):
                 self._draw(stream)
-        if self._found_by(ROLL_LOOP):
+        if any(ranking.is_much_shorter(problem, each) for each in self._found_by(ROLL_LOOP)):
             self._draw(self._after_rolling)
         for stream in (
             *self._alone.values(),
