@@ -169,6 +169,22 @@ def test_a_maximum_of_recomputed_products_keeps_its_gradient():
     assert_close(shrunk(jax.grad(loss), (WEIGHT, X), ["tile"], 0.9)(WEIGHT, X), want)
 
 
+def test_a_maximum_of_noise_keeps_its_gradient():
+    keys = jax.random.split(jax.random.key(0), 62)
+
+    def loss(w):
+        noise = jax.vmap(lambda key: jax.random.normal(key, w.shape))(keys)
+        u = jnp.sin(w + (w[:, None] - 2 * w + noise).max())
+        return jnp.tanh(jnp.exp(jnp.tanh(jnp.outer(u, w)))).sum()
+
+    def gradient(fn):
+        return jax.grad(lambda ws: jax.vmap(fn)(ws).sum())(ws)  # with `jit`, JAX 0.10 gives NaN
+
+    with jax.enable_x64():
+        ws = jnp.sin(jnp.arange(8 * 62.0)).reshape(8, 62)
+        assert_close(gradient(shrunk(loss, (ws[0],), ["tile"])), gradient(loss))
+
+
 def shared_step_size(w, x):
     def step(h, _):
         size = 0.1 / jnp.abs(h).max()  # couples

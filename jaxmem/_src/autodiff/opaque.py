@@ -15,6 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 from jax.interpreters import ad
 
 from jaxmem._src import compat
@@ -123,3 +125,24 @@ ad.primitive_jvps[_tie] = lambda primals, tangents: (tie(*primals), tangents)
 ad.primitive_transposes[_tie] = lambda cotangents, *args: [
     ct if ad.is_undefined_primal(x) else None for x, ct in zip(args, cotangents, strict=True)
 ]
+
+
+def stored(x: Array) -> Array:
+    """The same array, which XLA computes once, and does not fuse into each kernel that reads it."""
+    return _stored.bind(x)[0]
+
+
+def _beyond_fusion(x: Array) -> list[Array]:
+    if compat.cpu_keeps_checkpoint_barriers():
+        return [lax.optimization_barrier(x)]
+    return [lax.cond(lax.optimization_barrier(np.True_), lambda x: x, lax.neg, x)]
+
+
+_stored = compat.new_primitive(
+    "jaxmem_stored",
+    abstract_eval=lambda aval: [aval],
+    expand=_beyond_fusion,
+    batched=lambda args, axes, axis: ([stored(*args)], axes),
+)
+ad.primitive_jvps[_stored] = lambda primals, tangents: ([stored(*primals)], tangents)
+ad.primitive_transposes[_stored] = lambda cotangents, x: cotangents

@@ -41,7 +41,7 @@ _OTHER_ELEMENTWISE = names("""
     stop_gradient copy name igamma igammac polygamma zeta regularized_incomplete_beta
     population_count clz threefry2x32 random_clone pvary nonbatchable create_linear
     nondifferentiable nondifferentiable_backward eq_to le_to lt_to mulhi igamma_grad_a
-    random_gamma_grad stage
+    random_gamma_grad stage jaxmem_stored
 """)
 ELEMENTWISE = ARITHMETIC | TRANSCENDENTAL | _OTHER_ELEMENTWISE
 

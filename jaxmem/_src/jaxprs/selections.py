@@ -6,8 +6,9 @@ also how JAX differentiates a maximum, no element of a recomputed `x` may equal 
 
 from collections.abc import Sequence
 
-from jaxmem._src.compat import Equation, Var
+from jaxmem._src.compat import Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, primitives, walk
+from jaxmem._src.jaxprs.dependence import perturbed_variables
 
 _SELECTING = primitives.names("""
     reduce_max reduce_min top_k approx_top_k sort cummax cummin reduce_window_max reduce_window_min
@@ -34,4 +35,17 @@ def compared_with_own_elements(eqns: Sequence[Equation]) -> set[Var]:
             first, second = (sources.get(var, var) for var in operands)
             if first is second and avals.is_inexact(first.aval):
                 found.add(first)
+    return found
+
+
+def under_differentiated_extremes(jaxpr: Jaxpr) -> set[Var]:
+    """The arrays whose maximum or minimum has a derivative, for which JAX will compare them so."""
+    has_tangent = perturbed_variables(jaxpr, range(len(jaxpr.invars)))
+    reached, found = {*walk.variables(jaxpr.outvars)}, set()
+    for eqn in reversed(jaxpr.eqns):
+        has_cotangent = any(var in reached and avals.is_inexact(var.aval) for var in eqn.outvars)
+        if (eqn.effects or has_cotangent) and eqn.primitive.name != "stop_gradient":
+            reached.update(walk.variables(eqn.invars))
+            if eqn.primitive.name in ("reduce_max", "reduce_min") and eqn.outvars[0] in has_tangent:
+                found.add(eqn.invars[0])
     return found

@@ -11,13 +11,13 @@ import numpy as np
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.opaque import tie
+from jaxmem._src.autodiff.opaque import stored, tie
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, FlatFunction, Jaxpr, PyTree, Var
-from jaxmem._src.jaxprs import avals, primitives, walk
+from jaxmem._src.jaxprs import avals, primitives, selections, walk
 from jaxmem._src.jaxprs.dependence import perturbed_variables
-from jaxmem._src.jaxprs.evaluate import GROUP, evaluate, retrace
+from jaxmem._src.jaxprs.evaluate import GROUP, bind, evaluate, input_avals, retrace
 from jaxmem._src.jaxprs.inlining import inlined, straight_line
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.jaxprs.splits import SUMMED
@@ -130,18 +130,33 @@ class Tiler(Rewriter):
         if self.takes_widest:
             return _total(region.outvars) - region.working_bytes
         read = [var for var in region.invars if var in code.place and code.is_large(var)]
-        stored = _total([*region.outvars, *read, *region.shared(has_tangent)])
+        kept = _total([*region.outvars, *read, *region.shared(has_tangent)])
         excess = max(region.working_bytes / region.units - self.tile_bytes, 0)
-        return stored + (_total(region.deferred) + excess) / 8
+        return kept + (_total(region.deferred) + excess) / 8
 
 
 def flattened(
     jaxpr: Jaxpr, user: UserCode, is_large: Callable[[Atom], bool], is_differentiated: bool
 ) -> Jaxpr:
     """As straight-line code in which regions can be found."""
-    if not is_differentiated:
-        return straight_line(jaxpr, user)
-    return inlined(jaxpr, user, lambda eqn: compat.is_normaliser(eqn) and is_large(eqn.invars[0]))
+    if is_differentiated:
+        flat = inlined(
+            jaxpr, user, lambda eqn: compat.is_normaliser(eqn) and is_large(eqn.invars[0])
+        )
+    else:
+        flat = straight_line(jaxpr, user)
+    compared = selections.compared_with_own_elements(flat.eqns)
+    if is_differentiated:
+        compared |= selections.under_differentiated_extremes(flat)
+    if not (compared := {*filter(is_large, compared)}):
+        return flat
+
+    def apply(eqn: Equation, *args: Array) -> Arrays:
+        pairs = zip(eqn.outvars, bind(eqn, *args), strict=True)
+        is_stored = eqn.primitive.name == "jaxmem_stored"
+        return [stored(x) if var in compared and not is_stored else x for var, x in pairs]
+
+    return retrace(functools.partial(evaluate, flat, apply=apply), input_avals(flat))
 
 
 def _total(variables: Iterable[Var]) -> int:
