@@ -42,10 +42,11 @@ def at_full_size(path):
 
 def time_over_the_hand(path):
     module = load(path)
-    by_hand, (loss, args) = compile_gradient(*module.build(False, True)), module.build(False)
+    (hand_loss, hand_args), (loss, args) = module.build(False, True), module.build(False)
+    by_hand = compile_gradient(hand_loss, hand_args)
     small = jaxmem.shrink(loss, int(OVER_THE_HAND * peak_bytes(by_hand)))
     ours = compile_gradient(small, args)
-    seconds = best_seconds([ours, by_hand], args)
+    seconds = best_seconds([lambda: ours(*args), lambda: by_hand(*hand_args)], (), rounds=5)
     got, want = (ravel_pytree(fn(*args)[1])[0] for fn in (ours, compile_gradient(loss, args)))
     print(
         f"{path.stem:14} by hand {peak_bytes(by_hand) / MIB:4.0f} MiB, {seconds[1]:.2f} s  "

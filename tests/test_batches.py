@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -183,6 +184,32 @@ def test_a_maximum_of_noise_keeps_its_gradient():
     with jax.enable_x64():
         ws = jnp.sin(jnp.arange(8 * 62.0)).reshape(8, 62)
         assert_close(gradient(shrunk(loss, (ws[0],), ["tile"])), gradient(loss))
+
+
+@pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "IOHW", "CWNH")])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_convolutions_have_their_features_last_inside_a_rewrite(layout, groups):
+    def loss(w, x):
+        options = {"dimension_numbers": layout, "feature_group_count": groups}
+        y = lax.conv_general_dilated(jnp.sin(x * w.sum()), w, (2, 1), [(1, 2), (0, 1)], **options)
+        return jnp.tanh(jnp.exp(jnp.sin(y))).sum()
+
+    def array(spec, **sizes):
+        shape = [sizes[letter] for letter in spec]
+        return jnp.sin(jnp.arange(np.prod(shape), dtype=float)).reshape(shape)
+
+    def derived(fn):
+        gradient = jax.grad(fn, (0, 1))
+        pushed = jax.jvp(gradient, (w, x), (jnp.cos(w), x))
+        return pushed, jax.vmap(gradient, (0, None))(jnp.stack([w, w / 2]), x)
+
+    w = array(layout[1], H=3, W=2, I=4 // groups, O=6) / 9
+    x = array(layout[0], N=32, H=12, W=10, C=4)
+    small = shrunk(loss, (w, x), ["tile"], 0.7)
+    assert_close(*(jax.jit(derived, static_argnums=0)(fn) for fn in (small, loss)), 1e-3)
+    lowered = jax.jit(jax.grad(small)).lower(w, x).as_text()
+    orders = set(re.findall(r"dim_numbers = (\S.*?\]), window", lowered))
+    assert orders == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
 
 
 def shared_step_size(w, x):

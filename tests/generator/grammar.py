@@ -20,6 +20,7 @@ SMOOTH = {
     "maximum": "u = 0.5 * jnp.maximum(u, w) - 0.25 * jnp.abs(u)",
     "stop": "u = 0.5 * lax.stop_gradient(u) * jnp.cos(u * w) + 0.25 * w",
     "matrix": "u = jnp.tanh(u.reshape(-1, 2) @ w[:4].reshape(2, 2)).ravel() + 0.1",
+    "convolution": "u = jnp.tanh(jnp.convolve(u, w[:3], 'same')) + 0.1",
     "softmax": "u = jax.nn.softmax(u * w) + 0.1 * special.logsumexp(u)",
     "scatter": "u = jnp.sin(u.at[np.array([0, 3, 3])].add(w[:3] * u[5]))",
     "complex": "u = 0.1 * jnp.sin(jnp.fft.fft(u * w).real)",
@@ -98,6 +99,7 @@ TABLE_STEPS = {
     "set some": "x.at[np.array([1, 7, 99]), np.array([2, 0, 3])].set(w[:3], mode='drop').at[np.array([0, 99])].add(old[:2], mode='clip')",
     "root of each row": "jax.vmap(lambda r: lax.custom_root(lambda y: 3 * y + jnp.sin(y) - r * w, r, lambda f, y: lax.fori_loop(0, 60, lambda i, y: y - f(y) / 3, y), lambda g, y: y / g(jnp.ones_like(y))))(x)",
     "interpolated": "jnp.interp(x, jnp.linspace(-3.01, 3, 5), w[:5])",
+    "convolved": "lax.conv(x[:, None], jnp.stack([w[:3], w[3:6] * s])[:, None], (1,), 'SAME').mean(1)",
     "repeated": "jnp.tile(x[:, : N // 2], (1, 2))",
     "solve for each row": "jax.vmap(lambda r: jnp.linalg.solve(3 * jnp.eye(2) + jnp.sin(r[:4]).reshape(2, 2), r.reshape(2, -1)).ravel())(x)",
 }

@@ -39,7 +39,8 @@ class Device:
       widest_pair_tile: the most rows for a side of a tile of `pairwise_sum`, if there is a limit.
       shares_host_memory: whether all devices of this kind keep their arrays in the process's RAM.
       has_reduction_library: whether large reductions, and their neighbours, run in a library.
-      wants_features_last: whether a convolution's operands are copied into that order.
+      wants_features_last: whether a convolution's operands are copied into that order, which XLA
+        itself does only outside loops and branches.
       unpools_by_index: whether the gradient of max pooling stores the index of each maximum.
       keeps_checkpoint_barriers: whether what `jax.checkpoint` recomputes stays apart from the
         original, outside loops too.

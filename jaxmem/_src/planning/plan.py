@@ -100,7 +100,7 @@ def _roll_long_loops_first(
     if ROLL_LOOP in remedies and is_long(program):
         # The search explains a failure, such as that of reverse mode at a `while_loop`.
         with contextlib.suppress(Exception):
-            if rewrite := rolled(program, problem.transform):
+            if rewrite := rolled(problem.loopable_program, problem.transform):
                 candidate = problem.measure(rewrite)
                 is_shorter = 2 * tally(candidate.jaxpr) < tally(program.jaxpr)
                 is_needed = saves_anyway or not problem.is_within_reach(candidate)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmem._src import compat, progress
+from jaxmem._src.autodiff.convolutions import with_features_last
 from jaxmem._src.calls import reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
@@ -107,6 +108,21 @@ class Problem:
         """The same problem with another allowance. What has been traced is kept."""
         twin = copy.copy(self)
         twin.allowance = allowance
+        return twin
+
+    @functools.cached_property
+    def loopable_program(self) -> Program:
+        """The program, in a form that stays fast when a rewrite puts it into a loop or a branch."""
+        jaxpr = self.program.jaxpr
+        if not (self.device.wants_features_last and walk.find(jaxpr, "conv_general_dilated")):
+            return self.program
+        return dataclasses.replace(self.program, jaxpr=with_features_last(jaxpr))
+
+    def for_remedies(self) -> "Problem":
+        if self.loopable_program is self.program:
+            return self
+        twin = copy.copy(self.trace_now())
+        twin.program = self.loopable_program
         return twin
 
     @property

@@ -45,8 +45,9 @@ class Search:
         self._has_one_remedy = len({remedy.name for remedy in remedies}) == 1
         self._remedies = [r for r in remedies if not (r is ROLL_LOOP and problem.previous)]
         self._rolls_first = ROLL_LOOP in self._remedies and is_long(problem.program)
+        start = problem.for_remedies()
         self._alone = {
-            remedy: _Stream(self._propose(remedy, problem), remedy.always_compared)
+            remedy: _Stream(self._propose(remedy, start), remedy.always_compared)
             for remedy in self._remedies
         }
         # Rolling alone saves no memory, so as many rewrites of its scan are drawn as of any loop.
@@ -171,6 +172,9 @@ class Search:
         for index, remedy in enumerate(order):
             if start := self._next_start(self.problem, self._found_by(remedy)):
                 yield from self._chain(start, order[index + 1 :])
+                for other in self._found_by(remedy):
+                    if other.rewrite.prepares and other is not start.previous:
+                        yield from self._chain(self.problem.after(other), order[index + 1 :])
                 return
 
     def _chain(self, start: Problem, order: Sequence[Remedy]) -> Iterator[Candidate]:

@@ -15,8 +15,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.convolutions import with_features_last
 from jaxmem._src.calls import arguments
 from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, PyTree
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import dependence, effects, primitives, rules, source, walk
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, in_context, input_avals, interpret, retrace
 
@@ -35,6 +37,7 @@ class RowFunction:
         with jax.disable_jit(False):
             jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*rows)
         effects.refuse_unrepeatable(jaxpr, f"jaxmem.{name}", "jax.lax.map")
+        jaxpr = with_features_last(jaxpr) if default_device().wants_features_last else jaxpr
         return cls(jaxpr, jax.tree.structure(shapes))
 
     @property

@@ -94,7 +94,12 @@ class Region:
 
 
 class Code:
-    """Straight-line code, in which regions take the place of more and more equations."""
+    """Straight-line code, in which regions take the place of more and more equations.
+
+    Args:
+      reaches_back: a region also makes again the small arrays that come from large ones, such as a
+        layer norm's means, and so takes in all the layers before it.
+    """
 
     def __init__(
         self,
@@ -102,8 +107,14 @@ class Code:
         outputs: Sequence[Atom],
         is_large: Callable[[Atom], bool],
         splitter: Splitter,
+        reaches_back: bool = False,
     ) -> None:
         self.splitter, self.is_large = splitter, is_large
+        self.from_large: set[Var] = set()
+        for eqn in eqns if reaches_back else ():
+            operands = variables(eqn.invars)
+            if any(map(is_large, eqn.outvars)) or not self.from_large.isdisjoint(operands):
+                self.from_large.update(eqn.outvars)
         self.outputs = set(variables(outputs))
         self.computed_once = compared_with_own_elements(eqns)
         self._arrange(list(eqns))
@@ -264,9 +275,8 @@ class _Growth:
         if axis is None or axis == SUMMED or eqn is None or code.computed_once & {*eqn.outvars}:
             return None
         is_solver = _has_loop(eqn)
-        if not (code.is_large(var) or is_solver) or not (
-            split := code.splitter.giving(eqn, var, axis)
-        ):
+        is_worthwhile = code.is_large(var) or is_solver or var in code.from_large
+        if not is_worthwhile or not (split := code.splitter.giving(eqn, var, axis)):
             return None
         if not split.is_local and _may_run_twice(eqn):
             return eqn, split

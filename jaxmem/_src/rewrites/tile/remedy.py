@@ -112,7 +112,9 @@ class _Attempts:
         if details:
             kinds = {avals.describe(each.aval) for each in tiler.done}
             summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
-            rewrite = Rewrite(fn, (NAME,), summary, details, "the rest is needed whole")
+            weakness, prepares = "the rest is needed whole", choice.takes_widest
+            prepares &= choice not in self.last
+            rewrite = Rewrite(fn, (NAME,), summary, details, weakness, prepares=prepares)
             known = self._seen.setdefault(details, rewrite)
             self.last[choice] = known, max(each.tile_bytes for each in tiler.done)
             if known is rewrite:

@@ -86,7 +86,7 @@ class Tiler(Rewriter):
         is_large = functools.partial(_is_large, large_bytes)
         jaxpr = flattened(jaxpr, self.user, is_large, self.is_differentiated)
         perturbed = perturbed if self.is_differentiated else ()
-        code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter)
+        code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter, self.takes_widest)
         self._find_regions(code, perturbed_variables(jaxpr, perturbed), depth)
         self.done += [eqn.params["fn"].tiling for eqn in code.eqns if eqn.primitive is GROUP]
         return functools.partial(evaluate, jaxpr, eqns=[*map(self.within, code.eqns)])
@@ -183,7 +183,8 @@ class _TiledLoop:
             sizes = range(max(fitting // tiler.devices, 1) * tiler.devices, 0, -tiler.devices)
             self._size = next(size for size in sizes if region.units % size == 0)
         tile_bytes = working * self._size // region.units
-        self._needs_second_axis = tile_bytes > 2 * target
+        live_bytes = min(tile_bytes, tiler.temp_bytes * self._size // region.units)
+        self._needs_second_axis = live_bytes > 2 * target
         self._tiled_again: dict[int, FlatFunction] = {}
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
         eqn, var = max(made, key=lambda at: (avals.elements(at[1].aval), at[1] in has_tangent))
