@@ -1,6 +1,6 @@
 """Propose tiles for the largest arrays, then for the whole batch, and then smaller tiles."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
@@ -76,7 +76,7 @@ class _Attempts:
 
     def __init__(self, start: Start) -> None:
         self.last: dict[_Choice, tuple[Rewrite, int]] = {}
-        self._start, self._seen = start, dict[tuple[str, ...], Rewrite]()
+        self._start, self._seen = start, dict[Hashable, Rewrite]()
         self._is_first = True
 
     def peak(self, choice: _Choice) -> int:
@@ -115,8 +115,9 @@ class _Attempts:
             weakness, prepares = "the rest is needed whole", choice.takes_widest
             prepares &= choice not in self.last
             rewrite = Rewrite(fn, (NAME,), summary, details, weakness, prepares=prepares)
-            known = self._seen.setdefault(details, rewrite)
-            self.last[choice] = known, max(each.tile_bytes for each in tiler.done)
+            tiles = [each.tile_bytes for each in tiler.done]
+            known = self._seen.setdefault((*details, *tiles), rewrite)
+            self.last[choice] = known, max(tiles)
             if known is rewrite:
                 yield rewrite
 
