@@ -101,7 +101,10 @@ CPU = Device(
     keeps_checkpoint_barriers=compat.cpu_keeps_checkpoint_barriers(),
     recomputes_in_branches=True,
     # Buffers are assigned before the machine code is polished.
-    quick_compile_options=(("xla_backend_optimization_level", 0),),
+    quick_compile_options=(
+        ("xla_backend_optimization_level", 0),
+        ("xla_llvm_disable_expensive_passes", True),
+    ),
 )
 
 GPU = Device(

@@ -47,7 +47,7 @@ class Search:
         self._rolls_first = ROLL_LOOP in self._remedies and is_long(problem.program)
         start = problem.for_remedies()
         self._alone = {
-            remedy: _Stream(self._propose(remedy, start), remedy.always_compared)
+            remedy: _Stream(self._with_loops_next(remedy, start), remedy.always_compared)
             for remedy in self._remedies
         }
         # Rolling alone saves no memory, so as many rewrites of its scan are drawn as of any loop.
@@ -85,14 +85,15 @@ class Search:
                 self._draw(stream)
         if any(ranking.is_much_shorter(problem, each) for each in self._found_by(ROLL_LOOP)):
             self._draw(self._after_rolling)
-        for stream in (
-            *self._alone.values(),
-            self._after_rolling,
-            self._after_fusing,
-            self._chained,
-        ):
-            if not any(problem.fits(each) and not each.rewrite.risk for each in self.known()):
+        if self._found_by(TILE_ALONG_LOOPS) and not self._has_a_safe_fit():
+            self._draw(self._after_fusing)
+        chains = self._after_rolling, self._after_fusing, self._chained
+        for stream in *self._alone.values(), *chains:
+            if not self._has_a_safe_fit():
                 self._draw(stream)
+
+    def _has_a_safe_fit(self) -> bool:
+        return any(self.problem.fits(each) and not each.rewrite.risk for each in self.known())
 
     def _has_a_faster_fit(self) -> bool:
         best = self.best()
@@ -103,7 +104,8 @@ class Search:
         return min(ranking.SMALLEST_SAVING, self.problem.budget + 1)
 
     def _found_by(self, remedy: Remedy) -> list[Candidate]:
-        return self._alone[remedy].found if remedy in self._alone else []
+        found = self._alone[remedy].found if remedy in self._alone else []
+        return [each for each in found if each.rewrite.remedies[-1] == remedy.name]
 
     def _draw(self, stream: _Stream) -> None:
         found, peak = stream.found, self.problem.peak
@@ -150,6 +152,12 @@ class Search:
             )
         yield Obstacle(remedy.name, remedy.name.replace("-", " "), reason)
 
+    def _with_loops_next(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
+        for proposal in self._propose(remedy, start):
+            yield proposal
+            if isinstance(proposal, Candidate) and proposal.rewrite.leaves_loops:
+                yield from self._chain(self.problem.after(proposal), [CHECKPOINT_LOOP])
+
     def _measured(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
         for proposal in remedy.propose(start, self._estimated_goal(), self._has_one_remedy):
             if isinstance(proposal, Sizes):
@@ -172,9 +180,6 @@ class Search:
         for index, remedy in enumerate(order):
             if start := self._next_start(self.problem, self._found_by(remedy)):
                 yield from self._chain(start, order[index + 1 :])
-                for other in self._found_by(remedy):
-                    if other.rewrite.prepares and other is not start.previous:
-                        yield from self._chain(self.problem.after(other), order[index + 1 :])
                 return
 
     def _chain(self, start: Problem, order: Sequence[Remedy]) -> Iterator[Candidate]:

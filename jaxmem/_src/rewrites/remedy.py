@@ -23,7 +23,7 @@ class Rewrite:
       details: what was done, in the user's own lines.
       weakness: the reason, should it turn out to save little.
       risk: why it is to be chosen only if nothing else fits.
-      prepares: whether other remedies may get further from it than from a smaller one.
+      leaves_loops: whether checkpointing its loops is to be tried before the next proposal.
       size: which one it is of its `Sizes`, if it comes in sizes.
     """
 
@@ -33,7 +33,7 @@ class Rewrite:
     details: tuple[str, ...] = ()
     weakness: str | None = None
     risk: str | None = None
-    prepares: bool = False
+    leaves_loops: bool = False
     size: int = 0
 
     def then(self, later: "Rewrite") -> "Rewrite":

@@ -207,4 +207,12 @@ def _length(loop: Equation) -> int:
     return loop.params.get("length", 0)
 
 
-CHECKPOINT_LOOP = Remedy(NAME, propose, always_compared=2)
+def is_promising(start: Start, budget: int) -> bool:
+    """The backward pass needs what the value does, and as much again for cotangents."""
+    if not start.transform.parameters:
+        return True
+    value = start.value_needs
+    return value.peak_bytes + start.transform.batch * value.temp_bytes <= budget
+
+
+CHECKPOINT_LOOP = Remedy(NAME, propose, is_promising, always_compared=2)

@@ -46,7 +46,7 @@ def cut_axes(eqn: Equation, split: Split) -> list[tuple[Var, int]]:
     ]
 
 
-class _OnRows(Dependence):
+class OnRows(Dependence):
     """Follows values, but not through a solver's questions about the whole batch."""
 
     def __init__(self) -> None:
@@ -57,7 +57,9 @@ class _OnRows(Dependence):
         return (0,) if is_question else super().results(eqn, operands)
 
 
-def guesses(eqn: Equation, wiring: Wiring, splits_of: SplitsOf) -> Iterator[list[Axis]]:
+def guesses(
+    eqn: Equation, wiring: Wiring, splits_of: SplitsOf, dependence: OnRows
+) -> Iterator[list[Axis]]:
     """For each axis that some result has, the axis of every slot."""
     same = SameAxes((body.jaxpr for body in wiring.bodies), splits_of)
     slots: dict[tuple[int, int], int] = {}  # the length of each axis
@@ -74,11 +76,10 @@ def guesses(eqn: Equation, wiring: Wiring, splits_of: SplitsOf) -> Iterator[list
     for slot, axis in (key for key, length in slots.items() if length > 1):
         groups[same.root((slot, axis))].setdefault(slot, axis)
     asks = any(e.primitive.name in primitives.OVER_THE_BATCH for e, _ in walk.equations_of(eqn))
-    dependence, count = _OnRows(), len(eqn.invars)
     for group in (*_unions([*groups.values()], slots), *groups.values()):
         axes: list[Axis] = [group.get(slot) for slot in range(wiring.slots)]
         # A result that has no such axis, and yet depends on it, can only be a sum over it.
-        marks = dependence.results(eqn, marks_at(group, count))
+        marks = dependence.results(eqn, marks_at(group, len(eqn.invars)))
         for slot, mark, var in zip(wiring.results, marks, eqn.outvars, strict=True):
             if mark and axes[slot] is None and avals.is_inexact(var.aval):
                 axes[slot] = SUMMED

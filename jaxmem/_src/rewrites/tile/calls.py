@@ -48,7 +48,7 @@ class Splitter:
         self._recipes: dict[Hashable, tuple[Jaxpr, Recipe | None]] = {}
         self._rules: dict[Hashable, tuple[Equation, Jaxpr]] = {}
         self._calls: dict[int, tuple[Equation, Equation]] = {}
-        self._is_in_rule = False
+        self._dependence, self._is_in_rule = axes.OnRows(), False
 
     def opened(self, eqn: Equation) -> Equation:
         """A high-level primitive as the call that it stands for."""
@@ -99,7 +99,9 @@ class Splitter:
                 results = (axis_of(var.aval.shape, length, d) for var in eqn.outvars)
                 guesses.append([*[None] * count, *results])
         seen = set()
-        for guess in itertools.chain(axes.guesses(eqn, wiring, self.splits), guesses):
+        for guess in itertools.chain(
+            axes.guesses(eqn, wiring, self.splits, self._dependence), guesses
+        ):
             made = tuple(guess[slot] for slot in wiring.results)
             key = made, *(guess[:count] if {*made} <= {None, SUMMED} else ())
             if key not in seen and (split := self._checked(eqn, wiring, guess)):

@@ -77,7 +77,7 @@ class _Attempts:
     def __init__(self, start: Start) -> None:
         self.last: dict[_Choice, tuple[Rewrite, int]] = {}
         self._start, self._seen = start, dict[Hashable, Rewrite]()
-        self._is_first = True
+        self._is_first, self._has_left_loops = True, False
 
     def peak(self, choice: _Choice) -> int:
         return self._start.estimate(self.last[choice][0]).peak_bytes
@@ -112,9 +112,12 @@ class _Attempts:
         if details:
             kinds = {avals.describe(each.aval) for each in tiler.done}
             summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
-            weakness, prepares = "the rest is needed whole", choice.takes_widest
-            prepares &= choice not in self.last
-            rewrite = Rewrite(fn, (NAME,), summary, details, weakness, prepares=prepares)
+            leaves_loops = not self._has_left_loops and any(
+                each.is_one_row_of_a_loop for each in tiler.done
+            )
+            self._has_left_loops |= leaves_loops
+            weakness = "the rest is needed whole"
+            rewrite = Rewrite(fn, (NAME,), summary, details, weakness, leaves_loops=leaves_loops)
             tiles = [each.tile_bytes for each in tiler.done]
             known = self._seen.setdefault((*details, *tiles), rewrite)
             self.last[choice] = known, max(tiles)

@@ -31,6 +31,8 @@ from jaxmem._src.sizes import UNLIMITED
 _MOST_REGIONS = 64  # each is two loops to compile
 _MOST_ATTEMPTS = 400  # arrays around which no region was found, before the search ends
 _FEWEST_TILES = 4  # fewer save too little for the recomputation
+_MOST_FOR_STEPS = 8  # times smaller, for what may be the memory of other code
+_BESIDE_THE_BATCH = 64  # code this many times smaller, such as a cast of weights, is left whole
 _MOST_AXES = 3  # each is another loop inside the last
 _TIMES_THE_SHARED = 16  # a tile's bytes, over those whose gradient every tile adds to
 _FREE = primitives.names("broadcast_in_dim reshape squeeze iota stop_gradient")  # of no memory
@@ -45,6 +47,7 @@ class Tiling:
     tiles: int
     tile_bytes: int
     has_second_axis: bool
+    is_one_row_of_a_loop: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,15 +95,17 @@ class Tiler(Rewriter):
         return functools.partial(evaluate, jaxpr, eqns=[*map(self.within, code.eqns)])
 
     def _find_regions(self, code: Code, has_tangent: set[Var], depth: int) -> None:
-        failed: set[Var] = set()
+        failed, least = set[Var](), 0
         for _ in range(_MOST_REGIONS):
             for seed in code.seeds():
                 if seed in failed or len(failed) > _MOST_ATTEMPTS:
                     continue
                 regions = [each for each in code.regions_around(seed) if self._suits(each, code)]
-                if regions:
+                if regions := [each for each in regions if each.working_bytes >= least]:
                     best = min(regions, key=lambda each: self._cost(each, code, has_tangent))
                     code.insert(best, _TiledLoop(best, self, has_tangent, depth))
+                    if self.takes_widest:
+                        least = max(least, best.working_bytes // _BESIDE_THE_BATCH)
                     break
                 failed.add(seed)
             else:
@@ -178,6 +183,9 @@ class _TiledLoop:
         target = tiler.target_bytes(region, has_tangent)
         working = tiler.working_bytes(region)
         fitting = min(region.units * target // working, region.units // _FEWEST_TILES)
+        if region.inner_bytes:  # what a loop keeps of its steps shows only in the whole program
+            by_budget = region.units * tiler.most_tile_bytes * 3 // (2 * tiler.temp_bytes)
+            fitting = max(min(fitting, by_budget), fitting // _MOST_FOR_STEPS)
         self._size = even_size(region.units, max(fitting, 1))
         if tiler.devices > 1:
             sizes = range(max(fitting // tiler.devices, 1) * tiler.devices, 0, -tiler.devices)
@@ -189,7 +197,8 @@ class _TiledLoop:
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
         eqn, var = max(made, key=lambda at: (avals.elements(at[1].aval), at[1] in has_tangent))
         count = -(-region.units // self._size)
-        self.tiling = Tiling(eqn, var.aval, count, tile_bytes, self._needs_second_axis)
+        is_one_row = self._size == 1 and region.inner_bytes > 0
+        self.tiling = Tiling(eqn, var.aval, count, tile_bytes, self._needs_second_axis, is_one_row)
 
     def _window(self, start: Array, size: int) -> Window:
         return Window(start, size, self._region.units, self._tiler.devices > 1)
