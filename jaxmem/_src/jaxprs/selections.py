@@ -24,15 +24,18 @@ def compared_with_own_elements(eqns: Sequence[Equation]) -> set[Var]:
     sources: dict[Var, Var] = {}  # the array whose elements each variable holds
     selected: set[Var] = set()
     found: set[Var] = set()
+
+    def source_of(var: Var) -> Var:
+        return sources.get(var, var)
+
     for eqn in eqns:
         name, operands = eqn.primitive.name, walk.variables(eqn.invars)
         if (name in _SELECTING or name in _MOVING) and walk.variables(eqn.invars[:1]):
-            sources[eqn.outvars[0]] = sources.get(operands[0], operands[0])
+            sources[eqn.outvars[0]] = source_of(operands[0])
             if name in _SELECTING or operands[0] in selected:
                 selected.add(eqn.outvars[0])
         elif name in _COMPARING and len(operands) == 2 and selected.intersection(operands):
-            first: Var
-            first, second = (sources.get(var, var) for var in operands)
+            first, second = map(source_of, operands)
             if first is second and avals.is_inexact(first.aval):
                 found.add(first)
     return found

@@ -32,6 +32,7 @@ class Rewrite:
     summary: str = ""
     details: tuple[str, ...] = ()
     weakness: str | None = None
+    _: dataclasses.KW_ONLY
     risk: str | None = None
     leaves_loops: bool = False
     size: int = 0

@@ -29,7 +29,8 @@ def in_chunks(mode: ForwardMode, chunk: int) -> Rewrite:
     summary = f"forward mode, {plural(mode.parameter_count, 'parameter')}"
     summary += "" if chunk == mode.parameter_count else f", {chunk} at a time"
     weakness = "each parameter needs its own copy of the large arrays"
-    return Rewrite(mode.function(chunk), (NAME,), summary, (summary,), weakness, mode.risk(), chunk)
+    fn = mode.function(chunk)
+    return Rewrite(fn, (NAME,), summary, (summary,), weakness, risk=mode.risk(), size=chunk)
 
 
 def chunk_of(rewrite: Rewrite) -> int | None:
