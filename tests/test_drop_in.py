@@ -72,6 +72,21 @@ def test_checkpoints_of_an_explicitly_sharded_carry():
     assert got.sharding == want.sharding
 
 
+def test_checkpoints_of_a_carry_that_is_on_no_mesh_while_one_is_set():
+    data = jnp.ones(8)
+
+    def loss(scan, w):
+        def step(u, t):
+            return lax.cond(t < 0.5, lambda u: jnp.cos(u * w), lambda u: u, u), None
+
+        return scan(step, data, jnp.linspace(0, 1, 2))[0].sum()
+
+    w = V[:8]
+    with jax.set_mesh(mesh_of(1, "Explicit")):
+        gradient = jax.jit(jax.grad(loss, 1), static_argnums=0)
+        assert_close(gradient(jaxmem.scan, w), gradient(lax.scan, w))
+
+
 def test_strict_promotion():
     def loss(x):
         looped = jaxmem.scan(lambda c, _: (jnp.sin(c * x), None), x, length=10)[0]

@@ -298,8 +298,12 @@ def test_a_derivative_taken_after_all_passes_a_ref_that_starts_from_a_constant()
         ref[...] = clipped(x)
         return jnp.tanh(jnp.exp(jnp.outer(ref[...], x)) @ x).sum()
 
-    small = jaxmem.shrink(fn, "200KiB", grad=False)
-    assert_close(*(jax.jit(jax.grad(each))(X.ravel()[:400]) for each in (small, fn)))
+    def of_lanes(fn):
+        return lambda x: jax.vmap(fn)(jnp.stack([x, x / 2])).sum()
+
+    small, x = jaxmem.shrink(fn, "200KiB", grad=False), X.ravel()[:400]
+    assert_close(*(jax.jit(jax.grad(each))(x) for each in (small, fn)))
+    assert_close(*(jax.jit(jax.grad(of_lanes(each)))(x) for each in (small, fn)))
 
 
 def residuals(w):

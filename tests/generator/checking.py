@@ -79,6 +79,8 @@ def _compare(case, script):
         is_mapped_branch = "cond by lane" in case.names() and "vmap" in " ".join(case.stack)
         if is_mapped_branch and "varying manual" in str(error) and jax.__version_info__ < (0, 11):
             return Outcome("skipped", "JAX 0.10 fails so for any checkpoint in such a branch")
+        if is_mapped_branch and isinstance(error, AssertionError) and "{V:" in str(error):
+            return Outcome("skipped", "JAX's own checks fail for any checkpoint there")
         if _has_while_in_rule(case) and "Reverse-mode differentiation" in str(error):
             return Outcome("skipped", "JAX cannot reverse a while_loop in a custom rule")
         if "custom_jvp" in case.names() and "(jvp) to a custom_vjp" in str(error):

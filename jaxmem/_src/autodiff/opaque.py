@@ -28,15 +28,17 @@ from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Derivative:
-    """What JAX is to differentiate in the place of an opaque call. One of the two is given.
+    """What JAX is to differentiate in the place of an opaque call. One of the first two is given.
 
     Attributes:
       of_jaxpr: makes it from the call's jaxpr, as any `vmap` has left that.
       for_inputs: makes it for the inputs that are perturbed. Any `vmap` is applied afterwards.
+      finish: is applied to either, after any `vmap`.
     """
 
     of_jaxpr: Callable[[Jaxpr], FlatFunction] | None = None
     for_inputs: Callable[[Indices], FlatFunction] | None = None
+    finish: Callable[[FlatFunction], FlatFunction] | None = None
 
     def __repr__(self) -> str:
         return "derivative"
@@ -51,7 +53,7 @@ def _jvp(primals: Arrays, tangents: Arrays, *, jaxpr: Jaxpr, derivative: Any) ->
     """It is traced in the open, so that reverse mode can split it as usual."""
     make = derivative.for_inputs
     fn = make(perturbed_among(tangents)) if make else derivative.of_jaxpr(jaxpr)
-    return jvp_of(fn, primals, tangents, ad.Zero)
+    return jvp_of(derivative.finish(fn) if derivative.finish else fn, primals, tangents, ad.Zero)
 
 
 def _batched(
@@ -66,13 +68,13 @@ def _batched(
     if derivative.of_jaxpr and any(map(_has_batched_test, mapped.eqns)):
         # Rewrite first and map afterwards: our schedule itself masks the elements that have ended.
         fn = derivative.of_jaxpr(jaxpr)
-        derivative = Derivative(for_inputs=lambda perturbed: fn)
+        derivative = Derivative(for_inputs=lambda perturbed: fn, finish=derivative.finish)
     if make := derivative.for_inputs:
 
         def for_inputs(perturbed: Indices) -> FlatFunction:
             return jax.vmap(make(perturbed), tuple(axes), out_axes, axis.name, axis.size)
 
-        derivative = Derivative(for_inputs=for_inputs)
+        derivative = dataclasses.replace(derivative, for_inputs=for_inputs)
     return call_opaquely(mapped, derivative, *args), out_axes
 
 

@@ -42,13 +42,13 @@ def substituted(
         return run
 
     def for_inputs(perturbed: Indices) -> FlatFunction:
-        fn = on_used(derivative(tuple(used[i] for i in perturbed)))
-        return _linearized_first(fn) if compat.has_own_refs(original) else fn
+        return on_used(derivative(tuple(used[i] for i in perturbed)))
 
     output_avals = [atom.aval for atom in original.outvars]
     jaxpr = retrace(on_used(rewritten), [types[i] for i in used])
     jaxpr = compat.without_dead_code(compat.without_own_refs(jaxpr))
-    call = functools.partial(call_opaquely, jaxpr, Derivative(for_inputs=for_inputs))
+    finish = _linearized_first if compat.has_own_refs(original) else None
+    call = functools.partial(call_opaquely, jaxpr, Derivative(for_inputs=for_inputs, finish=finish))
     return lambda *args: call(*(args[i] for i in used))
 
 

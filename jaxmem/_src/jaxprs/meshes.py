@@ -22,6 +22,8 @@ def sharding_of(value: Any) -> NamedSharding | None:
 def on_mesh_of(x: Array, other: Array) -> Array:
     """A constant is typed as being on no mesh, which some primitives refuse beside one that is."""
     mesh = jax.typeof(other).sharding.mesh
+    if mesh.empty:  # the next operation on `other` would put it on the current one
+        mesh = jax.sharding.get_abstract_mesh()
     if not (mesh.explicit_axes and jax.typeof(x).sharding.mesh.empty):
         return x
     return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
