@@ -246,6 +246,23 @@ def test_if_nothing_fits_the_error_gives_a_budget_that_does():
     assert shrink(error.smallest_bytes).plan(W, 100).peak_bytes == error.smallest_bytes
 
 
+def test_every_refusal_names_the_same_budget_and_that_one_is_met():
+    def loss(x):
+        hidden = jnp.outer(x, x[:64])
+        for _ in range(3):
+            centred = jnp.tanh(hidden - hidden.mean(0))
+            hidden = jnp.sin(jnp.tile(centred, (1, 4))).reshape(-1, 4, 64).sum(1)
+        return hidden.sum()
+
+    x, named = jnp.linspace(0, 1, 300), set()
+    for budget in 24 * KIB, 128 * KIB:
+        with pytest.raises(jaxmem.BudgetError) as caught:
+            jaxmem.shrink(loss, budget).plan(x)
+        named.add(caught.value.smallest_bytes)
+    (least,) = named
+    assert gradient_peak(jaxmem.shrink(loss, least), x) <= least
+
+
 def test_a_terabyte_is_refused_before_it_is_allocated():
     def loss(x):
         return jnp.linalg.norm(jnp.sin(jnp.outer(x, x)) @ jnp.cos(jnp.outer(x, x)))

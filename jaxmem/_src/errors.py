@@ -20,7 +20,7 @@ class BudgetError(JaxmemError):
 
     Attributes:
       budget_bytes: the budget that was asked for.
-      smallest_bytes: the lowest peak that any rewrite reached.
+      smallest_bytes: the least that the search can reach. A budget of that size is met.
     """
 
     def __init__(self, message: str, budget_bytes: int, smallest_bytes: int) -> None:

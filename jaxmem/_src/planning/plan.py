@@ -10,8 +10,9 @@ from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cost.holders import Titles, find_holders, scaled_to
 from jaxmem._src.errors import BudgetError, JaxmemError
-from jaxmem._src.jaxprs import source, walk
+from jaxmem._src.jaxprs import avals, source, walk
 from jaxmem._src.planning import ranking
+from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Candidate, Problem
 from jaxmem._src.planning.search import Search, is_long
 from jaxmem._src.rewrites.registry import REMEDIES
@@ -88,8 +89,29 @@ def solve(
     if (chosen := choose(search, saves_anyway, passes)) is None:
         raise _no_gradient(search)
     if not search.problem.fits(chosen):
+        least = _search_for_the_least(problem, remedies)
+        if last := _last_word(least, passes):
+            search, chosen = least, last
+    if not search.problem.fits(chosen):
         raise _over_budget(search, chosen)
     return Solution(_plan(search, chosen), chosen, problem)
+
+
+def _search_for_the_least(problem: Problem, remedies: Sequence[Remedy]) -> Search:
+    """The same candidates for every budget, so that the budget which a refusal names is met.
+
+    Remedies cut to the budget, so another budget's search may never come to the same rewrite.
+    """
+    program = problem.program
+    arguments = sum(map(avals.nbytes, program.input_avals)) // program.automatic_devices
+    lowest = problem.within(Allowance(arguments))
+    lowest = _roll_long_loops_first(lowest, remedies, saves_anyway=False)
+    if lowest.is_runnable:  # savings are judged against it, and some budgets have compiled it
+        lowest.confirm(lowest.unchanged)
+    search = Search(lowest, remedies)
+    search.extend()
+    search.problem = search.problem.within(problem.allowance)
+    return search
 
 
 def _roll_long_loops_first(
@@ -125,9 +147,12 @@ def choose(
             if passes(best):
                 return best
             search.extend()
-    if fits_as_it_is:
-        return problem.unchanged
-    # By the estimates nothing fits. XLA has the last word on the close ones and on the smallest.
+    return problem.unchanged if fits_as_it_is else _last_word(search, passes)
+
+
+def _last_word(search: Search, passes: Callable[[Candidate], bool]) -> Candidate | None:
+    """XLA is asked about the close ones and the smallest, whatever their estimates say."""
+    problem = search.problem
     known = sorted(search.known(), key=lambda candidate: candidate.estimate.seconds)
     smallest = min(known, key=lambda candidate: candidate.estimate.peak_bytes, default=None)
     for candidate in known:
