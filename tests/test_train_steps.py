@@ -125,8 +125,7 @@ def test_a_step_is_offered_a_cure_under_its_own_name():
 
 def test_a_step_that_updates_its_model_in_place_is_not_taken_for_a_loss():
     step, args = nnx_in_place()
-    with pytest.raises(jaxmem.JaxmemError, match="already takes a gradient"):
-        jaxmem.shrink(step)(*args)
+    assert not jaxmem.shrink(step).plan(*args).grad
 
 
 def test_assert_fits():
