@@ -188,6 +188,15 @@ def test_a_maximum_of_noise_keeps_its_gradient():
         assert_close(gradient(shrunk(loss, (ws[0],), ["tile"])), gradient(loss))
 
 
+def test_a_convolution_of_one_feature_keeps_its_order():
+    def loss(w, x):
+        return jnp.exp(jnp.sin(lax.conv(jnp.sin(x * w.sum()), w, (1, 1), "SAME"))).sum()
+
+    w, x = jnp.ones((1, 1, 3, 3)), jnp.ones((64, 1, 12, 10))
+    lowered = jax.jit(jax.grad(shrunk(loss, (w, x), ["tile"], 0.7))).lower(w, x).as_text()
+    assert "[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]" in lowered
+
+
 @pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "IOHW", "CWNH")])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_convolutions_have_their_features_last_inside_a_rewrite(layout, groups):

@@ -18,15 +18,21 @@ from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, Pus
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import evaluate, restricted, retrace
 
+# Input times output features. Up to here XLA's plain loop is the faster, by up to four times.
+_FEW_FEATURES = 4
+
 
 def with_features_last(jaxpr: Jaxpr) -> Jaxpr:
-    """The same jaxpr if it has no convolution."""
+    """The same jaxpr if it has no convolution that gains."""
     return _Replacer().jaxpr(jaxpr)
 
 
 class _Replacer(Rewriter):
     def is_target(self, eqn: Equation) -> bool:
-        return eqn.primitive is lax.conv_general_dilated_p and not eqn.params["out_sharding"]
+        if eqn.primitive is not lax.conv_general_dilated_p or eqn.params["out_sharding"]:
+            return False
+        kernel, (out, into, *_) = eqn.invars[1].aval, eqn.params["dimension_numbers"].rhs_spec
+        return kernel.shape[out] * kernel.shape[into] > _FEW_FEATURES
 
     def replace(self, eqn: Equation, *args: Array) -> Arrays:
         return _convolve.bind(*args, **eqn.params)

@@ -208,11 +208,11 @@ def _length(loop: Equation) -> int:
 
 
 def is_promising(start: Start, budget: int) -> bool:
-    """The backward pass needs what the value does, and as much again for cotangents."""
+    """The backward pass needs what the value does, and at least a third more for cotangents."""
     if not start.transform.parameters:
         return True
     value = start.value_needs
-    return value.peak_bytes + start.transform.batch * value.temp_bytes <= budget
+    return value.peak_bytes + start.transform.batch * value.temp_bytes // 3 <= budget
 
 
 CHECKPOINT_LOOP = Remedy(NAME, propose, is_promising, always_compared=2)
