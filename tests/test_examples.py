@@ -7,6 +7,8 @@ from helpers import recommended
 
 import jaxmem
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "sizes"),

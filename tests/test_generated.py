@@ -10,6 +10,8 @@ from generator.cases import Case, Node
 
 import jaxmem
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(16))
 def test_a_generated_program_agrees_with_plain_jax(seed):

@@ -31,6 +31,8 @@ from numpyro.infer.util import potential_energy
 import jaxmem
 from jaxmem.numpyro import shrink
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(1)
 FORWARD = {"remedies": ["forward-mode"]}
 

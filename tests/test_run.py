@@ -9,6 +9,8 @@ import textwrap
 import pytest
 from helpers import import_nnx
 
+pytestmark = pytest.mark.slow
+
 LOSS = """
 import jax, jax.numpy as jnp
 def loss(w, steps=400, shift=0.0):
