@@ -208,7 +208,7 @@ def _length(loop: Equation) -> int:
 
 
 def is_promising(start: Start, budget: int) -> bool:
-    """The backward pass needs what the value does, and at least a third more for cotangents."""
+    """The backward pass needs what the value does, and cotangents: a third more in an LSTM."""
     if not start.transform.parameters:
         return True
     value = start.value_needs
