@@ -21,7 +21,7 @@ def import_nnx():
 
 def use_device(monkeypatch, rules=device.CPU, **changes):
     """Makes jaxmem plan by these rules, while JAX still compiles for the CPU."""
-    monkeypatch.setitem(device._BY_BACKEND, "cpu", dataclasses.replace(rules, **changes))
+    monkeypatch.setitem(device._BY_PLATFORM, "cpu", dataclasses.replace(rules, **changes))
 
 
 def f32(*shape):

@@ -22,6 +22,7 @@ from jax._src import (
     ad_util,
     api,
     checkify,
+    compiler,
     config,
     core,
     debugging,
@@ -29,10 +30,13 @@ from jax._src import (
     mesh,
     sharding_impls,
     source_info_util,
+    xla_bridge,
 )
 from jax._src.interpreters import ad, batching, mlir, partial_eval, pxla
 from jax._src.lax import lax as lax_internal
+from jax._src.lib import _jax
 from jax._src.state import AbstractRef, RefEffect
+from jax.experimental import topologies
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr
 
@@ -100,6 +104,10 @@ def as_weak_as(value: Array, aval: Aval) -> Array:
 
 def is_ref(aval: Aval) -> bool:
     return isinstance(aval, AbstractRef)
+
+
+def is_on_host(aval: Aval) -> bool:
+    return getattr(aval, "memory_space", None) is core.MemorySpace.Host
 
 
 def is_transposable(primitive: core.Primitive) -> bool:
@@ -397,6 +405,53 @@ def as_varying_as(value: Array, aval: Aval) -> Array:
     """`value`, marked to differ between the devices of a `shard_map` wherever `aval` does."""
     missing = varying_axes(aval) - varying_axes(jax.typeof(value))
     return jax.lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+
+def compile_only_gpu(target_config: str) -> jax.Device | None:
+    """A device for XLA's description of a card. None without the CUDA plugin."""
+    jax.devices()  # this loads the plugins, each of which gives up if it finds no driver
+    for name in "jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12":
+        if "cuda" not in xla_bridge._topology_factories and (plugin := sys.modules.get(name)):
+            with Hook(plugin, "_check_cuda_versions").around(lambda *args, **kwargs: None):
+                plugin.initialize()
+    if "cuda" not in xla_bridge._topology_factories:
+        return None
+    options = {"target_config": target_config, "topology": "1x1x1"}
+    return topologies.get_topology_desc(platform="cuda", **options).devices[0]
+
+
+def is_compile_only(device: jax.Device) -> bool:
+    return isinstance(device.client, _jax.CompileOnlyPyClient)
+
+
+_finding_backend = Hook(mlir.ModuleContext, "get_backend")
+_compiling = Hook(compiler, "compile_or_get_cached")
+
+
+@contextlib.contextmanager
+def compiling_for_figures() -> Iterator[None]:
+    """What this thread compiles is never run, and bypasses the persistent cache.
+
+    A host callback then compiles for a device that is not there, to the same opaque call as on a
+    real one. JAX would look for that device's backend, and try to hand it the Python function.
+    """
+
+    def uncached(
+        _: Any, backend: Any, module: Any, __: Any, options: Any, ___: Any, devices: Any, *rest: Any
+    ) -> Any:
+        return compiler.backend_compile_and_load(backend, module, devices, options, ())
+
+    def own_backend(original: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+        return context.backend or original(context, *args, **kwargs)
+
+    with _finding_backend.around(own_backend), _compiling.around(uncached):
+        yield
+
+
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
+    if isinstance(jaxpr, core.Jaxpr):
+        return jaxpr.replace(eqns=[*eqns])
+    return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=[*eqns]), jaxpr.consts)
 
 
 def xla_counts_constants() -> bool:

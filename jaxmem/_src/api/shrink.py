@@ -8,7 +8,7 @@ from jaxmem._src.api import refusals
 from jaxmem._src.calls import arguments, wrapping
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cost.device import check_budget
+from jaxmem._src.cost.device import Target, check_budget, check_target, planning_for
 from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.planning.plan import Plan, solve
 from jaxmem._src.planning.problem import Problem
@@ -38,6 +38,7 @@ def shrink(
     remedies: Sequence[str] | None = None,
     grad: bool | None = None,
     donate_argnums: Argnums = (),
+    device: Target = None,
 ) -> ShrunkFunction[P, R_co]: ...
 
 
@@ -50,6 +51,7 @@ def shrink(
     remedies: Sequence[str] | None = None,
     grad: bool | None = None,
     donate_argnums: Argnums = (),
+    device: Target = None,
 ) -> Callable[[Callable[P, R_co]], ShrunkFunction[P, R_co]]: ...
 
 
@@ -62,6 +64,7 @@ def shrink(
     remedies: Sequence[str] | None = None,
     grad: bool | None = None,
     donate_argnums: Argnums = (),
+    device: Target = None,
 ) -> Any:
     """`fn` with the same values and derivatives, rewritten to fit in `budget`.
 
@@ -97,6 +100,8 @@ def shrink(
       donate_argnums: the arguments whose memory the results may take over, as for `jax.jit`. A
         jitted `fn` keeps its own. For a loss they only enter the figure: donate them where you
         jit its gradient.
+      device: the one to plan for, as in `jaxmem.inspect`. The result still runs wherever JAX
+        would run `fn`.
 
     Returns:
       A function that is called as `fn` is, and that any JAX transformation accepts. Its method
@@ -107,12 +112,14 @@ def shrink(
       JaxmemError: on a call, if `fn` cannot be traced or differentiated.
     """
     check_budget(budget)
+    check_target(device)
     allowed = remedies_named(remedies)
     arguments.as_positions(argnums)
     arguments.as_positions(donate_argnums, "donate_argnums")
     if fn is None:
         given: Any = {"argnums": argnums, "has_aux": has_aux, "donate_argnums": donate_argnums}
-        return functools.partial(shrink, budget=budget, remedies=remedies, grad=grad, **given)
+        given |= {"remedies": remedies, "grad": grad, "device": device}
+        return functools.partial(shrink, budget=budget, **given)
     if isinstance(fn, Budget):
         raise UsageError(f"As a decorator, name the budget: @jaxmem.shrink(budget={fn!r}).")
     arguments.check_callable(fn, "shrink")
@@ -123,13 +130,17 @@ def shrink(
         try:
             solution = solve(problem, allowed, saves_anyway=budget is None)
         except BudgetError as error:
-            spelling = Spelling(name, argnums, has_aux, donate_argnums=donate_argnums)
+            spelling = Spelling(name, argnums, has_aux, None, donate_argnums, device)
             raise refusals.explained(error, problem, call, spelling, grad is None) from None
         if problem.transform.parameters:
             return solution.replacement()
         return replacement_for(solution, allowed, budget is None, is_guess=grad is None)
 
-    prepared = wrapping.PerSignature(prepare)
+    per_signature = wrapping.PerSignature(prepare)
+
+    def prepared(call: Call) -> wrapping.Replacement:
+        with planning_for(device):
+            return per_signature(call)
 
     @wrapping.wraps(fn)
     def small(*args: Any, **kwargs: Any) -> Any:

@@ -14,12 +14,15 @@ EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 EXIT_CLOSED_PIPE = 141
 
+_NVIDIA_FILES = "/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg"  # by which JAX knows of a GPU
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # source lines may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(argv)
+    _quieten_cuda_plugin()
     try:
         return int(options.command(options))
     except KeyboardInterrupt:
@@ -37,6 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"jaxmem: unexpected {type(error).__name__}: {error}", file=sys.stderr)
             print("Run again with --debug for the traceback.", file=sys.stderr)
         return EXIT_ERROR
+
+
+def _quieten_cuda_plugin() -> None:
+    """With no GPU, its check of the driver logs a traceback, and JAX then goes on without it."""
+    if not any(map(os.path.exists, _NVIDIA_FILES)):
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 
 def _parser() -> argparse.ArgumentParser:

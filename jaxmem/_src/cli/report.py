@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import os
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ _EPILOG = """\
 examples:
   jaxmem report model.py                  every function f that has a sibling f_args
   jaxmem report model.py:loss --args 'f32[1000,3]' 'i32[1000]' --budget 2GiB
+  jaxmem report model.py --device h100    will it fit on that card?
   jaxmem report my_package.fit:prior.log_prob --args 'f32[8]'
 
 exit status: 0 fits, 2 wrong usage or could not load or trace, 3 over the budget
@@ -39,12 +41,15 @@ def register(commands: Any) -> None:
     add("--has-aux", action="store_true", help="the function returns (value, aux)")
     guess = "whether to differentiate it (default: if it looks like a loss)"
     add("--grad", action=argparse.BooleanOptionalAction, help=guess)
+    add("--device", metavar="NAME", help="a card that need not be here, such as a100-40gb")
     flags.add_common(parser)
     parser.set_defaults(command=run)
 
 
 def run(options: argparse.Namespace) -> int:
     flags.check_common(options)
+    if options.device:  # XLA warns of each program that is too large, which the report says better
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # What the user's code prints must not end up in the JSON.
     with showing_progress(), contextlib.redirect_stdout(sys.stderr):
         place, name = loading.split_target(options.target)

@@ -7,6 +7,7 @@ from types import ModuleType
 
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.cli import shapes, targets
+from jaxmem._src.cost.device import check_target
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.reports.inspect import inspect_call
 from jaxmem._src.reports.report import Report
@@ -26,6 +27,7 @@ def inspect_all(
     module: ModuleType, place: str, name: str | None, options: argparse.Namespace
 ) -> tuple[list[Report], list[str]]:
     """The reports, and a message for each function that has none."""
+    check_target(options.device)
     given = None if options.args is None else tuple(map(shapes.parse, options.args))
     reports, failures = [], []
     for target in targets.select(module, place, name, given):
@@ -44,10 +46,11 @@ def _inspect(target: targets.Target, options: argparse.Namespace) -> Report:
         from jaxmem._src.numpyro import inspect, subjects
 
         if targets.is_algorithm(target.fn) or subjects.is_model(target.fn, args):
-            return inspect.inspect(target.fn, args, budget=options.budget, confirm=options.confirm)
+            chosen = {name: getattr(options, name) for name in ("budget", "confirm", "device")}
+            return inspect.inspect(target.fn, args, **chosen)
     argnums = options.argnums[0] if len(options.argnums) == 1 else tuple(options.argnums)
     call = Call.of(target.fn, args, {}, target.name)
-    spelling = Spelling(target.name, argnums, options.has_aux, options.grad)
+    spelling = Spelling(target.name, argnums, options.has_aux, options.grad, device=options.device)
     report = inspect_call(call, spelling, options.budget, options.confirm)
     return dataclasses.replace(report, notes=tuple(map(_with_flags, report.notes)))
 

@@ -5,18 +5,23 @@ Nothing else asks JAX which backend it runs on. So the rules of any device can b
 
 import contextlib
 import dataclasses
+import functools
 import sys
-from pathlib import Path
-from typing import NamedTuple
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import psutil
 
 from jaxmem._src import compat, sizes
+from jaxmem._src.cost import cards, host
+from jaxmem._src.errors import UsageError
+from jaxmem._src.hooks import PerThread
 from jaxmem._src.sizes import MIB
 
 DEFAULT_BUDGET = "80%"
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+Target: TypeAlias = str | jax.Device | None  # how a user names a device
 
 
 class Speeds(NamedTuple):
@@ -26,7 +31,8 @@ class Speeds(NamedTuple):
     operation: float
     cached_byte: float  # of an array that fits in `Device.cache_bytes`
     byte: float
-    fresh_byte: float  # the first touch of a page, which is why storing is often slower on CPU
+    fresh_byte: float = 0  # the first touch of a page, which is why storing is often slower on CPU
+    decision: float = 0  # the host's wait for the predicate of a `cond` or a `while_loop`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,56 +44,82 @@ class Device:
       working_set_bytes: how much work at once is enough to keep it busy.
       widest_pair_tile: the most rows for a side of a tile of `pairwise_sum`, if there is a limit.
       shares_host_memory: whether all devices of this kind keep their arrays in the process's RAM.
-      has_reduction_library: whether large reductions, and their neighbours, run in a library.
+      is_modelled: whether the rules below are its own. If not, they are borrowed from a GPU.
+      fuses_by_time: whether XLA fuses what saves time by its cost model, and not by fixed rules.
+      schedules_for_memory: whether XLA orders kernels for the least memory, and not breadth first.
+      has_triton: whether XLA generates matrix products, and so can fuse their operands into them.
+      blas_workspace_bytes: what a call of its library for linear algebra is lent.
       wants_features_last: whether a convolution's operands are copied into that order, which XLA
         itself does only outside loops and branches.
       unpools_by_index: whether the gradient of max pooling stores the index of each maximum.
       keeps_checkpoint_barriers: whether what `jax.checkpoint` recomputes stays apart from the
         original, outside loops too.
       recomputes_in_branches: whether a segment has to be recomputed in a `cond` to save memory.
-      quick_compile_options: XLA's options that shorten a compile and change no buffer.
+      compile_options: XLA's options for a compile whose only use is its figures.
+      memory_bytes: the memory of a card, where that is known without asking its allocator.
       handle: JAX's own device. Without one, nothing is compiled and the estimate decides.
+      is_present: whether programs can be run on it, and not only compiled.
     """
 
+    name: str
     platforms: frozenset[str]
     speeds: Speeds
     cache_bytes: int
     working_set_bytes: int
     widest_pair_tile: int | None = None
     shares_host_memory: bool = False
-    has_reduction_library: bool = False
+    is_modelled: bool = True
+    fuses_by_time: bool = False
+    schedules_for_memory: bool = False
+    has_triton: bool = False
+    blas_workspace_bytes: int = 0
     wants_features_last: bool = False
     unpools_by_index: bool = False
     keeps_checkpoint_barriers: bool = True
     recomputes_in_branches: bool = False
-    quick_compile_options: tuple[tuple[str, int], ...] = ()
+    compile_options: tuple[tuple[str, int], ...] = ()
+    memory_bytes: int | None = None
     handle: jax.Device | None = None
+    is_present: bool = False
+
+    @property
+    def is_accelerator(self) -> bool:
+        return "cpu" not in self.platforms
 
     def budget_bytes(self, budget: sizes.Budget | None) -> int:
         return sizes.parse_size(DEFAULT_BUDGET if budget is None else budget, self.capacity)
 
     def capacity(self) -> int:
-        """An accelerator's memory. On CPU: RAM, or the container's limit if that is lower."""
-        if limit := self._memory_stats().get("bytes_limit"):
+        """What JAX may use of it."""
+        if limit := self._known_limit():
             return limit
-        limits = [psutil.virtual_memory().total]
-        for path in _CONTAINER_LIMITS:
-            with contextlib.suppress(OSError, ValueError):  # no container, or "max"
-                limits.append(int(Path(path).read_text()))
-        return min(limits)
+        if self.shares_host_memory:
+            return host.capacity()
+        least = cards.jaxs_share_of(min(card.memory_bytes for card in cards.CARDS.values()))
+        warnings.warn(
+            f"jaxmem: {self.name} does not say how much memory it has, so it is taken to have "
+            f'{sizes.format_size(least)}. Give the budget as a size, such as "20GiB".',
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return least
 
     def free_bytes(self) -> int:
-        stats = self._memory_stats()
-        if "bytes_limit" in stats:
-            return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
-        unused = max(self.capacity() - psutil.Process().memory_info().rss, 0)
-        return min(psutil.virtual_memory().available, unused)
+        if limit := self._known_limit():
+            return limit - self._memory_stats().get("bytes_in_use", 0)
+        return host.free_bytes() if self.shares_host_memory else sizes.UNLIMITED
+
+    def _known_limit(self) -> int | None:
+        """Some of a GPU's allocators report no limit, or one of zero."""
+        of_card = self.memory_bytes and cards.jaxs_share_of(self.memory_bytes)
+        return self._memory_stats().get("bytes_limit") or of_card
 
     def _memory_stats(self) -> dict[str, int]:
-        return (self.handle and self.handle.memory_stats()) or {}
+        return (self.handle.memory_stats() if self.handle and self.is_present else None) or {}
 
 
 CPU = Device(
+    "cpu",
     frozenset({"cpu"}),
     # Fitted to the programs in benchmarks/ on two cores. predicted_time.py checks the outcome.
     Speeds(kernel=1.2e-6, operation=8.5e-11, cached_byte=1.2e-11, byte=8e-11, fresh_byte=4.5e-10),
@@ -95,34 +127,120 @@ CPU = Device(
     working_set_bytes=32 * MIB,  # more at once was slower
     widest_pair_tile=512,  # a wider tile of the simplest terms no longer stays in the cache
     shares_host_memory=True,
-    has_reduction_library=True,
     wants_features_last=True,
     unpools_by_index=True,
     keeps_checkpoint_barriers=compat.cpu_keeps_checkpoint_barriers(),
     recomputes_in_branches=True,
     # Buffers are assigned before the machine code is polished.
-    quick_compile_options=(
+    compile_options=(
         ("xla_backend_optimization_level", 0),
         ("xla_llvm_disable_expensive_passes", True),
     ),
 )
 
-GPU = Device(
-    frozenset({"cuda", "rocm"}),
-    # Round figures for a data-centre card, not fitted: a 5 us launch, 20 TFLOP/s and 2 TB/s.
-    Speeds(kernel=5e-6, operation=5e-14, cached_byte=2e-13, byte=5e-13, fresh_byte=0),
-    cache_bytes=32 * MIB,
-    working_set_bytes=1024 * MIB,
-)
 
-_BY_BACKEND = {"cpu": CPU, "gpu": GPU}
+def _gpu_like(card: cards.Card) -> Device:
+    byte = 1e-9 / card.gb_per_second
+    return Device(
+        "gpu",
+        frozenset({"cuda", "rocm"}),
+        # From the data sheet, with round figures for a launch and for a wait. None is measured.
+        Speeds(5e-6, 1 / card.operations_per_second, byte / 2.5, byte, decision=2e-5),
+        cache_bytes=card.cache_mib * MIB,
+        working_set_bytes=1024 * MIB,
+        fuses_by_time=True,
+        schedules_for_memory=True,
+        has_triton=card.capability >= (8, 0),
+        blas_workspace_bytes=(32 if card.capability >= (9, 0) else 4) * MIB,
+        # Autotuning would allocate the operands of each kernel that it tries, at their full size.
+        compile_options=(("xla_gpu_autotune_level", 0),),
+    )
+
+
+GPU = _gpu_like(cards.CARDS["a100-40gb"])
+
+_BY_PLATFORM = {"cpu": CPU, "gpu": GPU}
+_planned_for = PerThread()
 
 
 def default_device() -> Device:
-    """JAX's own. Asking starts its backend. One that is not in the table gets a GPU's rules."""
-    backend = jax.default_backend()
-    rules = _BY_BACKEND.get(backend) or dataclasses.replace(GPU, platforms=frozenset({backend}))
-    return dataclasses.replace(rules, handle=jax.local_devices()[0])
+    """The one that is being planned for, or else JAX's own. Asking starts JAX's backend."""
+    return _planned_for.value or _of_handle(jaxs_default())
+
+
+def jaxs_default() -> jax.Device:
+    chosen = jax.config.jax_default_device  # a device, a platform or None
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen or jax.default_backend())[0]
+    return chosen
+
+
+@contextlib.contextmanager
+def planning_for(target: Target) -> Iterator[None]:
+    """Make this the default device, also for jaxmem's loops and maps in what is traced."""
+    if target is None:
+        yield
+        return
+    check_target(target)
+    device = _of_target(target)
+    with _planned_for.set_to(device), _key_of_traces()(device.name):
+        yield
+
+
+@functools.cache
+def _key_of_traces() -> Any:
+    """So that `jax.jit` does not reuse, on one device, a batch size that was chosen for another."""
+    return jax.make_user_context()
+
+
+@functools.cache
+def _of_target(target: str | jax.Device) -> Device:
+    if not isinstance(target, str):
+        return _of_handle(target)
+    if (name := _listed_name(target)) == "cpu":
+        return _of_handle(jax.local_devices(backend="cpu")[0])
+    card = cards.CARDS[name]
+    handle = cards.compile_only_device(card)
+    return dataclasses.replace(
+        _gpu_like(card), name=name, memory_bytes=card.memory_bytes, handle=handle
+    )
+
+
+def _of_handle(handle: jax.Device) -> Device:
+    platform, kind = handle.platform, handle.device_kind
+    card = next((card for card in cards.CARDS.values() if card.kind == kind), None)
+    rules = _gpu_like(card) if card else _BY_PLATFORM.get(platform)
+    rules = rules or dataclasses.replace(
+        GPU,
+        platforms=frozenset({platform}),
+        shares_host_memory=platform.lower() == "metal",
+        is_modelled=False,
+        compile_options=(),
+    )
+    memory = getattr(handle, "device_memory_bytes_limit", None) or (card and card.memory_bytes)
+    return dataclasses.replace(
+        rules,
+        name=kind,
+        memory_bytes=memory,
+        handle=handle,
+        is_present=not compat.is_compile_only(handle),
+    )
+
+
+def _listed_name(target: str) -> str:
+    if name := "cpu" if target.strip().lower() == "cpu" else cards.listed_as(target):
+        return name
+    raise UsageError(
+        f"There is no device named {target!r}. The names are {', '.join(cards.CARDS)} and cpu."
+    )
+
+
+def check_target(target: object) -> None:
+    """Raise if it names no device, without starting any."""
+    if isinstance(target, str):
+        _listed_name(target)
+    elif not isinstance(target, jax.Device | None):
+        raise UsageError(f'device is a jax.Device or a name such as "a100-40gb", not {target!r}.')
 
 
 def check_budget(budget: sizes.Budget | None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Mapping
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Jaxpr
-from jaxmem._src.cost import fusion, liveness, operations, timing
+from jaxmem._src.cost import fusion, liveness, operations, priority_fusion, schedules, timing
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Graph, Node, Value
 from jaxmem._src.cost.lowering import lower, lower_scan_step
@@ -111,25 +111,33 @@ class _Analysis:
 
     def computation(self, graph: Graph, overwrites: Mapping[int, Value]) -> Computation:
         self.constants.update(graph.constants)
-        order = liveness.schedule(fusion.fuse(graph, self._device))
+        device = self._device
+        kernels = (
+            priority_fusion.fuse(graph, device) if device.fuses_by_time else fusion.fuse(graph)
+        )
         inner = {
             kernel.root: computations
-            for kernel in order
+            for kernel in kernels
             if (computations := self._inner_computations(kernel.root))
         }
 
+        @functools.cache
         def inner_bytes(kernel: fusion.Kernel) -> int:
             if kernel.root in inner:
                 return max(computation.peak.nbytes for computation in inner[kernel.root])
-            return max(map(operations.scratch_bytes, kernel.members))
+            return max(operations.scratch_bytes(node, device) for node in kernel.members)
 
+        peaks = (
+            (liveness.find_peak(graph, order, overwrites, inner_bytes, device), order)
+            for order in schedules.tried_on(device, kernels)
+        )
+        peak, order = min(peaks, key=lambda pair: pair[0].nbytes)
         durations = [
-            (kernel.root, _control_flow_seconds(kernel.root, inner[kernel.root]))
+            (kernel.root, _control_flow_seconds(kernel.root, inner[kernel.root], device))
             if kernel.root in inner
-            else (kernel.root, timing.kernel_seconds(kernel, self._device))
+            else (kernel.root, timing.kernel_seconds(kernel, device))
             for kernel in order
         ]
-        peak = liveness.find_peak(graph, order, overwrites, inner_bytes)
         return Computation(graph, peak, durations, inner)
 
     def _inner_computations(self, node: Node) -> list[Computation]:
@@ -152,6 +160,9 @@ class _Analysis:
         return [self.computation(step, dict(enumerate(carries))), *tests]
 
 
-def _control_flow_seconds(node: Node, computations: list[Computation]) -> float:
+def _control_flow_seconds(node: Node, computations: list[Computation], device: Device) -> float:
     seconds = [computation.seconds for computation in computations]
-    return max(seconds) if node.op == "cond" else scopes.steps_of(node.origin.eqn) * sum(seconds)
+    wait = 0 if node.op == "scan" else device.speeds.decision
+    if node.op == "cond":
+        return wait + max(seconds)
+    return scopes.steps_of(node.origin.eqn) * (wait + sum(seconds))

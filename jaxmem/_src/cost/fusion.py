@@ -1,10 +1,9 @@
-"""Group a graph's nodes into kernels, as XLA does. Only what leaves a kernel takes memory."""
+"""Group a graph's nodes into kernels, as XLA does for a CPU."""
 
 import collections
 import dataclasses
 
 from jaxmem._src.cost import operations
-from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Graph, Node, Value
 from jaxmem._src.jaxprs import primitives
 from jaxmem._src.jaxprs.avals import elements
@@ -16,6 +15,8 @@ _SMALLEST_LIBRARY_OPERATION = 4096  # elements
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Kernel:
+    """Nodes that run as one. Only the results of its root take memory."""
+
     root: Node
     members: list[Node]
     # True where each element is read only to compute the same element of the result, which
@@ -28,9 +29,9 @@ _Consumers = dict[Kernel, bool]
 _FusedInto = dict[Node, _Consumers]
 
 
-def fuse(graph: Graph, device: Device) -> list[Kernel]:
+def fuse(graph: Graph) -> list[Kernel]:
     """The kernels of a graph, each after those whose results it reads."""
-    library = _library_groups(graph) if device.has_reduction_library else {}
+    library = _library_groups(graph)
     depths = _depths(graph, library)
     fused_into: _FusedInto = {}
     kernels = []
@@ -70,7 +71,7 @@ def _consumers(
             stored = True
             continue
         for kernel, is_aligned in fused_into[user].items():
-            if costly and _extent(kernel.root) > elements(value.aval):
+            if costly and operations.extent(kernel.root) > elements(value.aval):
                 return {}, True  # it would be computed again for each element of a broadcast
             elementwise = is_aligned and user.op in operations.ELEMENTWISE
             consumers[kernel] = consumers.get(kernel, True) and elementwise
@@ -81,7 +82,7 @@ def _consumers(
         return {}, True
     # XLA repeats an operation on several large operands only where it can fuse every path from
     # it to its users. That test is quadratic; these two stand in for it.
-    if _reads_more_than_it_writes(node):
+    if operations.reads_more_than_it_writes(node):
         is_behind = any(depths[user] > depths[node] for user in value.users)
         is_shared = len(value.users) > 1
         if stored or is_behind or (is_shared and _feed_each_other(consumers, fused_into)):
@@ -103,25 +104,6 @@ def _absorbs(user: Node, value: Value) -> bool:
     if user.op == "dynamic_update_slice":
         return value is not user.inputs[0]
     return user.op in operations.ABSORBING or user.op == "stack_row"
-
-
-def _extent(node: Node) -> int:
-    """How many elements a kernel that ends in `node` loops over."""
-    if node.op == "dynamic_update_slice":
-        return elements(node.inputs[1].aval)
-    return elements((node.inputs if node.op in primitives.REDUCTIONS else node.outputs)[0].aval)
-
-
-def _reads_more_than_it_writes(node: Node) -> bool:
-    result = node.outputs[0]
-    large = [
-        value
-        for value in dict.fromkeys(node.inputs)
-        if value.nbytes
-        and elements(value.aval) >= elements(result.aval)
-        and (value.node is None or value.node.op not in primitives.FILLERS)
-    ]
-    return len(large) > 1 and sum(value.nbytes for value in large) > result.nbytes
 
 
 def _depths(graph: Graph, library: dict[Node, Node]) -> dict[Node, int]:
@@ -178,4 +160,4 @@ def _library_runs(node: Node) -> bool:
         return False
     if not all(operations.is_library_type(v.aval.dtype) for v in (*node.inputs, *node.outputs)):
         return False
-    return _extent(node) >= _SMALLEST_LIBRARY_OPERATION
+    return operations.extent(node) >= _SMALLEST_LIBRARY_OPERATION

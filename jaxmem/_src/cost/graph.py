@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Array, Aval, Equation
 from jaxmem._src.cost.device import Device
 from jaxmem._src.jaxprs import walk
@@ -67,6 +68,10 @@ class Builder:
         self._scalars: dict[Hashable, Value] = {}
         self._merged: dict[Hashable, list[Value]] = {}
 
+    def nbytes(self, aval: Aval) -> int:
+        """What has been offloaded to the host takes none of an accelerator's memory."""
+        return 0 if self.device.is_accelerator and compat.is_on_host(aval) else nbytes(aval)
+
     def constant(self, array: Array, aval: Aval) -> Value:
         if isinstance(array, int | float | np.generic | np.ndarray) and not aval.shape:
             scalar = np.asarray(array).item()
@@ -88,7 +93,7 @@ class Builder:
         if known is not None:
             return known
         node = Node(op, args, [], origin)
-        node.outputs = [Value(aval, nbytes(aval), node) for aval in avals]
+        node.outputs = [Value(aval, self.nbytes(aval), node) for aval in avals]
         self._nodes.append(node)
         if details is not None:
             self._merged[key] = node.outputs

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import ZERO_FILL, Node, Value
-from jaxmem._src.cost.shares import Share, at_peak
+from jaxmem._src.cost.shares import Share
 from jaxmem._src.jaxprs import avals, primitives, scopes
 from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.sizes import format_size, plural
 
 _MOST_PRODUCERS_SEARCHED = 200  # keeps the search linear in long library code
+_UNNAMED = "XLA's other buffers, and the gaps between buffers"
 
 
 class Label(str):
@@ -62,9 +63,18 @@ class Holder:
         return dataclasses.replace(self, bytes=round(copies * self.bytes), parts=parts)
 
 
-def find_holders(estimate: Estimate, program: Program, titles: Titles) -> list[Holder]:
-    holders = group(at_peak(estimate), program.user)
-    holders += _inputs_and_outputs(estimate, program, titles)
+def find_holders(
+    estimate: Estimate, shares: Sequence[Share], peak: int, program: Program, titles: Titles
+) -> list[Holder]:
+    """They add up to `peak`, which may be XLA's figure and so differ from the shares."""
+    temporaries, fixed = group(shares, program.user), _inputs_and_outputs(estimate, program, titles)
+    room = peak - sum(holder.bytes for holder in fixed)
+    if program.automatic_devices > 1 or room < 0:
+        holders = scaled_to([*temporaries, *fixed], peak)
+    elif room < _total(shares):
+        holders = [*scaled_to(temporaries, room), *fixed]
+    else:
+        holders = [*temporaries, *fixed, Holder(room - _total(shares), Label(_UNNAMED))]
     return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
 
 

@@ -1,4 +1,4 @@
-"""Order a graph's kernels as XLA does, and find the moment at which they hold the most."""
+"""Give a graph's kernels their buffers as XLA does, and find when these hold the most."""
 
 import collections
 import dataclasses
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxmem._src import compat
 from jaxmem._src.cost import operations
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.fusion import Kernel
 from jaxmem._src.cost.graph import ZERO_FILL, Graph, Node, Value
 from jaxmem._src.jaxprs import primitives
@@ -43,30 +44,12 @@ class Peak(NamedTuple):
     stacks: Sequence[tuple[int, int, Value]] = ()  # with their first and last moments
 
 
-def schedule(kernels: list[Kernel]) -> list[Kernel]:
-    """Breadth first: XLA starts each kernel as early as it can, so that many can run at once."""
-    makers = {kernel.root: kernel for kernel in kernels}
-    followers = collections.defaultdict(list)
-    waiting = {}
-    for kernel in kernels:
-        needs = {makers[value.node] for value in kernel.reads if value.node is not None}
-        waiting[kernel] = len(needs)
-        for need in needs:
-            followers[need].append(kernel)
-    order = [kernel for kernel in kernels if not waiting[kernel]]
-    for kernel in order:
-        for follower in followers[kernel]:
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                order.append(follower)
-    return order
-
-
 def find_peak(
     graph: Graph,
     order: list[Kernel],
     overwrites: Mapping[int, Value],
     inner_bytes: Callable[[Kernel], int],
+    device: Device,
 ) -> Peak:
     """The most that temporaries hold at once.
 
@@ -77,7 +60,9 @@ def find_peak(
     """
     if not order:
         return Peak(0, [], None)
-    buffers, last_reads = _assign(graph, order, set(overwrites.values()))
+    # Breadth first, the kernels that allocate a scan's stacks run first: they have no operands.
+    allocates_stacks_first = not device.schedules_for_memory
+    buffers, last_reads = _assign(graph, order, set(overwrites.values()), allocates_stacks_first)
     spare = []  # outputs, whose memory is free until they are written
     for index, value in enumerate(graph.outputs):
         buffer = buffers.get(value)
@@ -89,7 +74,7 @@ def find_peak(
         # While the old value is still being read, the new one has to wait in a temporary.
         buffer.is_temporary = old is not None and last_reads.get(old, -1) >= buffer.first
     temporaries = [b for b in dict.fromkeys(buffers.values()) if b.is_temporary and b.nbytes]
-    temporaries += _zero_fills(order)
+    temporaries += _zero_fills(order) if allocates_stacks_first else []
     _reuse_outputs(spare, temporaries)
 
     changes = [0] * (len(order) + 2)
@@ -116,7 +101,7 @@ def find_peak(
 
 
 def _assign(
-    graph: Graph, order: list[Kernel], writable: set[Value]
+    graph: Graph, order: list[Kernel], writable: set[Value], allocates_stacks_first: bool
 ) -> tuple[dict[Value, _Buffer], dict[Value, int]]:
     """The buffer of each stored value, and the last moment at which each value is read."""
     last_reads = {value: now for now, kernel in enumerate(order) for value in kernel.reads}
@@ -143,8 +128,7 @@ def _assign(
             else:
                 if is_barrier:
                     continue
-                # A scan's stacks are allocated by kernels with no operands, which run first.
-                first = 0 if is_stack(node, index) else now
+                first = 0 if allocates_stacks_first and is_stack(node, index) else now
                 buffer = _Buffer([(now, value)], first, last)
             taken.add(buffer)
             buffers[value] = buffer

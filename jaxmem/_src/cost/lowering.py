@@ -11,19 +11,21 @@ from jaxmem._src.cost import operations, simplifications
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Builder, Graph, Origin, Value
 from jaxmem._src.jaxprs import high_level, primitives, walk
-from jaxmem._src.jaxprs.avals import elements, nbytes
+from jaxmem._src.jaxprs.avals import elements
 from jaxmem._src.jaxprs.evaluate import interpret
 
 
 def lower(jaxpr: Jaxpr, device: Device) -> Graph:
-    builder, inputs = Builder(device), _inputs(jaxpr)
+    builder = Builder(device)
+    inputs = _inputs(builder, jaxpr)
     return builder.finish(inputs, _inline(builder, jaxpr, inputs, None))
 
 
 def lower_scan_step(eqn: Equation, device: Device) -> Graph:
     """One step of a scan, with the slicing of `xs` before it and the stacking of `ys` after it."""
     body = eqn.params["jaxpr"]
-    builder, inputs = Builder(device), _inputs(body)
+    builder = Builder(device)
+    inputs = _inputs(builder, body)
     consts, carries = compat.scan_layout(eqn)
     first_row = consts + carries
     origin = Origin(walk.Located(eqn, None), None)
@@ -35,8 +37,8 @@ def lower_scan_step(eqn: Equation, device: Device) -> Graph:
     return builder.finish(inputs, results[:carries] + stacked)
 
 
-def _inputs(jaxpr: Jaxpr) -> list[Value]:
-    return [Value(var.aval, nbytes(var.aval)) for var in jaxpr.invars]
+def _inputs(builder: Builder, jaxpr: Jaxpr) -> list[Value]:
+    return [Value(var.aval, builder.nbytes(var.aval)) for var in jaxpr.invars]
 
 
 def _inline(
@@ -78,7 +80,7 @@ def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list
         return _inline(builder, eqn.params["jaxprs"].solve, operands, origin)
     if op == "cond" and (branch := _branch_for(builder.device, eqn)) is not None:
         return _inline(builder, branch, args[1:], origin)
-    if _is_view(eqn):
+    if _is_view(eqn) and not (builder.device.is_accelerator and _is_offload(eqn)):
         return args[: len(eqn.outvars)]
     return simplifications.add(builder, args, origin)
 
@@ -93,6 +95,12 @@ def _branch_for(device: Device, eqn: Equation) -> Jaxpr | None:
     here = device.platforms
     choices = zip(eqn.params.get("branches_platforms") or (), eqn.params["branches"], strict=False)
     return next((branch for names, branch in choices if names is None or here & {*names}), None)
+
+
+def _is_offload(eqn: Equation) -> bool:
+    """Whether it copies an array to the host, or back."""
+    pairs = zip(eqn.invars, eqn.outvars, strict=False)
+    return any(compat.is_on_host(old.aval) != compat.is_on_host(new.aval) for old, new in pairs)
 
 
 def _is_view(eqn: Equation) -> bool:

@@ -5,14 +5,15 @@ import math
 import jax.numpy as jnp
 
 from jaxmem._src import compat
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Node
 from jaxmem._src.jaxprs.avals import elements
-from jaxmem._src.jaxprs.primitives import ARITHMETIC, REDUCTIONS, TRANSCENDENTAL, names
+from jaxmem._src.jaxprs.primitives import ARITHMETIC, FILLERS, REDUCTIONS, TRANSCENDENTAL, names
 
 # These are views too, where they leave the size, and so the order, of the elements as it is.
 RESHAPING = names("broadcast_in_dim broadcast_to slice concatenate stack pad tile")
 
-_REARRANGING = names("""
+REARRANGING = names("""
     broadcast_in_dim broadcast_to iota transpose rev slice dynamic_slice concatenate stack pad
     tile split unstack empty empty2 zeros_like
 """)
@@ -20,7 +21,9 @@ ELEMENTWISE = ARITHMETIC | TRANSCENDENTAL
 # XLA computes a cheap value again in each kernel that reads it. A costly one it computes once.
 COSTLY = (TRANSCENDENTAL - {"sin", "cos"}) | {"div", "rem", "gather"}
 # These can be computed inside the kernel that reads them.
-FUSIBLE = ELEMENTWISE | _REARRANGING | {"gather"}
+FUSIBLE = ELEMENTWISE | REARRANGING | {"gather"}
+
+RANDOM_BITS = names("random_bits threefry2x32")
 
 # These write into their first operand, if nothing reads that later.
 UPDATES = names("""
@@ -39,13 +42,32 @@ LIBRARY_OPERATIONS = LIBRARY_REDUCTIONS | names("""
 
 _COSTLY_OPERATION = 8  # in multiplications
 _WORK_PER_ELEMENT = (
-    dict.fromkeys(_REARRANGING, 0)
+    dict.fromkeys(REARRANGING, 0)
     | dict.fromkeys(COSTLY | {"sin", "cos"}, _COSTLY_OPERATION)
     | {"random_bits": 60, "threefry2x32": 60, "sort": 200, "fft": 60}
 )
 _SCRATCH_COPIES = {"random_bits": 3, "cumsum": 1, "erf_inv": compat.erf_inv_scratch_copies()}
 _MATRIX_SPEEDUP = 8  # of a tuned matrix product over an elementwise loop
 _FACTORISATIONS = names("cholesky lu qr geqrf eigh eig svd triangular_solve")
+
+
+def extent(node: Node) -> int:
+    """How many elements a kernel that ends in `node` loops over."""
+    if node.op == "dynamic_update_slice":
+        return elements(node.inputs[1].aval)
+    return elements((node.inputs if node.op in REDUCTIONS else node.outputs)[0].aval)
+
+
+def reads_more_than_it_writes(node: Node) -> bool:
+    result = node.outputs[0]
+    large = [
+        value
+        for value in dict.fromkeys(node.inputs)
+        if value.nbytes
+        and elements(value.aval) >= elements(result.aval)
+        and (value.node is None or value.node.op not in FILLERS)
+    ]
+    return len(large) > 1 and sum(value.nbytes for value in large) > result.nbytes
 
 
 def work(node: Node) -> float:
@@ -63,7 +85,7 @@ def work(node: Node) -> float:
     if op in _FACTORISATIONS:
         return size * eqn.invars[0].aval.shape[-1] / _MATRIX_SPEEDUP
     if op in REDUCTIONS:
-        return elements(eqn.invars[0].aval)
+        return extent(node) if node.is_implied else elements(eqn.invars[0].aval)
     if op.startswith("scatter"):
         return elements(node.inputs[-1].aval) * _COSTLY_OPERATION
     if op == "dynamic_update_slice":
@@ -71,8 +93,11 @@ def work(node: Node) -> float:
     return size * _WORK_PER_ELEMENT.get(op, 1)
 
 
-def scratch_bytes(node: Node) -> int:
+def scratch_bytes(node: Node, device: Device) -> int:
     """What a node needs while it runs, beside its operands and results."""
+    if device.fuses_by_time:  # what has scratch arrays on CPU is one kernel there
+        calls_blas = node.op == "dot_general" and not is_triton_product(node, device)
+        return device.blas_workspace_bytes * calls_blas
     if node.op in _SCRATCH_COPIES:
         return _SCRATCH_COPIES[node.op] * node.outputs[0].nbytes
     if node.op.startswith("scatter") and not node.is_implied:
@@ -80,6 +105,12 @@ def scratch_bytes(node: Node) -> int:
         batch_axes = len(node.origin.eqn.params["dimension_numbers"].operand_batching_dims)
         return (batch_axes + 1) * node.inputs[1].nbytes if batch_axes else 0
     return 0
+
+
+def is_triton_product(node: Node, device: Device) -> bool:
+    if node.op != "dot_general" or not device.has_triton:
+        return False
+    return node.outputs[0].aval.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 def is_library_type(dtype: object) -> bool:

@@ -56,17 +56,20 @@ def at_peak(estimate: Estimate) -> list[Share]:
 
 
 def _live_in(computation: Computation, trail: tuple[Node, ...]) -> Iterator[Share]:
-    recomputing = any(node.origin.backward for node in trail)
-    for value in computation.peak.values:
-        for_backward = recomputing or all(user.origin.backward for user in value.users)
-        share = Share(value.nbytes, value, trail, (), for_backward, tuple(value.users))
-        yield _to_its_source(share, computation)
+    yield from (of_value(v, computation, trail, v.nbytes) for v in computation.peak.values)
     running, live = computation.peak.running, sum(v.nbytes for v in computation.peak.values)
     if running in computation.inner:
         busiest = max(computation.inner[running], key=lambda inner: inner.peak.nbytes)
         yield from _live_in(busiest, (*trail, running))
     elif running and (scratch := computation.peak.nbytes - live):
         yield Share(scratch, running.outputs[0], trail)
+
+
+def of_value(value: Value, computation: Computation, trail: tuple[Node, ...], nbytes: int) -> Share:
+    recomputing = any(node.origin.backward for node in trail)
+    for_backward = recomputing or all(user.origin.backward for user in value.users)
+    share = Share(nbytes, value, trail, (), for_backward, tuple(value.users))
+    return _to_its_source(share, computation)
 
 
 def _to_its_source(share: Share, computation: Computation) -> Share:

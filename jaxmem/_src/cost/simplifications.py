@@ -1,5 +1,6 @@
 """The rewrites of single operations by which XLA adds or removes large buffers."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -155,6 +156,8 @@ def _in_order(builder: Builder, x: Value, aval: Aval, axes: Sequence[int], origi
 def _dot(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
     """Matrices are multiplied as they lie. Arrays with more axes are first copied into order."""
     contracted, batch = origin.eqn.params["dimension_numbers"]
+    if builder.device.fuses_by_time and (product := _thin_product(builder, args, origin)):
+        return [product]
     operands = []
     for side, (value, atom) in enumerate(zip(args, origin.eqn.invars, strict=True)):
         summed, leading = [*contracted[side]], [*batch[side]]
@@ -166,6 +169,25 @@ def _dot(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
             value = value.node.inputs[0]
         operands.append(value)
     return _as_written(builder, operands, origin)
+
+
+def _thin_product(builder: Builder, args: list[Value], origin: Origin) -> Value | None:
+    """An outer product, or one with a vector, is a multiplication and a sum, which can be fused."""
+    eqn = origin.eqn
+    (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
+    left, right, result = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+    depth, items = (math.prod(left.shape[axis] for axis in axes) for axes in (contracted, batch))
+    if depth > 1 and min(elements(left), elements(right)) > depth * items:
+        return None
+    terms = jax.core.ShapedArray((*result.shape, depth), result.dtype) if depth > 1 else result
+    factors = [
+        value
+        if elements(value.aval) == elements(terms)
+        else builder.one("broadcast_in_dim", [value], terms, origin, None)
+        for value in args
+    ]
+    product = builder.one("mul", factors, terms, origin)
+    return builder.one("reduce_sum", [product], result, origin, None) if depth > 1 else product
 
 
 def _convolve(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:

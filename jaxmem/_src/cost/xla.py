@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,13 +11,17 @@ import jax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Aval, FlatFunction, Jaxpr
+from jaxmem._src.cost.device import jaxs_default
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals
-from jaxmem._src.sizes import format_size
+from jaxmem._src.sizes import format_size, parse_size
 
 _MOST_TO_COMPILE = 2**60  # XLA counts bytes in 64 bits, and ends the process if they overflow
+_STATED_NEED = re.compile(r"temporaries \((?P<temp>[\d.]+[KMGT])\)|Used (?P<peak>[\d.]+[KMGT]) of")
+
+Shardings = Sequence[jax.NamedSharding | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +32,24 @@ class Confirmed:
     temp_bytes: int
 
 
+class OutOfMemory(JaxmemError):
+    """XLA refuses to compile a program that is too large for its device, as it does on a TPU."""
+
+    def __init__(self, message: str, needs: Estimate) -> None:
+        super().__init__(message.strip().partition("\n")[0])
+        self.confirmed = None
+        if stated := _STATED_NEED.search(message):
+            nbytes = parse_size(stated["temp"] or stated["peak"], lambda: 0)
+            fixed = needs.peak_bytes - needs.temp_bytes
+            peak = nbytes + fixed * bool(stated["temp"])
+            self.confirmed = Confirmed(peak, max(peak - fixed, 0))
+
+
 def obstacle(jaxpr: Jaxpr, needs: Estimate) -> str | None:
     """Why XLA cannot be asked about this program, or None if it can."""
-    if needs.device.handle is None:
-        return "there is no compiler for its device"
+    device = needs.device
+    if device.handle is None:
+        return "XLA's CUDA plugin is not installed. On Linux, the extra jaxmem[cuda] brings it"
     if needs.peak_bytes > _MOST_TO_COMPILE:
         return f"{format_size(needs.peak_bytes)} is too much for XLA to count"
     if not walk.can_stand_alone(jaxpr):
@@ -38,22 +57,17 @@ def obstacle(jaxpr: Jaxpr, needs: Estimate) -> str | None:
             "it is part of the transformation that it is called in. Inspect it outside, or pass "
             "confirm=False"
         )
+    is_spread = meshes.meshes_in(jaxpr) or jax.sharding.get_abstract_mesh().manual_axes
+    if is_spread and device.handle.client is not jaxs_default().client:
+        return "its mesh is made of other devices"
     return None
 
 
 def confirm(
-    jaxpr: Jaxpr,
-    needs: Estimate,
-    shardings: Sequence[jax.NamedSharding | None] = (),
-    donated: Sequence[int] = (),
+    jaxpr: Jaxpr, needs: Estimate, shardings: Shardings = (), donated: Sequence[int] = ()
 ) -> Confirmed:
     """On one device. `shardings` are those of its first inputs, where they are known."""
-    try:
-        with jax.disable_jit(False), _standing_alone(jaxpr, shardings) as (fn, inputs):
-            lowered = jax.jit(fn, donate_argnums=tuple(donated)).lower(*inputs)
-            memory = lowered.compile(dict(needs.device.quick_compile_options)).memory_analysis()
-    except jax.errors.JaxRuntimeError as error:
-        raise JaxmemError(f"XLA cannot compile this program: {error}") from error
+    memory = compiled(jaxpr, needs, shardings, donated).memory_analysis()
     if memory is None:
         raise JaxmemError("This backend does not report a program's memory.")
     peak = (
@@ -66,9 +80,34 @@ def confirm(
     return Confirmed(peak, memory.temp_size_in_bytes)
 
 
+def compiled(
+    jaxpr: Jaxpr,
+    needs: Estimate,
+    shardings: Shardings,
+    donated: Sequence[int],
+    dump_to: str | None = None,
+) -> jax.stages.Compiled:
+    """For the device of `needs`. It is not to be run."""
+    device = needs.device
+    options = dict(device.compile_options) | ({"xla_dump_to": dump_to} if dump_to else {})
+    is_usual = device.is_present and not dump_to
+    try:
+        with jax.disable_jit(False), _standing_alone(jaxpr, shardings) as (fn, inputs):
+            traced = jax.jit(fn, donate_argnums=tuple(donated)).trace(*inputs)
+            with (
+                jax.default_device(device.handle),
+                contextlib.nullcontext() if is_usual else compat.compiling_for_figures(),
+            ):
+                return traced.lower().compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if device.is_accelerator and "RESOURCE_EXHAUSTED" in str(error):
+            raise OutOfMemory(str(error), needs) from error
+        raise JaxmemError(f"XLA cannot compile this program: {error}") from error
+
+
 @contextlib.contextmanager
 def _standing_alone(
-    jaxpr: Jaxpr, shardings: Sequence[jax.NamedSharding | None]
+    jaxpr: Jaxpr, shardings: Shardings
 ) -> Iterator[tuple[FlatFunction, list[Array]]]:
     """What was traced for one device, under `shard_map` or `pmap`, only compiles under another."""
     mesh, inputs = jax.sharding.get_abstract_mesh(), input_avals(jaxpr)
@@ -101,7 +140,10 @@ class Confirmer:
         self._known: dict[tuple[bytes, int], Confirmed] = {}
 
     def __call__(self, jaxpr: Jaxpr, needs: Estimate, *options: Sequence[Any]) -> Confirmed:
-        key = hashlib.sha256(f"{jaxpr}{options}".encode()).digest(), needs.constant_bytes
+        key = (
+            hashlib.sha256(f"{jaxpr}{options}{needs.device.name}".encode()).digest(),
+            needs.constant_bytes,
+        )
         if key not in self._known:
             self._known[key] = confirm(jaxpr, needs, *options)
         return self._known[key]

@@ -16,7 +16,7 @@ from jaxmem._src.planning.ranking import saves_much
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports import options
 from jaxmem._src.reports.assembly import assemble, assemble_irreversible, needs_advice
-from jaxmem._src.reports.contents import Option
+from jaxmem._src.reports.contents import Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode
@@ -80,7 +80,8 @@ class Case:
                 Rewrite(program, summary="the value"), program.jaxpr, problem.value_needs
             )
         if self.fitter:
-            return choose(self._search, self.fitter.is_default, problem.fits)
+            passes = problem.fits_when_compiled if problem.device.is_accelerator else problem.fits
+            return choose(self._search, self.fitter.is_default, passes)
         if self.has_flag and (forwards := self._with_numpyros_flag()):
             return forwards
         return problem.unchanged if problem.is_runnable else None
@@ -104,14 +105,15 @@ class Case:
             format_budget(self.problem.allowance.total, round_up=False), None
         )
 
-    def report(self, kind: str, notes: list[str], confirm: bool) -> Report:
+    def report(self, kind: str, notes: list[str], confirm: bool | None) -> Report:
         problem, allowance, as_run = self.problem, self.problem.allowance, self._as_run
         stuck = [each for each in self.set_up if not each.is_runnable and not self.fitter]
         if as_run is None or stuck:
             report = assemble_irreversible(problem, kind, notes, stuck[0] if as_run else None)
             return dataclasses.replace(report, options=self._advice())
 
-        gradient_bytes = allowance.copies * as_run.estimate.peak_bytes
+        problem.confirm_as_asked(as_run, confirm)
+        gradient_bytes = allowance.copies * as_run.peak_bytes
         if kind != "gradient" and self.takes_gradient:
             notes[0] += f" Each step takes a gradient, which needs {format_size(gradient_bytes)}."
         if self.fitter and as_run.rewrite.remedies:
@@ -120,17 +122,15 @@ class Case:
             zeros = _zero_filled_buffers(as_run.estimate).times(allowance.copies)
             allowance = dataclasses.replace(allowance, beside=(*allowance.beside, zeros))
         for start, its_problem in self._uncompiled_gradients:
-            if start.peak_bytes > _MORE * allowance.peak(as_run.estimate.peak_bytes):
+            if start.peak_bytes > _MORE * allowance.peak(as_run.peak_bytes):
                 held = tuple(start.holders(its_problem.program.user))
                 allowance = dataclasses.replace(allowance, at_another_time=held)
                 gradient_bytes = start.peak_bytes
         if allowance.at_another_time is not problem.allowance.at_another_time:
             notes.append("The peak is in the first gradient, which NumPyro does not compile.")
 
-        if confirm:
-            problem.confirm(as_run, is_required=True)
         report = assemble(problem.within(allowance), as_run, kind, notes, _TITLES)
-        is_small = gradient_bytes < _SMALL_SHARE * (report.peak_bytes or 0)
+        is_small = gradient_bytes < _SMALL_SHARE * (decisive_bytes(report) or 0)
         matters = not is_small and not (self.fitter and report.fits)
         # NumPyro itself closes over the data, so the user cannot change a large constant.
         found = [

@@ -1,7 +1,10 @@
 """How the chains of a run share a device."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 from numpyro.infer import MCMC
@@ -36,14 +39,36 @@ class Chains:
             return cls(stored=count)
         if mcmc.chain_method in ("parallel", jax.pmap):
             return cls(1, _sharing(count), _sharing(count))
+        if callable(mcmc.chain_method) and count > 1:
+            return cls._of_transform(mcmc.chain_method, count)
         return cls(count, 1, count)
+
+    @classmethod
+    def _of_transform(cls, transform: Callable[..., Any], count: int) -> "Chains":
+        """Trace it around a stand-in for a chain, to see how many it runs at once, and where."""
+        seen: list[tuple[Chains, int]] = []
+
+        def chain(start: tuple[Array, None, None]) -> tuple[Array, Array]:
+            seen.append((cls.of_key(start[0]), _manual_devices()))
+            return start[0], start[0]
+
+        # NumPyro passes the chains' keys, last states and initial values, and gets a pair back.
+        starts = jax.random.split(jax.random.key(0), count), None, None
+        with contextlib.suppress(Exception):  # one that cannot be traced counts as a `vmap`
+            jax.eval_shape(transform(chain), starts)
+        chains, devices = max(seen, key=lambda each: each[0].at_once, default=(cls(count), 1))
+        return dataclasses.replace(chains, stored=count * _sharing(devices) // devices)
 
     @classmethod
     def of_key(cls, rng_key: Array) -> "Chains":
         """All that a kernel can tell, from the key that its `init` is given."""
         batch = math.prod(key_batch_shape(rng_key)) * compat.vmapped_size(rng_key)
-        mesh = jax.sharding.get_abstract_mesh()
-        return cls(batch, _sharing(math.prod(mesh.shape[axis] for axis in mesh.manual_axes)))
+        return cls(batch, _sharing(_manual_devices()))
+
+
+def _manual_devices() -> int:
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
 
 
 def key_batch_shape(rng_key: Array) -> tuple[int, ...]:

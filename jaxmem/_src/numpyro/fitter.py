@@ -14,7 +14,7 @@ from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import FlatFunction, PyTree
 from jaxmem._src.cost import xla
-from jaxmem._src.cost.device import default_device
+from jaxmem._src.cost.device import Target, default_device, planning_for
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.jaxprs.evaluate import restricted
 from jaxmem._src.jaxprs.rules import perturbed_among
@@ -46,12 +46,14 @@ class Fitted:
 class Fitter:
     given_budget: Budget | None
     remedy_names: tuple[str, ...]  # and not the remedies, since a kernel can be pickled
+    device: Target = None
     _confirm: xla.Confirmer = dataclasses.field(default_factory=xla.Confirmer)
     _logged: set[Hashable] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
     def budget(self) -> int:
-        return default_device().budget_bytes(self.given_budget)
+        with planning_for(self.device):
+            return default_device().budget_bytes(self.given_budget)
 
     @property
     def remedies(self) -> tuple[Remedy, ...]:
@@ -76,7 +78,9 @@ class Fitter:
         Args:
           is_loss: whether it is SVI's, which has auxiliary data and only runs under `jax.jit`.
         """
-        plan, chosen, problem = self.solve(subject.problem(fn, params, is_loss, batch, allowance))
+        with planning_for(self.device):
+            problem = subject.problem(fn, params, is_loss, batch, allowance)
+            plan, chosen, _ = self.solve(problem)
         rewrite, program = chosen.rewrite, problem.program
         if not rewrite.remedies:
             fits_eagerly = (

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpyro.infer import MCMC, NUTS, SVI
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src.calls.arguments import Args
-from jaxmem._src.cost.device import default_device
+from jaxmem._src.cost.device import Target, default_device, planning_for
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.numpyro import abstract_run, run_costs, run_findings, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
@@ -17,6 +17,7 @@ from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.kernels import first_chain
 from jaxmem._src.numpyro.run_costs import Draws
 from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.reports.contents import decisive_bytes
 from jaxmem._src.reports.inspect import check_arguments
 from jaxmem._src.reports.report import Report
 from jaxmem._src.sizes import MIB, Budget, format_size, plural
@@ -30,7 +31,8 @@ def inspect(
     kwargs: Mapping[str, Any] | None = None,
     *,
     budget: Budget | None = None,
-    confirm: bool = False,
+    confirm: bool | None = None,
+    device: Target = None,
 ) -> Report:
     """Report on the memory of a NumPyro model or of a whole run, without running anything.
 
@@ -52,7 +54,9 @@ def inspect(
         `init_params`.
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%, or the
         subject's own if it came from `jaxmem.numpyro.shrink`.
-      confirm: also compile the gradient, and report the total with XLA's own figure for it.
+      confirm: whether to compile the gradient too, and report the total with XLA's own figure
+        for it. The default is to do so for an accelerator.
+      device: as for `jaxmem.inspect`. The default is the one that the subject was shrunk for.
 
     Returns:
       A `jaxmem.Report`, whose holders name the model's sites.
@@ -61,29 +65,40 @@ def inspect(
       JaxmemError: if the model cannot be traced.
     """
     check_arguments(args, kwargs, "jaxmem.numpyro.inspect(model, (x,))")
-    fitter = subjects.fitter_of(subject)
-    total = fitter.budget if fitter and budget is None else default_device().budget_bytes(budget)
-    kwargs = dict(kwargs or {})
+    if fitter := subjects.fitter_of(subject):
+        budget = fitter.given_budget if budget is None else budget
+        device = fitter.device if device is None else device
+    with planning_for(device):
+        request = _Request(default_device().budget_bytes(budget), confirm, device)
+        return _inspect(subject, args, dict(kwargs or {}), request)
+
+
+class _Request(NamedTuple):
+    budget: int
+    confirm: bool | None
+    device: Target
+
+
+def _inspect(subject: Any, args: Args, kwargs: dict[str, Any], request: _Request) -> Report:
     if isinstance(subject, SVI):
-        return _inspect_svi(subject, args, kwargs, total, confirm)
+        return _inspect_svi(subject, args, kwargs, request)
     if isinstance(subject, MCMC):
-        return _inspect_mcmc(subject.sampler, subject, args, kwargs, total, confirm)
+        return _inspect_mcmc(subject.sampler, subject, args, kwargs, request)
     if isinstance(subject, MCMCKernel):
-        return _inspect_mcmc(subject, None, args, kwargs, total, confirm)
+        return _inspect_mcmc(subject, None, args, kwargs, request)
     if isinstance(subject, type) or not callable(subject):
         raise UsageError(
             "jaxmem.numpyro.inspect takes a model function, a kernel such as NUTS(model), an MCMC "
             f"or an SVI, not a {type(subject).__name__}."
         )
-    return _inspect_model(subject, args, kwargs, total, confirm)
+    return _inspect_model(subject, args, kwargs, request)
 
 
-def _inspect_model(
-    model: Any, args: Args, kwargs: dict[str, Any], budget: int, confirm: bool
-) -> Report:
+def _inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: _Request) -> Report:
+    budget, confirm, device = request
     gradient = _largest(abstract_run.of_kernel(NUTS(model), args, kwargs, None))
     name = _variable(gradient)
-    spelling = AlgorithmSpelling(f"NUTS({name})", flag=f"NUTS({name}, {_FLAG})")
+    spelling = AlgorithmSpelling(f"NUTS({name})", device=device, flag=f"NUTS({name}, {_FLAG})")
     case = Case(gradient.problem.within(Allowance(budget)), spelling)
     count = plural(case.parameter_count, "latent value")
     notes = [f"It has {count}. NUTS takes this gradient at each step."]
@@ -95,8 +110,9 @@ def _inspect_model(
 
 
 def _inspect_mcmc(
-    kernel: Any, mcmc: MCMC | None, args: Args, kwargs: dict[str, Any], budget: int, confirm: bool
+    kernel: Any, mcmc: MCMC | None, args: Args, kwargs: dict[str, Any], request: _Request
 ) -> Report:
+    budget, confirm, device = request
     fitter, chains = subjects.fitter_of(kernel), Chains.of_run(mcmc) if mcmc else Chains()
     kernel, extra_fields = subjects.stock_copy(kernel), kwargs.pop("extra_fields", ())
     start = first_chain(kwargs.pop("init_params", None), bool(mcmc and mcmc.num_chains > 1))
@@ -119,7 +135,9 @@ def _inspect_mcmc(
     flag = f"{sampler.algorithm}({keyword}{_variable(gradient)}, {_FLAG})" if sampler else None
     case = Case(
         gradient.problem.within(allowance),
-        AlgorithmSpelling("mcmc" if mcmc else "kernel", flag=flag if heeds else None),
+        AlgorithmSpelling(
+            "mcmc" if mcmc else "kernel", device=device, flag=flag if heeds else None
+        ),
         fitter,
         has_flag=heeds and sampler is not None and sampler.forward_mode,
         takes_gradient=subjects.takes_gradients(kernel),
@@ -128,7 +146,7 @@ def _inspect_mcmc(
     notes = [_describe_run(mcmc, type(kernel).__name__)]
     notes += [run_findings.PROXY_NOTE] if numpyro_compat.has_proxy(kernel) else []
     report = case.report("mcmc", notes, confirm)
-    peak = report.peak_bytes or allowance.peak(0)
+    peak = decisive_bytes(report) or allowance.peak(0)
     found = [*run_findings.about_draws(mcmc, draws, peak, budget)] if mcmc else []
     if sampler:
         found += run_findings.about_dense_mass(sampler, chains, gradient.parameters, peak, budget)
@@ -144,9 +162,8 @@ def _describe_run(mcmc: MCMC | None, algorithm: str) -> str:
     return f"{algorithm}: {plural(mcmc.num_chains, 'chain')} x {draws}{how}."
 
 
-def _inspect_svi(
-    svi: SVI, args: Args, kwargs: dict[str, Any], budget: int, confirm: bool
-) -> Report:
+def _inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: _Request) -> Report:
+    budget, confirm, device = request
     has_flag = kwargs.pop("forward_mode_differentiation", False)
     start = kwargs.pop("init_params", None)
     for keyword in "progress_bar", "stable_update", "init_state":
@@ -160,7 +177,8 @@ def _inspect_svi(
         set_up = [each.problem for each in shapes.set_up]
         # The flag of `run` does not reach an autoguide's set-up.
         is_enough = all(each.unchanged_peak <= budget for each in set_up)
-        spelling = AlgorithmSpelling("svi", flag=f"svi.run(..., {_FLAG})" if is_enough else None)
+        flag = f"svi.run(..., {_FLAG})" if is_enough else None
+        spelling = AlgorithmSpelling("svi", device=device, flag=flag)
         allowance = run_costs.of_svi(budget, shapes.state, gradient.parameters)
         fitter = subjects.fitter_of(svi)
         case = Case(gradient.problem.within(allowance), spelling, fitter, has_flag, set_up=set_up)
@@ -172,7 +190,9 @@ def _inspect_svi(
     report = case.report("svi", notes, confirm)
     is_stuck = report.fits is False and not any(option.recommended for option in report.options)
     if is_stuck and (in_turn := numpyro_compat.with_particles_in_turn(svi.loss)):
-        other = case_for(in_turn)[0].report("svi", [*notes], confirm and bool(case.fitter))
+        other = case_for(in_turn)[0].report(
+            "svi", [*notes], confirm if case.fitter else confirm and None
+        )
         cures = [
             dataclasses.replace(each, summary=subjects.IN_TURN, how=case.shrink_line())
             for each in other.options
@@ -181,7 +201,7 @@ def _inspect_svi(
         if case.fitter and other.fits:
             report = other
         report = dataclasses.replace(report, options=(*cures, *report.options))
-    peak = report.peak_bytes or 0
+    peak = decisive_bytes(report) or 0
     return _with_findings(report, [*run_findings.about_full_rank_guide(parameters, peak, budget)])
 
 

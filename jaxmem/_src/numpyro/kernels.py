@@ -6,6 +6,7 @@ import jax
 
 from jaxmem._src.calls.arguments import Args
 from jaxmem._src.compat import Array, PyTree
+from jaxmem._src.cost.device import planning_for
 from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
 from jaxmem._src.numpyro import abstract_run, run_findings, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
@@ -29,7 +30,8 @@ class ShrunkKernel(ShrunkMixin):
     ) -> Any:
         potential = self.jaxmem_potential
         potential.forget()
-        potential.chains, potential.was_called = Chains.of_key(rng_key), False
+        with planning_for(potential.fitter.device):
+            potential.chains, potential.was_called = Chains.of_key(rng_key), False
         if potential.potential_fn and init_params is not None:
             # Now, or NumPyro would allocate the mass matrix first.
             start = first_chain(init_params, bool(key_batch_shape(rng_key)))
@@ -92,21 +94,9 @@ class ShrunkMCMC(ShrunkMixin):
             numpyro_compat.drop_earlier_draws(self)
             self._holds_empty_draws = False
         potential = self.sampler.jaxmem_potential
-        start = first_chain(init_params, self.num_chains > 1)
-        shapes = abstract_run.of_mcmc(self, args, kwargs, start, with_gradients=False)
-        before, potential.draws = potential.draws, Draws.of(self, shapes, extra_fields)
-        potential.chains = Chains.of_run(self)
-        potential.headroom -= potential.draws.nbytes - before.nbytes
-        if is_outgrown := potential.headroom < 0:
-            potential.forget()
-            potential.headroom = float("inf")
-            numpyro_compat.drop_compiled_code(self)
         try:
-            # A run that follows a warm-up would allocate its draws before it met the potential.
-            if is_outgrown or 2 * potential.draws.nbytes > potential.fitter.budget:
-                for gradient in abstract_run.of_mcmc(self, args, kwargs, start).gradients:
-                    allowance = potential.allowance(gradient.parameters)
-                    potential.fitter.solve(gradient.problem.within(allowance))
+            with planning_for(potential.fitter.device):
+                _make_room(self, args, kwargs, extra_fields, init_params)
             super().run(  # type: ignore[misc]
                 rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
             )
@@ -114,6 +104,26 @@ class ShrunkMCMC(ShrunkMixin):
             advice = run_findings.about_draws(self, potential.draws, error.smallest_bytes)
             lines = [str(error), *(finding.message for finding in advice)]
             raise BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes) from None
+
+
+def _make_room(
+    mcmc: Any, args: Args, kwargs: dict[str, Any], extra_fields: Any, init_params: PyTree
+) -> None:
+    """Count the draws of the coming run, and plan again if they leave too little."""
+    potential, start = mcmc.sampler.jaxmem_potential, first_chain(init_params, mcmc.num_chains > 1)
+    shapes = abstract_run.of_mcmc(mcmc, args, kwargs, start, with_gradients=False)
+    before, potential.draws = potential.draws, Draws.of(mcmc, shapes, extra_fields)
+    potential.chains = Chains.of_run(mcmc)
+    potential.headroom -= potential.draws.nbytes - before.nbytes
+    if is_outgrown := potential.headroom < 0:
+        potential.forget()
+        potential.headroom = float("inf")
+        numpyro_compat.drop_compiled_code(mcmc)
+    # A run that follows a warm-up would allocate its draws before it met the potential.
+    if is_outgrown or 2 * potential.draws.nbytes > potential.fitter.budget:
+        for gradient in abstract_run.of_mcmc(mcmc, args, kwargs, start).gradients:
+            allowance = potential.allowance(gradient.parameters)
+            potential.fitter.solve(gradient.problem.within(allowance))
 
 
 def shrink_mcmc(mcmc: Any, fitter: Fitter) -> Any:

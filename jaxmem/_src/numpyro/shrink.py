@@ -6,7 +6,7 @@ from typing import TypeVar
 from numpyro.infer import MCMC, SVI
 from numpyro.infer.mcmc import MCMCKernel
 
-from jaxmem._src.cost.device import check_budget
+from jaxmem._src.cost.device import Target, check_budget, check_target
 from jaxmem._src.errors import UsageError
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.kernels import shrink_kernel, shrink_mcmc
@@ -17,7 +17,13 @@ from jaxmem._src.sizes import Budget
 T = TypeVar("T", bound=MCMCKernel | MCMC | SVI)
 
 
-def shrink(subject: T, budget: Budget | None = None, *, remedies: Sequence[str] | None = None) -> T:
+def shrink(
+    subject: T,
+    budget: Budget | None = None,
+    *,
+    remedies: Sequence[str] | None = None,
+    device: Target = None,
+) -> T:
     """A copy of a kernel, an MCMC or an SVI that gives the same results within `budget`.
 
         mcmc = MCMC(jaxmem.numpyro.shrink(NUTS(model), "2GiB"), num_warmup=500, num_samples=1000)
@@ -32,6 +38,7 @@ def shrink(subject: T, budget: Budget | None = None, *, remedies: Sequence[str] 
       budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
         saving that costs little time, and stays within 80% of the device.
       remedies: which rewrites it may use, as for `jaxmem.shrink`. The default is all.
+      device: the one to plan for, as in `jaxmem.inspect`. The run stays where NumPyro puts it.
 
     Returns:
       An instance of a subclass of the subject's class. The subject is left as it is, but a shrunk
@@ -41,7 +48,8 @@ def shrink(subject: T, budget: Budget | None = None, *, remedies: Sequence[str] 
       BudgetError: when the run starts and before its first gradient, if nothing fits.
     """
     check_budget(budget)
-    fitter = Fitter(budget, tuple(remedy.name for remedy in remedies_named(remedies)))
+    check_target(device)
+    fitter = Fitter(budget, tuple(remedy.name for remedy in remedies_named(remedies)), device)
     if isinstance(subject, MCMC):
         return shrink_mcmc(subject, fitter)
     if isinstance(subject, SVI):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.transforms import Transform
-from jaxmem._src.cost.holders import Titles, find_holders, scaled_to
+from jaxmem._src.cost.holders import Titles, find_holders
 from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.jaxprs import avals, source, walk
 from jaxmem._src.planning import ranking
@@ -82,10 +82,11 @@ def solve(
 
     Args:
       saves_anyway: take any large saving that costs little time, also if the program fits. That is
-        for a user who gave no budget, and so an estimate far below it is trusted too.
+        for a user who gave no budget, and so on CPU an estimate far below it is trusted too.
     """
     search = Search(_roll_long_loops_first(problem, remedies, saves_anyway), remedies)
-    passes = functools.partial(search.problem.fits_when_compiled, trusts_estimate=saves_anyway)
+    trusts_estimate = saves_anyway and not problem.device.is_accelerator
+    passes = functools.partial(search.problem.fits_when_compiled, trusts_estimate=trusts_estimate)
     if (chosen := choose(search, saves_anyway, passes)) is None:
         raise _no_gradient(search)
     if not search.problem.fits(chosen):
@@ -138,7 +139,7 @@ def choose(
     problem = search.problem
     fits_as_it_is = (
         problem.is_runnable
-        and problem.is_within_reach(problem.unchanged)
+        and (problem.device.is_accelerator or problem.is_within_reach(problem.unchanged))
         and passes(problem.unchanged)
     )
     if saves_anyway or not fits_as_it_is:
@@ -158,7 +159,9 @@ def _last_word(search: Search, passes: Callable[[Candidate], bool]) -> Candidate
     for candidate in known:
         if (candidate is smallest or problem.is_within_reach(candidate)) and passes(candidate):
             return candidate
-    return min([each for each in known if each.confirmed] or known, key=problem.peak, default=None)
+    return min(
+        [each for each in known if each.has_verdict] or known, key=problem.peak, default=None
+    )
 
 
 def _plan(search: Search, chosen: Candidate) -> Plan:
@@ -173,9 +176,21 @@ def _plan(search: Search, chosen: Candidate) -> Plan:
         plain_peak_bytes=problem.whole_peak(problem.unchanged) if knows_original else None,
         relative_time=ranking.relative_time(problem, chosen) if knows_original else None,
         changes=rewrite.details,
-        notes=(*_notes(search, rewrite.remedies), *filter(None, [rewrite.risk])),
+        notes=(*_notes(search, rewrite.remedies), *filter(None, [rewrite.risk, caveat(chosen)])),
         grad=bool(problem.transform.parameters),
     )
+
+
+def caveat(candidate: Candidate) -> str | None:
+    """What to say of a figure for an accelerator that is not XLA's."""
+    device = candidate.estimate.device
+    if candidate.refusal:
+        return f"XLA refuses to compile it, for lack of memory: {candidate.refusal}"
+    if candidate.confirmed or not device.is_accelerator:
+        return None
+    reason = candidate.obstacle or "XLA was not asked"
+    doubt = "" if device.is_modelled else f" The estimate can be far off on {device.name}."
+    return f"This is jaxmem's estimate, and not XLA's figure: {reason}.{doubt}"
 
 
 def _notes(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
@@ -195,12 +210,13 @@ def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
         f"{subject} {program.name} does not fit in {format_size(allowance.total)}. The least that "
         f"it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), held by:"
     ]
-    holders = scaled_to(find_holders(smallest.estimate, program, Titles()), smallest.peak_bytes)
+    shares = search.problem.shares(smallest)
+    holders = find_holders(smallest.estimate, shares, smallest.peak_bytes, program, Titles())
     for holder in allowance.holders(holders)[:3]:
         place = f"{holder.stack[0]}  " if holder.stack else ""
         site = f'site "{holder.site}"  ' if holder.site else ""
         lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")
-    lines += _notes(search)
+    lines += [*_notes(search), *filter(None, [caveat(smallest)])]
     if program.automatic_devices > 1 and not any(program.shardings):
         lines.append(
             "Under jax.jit, how automatic axes are sharded is hidden, so this is for one device "

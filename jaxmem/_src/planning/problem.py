@@ -17,11 +17,12 @@ from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform, ValueAndGrad
 from jaxmem._src.compat import Array, FlatFunction, Jaxpr
-from jaxmem._src.cost import xla
+from jaxmem._src.cost import attribution, xla
 from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.cost.estimate import Estimate, estimate
+from jaxmem._src.cost.shares import Share, at_peak
 from jaxmem._src.errors import JaxmemError, UsageError
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.rewrites.remedy import Rewrite
 from jaxmem._src.sizes import Budget
@@ -29,21 +30,43 @@ from jaxmem._src.sizes import Budget
 # On library code the estimate has been from 0.5 to 1.5 times XLA's figure.
 _NEAR_MISS = 1.5
 _FAR_BELOW = 8  # an estimate may be trusted if this many times its temporaries would fit
+_FAR_OFF = 0.25  # an estimate that misses XLA's figure by more does not name the holders
 
 
 @dataclasses.dataclass(eq=False)
 class Candidate:
-    """A rewrite under the problem's transform, and what that needs."""
+    """A rewrite under the problem's transform, and what that needs.
+
+    Attributes:
+      refusal: XLA's words, if it would not compile this for lack of memory.
+      obstacle: why XLA could not be asked.
+      shares: of the peak, by XLA's own buffers, once they have been read.
+    """
 
     rewrite: Rewrite
     jaxpr: Jaxpr
     estimate: Estimate
     confirmed: xla.Confirmed | None = None
+    refusal: str | None = None
+    obstacle: str | None = None
+    shares: list[Share] | None = None
 
     @property
     def peak_bytes(self) -> int:
-        """XLA's figure if it has been asked for, and otherwise the estimate."""
+        """XLA's figure if it has given one, and otherwise the estimate."""
+        if self.refusal and not self.confirmed:
+            return max(self.estimate.peak_bytes, self.estimate.device.capacity() + 1)
         return (self.confirmed or self.estimate).peak_bytes
+
+    @property
+    def has_verdict(self) -> bool:
+        """Whether XLA has compiled it, or refused to."""
+        return bool(self.confirmed or self.refusal)
+
+    @property
+    def is_misjudged(self) -> bool:
+        error = abs(self.peak_bytes - self.estimate.peak_bytes)
+        return error > _FAR_OFF * min(self.peak_bytes, self.estimate.peak_bytes)
 
 
 class _Traced(NamedTuple):
@@ -222,21 +245,54 @@ class Problem:
 
     def confirm(self, candidate: Candidate, is_required: bool = False) -> None:
         """Ask XLA for its figure. Where it cannot be asked, raise if the figure `is_required`."""
-        if candidate.confirmed:
-            return
-        name, jaxpr, needs = self.program.name, candidate.jaxpr, candidate.estimate
-        if (reason := xla.obstacle(jaxpr, needs)) is None:
-            progress.announce(f"Compiling {name}, {candidate.rewrite.summary}".rstrip(", "))
-            confirm = self.confirmer or xla.confirm
-            candidate.confirmed = confirm(jaxpr, needs, self.program.shardings, self.donated)
-        elif is_required:
-            raise UsageError(f"{name} cannot be compiled: {reason}.")
+        if not (candidate.has_verdict or candidate.obstacle):
+            candidate.obstacle = xla.obstacle(candidate.jaxpr, candidate.estimate)
+            candidate.obstacle = candidate.obstacle or self._compile(candidate)
+        if candidate.obstacle and is_required:
+            raise UsageError(f"{self.program.name} cannot be compiled: {candidate.obstacle}.")
+
+    def _compile(self, candidate: Candidate) -> str | None:
+        """Returns the reason, if it only fails to compile because its device is not there."""
+        program, confirm = self.program, self.confirmer or xla.confirm
+        progress.announce(f"Compiling {program.name}, {candidate.rewrite.summary}".rstrip(", "))
+        try:
+            candidate.confirmed = confirm(
+                candidate.jaxpr, candidate.estimate, program.shardings, self.donated
+            )
+        except xla.OutOfMemory as error:
+            candidate.confirmed, candidate.refusal = error.confirmed, str(error)
+        except Exception as error:  # JAX has no one type for what a backend cannot lower
+            if self.device.is_present:
+                raise
+            reason = source.summarise(error.__cause__ or error).partition("\n")[0].rstrip(".")
+            return f"without the card itself, compiling fails with {reason}"
+        return None
+
+    def confirm_as_asked(self, candidate: Candidate, confirm: bool | None) -> None:
+        """By the option of `inspect`, whose default is to compile for an accelerator."""
+        if self.device.is_accelerator if confirm is None else confirm:
+            self.confirm(candidate, is_required=bool(confirm))
+
+    @property
+    def needs_compiler(self) -> bool:
+        """Whether only XLA knows: how automatic axes are split, or the rules of this device."""
+        return self.program.automatic_devices > 1 or not self.device.is_modelled
 
     def peak(self, candidate: Candidate) -> int:
-        """The best figure so far. Only XLA knows how automatic axes are split, so it is asked."""
-        if self.program.automatic_devices > 1:
+        """The best figure so far."""
+        if self.needs_compiler:
             self.confirm(candidate)
         return candidate.peak_bytes
+
+    def shares(self, candidate: Candidate) -> list[Share]:
+        """Of its temporaries at the peak: XLA's own, if the estimate has proved far off."""
+        program, needs = self.program, candidate.estimate
+        is_off = candidate.confirmed and not candidate.refusal and candidate.is_misjudged
+        if candidate.shares is None and is_off and program.automatic_devices == 1:
+            progress.announce(f"Reading XLA's buffers for {program.name}")
+            placement = program.shardings, self.donated
+            candidate.shares = attribution.at_peak(candidate.jaxpr, needs, *placement)
+        return at_peak(needs) if candidate.shares is None else candidate.shares
 
     def whole_peak(self, candidate: Candidate) -> int:
         """With all that shares the budget."""
@@ -244,7 +300,7 @@ class Problem:
 
     def fits(self, candidate: Candidate) -> bool:
         """By the best figure so far."""
-        return self.peak(candidate) <= self.budget
+        return self.peak(candidate) <= self.budget and not candidate.refusal
 
     def is_within_reach(self, candidate: Candidate) -> bool:
         """Whether it fits, or misses by so little that the estimate may be at fault."""

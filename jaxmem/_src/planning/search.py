@@ -126,9 +126,9 @@ class Search:
         return min(max(int(peak) // ranking.LARGE_SAVING, ranking.SMALLEST_SAVING // 2), budget)
 
     def _estimated_goal(self) -> int:
-        """Remedies go by estimates, which do not know how automatic axes are split."""
+        """Remedies go by estimates, which are far off where only XLA knows."""
         problem = self.problem
-        if not problem.is_runnable or problem.program.automatic_devices == 1:
+        if not (problem.is_runnable and problem.needs_compiler):
             return self._goal()
         return int(self._goal() * problem.needs.peak_bytes // problem.unchanged_peak)
 

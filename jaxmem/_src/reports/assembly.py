@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from jaxmem._src.cost import xla
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.cost.holders import Titles, find_holders, scaled_to
+from jaxmem._src.cost.holders import Titles, find_holders
 from jaxmem._src.cost.timeline import timeline
 from jaxmem._src.jaxprs import meshes
+from jaxmem._src.planning.plan import caveat
 from jaxmem._src.planning.problem import Candidate, Problem
 from jaxmem._src.reports import findings
 from jaxmem._src.reports.report import Report
@@ -33,12 +35,14 @@ def assemble(
         figures, notes = confirmed, [*notes, _AUTOMATIC_AXES]
     elif meshes.meshes_in(program.jaxpr):
         notes = [*notes, "The figures are for each device."]
-    if (free := problem.device.free_bytes()) < peak <= allowance.total:
-        notes = [*notes, f"Only {format_size(free)} is free right now."]
-    holders = scaled_to(find_holders(needs, program, titles or Titles()), figures.peak_bytes)
-    fits = peak <= allowance.total
-    # Findings compare the budget with the estimate, so it is scaled. Zero stands for over.
-    budget = problem.budget * needs.peak_bytes // max(figures.peak_bytes, 1) if fits else 0
+    fits = peak <= allowance.total and not as_run.refusal
+    notes = [*notes, *filter(None, [caveat(as_run), _shortage(problem.device, peak) if fits else None])]
+    shares, decisive = problem.shares(as_run), confirmed or needs
+    holders = find_holders(needs, shares, decisive.peak_bytes, program, titles or Titles())
+    # The shares under automatic axes are those of one device, so the budget is scaled to them.
+    # Zero stands for over.
+    sharing = needs if figures is confirmed else decisive
+    budget = problem.budget * sharing.peak_bytes // max(decisive.peak_bytes, 1) if fits else 0
     is_alone = figures is needs and copies == 1 and allowance.subject is None
     return Report(
         program.name,
@@ -48,13 +52,22 @@ def assemble(
         residual_bytes=copies * needs.residual_bytes,
         value_peak_bytes=problem.value_needs.peak_bytes if kind == "gradient" else None,
         budget_bytes=allowance.total,
-        fits=fits,
+        fits=fits if problem.device.is_modelled or as_run.has_verdict else None,
         confirmed=confirmed and xla.Confirmed(peak, copies * confirmed.temp_bytes),
         holders=tuple(allowance.holders(holders)),
-        findings=tuple(findings.diagnose(program, needs, budget)),
+        findings=tuple(findings.diagnose(program, needs, shares, sharing, budget)),
         notes=tuple(notes),
-        timeline=timeline(needs) if is_alone else (),
+        timeline=timeline(needs) if is_alone and not as_run.is_misjudged else (),
+        device=problem.device.name,
     )
+
+
+def _shortage(device: Device, peak: int) -> str | None:
+    if (free := device.free_bytes()) >= peak:
+        return None
+    if device.is_present:
+        return f"Only {format_size(free)} is free right now."
+    return f"But JAX may use only {format_size(free)} of {device.name}."
 
 
 def assemble_irreversible(
@@ -70,6 +83,7 @@ def assemble_irreversible(
         budget_bytes=problem.allowance.total,
         findings=(*loops, *findings.accidental_broadcasts(program)),
         notes=tuple(notes),
+        device=problem.device.name,
     )
 
 

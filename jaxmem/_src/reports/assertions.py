@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import source
+from jaxmem._src.reports.contents import decisive_bytes
 from jaxmem._src.reports.inspect import inspect
 from jaxmem._src.sizes import Budget, format_size
 
@@ -26,9 +27,9 @@ def assert_fits(
     Args:
       fn, args: as for `jaxmem.inspect`.
       budget: bytes, or text such as "2GiB".
-      **inspect_options: those of `jaxmem.inspect`. With `confirm=False` the estimate decides,
-        which is faster but can be half the true figure. With `confirm=True` a program that
-        cannot be compiled is an error.
+      **inspect_options: those of `jaxmem.inspect`, such as `device="a100-40gb"`. With
+        `confirm=False` the estimate decides, which is faster but can be half the true figure.
+        With `confirm=True` a program that cannot be compiled is an error.
 
     Raises:
       AssertionError: with the limit, the figure and the largest holders.
@@ -46,6 +47,8 @@ def assert_fits(
         report = attempt()  # this fails again if it was not compiling that failed
     if report.peak_bytes is None:
         raise AssertionError(f"[jaxmem] assert_fits failed: there is no gradient.\n\n{report}")
+    if report.fits is None:
+        raise AssertionError(f"[jaxmem] assert_fits failed: only XLA could tell.\n\n{report}")
     if failure:
         warnings.warn(
             f"jaxmem: assert_fits checked only the estimate for {report.name}, which can be half "
@@ -55,7 +58,7 @@ def assert_fits(
             stacklevel=2,
         )
     if not report.fits:
-        figure, limit = (report.confirmed or report).peak_bytes or 0, report.budget_bytes or 0
+        figure, limit = decisive_bytes(report) or 0, report.budget_bytes or 0
         raise AssertionError(
             f"[jaxmem] assert_fits failed: {report.name} needs {format_size(figure)} "
             f"({figure:,} bytes), and the limit is {format_size(limit)} ({limit:,}).\n\n{report}"

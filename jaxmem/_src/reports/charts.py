@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxmem._src.reports.contents import Contents, Option
+from jaxmem._src.reports.contents import Contents, Option, decisive_bytes
 from jaxmem._src.sizes import format_size
 
 WIDTH, LEFT, RIGHT, TOP = 720, 62, 706, 22
@@ -74,9 +74,9 @@ def tradeoffs(report: Contents) -> Tradeoffs | None:
         for number, option in enumerate(report.options, 1)
         if option.peak_bytes and option.relative_time
     ]
-    if not known or not report.peak_bytes:
+    if not known or not (peak := decisive_bytes(report)):
         return None
-    known.append((1.0, report.peak_bytes, 0, None))
+    known.append((1.0, peak, 0, None))
     sizes = [math.log2(size) for _, size, _, _ in known]
     times = [math.log2(time) for time, _, _, _ in known]
     budget = math.log2(report.budget_bytes or 1)

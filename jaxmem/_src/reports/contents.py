@@ -57,3 +57,9 @@ class Contents:
     notes: tuple[str, ...] = ()
     roles: tuple[Holder, ...] = ()
     timeline: tuple[Moment, ...] = ()
+    device: str | None = None
+
+
+def decisive_bytes(report: Contents) -> int | None:
+    """The figure that the verdict goes by, and that the holders add up to."""
+    return (report.confirmed or report).peak_bytes

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cost import holders, shares
+from jaxmem._src.cost import holders
 from jaxmem._src.cost.estimate import Estimate
+from jaxmem._src.cost.shares import Share
+from jaxmem._src.cost.xla import Confirmed
 from jaxmem._src.jaxprs import avals, scopes, walk
 from jaxmem._src.jaxprs.source import Stack, place
 from jaxmem._src.reports import broadcasts, unrolled
@@ -33,20 +35,27 @@ class _Case(NamedTuple):
     program: Program
     estimate: Estimate
     budget: int
-    shares: list[shares.Share]
+    shares: list[Share]
+    figures: Estimate | Confirmed  # of which those are the shares
 
     def matters(self, nbytes: int, times_the_data: int) -> bool:
         """Whether so much memory is worth a word: it is a problem, or out of all proportion."""
-        peak = self.estimate.peak_bytes
+        peak = self.figures.peak_bytes
         if nbytes < _LARGE_SHARE * peak:
             return False
-        data = peak - self.estimate.temp_bytes
+        data = peak - self.figures.temp_bytes
         large = max(_LARGE, min(times_the_data * data, self.budget / 4))
         return peak > self.budget or nbytes >= large
 
 
-def diagnose(program: Program, estimate: Estimate, budget: int) -> list[Finding]:
-    case = _Case(program, estimate, budget, shares.at_peak(estimate))
+def diagnose(
+    program: Program,
+    estimate: Estimate,
+    shares: list[Share],
+    figures: Estimate | Confirmed,
+    budget: int,
+) -> list[Finding]:
+    case = _Case(program, estimate, budget, shares, figures)
     mistakes = list(accidental_broadcasts(program))
     found = [*mistakes, *_loop_residuals(case), *_unrolled_loops(case)]
     if not mistakes:  # else they are the large arrays
@@ -119,7 +128,7 @@ def _large_intermediates(case: _Case, explained: bool) -> Iterator[Finding]:
     if not loose or not case.matters(sum(share.nbytes for share in loose), times_the_data=8):
         return
     largest = max(loose, key=lambda share: share.nbytes)
-    if explained and largest.nbytes < case.estimate.peak_bytes / 20:
+    if explained and largest.nbytes < case.figures.peak_bytes / 20:
         return
     (holder,) = holders.group([largest], case.program.user)
     alike = sum(share.nbytes == largest.nbytes for share in loose)
@@ -139,7 +148,7 @@ def _large_intermediates(case: _Case, explained: bool) -> Iterator[Finding]:
 
 def _large_constants(case: _Case) -> Iterator[Finding]:
     total = case.estimate.constant_bytes
-    is_much = total >= max(_LARGE_CONSTANT, _LARGE_SHARE * case.estimate.peak_bytes)
+    is_much = total >= max(_LARGE_CONSTANT, _LARGE_SHARE * case.figures.peak_bytes)
     if is_much or total >= _HUGE_CONSTANT:
         largest = max(case.estimate.constants, key=lambda value: value.nbytes)
         stack = holders.first_use(largest, case.program.user)

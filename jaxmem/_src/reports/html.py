@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jinja2
 
 from jaxmem._src.reports import charts, text
-from jaxmem._src.reports.contents import Contents
+from jaxmem._src.reports.contents import Contents, decisive_bytes
 from jaxmem._src.sizes import format_size
 
 
@@ -29,7 +29,10 @@ def _template() -> jinja2.Template:
     environment.filters["size"] = format_size
     helpers = {
         "charts": charts,
-        "subject_of": text.subject_of,
+        "claim_of": text.claim_of,
+        "decisive_bytes": decisive_bytes,
+        "is_on_accelerator": text.is_on_accelerator,
+        "source_of": text.source_of,
         "time_of": text.time_of,
         "style": (folder / "page.css").read_text(encoding="utf-8"),
     }

@@ -6,12 +6,14 @@ from typing import Any
 
 from jaxmem._src.calls import arguments, reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
+from jaxmem._src.cost.device import Target, planning_for
 from jaxmem._src.cost.holders import scaled_to
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports import assembly, hints, jacobians, options, train_steps
+from jaxmem._src.reports.contents import decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling, expression_for
 from jaxmem._src.sizes import MIB, Budget, format_size
@@ -29,7 +31,8 @@ def inspect(
     grad: bool | None = None,
     donate_argnums: Argnums = (),
     budget: Budget | None = None,
-    confirm: bool = False,
+    confirm: bool | None = None,
+    device: Target = None,
 ) -> Report:
     """Report on the memory of `fn(*args, **kwargs)`, or of its gradient, without running it.
 
@@ -54,7 +57,10 @@ def inspect(
         train step, or if it returns anything but one array of floats.
       donate_argnums: the arguments whose memory the results may take over.
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
-      confirm: also compile the program, and report XLA's own figure.
+      confirm: whether to compile the program too, so that XLA's own figure decides. The default
+        is to do so for an accelerator, where that is possible.
+      device: a `jax.Device`, or a card that need not be here: "a100-40gb", "a100-80gb", "h100",
+        "l4", "t4" or "rtx-4090". XLA compiles for such a card if `jaxmem[cuda]` is installed.
 
     Returns:
       A `jaxmem.Report`: the peak, the lines that hold it, the causes, and the options.
@@ -65,7 +71,7 @@ def inspect(
     arguments.check_callable(fn, "inspect")
     check_arguments(args, kwargs, "jaxmem.inspect(fn, (x,))")
     call = arguments.Call.of(fn, args, kwargs or {})
-    spelling = Spelling(expression_for(fn), argnums, has_aux, grad, donate_argnums)
+    spelling = Spelling(expression_for(fn), argnums, has_aux, grad, donate_argnums, device)
     return inspect_call(call, spelling, budget, confirm)
 
 
@@ -80,9 +86,16 @@ def check_arguments(args: object, kwargs: object, example: str) -> None:
 
 
 def inspect_call(
-    call: arguments.Call, spelling: Spelling, budget: Budget | None, confirm: bool
+    call: arguments.Call, spelling: Spelling, budget: Budget | None, confirm: bool | None
 ) -> Report:
     """`spelling` holds the options as the user gave them."""
+    with planning_for(spelling.device):
+        return _inspect_call(call, spelling, budget, confirm)
+
+
+def _inspect_call(
+    call: arguments.Call, spelling: Spelling, budget: Budget | None, confirm: bool | None
+) -> Report:
     given = spelling.argnums, spelling.has_aux, spelling.grad, spelling.donate_argnums
     problem, is_guess = Problem.of_call(call, tracing.trace(call), budget, *given)
     spelling = dataclasses.replace(spelling, grad=None if is_guess else spelling.grad)
@@ -93,7 +106,7 @@ def inspect_call(
     return dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
-def inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool) -> Report:
+def inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None) -> Report:
     value, copies = problem.program.output_avals[0], problem.allowance.copies
     summed = f"It returns {avals.describe(value)}; this is the gradient of the sum."
     notes = [summed] if value.shape else []
@@ -112,7 +125,7 @@ def inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool) -> Rep
 
 
 def _inspect_as_it_is(
-    call: arguments.Call, problem: Problem, spelling: Spelling, confirm: bool
+    call: arguments.Call, problem: Problem, spelling: Spelling, confirm: bool | None
 ) -> Report:
     program, needs = problem.program, problem.needs
     notes = [] if spelling.grad is False else hints.about_reading(call, program)
@@ -129,16 +142,19 @@ def _inspect_as_it_is(
         return dataclasses.replace(report, residual_bytes=None)
     if train_steps.PARAMETERS not in train_steps.roles_of_inputs(needs):
         return report
-    roles = scaled_to(train_steps.split_peak(call, needs), report.peak_bytes or 0)
+    peak = decisive_bytes(report) or 0
+    whole = peak if program.automatic_devices == 1 else needs.peak_bytes
+    shares = problem.shares(problem.unchanged)
+    roles = scaled_to(train_steps.split_peak(call, needs, shares, whole), peak)
     donation = train_steps.missing_donation(call, program, needs, problem.donated, problem.budget)
     return dataclasses.replace(report, roles=tuple(roles), findings=(*report.findings, *donation))
 
 
-def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool) -> Report:
-    if confirm:
-        problem.confirm(problem.unchanged, is_required=True)
+def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool | None) -> Report:
+    problem.confirm_as_asked(problem.unchanged, confirm)
     report, needs = assembly.assemble(problem, problem.unchanged, kind, notes), problem.needs
-    if report.findings or needs.residual_bytes < max(_MANY_RESIDUALS, 4 * needs.temp_bytes):
+    temporaries = (report.confirmed or needs).temp_bytes
+    if report.findings or needs.residual_bytes < max(_MANY_RESIDUALS, 4 * temporaries):
         return report
     size = format_size(needs.residual_bytes)
     note = f"Its jaxpr shows {size} of residuals, but XLA never stores them."

@@ -18,10 +18,15 @@ _ASKED_ABOUT = [(remedy.name,) for remedy in (FORWARD_MODE, CHECKPOINT_LOOP, TIL
 
 def advise(search: Search, spelling: Spelling) -> list[Option]:
     """The recommended option first, then the others that apply, then those that do not."""
+    problem = search.problem
     search.extend()
+    # Where the compiler has given the verdict on an accelerator, it also gives that on the cure.
+    if problem.device.is_accelerator and problem.is_runnable and problem.unchanged.has_verdict:
+        while (best := search.best()) and not problem.fits_when_compiled(best):
+            search.extend()
     best = search.best()
     shown = _worth_showing(search, best)
-    options = [_option(search.problem, each, each is best, spelling) for each in shown]
+    options = [_option(problem, each, each is best, spelling) for each in shown]
     options += [Option((o.remedy,), o.summary, why_not=o.reason) for o in search.obstacles]
     return sorted(options, key=lambda option: (not option.recommended, option.why_not is not None))
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from jaxmem._src import compat
 from jaxmem._src.calls.arguments import Argnums, name_of
+from jaxmem._src.cost.device import Target
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.forward_mode.jacobians import DEFAULT_CHUNK
 
@@ -24,6 +25,7 @@ class Spelling:
     has_aux: bool = False
     grad: bool | None = None  # if the guess would be wrong
     donate_argnums: Argnums = ()
+    device: Target = None
     module: ClassVar[str] = "jaxmem"
 
     def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str:
@@ -32,6 +34,7 @@ class Spelling:
             None if self.grad is None else f"grad={self.grad}",
             None if self.donate_argnums == () else f"donate_argnums={self.donate_argnums}",
             chosen and f"remedies=[{chosen}]",
+            None if self.device is None else f"device={_expression_for_device(self.device)}",
         )
         return self._call("shrink", budget and f'"{budget}"', *extras)
 
@@ -43,7 +46,8 @@ class Spelling:
     def of_gradient(self) -> "Spelling":
         """For the function that gives this one's value and gradient."""
         gradient = dataclasses.replace(self, grad=None)._call("value_and_grad", None)
-        return Spelling(gradient.replace(self.module, "jax", 1), donate_argnums=self.donate_argnums)
+        name = gradient.replace(self.module, "jax", 1)
+        return Spelling(name, donate_argnums=self.donate_argnums, device=self.device)
 
     def _call(self, function: str, budget: str | None, *extras: str | None) -> str:
         argnums = None if self.argnums == 0 else f"argnums={self.argnums}"
@@ -71,7 +75,13 @@ def expression_for(fn: Callable[..., Any]) -> str:
     return own if hasattr(fn, "__name__") and own.isidentifier() else "fn"
 
 
-def _variable_holding(fn: Callable[..., Any], preferred: str) -> str | None:
+def _expression_for_device(device: Target) -> str:
+    if isinstance(device, str):
+        return f'"{device}"'
+    return _variable_holding(device, "device") or "device"
+
+
+def _variable_holding(fn: object, preferred: str) -> str | None:
     user = UserCode()
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if user.owns(frame.f_code.co_filename):

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from jaxmem._src.cost.holders import Holder
 from jaxmem._src.jaxprs.source import Frame, Stack
-from jaxmem._src.reports.contents import Contents, Option
+from jaxmem._src.reports.contents import Contents, Option, decisive_bytes
 from jaxmem._src.sizes import format_size
 
 WIDTH = 80
@@ -39,27 +39,39 @@ def render(report: Contents) -> RenderableType:
     return Group(*[row for section in sections if section for row in (Text(), *section)][1:])
 
 
-def subject_of(report: Contents) -> str:
-    return "as it is, the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
+def claim_of(report: Contents) -> str:
+    """The words before the figure."""
+    subject = "as it is, the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
+    place = f"on {report.device}, " if is_on_accelerator(report) else ""
+    return f"{place}{subject} needs {'' if report.confirmed else 'about '}"
+
+
+def source_of(report: Contents) -> str:
+    """Whose figure that is, if it is XLA's."""
+    if not report.confirmed:
+        return ""
+    own, estimate = (format_size(each.peak_bytes or 0) for each in (report.confirmed, report))
+    return f"That is XLA's own figure{'' if own == estimate else f'; the estimate is {estimate}'}. "
+
+
+def is_on_accelerator(report: Contents) -> bool:
+    return report.device not in (None, "cpu")
 
 
 def _verdict(report: Contents) -> Iterator[RenderableType]:
-    subject = subject_of(report)
     line = Text.assemble((report.name, "bold"), ": ")
     if report.kind == "watch":
         yield Text(" ".join(report.notes), "bold")
         return
-    if report.peak_bytes is None:
+    if (peak := decisive_bytes(report)) is None:
         line.append("reverse mode cannot take the gradient", "bold red")
     else:
-        line.append(f"{subject} needs about ").append(format_size(report.peak_bytes), "bold")
+        line.append(claim_of(report)).append(format_size(peak), "bold")
     if report.value_peak_bytes is not None:
         line.append(f"; the value alone, {format_size(report.value_peak_bytes)}")
     yield line.append(".")
 
-    line = Text()
-    if report.confirmed:
-        line.append(f"XLA's own figure is {format_size(report.confirmed.peak_bytes)}. ")
+    line = Text(source_of(report))
     if report.fits is not None and report.budget_bytes is not None:
         word, style = ("Fits", "green") if report.fits else ("Over", "bold red")
         line.append(f"{word} the {format_size(report.budget_bytes)} budget.", style)
@@ -73,7 +85,7 @@ def _roles(report: Contents) -> Iterator[RenderableType]:
     if report.roles:
         table = _table()
         for role in (role for role in report.roles if role.bytes):
-            share = role.bytes / (report.peak_bytes or 1)
+            share = role.bytes / (decisive_bytes(report) or 1)
             table.add_row(Text(format_size(role.bytes), "bold"), f"{share:.0%}", Text(role.label))
         yield Text("What it is for", "bold")
         yield table
@@ -163,7 +175,8 @@ def _options(report: Contents) -> Iterator[RenderableType]:
     if not report.options:
         return
     width = min(max(len(option.summary) for option in report.options) + 2, _WIDEST_SUMMARY)
-    yield Text(f"{'Options':{width}}  {'memory':>9}  time (predicted)", "bold")
+    basis = "unmeasured" if is_on_accelerator(report) else "predicted"
+    yield Text(f"{'Options':{width}}  {'memory':>9}  time ({basis})", "bold")
     for option in report.options:
         memory = format_size(option.peak_bytes or 0)
         summary = f"{'>' if option.recommended else ' '} {option.summary}"

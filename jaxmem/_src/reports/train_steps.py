@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cost import shares
 from jaxmem._src.cost.estimate import Computation, Estimate, estimate
 from jaxmem._src.cost.graph import Value
 from jaxmem._src.cost.holders import Holder, Label
+from jaxmem._src.cost.shares import Share
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.avals import elements
 from jaxmem._src.reports.contents import Finding
@@ -58,7 +58,9 @@ def _is_read_by_loss(value: Value, computation: Computation) -> bool:
     return False
 
 
-def split_peak(call: Call, needs: Estimate) -> tuple[Holder, ...]:
+def split_peak(
+    call: Call, needs: Estimate, shares: Sequence[Share], peak: int
+) -> tuple[Holder, ...]:
     """Parameters, optimiser state, batch, residuals and the rest, which add up to the peak."""
     used, paths = set(needs.arguments), call.argument_paths()
     members: dict[str, list[tuple[str, Value]]] = collections.defaultdict(list)
@@ -67,9 +69,10 @@ def split_peak(call: Call, needs: Estimate) -> tuple[Holder, ...]:
         if value in used:
             members[role].append((path, value))
     holders = [_role(role, members[role]) for role in (PARAMETERS, OPTIMISER, BATCH)]
-    kept = sum(share.nbytes for share in shares.at_peak(needs) if share.is_residual)
+    kept = sum(share.nbytes for share in shares if share.is_residual)
+    kept = min(kept, max(peak - sum(holder.bytes for holder in holders), 0))
     holders.append(Holder(kept, Label("residuals", "kept for the backward pass")))
-    rest = needs.peak_bytes - sum(holder.bytes for holder in holders)
+    rest = max(peak - sum(holder.bytes for holder in holders), 0)
     return *holders, Holder(rest, Label("the rest", "gradients, results and work in progress"))
 
 

@@ -15,6 +15,7 @@ import jax
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.jaxprs import source
+from jaxmem._src.reports.contents import decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.sizes import Budget, format_size
 
@@ -36,7 +37,7 @@ class Entry:
     is_shrunk: bool = False
 
     def __str__(self) -> str:
-        peak = self.report and (self.report.confirmed or self.report).peak_bytes
+        peak = self.report and decisive_bytes(self.report)
         words = [format_size(peak)] if peak else []
         words += [finding.code for finding in self.report.findings] if self.report else []
         words = [*dict.fromkeys(words), *filter(None, [self.remark])]
@@ -47,7 +48,7 @@ class Entry:
 class Guard:
     budget: Budget | None
     shrinks: bool
-    confirms: bool
+    confirms: bool | None
     is_debugging: bool
     entries: dict[Hashable, Entry] = dataclasses.field(default_factory=dict)
     stopped_by: Entry | None = None
