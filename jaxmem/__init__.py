@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from jaxmem import numpyro as numpyro
     from jaxmem import testing as testing
     from jaxmem._src.api.forward_mode import forward_mode
+    from jaxmem._src.api.largest_size import largest_size
     from jaxmem._src.api.loops import fori_loop, scan, while_loop
     from jaxmem._src.api.maps import map, sum_map
     from jaxmem._src.api.pairwise import pairwise_sum
@@ -27,6 +28,7 @@ __all__ = [
     "fori_loop",
     "forward_mode",
     "inspect",
+    "largest_size",
     "map",
     "pairwise_sum",
     "scan",

@@ -3,6 +3,8 @@ import os
 
 import jax
 
+# The figures in the tests are a CPU's, also on a machine with a GPU.
+jax.config.update("jax_platforms", "cpu")
 # For parallel chains and for sharding. Everything else runs on the first.
 jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes many small objects, and each full collection walks all of JAX's caches.

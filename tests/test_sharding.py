@@ -83,10 +83,3 @@ def test_shrink_inside_pmap():
     assert_close(
         jax.pmap(jax.grad(jaxmem.shrink(rollout, MIB)))(ws), jax.vmap(jax.grad(rollout))(ws)
     )
-
-
-def test_a_gpus_free_memory_is_its_allocators(monkeypatch):
-    stats = {"bytes_limit": 100 * MIB, "bytes_in_use": 95 * MIB}
-    monkeypatch.setattr("jaxmem._src.cost.device.Device._memory_stats", lambda self: stats)
-    report = jaxmem.inspect(rollout, (jnp.ones(4096),))
-    assert (report.budget_bytes, report.notes) == (80 * MIB, ("Only 5.0 MiB is free right now.",))

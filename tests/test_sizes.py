@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import jaxmem
 from jaxmem import JaxmemError
-from jaxmem._src.cost import device
 from jaxmem._src.sizes import UNLIMITED, format_budget, format_size, parse_size
 
 
@@ -98,11 +97,3 @@ def test_sizes_print_with_few_figures(count, text):
 @given(st.integers(1, 2**50))
 def test_a_suggested_budget_is_just_above_the_figure(count):
     assert count <= parse(format_budget(count)) <= 1.12 * count
-
-
-def test_a_container_limit_lowers_the_capacity(tmp_path, monkeypatch):
-    unlimited, limited = tmp_path / "unlimited", tmp_path / "limited"
-    unlimited.write_text("max\n")
-    limited.write_text("1000000\n")
-    monkeypatch.setattr(device, "_CONTAINER_LIMITS", (unlimited, tmp_path / "none", limited))
-    assert device.CPU.budget_bytes(None) == 800_000

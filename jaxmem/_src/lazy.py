@@ -18,6 +18,7 @@ _HOMES = {
     "fori_loop": "api.loops",
     "forward_mode": "api.forward_mode",
     "inspect": "reports.inspect",
+    "largest_size": "api.largest_size",
     "map": "api.maps",
     "pairwise_sum": "api.pairwise",
     "scan": "api.loops",

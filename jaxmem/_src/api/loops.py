@@ -179,7 +179,9 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
         problem = sizing.part_of_program(
             caller, closed, perturbed, device.budget_bytes(budget), device
         )
-        return sizing.largest_size(problem, Sizes(lambda _: Rewrite(run), 1, 1), "no step to drop")
+        return sizing.size_that_fits(
+            problem, Sizes(lambda _: Rewrite(run), 1, 1), "no step to drop"
+        )
 
     closed = retrace(run, avals.of(consts))
     results = sized_on_use(lambda _: run, check, consts, is_mapped_first=True)
@@ -207,7 +209,7 @@ def _slots_within(
     @functools.cache
     def slots(perturbed: Indices) -> int:
         problem = sizing.part_of_program(caller, jaxpr_of(eqn), perturbed, limit, device)
-        return sizing.largest_size(problem, sizes, plural(least, "checkpoint"))
+        return sizing.size_that_fits(problem, sizes, plural(least, "checkpoint"))
 
     # The perturbed operands are known only under a derivative. A hopeless budget need not wait.
     if limit < (least + 1) * carry:

@@ -193,7 +193,6 @@ def _key_of_traces() -> Any:
     return jax.make_user_context()
 
 
-@functools.cache
 def _of_target(target: str | jax.Device) -> Device:
     if not isinstance(target, str):
         return _of_handle(target)

@@ -26,13 +26,14 @@ _LAUNCH = 1500
 _CYCLE = 0.08
 _CYCLES = dict.fromkeys(operations.REARRANGING, 0) | dict.fromkeys(primitives.TRANSCENDENTAL, 100)
 _CYCLES |= {"div": 24, "rem": 24, "exp": 30, "sin": 1000, "cos": 1000, "pow": 600, "tanh": 200}
-_CYCLES |= {"log": 260, "log1p": 240} | dict.fromkeys(operations.RANDOM_BITS, 300)
+_CYCLES |= {"log": 260, "log1p": 240, "logistic": 60} | dict.fromkeys(operations.RANDOM_BITS, 300)
 _PLAIN_CYCLES = 3
 _CACHES = ((2**18, 20), (40 * 2**20, 2.5), (math.inf, 1))  # bytes, and how much faster it is
 
 _MOST_OPERANDS = 96
 _MOST_MEMBERS = 64  # stands in for XLA's limits on the size of a kernel's code
 _MOST_SEARCHED = 100  # kernels, for a path between two. If there are more, one is assumed.
+_MOST_STEPS = 4  # between a reduction and its use, in a softmax
 _LONG_REDUCTION = 16  # elements: a shorter one is a plain loop
 
 _PRODUCERS = operations.FUSIBLE | primitives.REDUCTIONS | operations.RANDOM_BITS
@@ -51,6 +52,7 @@ class _Body:
     members: _Uses[Node]  # the cycles that each takes
     reads: _Uses[Value]  # the share of each that is read, which a broadcast takes above one
     reduces: bool
+    normalises: bool
 
     @classmethod
     def of(cls, node: Node) -> "_Body":
@@ -65,7 +67,7 @@ class _Body:
         is_reduction = node.op in primitives.REDUCTIONS
         reduces = is_reduction and size >= _LONG_REDUCTION * elements(node.outputs[0].aval)
         cycles = size * _CYCLES.get(node.op, _PLAIN_CYCLES)
-        return cls(node, {(node, _ELEMENTWISE): cycles}, reads, reduces)
+        return cls(node, {(node, _ELEMENTWISE): cycles}, reads, reduces, _normalises_rows(node))
 
     def with_producer(self, producer: "_Body") -> "_Body":
         value, members, reads = producer.root.outputs[0], dict(self.members), dict(self.reads)
@@ -73,7 +75,8 @@ class _Body:
             share = reads.pop((value, outer))
             members |= _reached(producer.members, outer, share)
             reads |= _reached(producer.reads, outer, share)
-        return _Body(self.root, members, reads, self.reduces or producer.reduces)
+        flags = self.reduces or producer.reduces, self.normalises or producer.normalises
+        return _Body(self.root, members, reads, *flags)
 
     @functools.cached_property
     def operands(self) -> dict[Value, list[int]]:
@@ -97,6 +100,28 @@ class _Body:
     def kernel(self) -> Kernel:
         reads = {value: ways == [_ELEMENTWISE] for value, ways in self.operands.items()}
         return Kernel(self.root, [*dict.fromkeys(node for node, _ in self.members)], reads)
+
+
+def _normalises_rows(node: Node) -> bool:
+    """Whether it combines an array with a reduction of that array's rows, as a softmax does."""
+    if node.op not in ("sub", "div", "mul") or not (step := node.inputs[1].node):
+        return False
+    for _ in range(_MOST_STEPS):
+        if step is None or step.op in primitives.REDUCTIONS:
+            break
+        step = max(step.inputs, key=lambda value: value.nbytes).node if step.inputs else None
+    return step is not None and _reduces_rows(step) and step.inputs[0] is node.inputs[0]
+
+
+def _reduces_rows(node: Node) -> bool:
+    return node.op in primitives.REDUCTIONS and _reduced_axes(node) == [-1]
+
+
+def _reduced_axes(node: Node) -> list[int]:
+    """Counted from the last. XLA's own reductions, of a product with a vector, are along that."""
+    eqn = node.origin.eqn
+    axes = eqn.params.get("axes", eqn.params.get("dimensions"))
+    return [-1] if axes is None else [axis - eqn.invars[0].aval.ndim for axis in axes]
 
 
 def _reached(uses: _Uses[T], outer: int, share: float) -> _Uses[T]:
@@ -196,17 +221,16 @@ class _Fuser:
 
 
 def _go_alike(readers: list[_Body], value: Value) -> bool:
-    """Whether each reads it in order, and all partial reductions of it are along the same axes."""
-    axes = set()
+    """Whether each reads it in order, and none reduces its rows while another does its columns."""
+    along_rows = set()
     for reader in readers:
         reductions = {id(n): n for n, _ in reader.members if n.op in primitives.REDUCTIONS}
         for indexing in reader.operands[value]:
             if reduction := reductions.get(indexing):
-                is_total = elements(reduction.outputs[0].aval) == 1
-                axes |= set() if is_total else {reduction.origin.eqn.params.get("axes")}
+                along_rows.add(-1 in _reduced_axes(reduction))
             elif indexing != _ELEMENTWISE:
                 return False
-    return len(axes) <= 1
+    return len(along_rows) <= 1
 
 
 def _makers(body: _Body) -> dict[Node, None]:
@@ -245,5 +269,9 @@ def _absorbs(reader: _Body, producer: _Body) -> bool:
     root, value = reader.root, producer.root.outputs[0]
     if root.op not in _CONSUMERS or (root.op == "dynamic_update_slice" and value is root.inputs[0]):
         return False
+    if producer.normalises:  # Triton runs it a row at a time
+        others = (node for node, _ in reader.members if node.op in primitives.REDUCTIONS)
+        if not all(map(_reduces_rows, others)):
+            return False
     # Only elementwise work can follow a long reduction in its kernel.
     return not producer.reduces or (reader.operands[value] == [_ELEMENTWISE] and not reader.reduces)

@@ -94,8 +94,16 @@ def solve(
         if last := _last_word(least, passes):
             search, chosen = least, last
     if not search.problem.fits(chosen):
-        raise _over_budget(search, chosen)
+        raise over_budget(search, chosen)
     return Solution(_plan(search, chosen), chosen, problem)
+
+
+def by_estimates(problem: Problem, remedies: Sequence[Remedy]) -> tuple[Search, Candidate]:
+    """A candidate that seems to fit, or else the smallest. Nothing is compiled for it."""
+    search = Search(_roll_long_loops_first(problem, remedies, saves_anyway=False), remedies)
+    if (chosen := choose(search, False, search.problem.fits)) is None:
+        raise _no_gradient(search)
+    return search, chosen
 
 
 def _search_for_the_least(problem: Problem, remedies: Sequence[Remedy]) -> Search:
@@ -202,7 +210,7 @@ def _notes(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
     )
 
 
-def _over_budget(search: Search, smallest: Candidate) -> BudgetError:
+def over_budget(search: Search, smallest: Candidate) -> BudgetError:
     program, allowance = search.problem.program, search.problem.allowance
     least, is_gradient = search.problem.whole_peak(smallest), search.problem.transform.parameters
     subject = f"The {allowance.subject or 'gradient'} of" if is_gradient else "One call of"

@@ -34,7 +34,7 @@ def descend(problem: Problem, sizes: Sizes, aim: int) -> Iterator[Candidate]:
         size = max(sizes.least, min(smaller, size - 1))
 
 
-def largest_size(problem: Problem, sizes: Sizes, smallest: str, aim: int | None = None) -> int:
+def size_that_fits(problem: Problem, sizes: Sizes, smallest: str, aim: int | None = None) -> int:
     """The first size on the way down that needs at most `aim` bytes.
 
     Args:
@@ -62,7 +62,7 @@ def batch_size(problem: Problem, sizes: Sizes, smallest: str) -> int:
     sizes = dataclasses.replace(sizes, build=functools.cache(sizes.build))
     floor = problem.estimate(sizes.build(sizes.least)).peak_bytes
     room = min(max(problem.budget - floor, 0) // 2, problem.device.working_set_bytes)
-    return largest_size(
+    return size_that_fits(
         problem, dataclasses.replace(sizes, fixed_bytes=floor), smallest, floor + room
     )
 

@@ -36,7 +36,10 @@ def assemble(
     elif meshes.meshes_in(program.jaxpr):
         notes = [*notes, "The figures are for each device."]
     fits = peak <= allowance.total and not as_run.refusal
-    notes = [*notes, *filter(None, [caveat(as_run), _shortage(problem.device, peak) if fits else None])]
+    notes = [
+        *notes,
+        *filter(None, [caveat(as_run), _shortage(problem.device, peak) if fits else None]),
+    ]
     shares, decisive = problem.shares(as_run), confirmed or needs
     holders = find_holders(needs, shares, decisive.peak_bytes, program, titles or Titles())
     # The shares under automatic axes are those of one device, so the budget is scaled to them.
