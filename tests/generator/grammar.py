@@ -266,4 +266,5 @@ CONFIGURATIONS = {
     "other keys": "jax.threefry_partitionable(False)",
     "automatic mesh": "jax.set_mesh(mesh_of(1))",
     "explicit mesh": "jax.set_mesh(mesh_of(1, 'Explicit'))",
+    "a GPU's rules": "planning_for('a100-40gb')",
 }

@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.scipy import special
 
 import jaxmem
+from jaxmem._src.cost.device import planning_for
 
 MOST_WHILE_STEPS = 9
 
@@ -194,4 +195,4 @@ class Settings:
 
 Pair = collections.namedtuple("Pair", "data scale")
 
-NAMES = globals() | {"special": special, "contextlib": contextlib}
+NAMES = globals() | {"special": special, "contextlib": contextlib, "planning_for": planning_for}
