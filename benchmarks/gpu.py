@@ -23,7 +23,8 @@ def figures(path, name=None):
     if name:
         jax.config.update("jax_platforms", "cpu")
     report = jaxmem.inspect(*load(path).build(), device=name, confirm=True)
-    return f"{report.peak_bytes / MIB:.0f} MiB estimated, {report.confirmed.peak_bytes / MIB:.0f} by XLA"
+    estimate, xla = report.peak_bytes / MIB, report.confirmed.peak_bytes / MIB
+    return f"{estimate:.0f} MiB estimated, {xla:.0f} by XLA"
 
 
 def measure(path, is_shrunk):
