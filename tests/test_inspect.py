@@ -144,7 +144,8 @@ def test_a_report_survives_json(report):
 def test_a_stored_report_of_schema_1_opens_whole():
     data = json.loads((Path(__file__).parent / "data" / "report_schema_1.json").read_text())
     reports = [*map(jaxmem.Report.from_dict, data["reports"])]
-    assert [report.to_dict() for report in reports] == data["reports"]
+    added = {"device": None}
+    assert [report.to_dict() for report in reports] == [each | added for each in data["reports"]]
     assert [report.kind for report in reports] == ["gradient", "program", "watch", "mcmc", "svi"]
     assert all(report.findings[0].code in str(report) for report in reports)
 

@@ -90,7 +90,7 @@ def test_a_step_is_split_by_role_and_is_close_to_xla(build, donates):
     parameters, optimiser, batch, residuals, _ = report.roles
     assert optimiser.bytes == pytest.approx(2 * parameters.bytes, rel=0.01)
     assert (batch.bytes, batch.label, residuals.bytes > 0) == (4 * MIB, "batch: batch", True)
-    assert sum(role.bytes for role in report.roles) == report.peak_bytes
+    assert sum(role.bytes for role in report.roles) == report.confirmed.peak_bytes
     assert not (donates and "missing-donation" in codes(report))
 
 

@@ -436,10 +436,10 @@ def compiling_for_figures() -> Iterator[None]:
     real one. JAX would look for that device's backend, and try to hand it the Python function.
     """
 
-    def uncached(
-        _: Any, backend: Any, module: Any, __: Any, options: Any, ___: Any, devices: Any, *rest: Any
-    ) -> Any:
-        return compiler.backend_compile_and_load(backend, module, devices, options, ())
+    def uncached(original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        names = "backend", "computation", "executable_devices", "compile_options"
+        return compiler.backend_compile_and_load(*(given[name] for name in names), ())  # type: ignore[call-arg]
 
     def own_backend(original: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
         return context.backend or original(context, *args, **kwargs)
