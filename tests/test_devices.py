@@ -198,7 +198,7 @@ def test_a_gpu_waits_for_the_host_at_each_test_of_a_while_loop():
 
 def a_gpu(stats, kind="NVIDIA Z1", **attributes):
     known = {"platform": "gpu", "device_kind": kind, "client": None, "memory_stats": lambda: stats}
-    return device._of_handle(types.SimpleNamespace(**known, **attributes))
+    return device.of_handle(types.SimpleNamespace(**known, **attributes))
 
 
 def test_a_gpus_memory_is_its_allocators():

@@ -9,8 +9,10 @@ Tested with JAX 0.10 and 0.12. What differs between them:
 """
 
 import contextlib
+import functools
 import inspect
 import os
+import re
 import sys
 import uuid
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -28,6 +30,7 @@ from jax._src import (
     debugging,
     dispatch,
     mesh,
+    pjit,
     sharding_impls,
     source_info_util,
     xla_bridge,
@@ -583,3 +586,135 @@ def has_escaped(tracer: Any) -> bool:
     while trace is not None and trace is not tracer._trace:
         trace = getattr(trace, "parent_trace", None)
     return trace is None
+
+
+# For `jaxmem run`: where JAX compiles, and where it evaluates
+
+
+class Lowering(NamedTuple):
+    """A program that JAX is about to compile. `device` is None where nothing has placed it."""
+
+    jaxpr: Jaxpr
+    name: str
+    donated: Indices
+    shardings: tuple[Any, ...]
+    device: jax.Device | None
+
+
+def intercept_lowering(replace: Callable[[Lowering], Jaxpr]) -> None:
+    """From now on, in every thread, JAX compiles the jaxpr that `replace` returns."""
+    original = pjit._pjit_lower
+
+    @functools.wraps(original)
+    def lower(jaxpr: Jaxpr, shardings: Any, *rest: Any, **options: Any) -> Any:
+        if not options.get("lowering_platforms"):  # otherwise it is for export
+            _, _, _, is_donated, _, name, *_ = rest
+            placed = [each for each in shardings if getattr(each, "_is_concrete", False)]
+            local = (device for each in placed for device in each.addressable_devices)
+            device = min(local, key=lambda device: device.id, default=None)
+            donated = tuple(i for i, flag in enumerate(is_donated) if flag)
+            jaxpr = replace(Lowering(jaxpr, name, donated, tuple(shardings), device))
+        return original(jaxpr, shardings, *rest, **options)
+
+    pjit._pjit_lower = lower  # type: ignore[assignment]
+
+
+def ready_to_lower(closed: Jaxpr, like: Jaxpr) -> Jaxpr:
+    """With no high-level primitive left, and with the names of the other's inputs and outputs."""
+    closed = partial_eval.lower_jaxpr2(closed) if closed.is_high else closed
+    named = closed.jaxpr.replace(debug_info=like.jaxpr.debug_info)
+    return named if hasattr(named, "consts") else ClosedJaxpr(named, closed.consts)
+
+
+def argument_names(jaxpr: Jaxpr) -> list[str]:
+    """For each input, the argument that it is a leaf of."""
+    paths = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.invars))
+    return [re.split(r"[.[]", path)[0] or "arrays" for path in paths]
+
+
+def arrays_in(closed: Jaxpr) -> list[Array]:
+    """Those that it closes over. From 0.12 they are literals, at any depth."""
+    return [*consts_of(closed), *(array for array, _ in core.jaxpr_const_args(closed.jaxpr))]
+
+
+def current_traceback() -> Traceback:
+    return source_info_util.current().traceback
+
+
+def leaves_of(tree: PyTree) -> list[Any]:
+    """Empty for a tree that JAX cannot flatten, so that the error comes from JAX's own call."""
+    try:
+        return jax.tree.leaves(tree)
+    except (TypeError, ValueError):
+        return []
+
+
+class BaseTrace(core.EvalTrace):
+    """Lies where JAX evaluates. All that it does goes through a subclass's `process_primitive`."""
+
+    def _inline(self, fun: Any, args: Arrays) -> Arrays:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_call(self, primitive: Any, fun: Any, args: Arrays, params: Any, /) -> Arrays:
+        return self._inline(fun, args)
+
+    def process_custom_jvp_call(
+        self, _: Any, fun: Any, jvp: Any, args: Arrays, /, **__: Any
+    ) -> Arrays:
+        return self._inline(fun, args)
+
+    def process_custom_vjp_call(
+        self, _: Any, fun: Any, fwd: Any, bwd: Any, args: Arrays, /, **__: Any
+    ) -> Arrays:
+        return self._inline(fun, args)
+
+    def process_shard_map(
+        self, primitive: Any, fun: Any, args: Arrays, *rest: Any, **params: Any
+    ) -> Any:
+        with evaluating():
+            arrays = [*map(core.full_lower, args)]
+            return core.eval_trace.process_shard_map(primitive, fun, arrays, *rest, **params)  # type: ignore[attr-defined]
+
+
+def evaluating() -> AbstractContextManager[Any]:
+    """Outside any transformation that is under way."""
+    return core.eval_context()
+
+
+def evaluate_now(primitive: core.Primitive, args: Arrays, params: dict[str, Any]) -> Any:
+    with core.set_current_trace(core.eval_trace):
+        return core.eval_trace.process_primitive(primitive, args, params)
+
+
+def pure_results(primitive: core.Primitive, args: Arrays, params: Any) -> list[Aval] | None:
+    """The types of an operation's results. None if it has effects, or is more than arrays."""
+    operands = [*map(core.typeof, args)]
+    try:
+        results, effects = primitive.abstract_eval(*operands, **params)
+    except Exception:  # it has no rule, or running it raises the error that the user is to see
+        return None
+    results = [*results] if primitive.multiple_results else [results]
+    is_plain = all(type(aval) is core.ShapedArray for aval in (*operands, *results))
+    return results if is_plain and not effects and primitive.name != "rng_uniform" else None
+
+
+def new_var(aval: Aval) -> Var:
+    return core.Var(aval)
+
+
+def new_equation(
+    primitive: core.Primitive, operands: Sequence[Var], results: Sequence[Aval], params: Any
+) -> Equation:
+    """Placed at the line and in the scopes that are being run."""
+    outputs, here = [*map(new_var, results)], source_info_util.current()
+    return core.new_jaxpr_eqn([*operands], outputs, primitive, params, core.no_effects, here)
+
+
+def new_jaxpr(eqns: Sequence[Equation], outputs: Sequence[Var]) -> Jaxpr:
+    """Closed. Its inputs are the variables that it reads and does not make."""
+    made = {var for eqn in eqns for var in eqn.outvars}
+    read = [*(var for eqn in eqns for var in eqn.invars), *outputs]
+    inputs = [var for var in dict.fromkeys(read) if var not in made]
+    info = core.DebugInfo("jaxmem", "deferred", None, None)
+    return ClosedJaxpr(core.Jaxpr([], inputs, [*outputs], [*eqns], debug_info=info), [])

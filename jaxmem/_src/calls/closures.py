@@ -1,10 +1,8 @@
 """What a function can reach beside its arguments."""
 
-import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 _DEEPEST = 3  # functions within functions
@@ -24,17 +22,3 @@ def reached_by(fn: Any, depth: int = _DEEPEST) -> list[Any]:
         values += getattr(owner, "__dict__", {}).values()
     inner = [v for v in values if inspect.isfunction(v) or isinstance(v, functools.partial)]
     return values + [value for each in inner if depth for value in reached_by(each, depth - 1)]
-
-
-@contextlib.contextmanager
-def restoring_lists(fn: Any) -> Iterator[None]:
-    """Undo what an extra call adds to a history, or takes from a queue, as Flax's wrapper does."""
-    lists = (value for value in reached_by(fn) if type(value) in (list, collections.deque))
-    saved = [(each, list(each)) for each in lists]
-    try:
-        yield
-    finally:
-        for each, items in saved:
-            if len(each) != len(items):
-                each.clear()
-                each.extend(items)

@@ -1,6 +1,7 @@
 """Decide whether to differentiate a function, or to read it as it is."""
 
 import itertools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.source import Stack
 
 _MOST_EQUATIONS_SEARCHED = 2000  # for a name, which is not worth a long search
 
@@ -93,8 +95,17 @@ def own_donations(program: Program) -> list[int]:
     return [index for index, var in enumerate(program.jaxpr.invars) if id(var) in donated]
 
 
-def outermost_function(program: Program) -> str | None:
-    """The name of the first function of the user's that the program enters."""
+def has_users_lines(program: Program) -> bool:
+    return any(_stacks(program))
+
+
+def outermost_function(program: Program, callers: Stack) -> str | None:
+    """The name of the first function of the user's that the program enters, below its callers."""
+    frames = (frame for stack in _stacks(program) for frame in reversed(stack))
+    names = (frame.function for frame in frames if frame not in callers)
+    return next(filter(str.isidentifier, names), None)
+
+
+def _stacks(program: Program) -> Iterator[Stack]:
     located = itertools.islice(walk.equations(program.jaxpr), _MOST_EQUATIONS_SEARCHED)
-    frames = (frame for each in located for frame in reversed(each.stack(program.user)))
-    return next((frame.function for frame in frames if frame.function.isidentifier()), None)
+    return (each.stack(program.user) for each in located)

@@ -1,4 +1,4 @@
-"""`jaxmem run`: run a script as it is, and inspect each gradient before it is taken."""
+"""`jaxmem run`: run a script as it is, and inspect each program before it runs."""
 
 import argparse
 import contextlib
@@ -7,7 +7,6 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from jaxmem._src.cli import flags, output, script
-from jaxmem._src.sizes import format_size
 
 if TYPE_CHECKING:
     from jaxmem._src.cli.guard.guard import Guard
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 _EPILOG = """\
 examples:
-  jaxmem run train.py --epochs 3          stop before a gradient that would not fit
+  jaxmem run train.py --epochs 3          stop before a program that would not fit
   jaxmem run --shrink --budget 2GiB fit.py
   jaxmem run --watch -m my_package.train
 
@@ -27,8 +26,8 @@ exit status: the script's own, 2 wrong usage, 3 stopped as over the budget
 def register(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
-        help="run a script, and inspect each gradient before it is taken",
-        description="Run a script unchanged. Inspect each gradient, MCMC run and SVI fit first.",
+        help="run a script, and inspect each program before it runs",
+        description="Run a script unchanged. Stop or shrink each JAX program that would not fit.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -51,7 +50,7 @@ class _Hooks:
         self.watcher: Watcher | None = None
 
     def install(self) -> None:
-        from jaxmem._src.cli.guard import gradients, guard, stepping
+        from jaxmem._src.cli.guard import compiles, guard, stepping, transformations
         from jaxmem._src.watch import watch
 
         options = self._options
@@ -61,13 +60,14 @@ class _Hooks:
             self.watcher = self._cleanup.enter_context(watch.watch())
             self._on_call = stepping.Stepper(self.watcher)
             self._on_call.count_jitted_calls()
-        gradients.install(self.guard, self._on_call)
+        self.compiles = compiles.Compiles(self.guard)
+        transformations.install(self.guard, self._on_call)
 
     def install_for_numpyro(self) -> None:
         from jaxmem._src.cli.guard import algorithms
 
         assert self.guard is not None
-        algorithms.install(self.guard, self._on_call)
+        algorithms.install(self.guard, self.compiles, self._on_call)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -84,16 +84,13 @@ def run(options: argparse.Namespace) -> int:
         except BaseException as raised:
             error = raised
     sys.stdout.flush()
-    if hooks.guard and (entry := hooks.guard.stopped_by):
+    if hooks.guard and hooks.guard.stopped_by:
         status = flags.EXIT_OVER_BUDGET
-        print(f"jaxmem: stopped at {entry.where}, before the allocation.\n", file=sys.stderr)
-        output.show([entry.report] if entry.report else [], sys.stderr)
-        advice = "To apply the fix without an edit: jaxmem run --shrink"
-        has_fix = entry.report and any(option.recommended for option in entry.report.options)
-        if refusal := hooks.guard.refusal or (advice if has_fix else None):
-            print(f"\n{refusal}", file=sys.stderr)
+        hooks.guard.explain_stop()
     else:
         status = script.exit_status(error)
+        if hooks.guard and error and "RESOURCE_EXHAUSTED" in str(error):
+            hooks.compiles.explain_failure(error)
     reports = _summarise(hooks)
     has_failed = status and not (hooks.guard and hooks.guard.stopped_by)
     if has_failed and options.output and os.path.isfile(options.output):
@@ -104,15 +101,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _summarise(hooks: _Hooks) -> "list[Report]":
-    """On standard error, which leaves the script's own output as it is."""
-    entries = [*hooks.guard.entries.values()] if hooks.guard else []
-    if hooks.guard and entries:
-        heading = f"\njaxmem: summary, against a budget of {format_size(hooks.guard.budget_bytes)}"
-        print(heading, *dict.fromkeys(map(str, entries)), sep="\n  ", file=sys.stderr)
-    else:
-        print("\njaxmem: saw no jax.grad, MCMC run or SVI fit.", file=sys.stderr)
+    if hooks.guard is None:
+        print("\njaxmem: saw no JAX program.", file=sys.stderr)
+        return []
+    reports = hooks.guard.summarise()
     watched = [hooks.watcher.report()] if hooks.watcher else []
-    # JAX's own error does not say which loop it cannot reverse.
-    stuck = [e.report for e in entries if e.report and e.report.fits is None and not e.is_shrunk]
-    output.show([*stuck, *watched], sys.stderr)
-    return [*(entry.report for entry in entries if entry.report), *watched]
+    output.show(watched, sys.stderr)
+    return [*reports, *watched]

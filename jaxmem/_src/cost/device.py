@@ -165,7 +165,7 @@ _planned_for = PerThread()
 
 def default_device() -> Device:
     """The one that is being planned for, or else JAX's own. Asking starts JAX's backend."""
-    return _planned_for.value or _of_handle(jaxs_default())
+    return _planned_for.value or of_handle(jaxs_default())
 
 
 def jaxs_default() -> jax.Device:
@@ -195,9 +195,9 @@ def _key_of_traces() -> Any:
 
 def _of_target(target: str | jax.Device) -> Device:
     if not isinstance(target, str):
-        return _of_handle(target)
+        return of_handle(target)
     if (name := _listed_name(target)) == "cpu":
-        return _of_handle(jax.local_devices(backend="cpu")[0])
+        return of_handle(jax.local_devices(backend="cpu")[0])
     card = cards.CARDS[name]
     handle = cards.compile_only_device(card)
     return dataclasses.replace(
@@ -205,7 +205,7 @@ def _of_target(target: str | jax.Device) -> Device:
     )
 
 
-def _of_handle(handle: jax.Device) -> Device:
+def of_handle(handle: jax.Device) -> Device:
     platform, kind = handle.platform, handle.device_kind
     card = next((card for card in cards.CARDS.values() if card.kind == kind), None)
     rules = _gpu_like(card) if card else _BY_PLATFORM.get(platform)

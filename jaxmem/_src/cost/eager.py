@@ -35,8 +35,10 @@ class Eager(NamedTuple):
         return sorted(holders, key=lambda holder: -holder.bytes)
 
 
-def eagerly(gradient: Jaxpr, device: Device) -> Eager:
-    eqns, ends = gradient.eqns, _lifetimes(gradient)
+def eagerly(gradient: Jaxpr, device: Device, holds_variables: bool = True) -> Eager:
+    """Without `holds_variables`, each array is freed after its last use, as in `eval_jaxpr`."""
+    eqns = gradient.eqns
+    ends = _lifetimes(gradient) if holds_variables else walk.last_reads(eqns, gradient.outvars)
     changes = [0] * (len(eqns) + 2)
     for now, eqn in enumerate(eqns):
         for var in eqn.outvars:
@@ -45,7 +47,7 @@ def eagerly(gradient: Jaxpr, device: Device) -> Eager:
     known: dict[Hashable, int] = {}
     inner = [_temp_bytes(eqn, device, known) for eqn in eqns]
     totals = [held + own for held, own in zip(itertools.accumulate(changes), inner, strict=False)]
-    moment = max(range(len(eqns)), key=totals.__getitem__)
+    moment = max(range(len(eqns)), key=totals.__getitem__, default=-1)
 
     shares = [
         _share(eqn, var.aval, nbytes(var.aval))
@@ -53,7 +55,8 @@ def eagerly(gradient: Jaxpr, device: Device) -> Eager:
         for var in eqn.outvars
         if ends.get(var, now) >= moment
     ]
-    shares += [_share(eqns[moment], var.aval, inner[moment]) for var in eqns[moment].outvars[:1]]
+    for eqn in eqns[moment:][:1]:
+        shares += [_share(eqn, var.aval, inner[moment]) for var in eqn.outvars[:1]]
     inputs = sum(nbytes(var.aval) for var in (*gradient.invars, *gradient.constvars))
     return Eager(inputs, [share for share in shares if share.nbytes])
 

@@ -14,12 +14,15 @@ from jaxmem._src.compat import Array, Aval, FlatFunction, Jaxpr
 from jaxmem._src.cost.device import jaxs_default
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
+from jaxmem._src.hooks import PerThread
 from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals
 from jaxmem._src.sizes import format_size, parse_size
 
 _MOST_TO_COMPILE = 2**60  # XLA counts bytes in 64 bits, and ends the process if they overflow
 _STATED_NEED = re.compile(r"temporaries \((?P<temp>[\d.]+[KMGT])\)|Used (?P<peak>[\d.]+[KMGT]) of")
+
+_asking = PerThread()
 
 Shardings = Sequence[jax.NamedSharding | None]
 
@@ -43,6 +46,11 @@ class OutOfMemory(JaxmemError):
             fixed = needs.peak_bytes - needs.temp_bytes
             peak = nbytes + fixed * bool(stated["temp"])
             self.confirmed = Confirmed(peak, max(peak - fixed, 0))
+
+
+def is_being_asked() -> bool:
+    """Whether what this thread compiles is only for its figures, and will not be run."""
+    return bool(_asking.value)
 
 
 def obstacle(jaxpr: Jaxpr, needs: Estimate) -> str | None:
@@ -92,7 +100,11 @@ def compiled(
     options = dict(device.compile_options) | ({"xla_dump_to": dump_to} if dump_to else {})
     is_usual = device.is_present and not dump_to
     try:
-        with jax.disable_jit(False), _standing_alone(jaxpr, shardings) as (fn, inputs):
+        with (
+            _asking.set_to(True),
+            jax.disable_jit(False),
+            _standing_alone(jaxpr, shardings) as (fn, inputs),
+        ):
             traced = jax.jit(fn, donate_argnums=tuple(donated)).trace(*inputs)
             with (
                 jax.default_device(device.handle),

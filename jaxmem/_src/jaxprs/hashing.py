@@ -137,9 +137,9 @@ def outline(jaxpr: Jaxpr) -> Hashable:
     return tuple(numbers)
 
 
-def exact(jaxpr: Jaxpr) -> Hashable | None:
+def exact(jaxpr: Jaxpr, with_rules: bool = True) -> Hashable | None:
     """All that decides its values and derivatives, or None if a custom rule cannot be replayed."""
-    hashes = _Exact(with_rules=True)
+    hashes = _Exact(with_rules)
     hashes.of_jaxpr(jaxpr)
     types = (atom.aval for atom in (*jaxpr.invars, *jaxpr.outvars))  # with their weak types
     return (*hashes.keys(), *types) if hashes.is_replayable else None

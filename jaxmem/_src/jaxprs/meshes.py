@@ -14,9 +14,14 @@ from jaxmem._src.jaxprs import avals, walk
 
 def sharding_of(value: Any) -> NamedSharding | None:
     """Of an array or a shape on several devices. A tracer does not tell."""
-    sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
+    return (
+        None if isinstance(value, jax.core.Tracer) else if_spread(getattr(value, "sharding", None))
+    )
+
+
+def if_spread(sharding: Any) -> NamedSharding | None:
     is_spread = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-    return sharding if is_spread and sharding.mesh.size > 1 else None  # type: ignore[union-attr]
+    return sharding if is_spread and sharding.mesh.size > 1 else None
 
 
 def on_mesh_of(x: Array, other: Array) -> Array:

@@ -3,8 +3,10 @@
 import functools
 import linecache
 import os
+import re
 import sys
 import sysconfig
+import tempfile
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,6 +18,8 @@ from jaxmem._src.jaxprs.scopes import Site
 
 _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# PyTensor, and so PyMC, runs the code that it generates from temporary files with no suffix.
+_GENERATED = re.compile(re.escape(os.path.join(tempfile.gettempdir(), "tmp")) + r"\w{8}")
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 # Never the user's, even when checked out from source or when the inspected function is theirs.
 _FRAMEWORKS = frozenset(
@@ -44,9 +48,13 @@ class UserCode:
     """Tells the user's frames from those of libraries.
 
     Installed packages are libraries, but for the one that the inspected function comes from.
+
+    Args:
+      otherwise: the frames for code that has none of the user's.
     """
 
-    def __init__(self, module: str = "") -> None:
+    def __init__(self, module: str = "", otherwise: Stack = ()) -> None:
+        self._otherwise = otherwise
         self._package = module.partition(".")[0]
         self._stacks: dict[Traceback, Stack] = {}
         self.owns = functools.cache(self._owns)
@@ -65,7 +73,13 @@ class UserCode:
             if each not in self._stacks:
                 self._stacks[each] = self._select(compat.code_locations(each))
             frames += self._stacks[each]
-        return tuple(dict.fromkeys(frames))
+        return tuple(dict.fromkeys(frames)) or self._otherwise
+
+    def owns_function(self, fn: Any) -> bool:
+        while isinstance(fn, functools.partial):
+            fn = fn.func
+        code = getattr(fn, "__code__", None)
+        return code is None or self.owns(code.co_filename)
 
     def current_stack(self) -> Stack:
         return self._select((f.f_code, line) for f, line in traceback.walk_stack(sys._getframe()))
@@ -91,6 +105,8 @@ class UserCode:
         if os.path.basename(file).removesuffix(".exe") == "jaxmem":  # the command's launcher
             return False
         if file.startswith((_OWN_FOLDER, "<frozen", "<@beartype", *_framework_folders())):
+            return False
+        if _GENERATED.fullmatch(file):
             return False
         parts = Path(file).parts
         for folder in _INSTALL_FOLDERS:

@@ -1,1 +1,1 @@
-"""What `jaxmem run` puts between a script and the gradients that it takes."""
+"""What `jaxmem run` puts between a script and the programs that it runs."""

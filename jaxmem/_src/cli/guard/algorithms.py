@@ -1,76 +1,146 @@
-"""Send NumPyro's `MCMC.run` and SVI through a guard."""
+"""What `jaxmem run` adds for NumPyro: room for the draws, and its own report and cures.
 
+These trace the model again, so they step in only where the script would otherwise be stopped.
+"""
+
+import contextlib
+import dataclasses
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from numpyro.infer import MCMC, SVI
 
-from jaxmem._src.cli.guard.guard import Entry, Guard, describe
-from jaxmem._src.numpyro import subjects
+from jaxmem._src import compat
+from jaxmem._src.cli.guard.compiles import Compiles
+from jaxmem._src.cli.guard.guard import Entry, Guard, OverBudget
+from jaxmem._src.cli.guard.task import Task
+from jaxmem._src.cost.device import default_device
+from jaxmem._src.errors import BudgetError
+from jaxmem._src.jaxprs import avals
+from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.numpyro import sites, subjects
 from jaxmem._src.numpyro.inspect import inspect
 from jaxmem._src.numpyro.shrink import shrink
+from jaxmem._src.reports.report import Report
 
 # How many positional arguments come before the model's.
-_SVI_METHODS = {"run": 2, "init": 1, "update": 1, "stable_update": 1}
-
-
-def install(guard: Guard, on_call: Callable[[], None]) -> None:
-    def admit(algorithm: Any, args: Any, kwargs: Any, settings: Any) -> Entry:
-        options = {key: value for key, value in kwargs.items() if key not in _NOT_THE_MODELS}
-        name = subjects.Subject.of(getattr(algorithm, "sampler", algorithm)).name
-        key = name, settings, describe((args, options))
-        report = functools.partial(inspect, budget=guard.budget_bytes, confirm=guard.confirms)
-        return guard.admit(key, name, lambda: report(algorithm, args, options))
-
-    def run_chains(stock: Any, mcmc: Any, *args: Any, **kwargs: Any) -> Any:
-        entry = admit(mcmc, args[1:], kwargs, _identity(mcmc))
-        with guard.covering(), guard.stopping_if_too_large(entry):
-            if not guard.needs_shrinking(entry):
-                return stock(mcmc, *args, **kwargs)
-            small = shrink(mcmc, guard.budget_bytes)
-            entry.is_shrunk, entry.remark = True, "shrunk"
-            small.run(*args, **kwargs)
-            return vars(mcmc).update(vars(small))
-
-    def fit(name: str, stock: Any, svi: Any, *args: Any, **kwargs: Any) -> Any:
-        if name.endswith("update"):
-            on_call()
-        entry = admit(svi, args[_SVI_METHODS[name] :], kwargs, _identity(svi))
-        with guard.covering(), guard.stopping_if_too_large(entry):
-            if not guard.needs_shrinking(entry):
-                return stock(svi, *args, **kwargs)
-            if svi not in twins:
-                twins[svi] = shrink(svi, guard.budget_bytes)
-            small, entry.is_shrunk, entry.remark = twins[svi], True, "shrunk"
-            small.constrain_fn = svi.constrain_fn
-            try:
-                return getattr(small, name)(*args, **kwargs)
-            finally:
-                svi.constrain_fn = small.constrain_fn
-
-    def replace(owner: type, name: str, guarded: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
-
-        @functools.wraps(stock)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if guard.is_covered:
-                return stock(self, *args, **kwargs)
-            return guarded(stock, self, *args, **kwargs)
-
-        setattr(owner, name, method)
-
-    twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-    replace(MCMC, "run", run_chains)
-    for name in _SVI_METHODS:
-        replace(SVI, name, functools.partial(fit, name))
-
-
+_METHODS = {
+    MCMC: {"run": 1},
+    SVI: {"run": 2, "init": 1, "update": 1, "stable_update": 1},
+}
 _NOT_THE_MODELS = ("rng_key", "num_steps", "svi_state", "init_state")
-_identities: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
-def _identity(algorithm: Any) -> object:
-    """Unlike an `id`, it is never given to a later object."""
-    return _identities.setdefault(algorithm, object())
+def install(guard: Guard, compiles: Compiles, on_step: Callable[[], None]) -> None:
+    twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def method(algorithm: Any, *args: Any, **kwargs: Any) -> Any:
+            if guard.is_at_work or compiles.also.value or subjects.fitter_of(algorithm):
+                return stock(algorithm, *args, **kwargs)
+            if stock.__name__.endswith("update"):
+                on_step()
+            is_users = guard.user.owns(sys._getframe(1).f_code.co_filename)
+            call = _Call(guard, algorithm, stock.__name__, args, kwargs, is_users)
+            if algorithm not in twins:
+                try:
+                    with compiles.also.set_to(call.check_draws), call.marking_sites():
+                        return stock(algorithm, *args, **kwargs)
+                except OverBudget:
+                    if not call.can_be_cured():
+                        raise
+            return call.shrunk(twins)
+
+        return method
+
+    for owner, methods in _METHODS.items():
+        for name in methods:
+            setattr(owner, name, guarded(getattr(owner, name)))
+
+
+@dataclasses.dataclass
+class _Call:
+    """A call of one of those methods.
+
+    Attributes:
+      is_users: whether the user's own code makes it, and so has the object that advice would name.
+    """
+
+    guard: Guard
+    algorithm: Any
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_users: bool
+    has_too_many_draws: bool = False
+
+    @functools.cached_property
+    def _entry(self) -> Entry:
+        name = subjects.Subject.of(getattr(self.algorithm, "sampler", self.algorithm)).name
+        return Entry(self.guard.user.current_stack(), name)
+
+    @functools.cached_property
+    def _report(self) -> Report | None:
+        skipped = _METHODS[MCMC if isinstance(self.algorithm, MCMC) else SVI][self.method]
+        options = {key: value for key, value in self.kwargs.items() if key not in _NOT_THE_MODELS}
+        guard = self.guard
+        with guard.at_work(self._entry.stack, self._entry.name):
+            chosen: Any = {"budget": guard.budget, "confirm": guard.confirm}
+            return inspect(self.algorithm, self.args[skipped:], options, **chosen)
+        return None
+
+    def marking_sites(self) -> contextlib.AbstractContextManager[Any]:
+        """So that a report can name a site's line. Not at each step of a loop outside `jax.jit`."""
+        is_repeated = self.method.endswith("update") and not compat.is_tracing()
+        return contextlib.nullcontext() if is_repeated else sites.marking()
+
+    def check_draws(self, task: Task) -> None:
+        """NumPyro copies the draws when it has sampled, and that is too late to stop."""
+        mcmc = self.algorithm
+        if not isinstance(mcmc, MCMC) or numpyro_compat.is_inference_under_way():
+            return
+        rows = numpyro_compat.draws_a_chain(mcmc)
+        in_turn = mcmc.num_chains if mcmc.chain_method == "sequential" else 1
+        draws = sum(
+            avals.nbytes(atom.aval) * (in_turn if atom.aval.shape[0] == rows else 1)
+            for atom in task.jaxpr.outvars
+            if rows in getattr(atom.aval, "shape", ())[:2]
+        )
+        if 2 * draws > self.guard.budget_on(task.device) and (report := self._report):
+            codes = [finding.code for finding in report.findings]
+            if report.fits is False and "stored-draws" in codes:
+                self.has_too_many_draws = True
+                self.guard.stop(dataclasses.replace(self._entry, report=report))
+
+    def can_be_cured(self) -> bool:
+        """Once the script has been stopped. If not, the stop gets NumPyro's report, with sites."""
+        stop = self.guard.stopped_by
+        if stop is None or self.has_too_many_draws:
+            return False
+        if self.guard.shrinks:
+            return self._report is not None and not self._report.fits
+        if self.is_users and self._report and self._report.fits is False:
+            stop.stack, stop.name, stop.report = self._entry.stack, self._entry.name, self._report
+        return False
+
+    def shrunk(self, twins: "weakref.WeakKeyDictionary[Any, Any]") -> Any:
+        """Before differentiation there are more cures, such as forward mode."""
+        guard, stock = self.guard, self.algorithm
+        if guard.stopped_by:
+            guard.stopped_by = None
+            guard.note(dataclasses.replace(self._entry, report=self._report, remark="shrunk"))
+        small = twins.get(stock) or shrink(stock, guard.budget_on(default_device()))
+        try:
+            if isinstance(stock, MCMC):
+                small.run(*self.args, **self.kwargs)
+                return vars(stock).update(vars(small))
+            twins[stock], small.constrain_fn = small, stock.constrain_fn
+            result = getattr(small, self.method)(*self.args, **self.kwargs)
+            stock.constrain_fn = small.constrain_fn
+            return result
+        except BudgetError as error:
+            guard.stop(dataclasses.replace(self._entry, report=self._report, refusal=str(error)))

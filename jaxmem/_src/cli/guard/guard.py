@@ -1,25 +1,25 @@
-"""Inspect each new gradient of a running script, and stop it or shrink it if it is too large."""
+"""Let each program of a running script pass, shrink it, or stop the script before it runs."""
 
 import contextlib
 import dataclasses
-import io
-import logging
+import gc
 import sys
-import warnings
-from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import NoReturn
 
-import jax
-
-from jaxmem._src.cost.device import default_device
+from jaxmem._src.cli import output
+from jaxmem._src.cli.guard import live
+from jaxmem._src.cli.guard.task import SHRINK_COMMAND, Task
+from jaxmem._src.cost.device import Device
 from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.hooks import PerThread
 from jaxmem._src.jaxprs import source
-from jaxmem._src.reports.contents import decisive_bytes
+from jaxmem._src.planning.plan import Solution, solve
+from jaxmem._src.reports.contents import Finding, decisive_bytes
 from jaxmem._src.reports.report import Report
-from jaxmem._src.sizes import Budget, format_size
+from jaxmem._src.sizes import Budget, format_size, plural
 
-_is_covered: ContextVar[bool] = ContextVar("is_covered", default=False)
+_LARGER = 1.1  # times the largest program so far: what takes its place in the summary
 
 
 class OverBudget(BaseException):
@@ -28,125 +28,155 @@ class OverBudget(BaseException):
 
 @dataclasses.dataclass
 class Entry:
-    """One gradient or run that the script came to."""
+    """A program that the summary names."""
 
-    where: str
+    stack: source.Stack
     name: str
     report: Report | None = None
     remark: str | None = None  # what was done about it, or why there is no report
-    is_shrunk: bool = False
+    refusal: str | None = None  # why it could not be shrunk
 
     def __str__(self) -> str:
-        peak = self.report and decisive_bytes(self.report)
-        words = [format_size(peak)] if peak else []
-        words += [finding.code for finding in self.report.findings] if self.report else []
-        words = [*dict.fromkeys(words), *filter(None, [self.remark])]
-        return f"{self.where}  {self.name}: {'; '.join(words)}"
+        peak = decisive_bytes(self.report) if self.report else None
+        words = filter(None, [format_size(peak) if peak else None, self.remark])
+        return f"{source.place(self.stack)}  {self.name}: {'; '.join(words)}"
 
 
-@dataclasses.dataclass
 class Guard:
-    budget: Budget | None
-    shrinks: bool
-    confirms: bool | None
-    is_debugging: bool
-    entries: dict[Hashable, Entry] = dataclasses.field(default_factory=dict)
-    stopped_by: Entry | None = None
-    refusal: str | None = None  # why that could not be shrunk
-    user: source.UserCode = dataclasses.field(default_factory=source.UserCode)
+    def __init__(
+        self, budget: Budget | None, shrinks: bool, confirm: bool | None, is_debugging: bool
+    ) -> None:
+        self.budget, self.shrinks, self.confirm = budget, shrinks, confirm
+        self.user = source.UserCode()
+        self.stopped_by: Entry | None = None
+        self._is_debugging, self._is_at_work = is_debugging, PerThread()
+        self._budgets: dict[str, int] = {}
+        self._entries: dict[str, Entry] = {}  # by their text, since a loop may repeat one
+        self._mistakes: dict[source.Stack, Finding] = {}
+        self._largest: Entry | None = None
+        self._largest_bytes = self._programs = 0
+
+    def budget_on(self, device: Device) -> int:
+        if device.name not in self._budgets:
+            self._budgets[device.name] = device.budget_bytes(self.budget)
+        return self._budgets[device.name]
 
     @property
-    def budget_bytes(self) -> int:
-        """Not before it is needed, since the script may want to configure the device."""
-        return default_device().budget_bytes(self.budget)
+    def is_at_work(self) -> bool:
+        """Whether what this thread traces and compiles is jaxmem's own doing."""
+        return bool(self._is_at_work.value)
 
-    @property
-    def is_covered(self) -> bool:
-        """Whether this is part of something that has been inspected as a whole."""
-        return _is_covered.get()
+    def unguarded(self) -> contextlib.AbstractContextManager[None]:
+        return self._is_at_work.set_to(True)
 
     @contextlib.contextmanager
-    def covering(self) -> Iterator[None]:
-        token = _is_covered.set(True)
+    def at_work(self, stack: source.Stack, name: str) -> Iterator[None]:
+        """A failure of ours in this block is told, and the script goes on."""
         try:
-            yield
-        finally:
-            _is_covered.reset(token)
+            with self.unguarded():
+                yield
+        except Exception as error:
+            if self._is_debugging:
+                sys.excepthook(type(error), error, error.__traceback__)
+            reason = str(error) if isinstance(error, JaxmemError) else source.summarise(error)
+            if self.note(Entry(stack, name, remark="not analysed")):
+                say(f"{source.place(stack)}  {name} is not analysed, and runs as it is. {reason}")
 
-    def admit(self, key: Hashable, name: str, inspect: Callable[[], Report]) -> Entry:
-        """Inspects it if it is new. Raises OverBudget unless it fits or is to be shrunk."""
-        if key not in self.entries:
-            entry = Entry(source.place(self.user.current_stack()), name)
+    def admit(self, task: Task) -> Solution | None:
+        """The plan that is to run in its place, if it needs one. Raises OverBudget if none fits."""
+        with self.at_work(task.stack, task.name):
+            self._tell_mistakes(task)
+            if not self._fits(task):
+                gc.collect()  # the arrays in a cycle that nothing reaches are no reason to stop
+                if not self._fits(task):
+                    return self._shrink_or_stop(task)
+            self._count(task)
+        return None
+
+    def look_at(self, task: Task) -> None:
+        """For what has already run."""
+        with self.at_work(task.stack, task.name):
+            self._tell_mistakes(task)
+            self._count(task)
+
+    def fits(self, task: Task) -> bool:
+        with self.at_work(task.stack, task.name):
+            return self._fits(task)
+        return True
+
+    def _fits(self, task: Task) -> bool:
+        if task.surely_fits(budget := self.budget_on(task.device)):
+            return True
+        room = budget - live.total(live.on(task.device, but_for=task.jaxpr))
+        return task.peak_bytes(room, self.confirm) <= room
+
+    def _count(self, task: Task) -> None:
+        self._programs += 1
+        budget, least = self.budget_on(task.device), _LARGER * self._largest_bytes
+        if task.all_bytes > least and (peak := task.peak_bytes(budget, self.confirm)) > least:
+            self._largest_bytes = peak
+            self._largest = Entry(task.stack, task.name, task.report(budget))
+
+    def _tell_mistakes(self, task: Task) -> None:
+        for mistake in task.mistakes():
+            if self._mistakes.setdefault(mistake.stack[:1], mistake) is mistake:
+                say(f"{mistake.code}: {mistake.message}{source.quote(mistake.stack)}")
+
+    def _shrink_or_stop(self, task: Task) -> Solution:
+        budget, entry = self.budget_on(task.device), Entry(task.stack, task.name)
+        beside = live.holders(live.on(task.device, but_for=task.jaxpr), self.user)
+        if self.shrinks:
             try:
-                with self.unnoticed():
-                    entry.report = inspect()
-                entry.name = entry.report.name
-            except Exception as error:
-                if self.is_debugging:
-                    sys.excepthook(type(error), error, error.__traceback__)
-                self.leave_alone(entry, error)
-            self.entries[key] = entry
-        entry = self.entries[key]
-        if entry.report and entry.report.fits is False and not self.shrinks:
-            self.stop(entry)
-        return entry
+                solution = solve(task.problem(budget, beside))
+            except BudgetError as error:
+                entry.refusal = str(error)
+            else:
+                changes = "; ".join(solution.plan.changes) or "compiled as one program"
+                entry.report = task.report(budget, beside)
+                entry.remark = f"shrunk to {format_size(solution.plan.peak_bytes)}: {changes}"
+                if self.note(entry):
+                    say(str(entry))
+                return solution
+        entry.report = task.report(budget, beside, with_advice=not self.shrinks)
+        return self.stop(entry)
 
-    def needs_shrinking(self, entry: Entry) -> bool:
-        """With no verdict there is a `while_loop` in it, which shrinking reverses."""
-        return self.shrinks and entry.report is not None and not entry.report.fits
+    def note(self, entry: Entry) -> bool:
+        """Add it to the summary. Returns whether it is new."""
+        return self._entries.setdefault(str(entry), entry) is entry
 
-    def shrunk(self, entry: Entry, how: str) -> None:
-        if not entry.is_shrunk:
-            entry.is_shrunk, entry.remark = True, how
-            print(f"jaxmem: {entry}", file=sys.stderr, flush=True)
-
-    def stop(self, entry: Entry, error: JaxmemError | None = None) -> NoReturn:
-        entry.is_shrunk, self.stopped_by = False, entry
-        entry.remark = "over the budget" if error is None else "cannot be shrunk to the budget"
-        self.refusal = None if error is None else str(error)
+    def stop(self, entry: Entry) -> NoReturn:
+        entry.remark = "cannot be shrunk to the budget" if entry.refusal else "over the budget"
+        self.stopped_by = entry
         raise OverBudget
 
-    def leave_alone(self, entry: Entry, error: Exception) -> None:
-        reason = str(error) if isinstance(error, JaxmemError) else source.summarise(error)
-        entry.remark = "not analysed"
-        message = (
-            f"jaxmem: {entry.where}  {entry.name} is not analysed, and runs as it is. {reason}"
-        )
-        print(message, file=sys.stderr, flush=True)
+    def explain_stop(self) -> None:
+        if entry := self.stopped_by:
+            say(f"stopped at {source.place(entry.stack)}, before the allocation.\n")
+            output.show([entry.report] if entry.report else [], sys.stderr)
+            options = entry.report.options if entry.report else ()
+            hows = [option.how or "" for option in options if option.recommended]
+            if entry.refusal:
+                print(f"\n{entry.refusal}", file=sys.stderr)
+            elif hows and SHRINK_COMMAND not in hows[0]:
+                print(f"\nTo apply the fix without an edit: {SHRINK_COMMAND}", file=sys.stderr)
 
-    @contextlib.contextmanager
-    def stopping_if_too_large(self, entry: Entry) -> Iterator[None]:
-        try:
-            yield
-        except BudgetError as error:
-            self.stop(entry, error)
-
-    @contextlib.contextmanager
-    def unnoticed(self) -> Iterator[None]:
-        """Tracing runs the script's Python once more, which must not show in its output."""
-        level = logging.root.manager.disable
-        logging.disable()
-        try:
-            with (
-                self.covering(),
-                contextlib.redirect_stdout(io.StringIO()),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")
-                yield
-        finally:
-            logging.disable(level)
+    def summarise(self) -> list[Report]:
+        """On standard error, which leaves the script's own output as it is."""
+        entries = [*self._entries.values(), *filter(None, [self.stopped_by])]
+        if not (entries or self._largest):
+            say("saw no JAX program.", start="\n")
+            return []
+        budgets = " and ".join(dict.fromkeys(map(format_size, self._budgets.values())))
+        lines = [*map(str, entries)]
+        lines += [
+            f"{source.place(m.stack)}  {m.code}, as told above" for m in self._mistakes.values()
+        ]
+        if self._largest and not self.stopped_by:
+            fitted = plural(self._programs, "program")
+            lines.append(f"{fitted} fitted unchanged. The largest is {self._largest}")
+        say("\n  ".join([f"summary, against a budget of {budgets}", *lines]), start="\n")
+        return [entry.report for entry in (self._largest, *entries) if entry and entry.report]
 
 
-def describe(tree: Any) -> tuple[Hashable, ...]:
-    """What the memory of a call is likely to depend on, of these arguments."""
-
-    def mark(leaf: Any) -> Hashable:
-        if isinstance(getattr(leaf, "shape", None), tuple):
-            return leaf.shape, str(getattr(leaf, "dtype", ""))
-        return leaf if isinstance(leaf, int | str | None) else (type(leaf).__name__,)
-
-    try:
-        return tuple(map(mark, jax.tree.leaves(tree)))
-    except (TypeError, ValueError):  # a dict whose keys cannot be sorted
-        return ()
+def say(text: str, start: str = "") -> None:
+    print(f"{start}jaxmem: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,93 @@
+"""Guard each program where JAX compiles it: it is whole there, and the user's code has run."""
+
+import dataclasses
+import sys
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxmem._src import compat
+from jaxmem._src.cli import output
+from jaxmem._src.cli.guard import live
+from jaxmem._src.cli.guard.guard import Entry, Guard, say
+from jaxmem._src.cli.guard.task import Task
+from jaxmem._src.compat import Jaxpr
+from jaxmem._src.cost import xla
+from jaxmem._src.cost.device import default_device, of_handle
+from jaxmem._src.hooks import PerThread
+from jaxmem._src.jaxprs import meshes, source
+from jaxmem._src.jaxprs.evaluate import input_avals, retrace
+from jaxmem._src.reports.contents import decisive_bytes
+
+
+class _Seen(NamedTuple):
+    task: Task  # without its jaxpr, which would keep the arrays in that alive
+    all_bytes: int
+    replacement: Jaxpr | None
+
+
+class Compiles:
+    """Sees every compile from the moment that it is made.
+
+    Attributes:
+      also: a further check of this thread's programs, as a function of a `Task`.
+    """
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self.also = guard, PerThread()
+        # A program with effects comes by at each call.
+        self._seen: weakref.WeakKeyDictionary[Jaxpr, dict[object, _Seen]]
+        self._seen = weakref.WeakKeyDictionary()
+        compat.intercept_lowering(self._to_lower)
+
+    def _to_lower(self, lowering: compat.Lowering) -> Jaxpr:
+        jaxpr = lowering.jaxpr
+        if self._guard.is_at_work or xla.is_being_asked():
+            return jaxpr
+        variants, key = self._seen.setdefault(jaxpr, {}), (lowering.donated, lowering.shardings)
+        if key not in variants:
+            task = self._task(lowering)
+            check: Callable[[Task], None] | None = self.also.value
+            if check:
+                check(task)
+            replacement = None
+            if solution := self._guard.admit(task):
+                with self._guard.at_work(task.stack, task.name):
+                    rewritten = retrace(solution.chosen.rewrite.fn, input_avals(jaxpr))
+                    replacement = compat.ready_to_lower(rewritten, like=jaxpr)
+            variants[key] = _Seen(
+                dataclasses.replace(task, jaxpr=None), task.all_bytes, replacement
+            )
+        return variants[key].replacement or jaxpr
+
+    def _task(self, lowering: compat.Lowering) -> Task:
+        user, handle = self._guard.user, lowering.device
+        # In a backward pass, JAX knows the line of the operation that is being transposed.
+        stack = user.stack(compat.current_traceback()) or user.current_stack()
+        device = of_handle(handle) if handle else default_device()
+        shardings = [*map(meshes.if_spread, lowering.shardings)]
+        return Task(lowering.name, lowering.jaxpr, stack, device, lowering.donated, shardings)
+
+    def explain_failure(self, error: BaseException) -> None:
+        """Report on the program that most likely ran out of memory, with what is live now."""
+        stack = self._guard.user.stack_of_error(error)
+        with self._guard.at_work(stack, "the failure"):
+            if known := [(j, seen) for j, each in self._seen.items() for seen in each.values()]:
+                self._guard.note(entry := self._failure(stack, known))
+                say(f"out of memory at {source.place(stack)}.\n", start="\n")
+                output.show([entry.report] if entry.report else [], sys.stderr)
+
+    def _failure(self, stack: source.Stack, known: list[tuple[Jaxpr, _Seen]]) -> Entry:
+        # JAX runs ahead of Python, so the failure may only show at a later line.
+        jaxpr, seen = max(known, key=lambda pair: pair[1].all_bytes)
+        task = dataclasses.replace(seen.task, jaxpr=seen.replacement or jaxpr)
+        beside = live.holders(live.on(task.device, but_for=task.jaxpr), self._guard.user)
+        peak = decisive_bytes(task.report(self._guard.budget_on(task.device), beside)) or 0
+        # How much there really was is not known, so the advice is for half.
+        report = task.report(peak // 2, beside, with_advice=True)
+        note = (
+            "There was less memory than the budget allows. This is the largest program so far, "
+            f"from {source.place(task.stack)}, with the arrays that were live at the failure."
+        )
+        report = dataclasses.replace(report, budget_bytes=None, notes=(note, *report.notes))
+        return Entry(task.stack, task.name, report, "ran out of memory")

@@ -1,0 +1,196 @@
+"""Run an eager transformation as JAX would, but hold back its operations once it grows large.
+
+Outside `jax.jit`, a gradient is many small programs, none of which shows what all of them need.
+Tracing it first would call the user's code twice, or hide the values that it branches on. So a
+trace lies beneath JAX's own, where it would evaluate. It runs each operation at once until the
+arrays that they have made reach a share of the room. From then on it only writes down those that
+depend on the arguments, and hands out a `Deferred` for each result. What has been written down is
+a jaxpr, which is judged as a whole when a value is needed.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Array, Arrays, Aval, Equation, Jaxpr, Var
+from jaxmem._src.jaxprs import avals, walk
+
+_EAGER_SHARE = 1 / 8  # of the room: what is run at once
+_SMALL_SHARE = 1 / 64  # of the room: an array that is not worth holding back for its own size
+
+
+class Runner(Protocol):
+    def room(self) -> float:
+        """The bytes of the budget that no array takes now."""
+
+    def fits(self, jaxpr: Jaxpr) -> bool:
+        """Whether it can be run as it is."""
+
+    def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays: ...
+
+
+class Deferred(jax.core.Tracer):
+    """An array that is computed when its value is needed, and that then acts as that array."""
+
+    __slots__ = "array", "variable"
+
+    def __init__(self, trace: "Deferral", var: Var) -> None:
+        super().__init__(trace, var.aval)
+        self.variable, self.array = var, None
+
+    def full_lower(self) -> Array:
+        if self.array is None:
+            self._trace.compute([self])
+        return self.array
+
+    def to_concrete_value(self) -> Array:
+        return self.full_lower()
+
+    def _short_repr(self) -> str:
+        return str(self)
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.full_lower(), name)(*args, **kwargs)
+
+
+for _name in """
+    __array__ __complex__ __dlpack__ __float__ __format__ __reduce__ __repr__ __str__
+    block_until_ready copy_to_host_async devices tobytes tolist
+""".split():
+    setattr(Deferred, _name, _delegate(_name))
+
+
+class Deferral(compat.BaseTrace):
+    """For one call.
+
+    Args:
+      records: whether to write down the operations that are run at once too, for `whole`.
+    """
+
+    def __init__(self, runner: Runner, arguments: Iterable[Any], records: bool) -> None:
+        super().__init__()
+        self._runner, self._records, self._has_x64 = runner, records, jax.config.jax_enable_x64
+        self._room = runner.room()
+        self._spare = _EAGER_SHARE * self._room
+        # Arrays are known by their ids, so that none is kept alive. An id that is used again can
+        # defer an operation for nothing, or misdraw an edge of `whole`, but changes no result.
+        self._derived = set(map(id, arguments))
+        self._vars: dict[int, Var] = {}
+        self._all: list[Equation] = []
+        self._pending: list[Equation] = []
+        self._operands: dict[Var, Array] = {}  # of those that are pending
+        self._deferred: weakref.WeakValueDictionary[Var, Deferred] = weakref.WeakValueDictionary()
+
+    def process_primitive(self, primitive: Any, args: Arrays, params: dict[str, Any], /) -> Any:
+        args = [x.array if type(x) is Deferred and x.array is not None else x for x in args]
+        is_held_up = any(type(x) is Deferred for x in args)
+        is_derived = is_held_up or not self._derived.isdisjoint(map(id, args))
+        types = compat.pure_results(primitive, args, params)
+        if (
+            types is not None
+            and (is_held_up | self._is_too_much(types, is_derived))
+            and self._can_wait(args)
+        ):
+            results = self._defer(primitive, args, params, types)
+            return results if primitive.multiple_results else results[0]
+
+        if any(params.get("donated_invars", ())):  # a pending operation may read what it donates
+            self.compute([*self._deferred.values()])
+        result = compat.evaluate_now(primitive, args, params)
+        results = result if primitive.multiple_results else [result]
+        if is_derived:
+            self._derived.update(map(id, results))
+        if self._records:
+            operands = [x.variable if type(x) is Deferred else self._var_of(x) for x in args]
+            eqn = compat.new_equation(primitive, operands, avals.of(results), params)
+            self._all.append(eqn)
+            self._vars.update(zip(map(id, results), eqn.outvars, strict=True))
+        return result
+
+    def _is_too_much(self, types: Sequence[Aval], is_derived: bool) -> bool:
+        nbytes = sum(map(avals.nbytes, types))
+        if self._spare >= 0:
+            self._spare -= nbytes
+            if self._spare < 0:  # some of what was made has been freed
+                used = self._room - self._runner.room() + nbytes
+                self._spare = _EAGER_SHARE * self._room - used
+                # With little to spare, it would be counting arrays at every operation.
+                self._spare = self._spare if self._spare > _SMALL_SHARE * self._room else -1
+        return self._spare < 0 and (is_derived or nbytes > _SMALL_SHARE * self._room)
+
+    def _can_wait(self, args: Arrays) -> bool:
+        is_foreign = any(type(x) is Deferred and x._trace is not self for x in args)
+        return not is_foreign and jax.config.jax_enable_x64 == self._has_x64
+
+    def _defer(
+        self, primitive: Any, args: Arrays, params: dict[str, Any], types: Sequence[Aval]
+    ) -> list[Deferred]:
+        eqn = compat.new_equation(primitive, [*map(self._operand, args)], types, params)
+        self._pending.append(eqn)
+        self._all += [eqn] * self._records
+        results = [Deferred(self, var) for var in eqn.outvars]
+        self._deferred.update({each.variable: each for each in results})
+        return results
+
+    def _operand(self, x: Array) -> Var:
+        if type(x) is Deferred:
+            return x.variable
+        if isinstance(x, np.ndarray) and x.ndim:  # it may be changed in place before it is read
+            x = np.array(x)
+        var = self._var_of(x)
+        if self._operands.setdefault(var, x) is not x:
+            self._operands[var := compat.new_var(jax.typeof(x))] = x
+        return var
+
+    def _var_of(self, x: Array) -> Var:
+        aval, var = jax.typeof(x), self._vars.get(id(x))
+        if var is None or var.aval != aval:
+            var = self._vars[id(x)] = compat.new_var(aval)
+        return var
+
+    def compute(self, needed: Sequence[Deferred]) -> None:
+        """Give these their values, and all the others too if there is room for that."""
+        everything = [each for each in self._deferred.values() if each.array is None]
+        if not everything:
+            return
+        with compat.evaluating(), jax.enable_x64(self._has_x64):
+            jaxpr, inputs = self._pending_for(everything)
+            if not self._runner.fits(jaxpr):
+                everything = [*{id(x): x for x in needed if x.array is None}.values()]
+                jaxpr, inputs = self._pending_for(everything)
+            for each, value in zip(everything, self._runner.run(jaxpr, inputs), strict=True):
+                each.array = self._operands[each.variable] = value
+                self._vars[id(value)] = each.variable
+                self._derived.add(id(value))
+        if all(each.array is not None for each in self._deferred.values()):
+            self._pending, self._operands = [], {}
+
+    def _pending_for(self, wanted: Sequence[Deferred]) -> tuple[Jaxpr, Arrays]:
+        outputs = [each.variable for each in wanted]
+        unknown = [eqn for eqn in self._pending if not self._operands.keys() >= {*eqn.outvars}]
+        jaxpr = compat.new_jaxpr(walk.live_equations(unknown, outputs), outputs)
+        return jaxpr, [self._operands[var] for var in jaxpr.invars]
+
+    def finish(self, result: Any) -> Any:
+        """`result` with arrays in it. What else has got out, such as a metric, gets its value."""
+        self._derived.clear()
+        returned = [x for x in compat.leaves_of(result) if type(x) is Deferred]
+        escaped = self._deferred.values()
+        small = [x for x in escaped if avals.nbytes(x.aval) <= _SMALL_SHARE**2 * self._room]
+        self.compute([*returned, *small])
+        self._vars.clear()
+        if not returned:
+            return result
+        return jax.tree.map(lambda x: x.array if type(x) is Deferred else x, result)
+
+    def whole(self) -> Jaxpr:
+        """All that the call did, to look at and not to run. It can be had once."""
+        eqns, self._all = self._all, []
+        read = {var for eqn in eqns for var in eqn.invars}
+        last = [var for eqn in eqns for var in eqn.outvars if var not in read]
+        return compat.new_jaxpr(eqns, last)

@@ -1,0 +1,147 @@
+"""A program that a script is about to run: what it needs, and the report on it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from jaxmem._src import compat
+from jaxmem._src.calls import reading
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.cli.guard import live
+from jaxmem._src.compat import Jaxpr
+from jaxmem._src.cost.device import Device
+from jaxmem._src.cost.eager import Eager, eagerly
+from jaxmem._src.cost.holders import Holder
+from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs.source import Stack, UserCode
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.planning.search import Search
+from jaxmem._src.reports import assembly, findings, options
+from jaxmem._src.reports.contents import Finding, Option
+from jaxmem._src.reports.report import Report
+from jaxmem._src.reports.spelling import Spelling
+from jaxmem._src.sizes import format_size
+
+SHRINK_COMMAND = "jaxmem run --shrink"
+
+# Over the sum of all that a program computes: XLA adds copies, and a TPU pads to 8 x 128.
+_MARGIN, _MARGIN_IF_UNMODELLED = 4, 1024
+_MUCH_MORE = 1.25  # without `jit` than with it
+_A_CAUSE = 0.2  # of the peak
+
+
+@dataclasses.dataclass(frozen=True)
+class _CommandSpelling(Spelling):
+    """The program may be a library's, or a part of a gradient, so the cure is the command's."""
+
+    def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str:
+        return f"{SHRINK_COMMAND} --budget {budget}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A jaxpr, and how it is to run.
+
+    Attributes:
+      stack: the user's lines that run it.
+      is_eager: whether it runs one operation at a time, and not as one compiled program.
+    """
+
+    name: str
+    jaxpr: Jaxpr
+    stack: Stack
+    device: Device
+    donated: Sequence[int] = ()
+    shardings: Sequence[object] = ()
+    is_eager: bool = False
+
+    @functools.cached_property
+    def all_bytes(self) -> int:
+        """Of all its arrays, as if none were fused or freed. That is quick to find."""
+        made = walk.Tally(lambda eqn: sum(avals.nbytes(var.aval) for var in eqn.outvars))
+        return made(self.jaxpr) + sum(avals.nbytes(var.aval) for var in self.jaxpr.invars)
+
+    def surely_fits(self, budget: int) -> bool:
+        room = budget - self.all_bytes * (
+            _MARGIN if self.device.is_modelled else _MARGIN_IF_UNMODELLED
+        )
+        return room >= 0 and (
+            live.at_most(self.device) <= room or live.total(live.on(self.device)) <= room
+        )
+
+    def mistakes(self) -> list[Finding]:
+        """Those of a loss or a likelihood. In a plain table, such a shape is as likely meant."""
+        program = self._program
+        is_loss = reading.holds_backward_pass(program)
+        return (
+            [each for each in findings.accidental_broadcasts(program) if each.stack]
+            if is_loss
+            else []
+        )
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        names = compat.argument_names(self.jaxpr)
+        program = Program.of_jaxpr(self.name, self.jaxpr)
+        return dataclasses.replace(program, input_names=names, shardings=[*self.shardings])
+
+    @functools.cached_property
+    def _problem(self) -> Problem:
+        program = self._program
+        if not reading.has_users_lines(program):  # one operation, or a library's own program
+            program = dataclasses.replace(program, user=UserCode(otherwise=self.stack))
+        return Problem(program, Transform(), self.device, Allowance(0), self.donated).trace_now()
+
+    def problem(self, budget: int, beside: Sequence[Holder] = ()) -> Problem:
+        return self._problem.within(Allowance(budget, beside=tuple(beside)))
+
+    @functools.cached_property
+    def _uncompiled(self) -> Eager:
+        return eagerly(self.jaxpr, self.device, holds_variables=False)
+
+    def peak_bytes(self, room: int, confirm: bool | None) -> int:
+        """As it is. XLA is asked if that may decide whether it fits in `room`."""
+        if self.is_eager:
+            return self._uncompiled.peak_bytes
+        problem = self._problem
+        may_be_over = problem.needs.peak_bytes + problem.needs.temp_bytes > room
+        is_in_doubt = may_be_over or (
+            self.device.is_accelerator and self.all_bytes * _MARGIN > room
+        )
+        if is_in_doubt if confirm is None else confirm:
+            problem.confirm(problem.unchanged)
+        return problem.peak(problem.unchanged)
+
+    def report(
+        self, budget: int, beside: Sequence[Holder] = (), with_advice: bool = False
+    ) -> Report:
+        problem, notes = self.problem(budget, beside), []
+        compiled, whole = problem.whole_peak(problem.unchanged), problem.allowance
+        if self.is_eager:
+            eager = problem.allowance.peak(self._uncompiled.peak_bytes)
+            if eager > _MUCH_MORE * compiled or compiled <= budget < eager:
+                held = *self._uncompiled.holders(problem.program.user), *beside
+                whole = dataclasses.replace(whole, at_another_time=held)
+                notes = [f"It runs outside jax.jit. Under it, it needs {format_size(compiled)}."]
+        report = assembly.assemble(problem.within(whole), problem.unchanged, "program", notes)
+        report = dataclasses.replace(report, residual_bytes=None)
+        if report.fits:
+            return report
+        others, peak = (
+            sum(holder.bytes for holder in beside),
+            whole.peak(problem.unchanged.peak_bytes),
+        )
+        causes = [live.finding([*beside])] if others >= _A_CAUSE * peak else []
+        if others > max((1 - _A_CAUSE) * peak, budget):  # the program plays no part
+            return dataclasses.replace(report, findings=tuple(causes))
+        advice = self._advice(problem) if with_advice else []
+        return dataclasses.replace(report, findings=(*causes, *report.findings), options=(*advice,))
+
+    def _advice(self, problem: Problem) -> list[Option]:
+        if problem.fits(problem.unchanged):
+            peak = problem.whole_peak(problem.unchanged)
+            return [Option((), "compile it as one program", peak, None, True, "jax.jit")]
+        advice = options.advise(Search(problem), _CommandSpelling(self.name))
+        return [option for option in advice if option.recommended or option.why_not]

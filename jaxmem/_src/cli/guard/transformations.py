@@ -1,0 +1,165 @@
+"""Guard JAX's transformations as a whole where they are called outside `jax.jit`.
+
+Flax, Equinox and NumPyro call them too.
+"""
+
+import collections
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.api.shrink import shrink
+from jaxmem._src.calls import arguments, reading, wrapping
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cli import output
+from jaxmem._src.cli.guard import live
+from jaxmem._src.cli.guard.deferral import Deferral
+from jaxmem._src.cli.guard.guard import Entry, Guard, say
+from jaxmem._src.cli.guard.task import Task
+from jaxmem._src.compat import Arrays, FlatFunction, Jaxpr
+from jaxmem._src.cost.device import default_device
+from jaxmem._src.errors import BudgetError
+from jaxmem._src.jaxprs import hashing, source
+from jaxmem._src.reports.inspect import inspect
+
+_GRADIENTS = "grad", "value_and_grad"
+_OTHERS = "jacrev", "jacobian", "jacfwd", "hessian", "vmap"
+_MOST_PLANS = 16
+
+
+def install(guard: Guard, on_gradient: Callable[[], None]) -> None:
+    calls = _Calls(guard, on_gradient)
+    for name in *_GRADIENTS, *_OTHERS:
+        setattr(jax, name, calls.guarded(getattr(jax, name), is_gradient=name in _GRADIENTS))
+
+
+class _Calls:
+    def __init__(self, guard: Guard, on_gradient: Callable[[], None]) -> None:
+        self._guard, self._on_gradient = guard, on_gradient
+        self._seen: set[Hashable] = set()
+        self._plans: _Plans = collections.OrderedDict()
+
+    def guarded(self, transform: Callable[..., Any], is_gradient: bool) -> Callable[..., Any]:
+        @functools.wraps(transform)
+        def guarded_transform(fun: Any, *options: Any, **named: Any) -> Any:
+            plain = transform(fun, *options, **named)
+            if source.is_own(sys._getframe(1).f_code.co_filename):
+                return plain
+
+            @functools.wraps(plain)
+            def transformed(*args: Any, **kwargs: Any) -> Any:
+                if self._guard.is_at_work:
+                    return plain(*args, **kwargs)
+                if is_gradient:
+                    self._on_gradient()
+                try:
+                    if compat.is_tracing():
+                        return plain(*args, **kwargs)
+                    return self._eagerly(plain, fun, args, kwargs)
+                except ValueError as error:
+                    if not (is_gradient and compat.is_while_reversal_error(error)):
+                        raise
+                    given = dict(zip(("argnums", "has_aux"), options, strict=False))
+                    given |= {key: named[key] for key in ("argnums", "has_aux") if key in named}
+                    if (small := self._reversible(fun, args, kwargs, given)) is None:
+                        raise
+                return transform(small, *options, **named)(*args, **kwargs)
+
+            return transformed
+
+        return guarded_transform
+
+    def _eagerly(self, plain: Callable[..., Any], fun: Any, args: Any, kwargs: Any) -> Any:
+        guard, leaves = self._guard, compat.leaves_of((args, kwargs))
+        runner = _Runner(guard, self._plans, fun)
+        # Writing everything down takes time, so it is done once for each call site and shape.
+        caller = sys._getframe(2)
+        key = caller.f_code, caller.f_lasti, *(getattr(x, "shape", None) for x in leaves)
+        is_new = key not in self._seen
+        self._seen.add(key)
+        deferral = Deferral(runner, leaves, records=is_new)
+        with core.set_current_trace(deferral):
+            result = plain(*args, **kwargs)
+        result = deferral.finish(result)
+        if is_new and not runner.has_shrunk:
+            guard.look_at(runner.task(deferral.whole()))
+        return result
+
+    def _reversible(self, fun: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+        """JAX has failed at a `while_loop`, and does not say which. With `--shrink`, cure that."""
+        guard = self._guard
+        entry = Entry(guard.user.current_stack(), arguments.name_of(fun))
+        with guard.at_work(entry.stack, entry.name):
+            if not guard.shrinks:
+                entry.report = inspect(fun, args, kwargs, grad=True, budget=guard.budget, **options)
+                entry.remark = "has no gradient"
+                if guard.note(entry):
+                    output.show([entry.report], sys.stderr)
+                return None
+            # A new one for each call, since what `fun` closes over may have changed.
+            small = shrink(fun, guard.budget_on(default_device()), grad=True, **options)
+            try:
+                entry.remark = "; ".join(small.plan(*args, **kwargs).changes)
+            except BudgetError as error:
+                entry.refusal = str(error)
+                guard.stop(entry)
+            if guard.note(entry):
+                say(str(entry))
+            return small
+        return None
+
+
+_Plans = collections.OrderedDict[Hashable, tuple[int, FlatFunction]]  # each with its own peak
+
+
+@dataclasses.dataclass
+class _Runner:
+    """Runs what one call has deferred."""
+
+    guard: Guard
+    plans: _Plans
+    fun: Any
+    has_shrunk: bool = False
+
+    def __post_init__(self) -> None:
+        self._device = default_device()
+        self._budget = self.guard.budget_on(self._device)
+
+    def room(self) -> float:
+        # Counting arrays is slow, and the bound will do while it leaves most of the budget.
+        if (used := live.at_most(self._device)) > self._budget / 2:
+            used = live.total(live.on(self._device))
+        return max(self._budget - used, 0)
+
+    def task(self, jaxpr: Jaxpr) -> Task:
+        name, user = arguments.name_of(self.fun), self.guard.user
+        if not user.owns_function(self.fun):  # a library has wrapped the user's
+            name = (
+                reading.outermost_function(Program.of_jaxpr(name, jaxpr), user.current_stack())
+                or name
+            )
+        return Task(name, jaxpr, user.current_stack(), self._device, is_eager=True)
+
+    def fits(self, jaxpr: Jaxpr) -> bool:
+        return self.guard.fits(self.task(jaxpr))
+
+    def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays:
+        if self.fits(jaxpr):
+            return core.jaxpr_as_fun(jaxpr)(*inputs)
+        self.has_shrunk, key = True, hashing.exact(jaxpr, with_rules=False)
+        room = self._budget - live.total(live.on(self._device, but_for=jaxpr))
+        if key is None or key not in self.plans or self.plans[key][0] > room:
+            if (solution := self.guard.admit(self.task(jaxpr))) is None:
+                return core.jaxpr_as_fun(jaxpr)(*inputs)
+            _, chosen, problem = solution
+            self.plans[key] = chosen.peak_bytes, wrapping.jitted(problem.program, chosen.rewrite.fn)
+            if len(self.plans) > _MOST_PLANS:
+                self.plans.popitem(last=False)
+        with self.guard.unguarded():
+            return self.plans[key][1](*inputs)
