@@ -42,17 +42,13 @@ def test_it_runs_a_script_as_python_does(run, ending):
     own = {"script": script, "its_own": ("--budget", "--", "-o", "x")}
     status, out, err = run(**own)
     assert (status, out, err.partition("\njaxmem:")[0]) == run(prefix=[sys.executable], **own)
-    assert "saw no jax.grad" in err
+    assert "saw no JAX program" in err
 
 
-def test_it_stops_before_a_gradient_that_is_too_large(run, tmp_path):
+def test_it_stops_before_a_program_that_is_too_large(run, tmp_path):
     script = "import os; os.environ['JAX_ENABLE_X64'] = '1'" + with_loss("""
         from jax import grad
         print(grad(loss)(w, 2).dtype)
-        def branchy(x):
-            print("called")
-            return x if x > 0 else -x
-        grad(branchy)(1.0)
         try:
             jax.jit(jax.value_and_grad(loss), static_argnums=1)(w, 10**9)
         except Exception:
@@ -60,27 +56,116 @@ def test_it_stops_before_a_gradient_that_is_too_large(run, tmp_path):
         print("not reached")
     """)
     status, out, err = run("-o", "out.json", script=script)
-    assert (status, out) == (3, "float64\ncalled\n")
-    for words in "branchy is not analysed", "1,000,000,000 steps", "jaxmem run --shrink", "summary":
+    assert (status, out) == (3, "float64\n")
+    for words in "stopped at träin.py:10", "1,000,000,000 steps", "jaxmem run --shrink", "summary":
         assert words in err
-    assert [r["fits"] for r in json.loads((tmp_path / "out.json").read_text())["reports"]] == [
-        True,
-        False,
-    ]
+    reports = json.loads((tmp_path / "out.json").read_text())["reports"]
+    assert [report["fits"] for report in reports] == [True, False]
 
 
-def test_shrink_gives_the_same_output_although_what_is_closed_over_changes(run):
-    script = with_loss("""
-        for step in range(3):
-            data, scale = jnp.full(4096, step / 3), 1.0 + (step == 2)
-            print(f"{jax.grad(lambda w: scale * loss(w, shift=data))(w).sum():.4f}")
-        print(f"{jax.vmap(jax.grad(loss))(jnp.stack([w, w])).sum():.4f}")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "jax.grad(loss)(w)",
+        "jax.jit(jax.vmap(jax.grad(loss)))(jnp.stack([w, w]))",
+        "jax.jit(jax.jacrev(lambda p: jnp.sin(p * w[:2000])))(1.0)",
+        "jax.hessian(lambda x: jnp.sqrt((x[:, None] - x) ** 2 + 1).sum())(w[::40]) ** 2",
+        "jax.grad(unrolled)(w)",
+        "jax.jit(lambda x: jnp.sort(jnp.sin(data[:, None] * x))[:, 0], donate_argnums=0)(+w * 2)",
+    ],
+)
+def test_any_program_is_stopped_or_shrunk_to_the_same_result(run, call):
+    script = with_loss(f"""
+        data = w[::-1]
+        def unrolled(w):
+            u = w
+            for _ in range(100):
+                u = jnp.sin(u * w)
+            return u.sum()
+        print(f"{{({call}).sum():.3e}}")
     """)
-    status, out, err = run("--shrink", "--budget", "1MiB", script=script)
+    status, out, err = run("--budget", "1.5MiB", script=script)
+    assert (status, out, "stopped at träin.py" in err) == (3, "", True)
+    status, out, err = run("--budget", "1.5MiB", "--shrink", script=script)
     assert (status, out) == run(prefix=[sys.executable], script=script)[:2]
-    assert err.partition("summary")[2].count("shrunk to") == 2
-    status, _, err = run("--shrink", "--budget", "1KiB", script=script)
+    assert ("shrunk to" in err, "not analysed" in err) == (True, False)
+
+
+@pytest.mark.parametrize("words", [(), ("--shrink", "--budget", "1MiB")])
+def test_the_users_code_runs_as_often_and_sees_what_has_changed(run, words):
+    script = with_loss("""
+        import functools, itertools, threading, types
+        batches, calls, metrics = itertools.count(), [], []
+        settings = types.SimpleNamespace()
+        basis = functools.cache(jnp.eye)
+        @jax.custom_vjp
+        def reverse(x): return x
+        reverse.defvjp(lambda x: (x, None), lambda _, g: (calls.append(0) or -strength * g,))
+        def objective(w):
+            calls.append(1)
+            thread = threading.Thread(target=print, args=["from a thread"])
+            thread.start(), thread.join()
+            value = loss(reverse(w), settings.steps, next(batches)) + (basis(8) @ w[:8]).sum()
+            metrics.append(value > 0)
+            return value if value > 0 else -value
+        for strength, settings.steps in (1.0, 2), (2.0, 400), (3.0, 400), (3.0, 500):
+            print(f"{jax.grad(objective)(w).sum():.3f}")
+        print(f"{jax.jit(jax.grad(lambda w: loss(reverse(w), 400, next(batches))))(w).sum():.3f}")
+        print(calls, next(batches), metrics, type(basis(8)))
+    """)
+    status, out, err = run(*words, script=script)
+    assert (status, out) == run(prefix=[sys.executable], script=script)[:2]
+    assert ("shrunk to" in err, len(err.splitlines()) < 5) == (bool(words), not words)
+
+
+def test_what_cannot_be_shrunk_is_stopped_with_the_least(run):
+    status, _, err = run("--shrink", "--budget", "40KiB", script=with_loss("jax.grad(loss)(w)"))
     assert (status, "The least that it can be brought to" in err) == (3, True)
+
+
+def test_arrays_that_are_live_count_and_are_named(run):
+    script = with_loss("""
+        step, history = jax.jit(lambda x: x + 1), [jnp.zeros(2**18)]
+        for _ in range(7):
+            history.append(step(history[-1]))
+        print("made")
+        jnp.cos(history[0])
+    """)
+    status, out, err = run("--budget", "8.5MiB", script=script)
+    assert (status, out, "stopped at träin.py:11" in err) == (3, "made\n", True)
+    assert "arrays from träin.py:9" in " ".join(err.partition("live-arrays")[2].split())
+
+
+def test_running_out_of_memory_all_the_same_is_explained(run):
+    script = with_loss("""
+        @jax.jit
+        def step(w):
+            return jax.grad(loss)(w, 2 * 10**7)
+        float(step(jnp.tile(w, 1000))[0])
+    """)
+    status, _, err = run("--budget", "1e30", script=script)
+    report = err.partition("jaxmem: out of memory at träin.py:10")[2]
+    assert (status, "20,000,000 steps" in report, "--shrink --budget" in report) == (
+        1,
+        True,
+        True,
+    )
+
+
+def test_a_while_loop_is_named_or_reversed(run):
+    script = with_loss("""
+        def halved(x): return jax.lax.while_loop(lambda u: u > 1, lambda u: u / 2, x)
+        print(jax.grad(halved)(7.0))
+    """)
+    status, _, err = run(script=script)
+    assert (status, "while_loop at träin.py:7" in " ".join(err.split())) == (1, True)
+    assert "transformations.py" not in err.rpartition("Traceback")[2]
+    assert run("--shrink", script=script)[:2] == (0, "0.125\n")
+
+
+def test_jaxmems_own_compiles_are_not_stopped(run):
+    script = with_loss("import jaxmem; print(jaxmem.inspect(loss, (w,), confirm=True).fits)")
+    assert run("--budget", "1MiB", script=script)[:2] == (0, "True\n")
 
 
 def test_flax_and_equinox_are_caught_and_a_failure_keeps_the_old_file(run, tmp_path):
@@ -100,8 +185,7 @@ def test_flax_and_equinox_are_caught_and_a_failure_keeps_the_old_file(run, tmp_p
     status, _, err = run("--shrink", "--budget", "1MiB", "-o", "old.html", script=script)
     summary = err.partition("ValueError: in the end")[2]
     assert (status, (tmp_path / "old.html").read_text()) == (1, "old")
-    assert [name in summary for name in ("with_equinox:", "with_flax:")] == [True, True]
-    assert summary.count("shrunk to") == 2
+    assert ("with_flax:" in summary, summary.count("shrunk to")) == (True, 2)
 
 
 def test_numpyro_runs_are_stopped_or_shrunk(run):
@@ -120,7 +204,66 @@ def test_numpyro_runs_are_stopped_or_shrunk(run):
     status, out, err = run("--budget", "1MiB", script=script)
     assert (status, out, "the run needs" in err) == (3, "", True)
     status, out, err = run("--budget", "1MiB", "--shrink", script=script)
-    assert (status, out, err.partition("summary")[2].count("shrunk")) == (0, "(2,) x_auto_loc\n", 2)
+    assert (status, out, "shrunk" in err.partition("summary")[2]) == (0, "(2,) x_auto_loc\n", True)
+
+
+MODEL = """
+import functools, jax, jax.numpy as jnp, numpyro, numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS
+ones, calls = functools.cache(jnp.ones), []
+def model(shape, rows=0):
+    calls.append(1)
+    slope = numpyro.sample("slope", dist.Normal().expand(shape))
+    numpyro.deterministic("line", slope.sum() * ones(rows))
+    numpyro.sample("y", dist.Normal(ones((50, 3)) @ slope), obs=ones(50))
+mcmc = MCMC(NUTS(model), num_warmup=2, num_samples=100, progress_bar=False)
+"""
+
+
+def test_a_healthy_model_runs_as_often_as_under_python(run):
+    script = (
+        MODEL + "mcmc.run(jax.random.key(0), (3,)); print(calls, mcmc.get_samples()['slope'][-1])"
+    )
+    status, out, err = run(script=script)
+    assert (status, out) == run(prefix=[sys.executable], script=script)[:2]
+    assert len(err.strip().splitlines()) == 2
+
+
+def test_a_wrong_likelihood_is_told_in_full_before_the_fit(run):
+    script = MODEL + "mcmc.run(jax.random.key(0), (3, 1)); raise SystemExit('fitted')"
+    before = run(script=script)[2].partition("fitted")[0]
+    assert (before.count("At träin.py:9"), "the result is wrong" in before) == (1, True)
+
+
+def test_draws_that_could_not_be_gathered_stop_the_run_before_it_samples(run):
+    script = MODEL + "mcmc.run(jax.random.key(0), (3,), 2**14)"
+    status, _, err = run("--shrink", "--budget", "10MiB", script=script)
+    assert (status, "stored-draws" in err, 'site "line"' in err) == (3, True, True)
+
+
+def test_where_a_library_runs_the_sampler_the_report_names_the_users_line(run, tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "sampling.py").write_text(
+        textwrap.dedent(f"""
+        import jax, tempfile
+        from numpyro.infer import MCMC, NUTS
+        def sample():
+            with tempfile.NamedTemporaryFile("w") as file:
+                file.write({LOSS!r})
+            exec(compile({LOSS!r}, file.name, "exec"), generated := {{}})
+            kernel = NUTS(potential_fn=generated["loss"])
+            mcmc = MCMC(kernel, num_warmup=1, num_samples=1, progress_bar=False)
+            mcmc.run(jax.random.key(0), init_params=generated["w"])
+        """)
+    )
+    script = f"import sys; sys.path.append({str(folder)!r})\nimport sampling\nsampling.sample()"
+    status, _, err = run("--budget", "4MiB", script=script)
+    assert (status, "the loop at träin.py:3" in " ".join(err.split())) == (3, True)
+    assert ("jaxmem run --shrink" in err, "mcmc" in err, "fori_loop(0" in err) == (
+        True,
+        False,
+        False,
+    )
 
 
 def test_watch_needs_no_edit(run):

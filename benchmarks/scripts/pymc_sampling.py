@@ -1,4 +1,4 @@
-"""PyMC's NumPyro sampler, on a likelihood with a table of all pairs."""
+"""PyMC's NumPyro sampler, on a likelihood with a long loop."""
 
 import numpy as np
 
@@ -6,13 +6,18 @@ BUDGET = "128MiB"
 
 if __name__ == "__main__":
     import pymc as pm
+    import pytensor
 
-    x = np.linspace(0, 10, 5000)
     with pm.Model():
-        width = pm.LogNormal("width", 0, 0.1)
-        scaled = x / width
-        weights = pm.math.exp(-((scaled[:, None] - scaled[None]) ** 2))
-        pm.Normal("y", (weights * np.sin(x)).sum(1) / weights.sum(1), 1, observed=np.sin(x))
+        growth = pm.LogNormal("growth", -6, 0.1)
+        patches = pytensor.scan(
+            lambda n, rate: n + rate * pm.math.sin(n),
+            outputs_info=pytensor.tensor.as_tensor(np.linspace(0.01, 0.1, 40_000)),
+            non_sequences=growth,
+            n_steps=1000,
+            return_updates=False,
+        )
+        pm.Normal("y", patches[-1].mean(), 1, observed=0.5)
         options = {
             "chains": 1,
             "random_seed": 0,
@@ -21,4 +26,4 @@ if __name__ == "__main__":
         }
         nuts = {"max_tree_depth": 2}
         draws = pm.sample(3, tune=3, nuts_sampler="numpyro", nuts=nuts, **options)
-    print(*draws.posterior["width"].values.ravel())
+    print(*draws.posterior["growth"].values.ravel())

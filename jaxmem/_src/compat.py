@@ -33,6 +33,7 @@ from jax._src import (
     pjit,
     sharding_impls,
     source_info_util,
+    util,
     xla_bridge,
 )
 from jax._src.interpreters import ad, batching, mlir, partial_eval, pxla
@@ -689,14 +690,25 @@ def evaluate_now(primitive: core.Primitive, args: Arrays, params: dict[str, Any]
 
 def pure_results(primitive: core.Primitive, args: Arrays, params: Any) -> list[Aval] | None:
     """The types of an operation's results. None if it has effects, or is more than arrays."""
-    operands = [*map(core.typeof, args)]
+    # A jaxpr in the cache would keep its constants alive, and has its types at hand anyway.
+    has_jaxpr = "branches" in params or any(map(is_jaxpr, params.values()))
+    find = _pure_results if has_jaxpr else _known_pure_results
     try:
-        results, effects = primitive.abstract_eval(*operands, **params)
+        return find(primitive, *map(core.typeof, args), **params)
     except Exception:  # it has no rule, or running it raises the error that the user is to see
         return None
+
+
+def _pure_results(
+    primitive: core.Primitive, /, *operands: Aval, **params: Any
+) -> list[Aval] | None:
+    results, effects = primitive.abstract_eval(*operands, **params)
     results = [*results] if primitive.multiple_results else [results]
     is_plain = all(type(aval) is core.ShapedArray for aval in (*operands, *results))
     return results if is_plain and not effects and primitive.name != "rng_uniform" else None
+
+
+_known_pure_results = util.cache()(_pure_results)
 
 
 def new_var(aval: Aval) -> Var:

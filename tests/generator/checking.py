@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxmem
-from generator import grammar, prelude
+from generator import deferring, grammar, prelude
 from generator.cases import REPLACEABLE, Case
 
 _TOLERANCE = 1e-7  # of the largest entry
@@ -67,6 +67,8 @@ def _compare(case, script):
         return Outcome("skipped", f"plain JAX raises {_last_words(error)}")
     if not np.isfinite(want).all():
         return Outcome("skipped", "plain JAX is not finite")
+    if case.is_eager and not _is_same_when_deferred(reference, p, s, want):
+        return Outcome("wrong", "with its operations held back, as under jaxmem run")
     try:
         if isinstance(ours, Exception):
             raise ours
@@ -99,6 +101,11 @@ def _compare(case, script):
         if not _is_close(np.asarray(reference(p, s)), want):
             return Outcome("skipped", "plain JAX disagrees with itself")
     return Outcome("wrong", detail)
+
+
+def _is_same_when_deferred(fn, p, s, want):
+    runner = deferring.Runner(has_room_for_all=False)
+    return np.array_equal(deferring.deferred(lambda p: fn(p, s), p, runner), want)
 
 
 def _is_close(got, want):

@@ -8,7 +8,7 @@ import os
 import runpy
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxmem._src.errors import JaxmemError
@@ -45,11 +45,19 @@ def exit_status(error: BaseException | None) -> int:
             return error.code
         print(error.code, file=sys.stderr)
         return 1
-    traceback, ours = error.__traceback__, (os.path.dirname(__file__), "<frozen runpy")
-    while traceback and traceback.tb_frame.f_code.co_filename.startswith(ours):
-        traceback = traceback.tb_next
+    # Without the frames that start the script, and those that guard its calls.
+    ours, traceback = (os.path.dirname(__file__), "<frozen runpy"), None
+    for step in reversed([*_steps(error.__traceback__)]):
+        if not step.tb_frame.f_code.co_filename.startswith(ours):
+            step.tb_next, traceback = traceback, step
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
     return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _steps(traceback: types.TracebackType | None) -> Iterator[types.TracebackType]:
+    while traceback:
+        yield traceback
+        traceback = traceback.tb_next
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:

@@ -1,6 +1,8 @@
 """How much RAM this process may use."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -20,8 +22,15 @@ def capacity() -> int:
 
 
 def free_bytes() -> int:
-    unused = max(capacity() - psutil.Process().memory_info().rss, 0)
+    unused = max(capacity() - resident_bytes(), 0)
     return min(psutil.virtual_memory().available, unused)
+
+
+def resident_bytes() -> int:
+    return _process(os.getpid()).memory_info().rss
+
+
+_process = functools.cache(psutil.Process)
 
 
 def _limit_files() -> Iterator[Path]:

@@ -48,7 +48,8 @@ class Deferred(jax.core.Tracer):
         return self.array
 
     def to_concrete_value(self) -> Array:
-        return self.full_lower()
+        """JAX asks at every cast, and mostly only whether there is one. So nothing is computed."""
+        return self if self.array is None else self.array
 
     def _short_repr(self) -> str:
         return str(self)
@@ -59,8 +60,8 @@ def _delegate(name: str) -> Callable[..., Any]:
 
 
 for _name in """
-    __array__ __complex__ __dlpack__ __float__ __format__ __reduce__ __repr__ __str__
-    block_until_ready copy_to_host_async devices tobytes tolist
+    __array__ __bool__ __complex__ __dlpack__ __float__ __format__ __index__ __int__ __reduce__
+    __repr__ __str__ block_until_ready copy_to_host_async devices item tobytes tolist
 """.split():
     setattr(Deferred, _name, _delegate(_name))
 

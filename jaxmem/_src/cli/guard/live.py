@@ -5,10 +5,10 @@ import math
 from typing import NamedTuple
 
 import jax
-import psutil
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Jaxpr
+from jaxmem._src.cost import host
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.holders import Holder, Label
 from jaxmem._src.jaxprs import avals
@@ -27,7 +27,7 @@ class Live(NamedTuple):
 def at_most(device: Device) -> float:
     """A bound that is quick to get, however many arrays there are."""
     if device.shares_host_memory:
-        return psutil.Process().memory_info().rss
+        return host.resident_bytes()
     return ((device.handle and device.handle.memory_stats()) or {}).get("bytes_in_use", math.inf)
 
 

@@ -22,7 +22,7 @@ from jaxmem._src.reports import assembly, findings, options
 from jaxmem._src.reports.contents import Finding, Option
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
-from jaxmem._src.sizes import format_size
+from jaxmem._src.sizes import format_budget, format_size
 
 SHRINK_COMMAND = "jaxmem run --shrink"
 
@@ -136,12 +136,15 @@ class Task:
         causes = [live.finding([*beside])] if others >= _A_CAUSE * peak else []
         if others > max((1 - _A_CAUSE) * peak, budget):  # the program plays no part
             return dataclasses.replace(report, findings=tuple(causes))
+        found = () if problem.fits(problem.unchanged) else report.findings  # those are under `jit`
         advice = self._advice(problem) if with_advice else []
-        return dataclasses.replace(report, findings=(*causes, *report.findings), options=(*advice,))
+        return dataclasses.replace(report, findings=(*causes, *found), options=(*advice,))
 
     def _advice(self, problem: Problem) -> list[Option]:
+        spelling = _CommandSpelling(self.name)
+        budget = format_budget(problem.allowance.total, round_up=False)
         if problem.fits(problem.unchanged):
-            peak = problem.whole_peak(problem.unchanged)
-            return [Option((), "compile it as one program", peak, None, True, "jax.jit")]
-        advice = options.advise(Search(problem), _CommandSpelling(self.name))
+            peak, how = problem.whole_peak(problem.unchanged), spelling.shrink(budget, None)
+            return [Option((), "compile it, as jax.jit does", peak, None, True, how)]
+        advice = options.advise(Search(problem), spelling)
         return [option for option in advice if option.recommended or option.why_not]
