@@ -118,8 +118,41 @@ def test_the_users_code_runs_as_often_and_sees_what_has_changed(run, words):
     assert ("shrunk to" in err, len(err.splitlines()) < 5) == (bool(words), not words)
 
 
+def test_a_shrunk_program_keeps_its_sharding_its_prints_and_its_refs(run):
+    script = "import jax; jax.config.update('jax_num_cpu_devices', 2)" + with_loss("""
+        count, mesh = jax.new_ref(jnp.zeros(())), jax.sharding.Mesh(jax.devices(), ["rows"])
+        @jax.jit
+        def counted(w):
+            count[...] += 1
+            jax.debug.print("step {}", count[...], ordered=True)
+            return jax.grad(loss)(w)
+        print(f"{counted(w).sum():.4f} {counted(w).sum():.4f}", count[...])
+        spread = jax.jit(jax.grad(loss))(jax.device_put(w, jax.NamedSharding(mesh, jax.P("rows"))))
+        print(f"{spread.sum():.4f}", spread.sharding.spec)
+    """)
+    status, out, err = run("--shrink", "--budget", "1MiB", script=script)
+    assert (status, out) == run(prefix=[sys.executable], script=script)[:2]
+    assert err.partition("summary")[2].count("shrunk to") == 2
+
+
+def test_the_guard_keeps_no_array_alive(run):
+    script = with_loss("""
+        import gc
+        for step in range(6):
+            data = w + step
+            jax.grad(lambda w: loss(w, 400 if step % 2 else 4, data))(w)
+            jax.jit(lambda: data * 2)()
+            gc.collect()
+            print(sum(x.shape == w.shape for x in jax.live_arrays()))
+    """)
+    plain = run(prefix=[sys.executable], script=script)[1].split()
+    guarded = run("--shrink", "--budget", "1MiB", script=script)[1].split()
+    assert int(guarded[-1]) <= int(plain[-1])
+
+
 def test_what_cannot_be_shrunk_is_stopped_with_the_least(run):
-    status, _, err = run("--shrink", "--budget", "40KiB", script=with_loss("jax.grad(loss)(w)"))
+    script = with_loss("jax.grad(lambda w: jnp.linalg.cholesky(jnp.diag(w)).sum())(w[:1000])")
+    status, _, err = run("--shrink", "--budget", "5MiB", script=script)
     assert (status, "The least that it can be brought to" in err) == (3, True)
 
 
@@ -150,6 +183,12 @@ def test_running_out_of_memory_all_the_same_is_explained(run):
         True,
         True,
     )
+
+
+def test_so_it_is_if_the_function_that_failed_is_gone(run):
+    line = "float(jax.jit(lambda w: jax.grad(loss)(w, 2 * 10**7))(jnp.tile(w, 1000))[0])"
+    err = run("--budget", "1e30", script=with_loss(line))[2]
+    assert "20,000,000 steps" in err.partition("jaxmem: out of memory")[2]
 
 
 def test_a_while_loop_is_named_or_reversed(run):

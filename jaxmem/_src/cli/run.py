@@ -89,7 +89,7 @@ def run(options: argparse.Namespace) -> int:
         hooks.guard.explain_stop()
     else:
         status = script.exit_status(error)
-        if hooks.guard and error and "RESOURCE_EXHAUSTED" in str(error):
+        if hooks.guard and error and _is_out_of_memory(error):
             hooks.compiles.explain_failure(error)
     reports = _summarise(hooks)
     has_failed = status and not (hooks.guard and hooks.guard.stopped_by)
@@ -98,6 +98,11 @@ def run(options: argparse.Namespace) -> int:
     elif options.output or options.format != "text":
         output.write(reports, options.format, options.output)
     return status
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """On CPU, XLA calls it an internal error."""
+    return any(words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory allocating"))
 
 
 def _summarise(hooks: _Hooks) -> "list[Report]":

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxmem._src import compat
 from jaxmem._src.cli import output
@@ -72,22 +72,32 @@ class Compiles:
         """Report on the program that most likely ran out of memory, with what is live now."""
         stack = self._guard.user.stack_of_error(error)
         with self._guard.at_work(stack, "the failure"):
-            if known := [(j, seen) for j, each in self._seen.items() for seen in each.values()]:
-                self._guard.note(entry := self._failure(stack, known))
+            if entry := self._likeliest_to_have_failed():
+                assert entry.report is not None
+                note = (
+                    "There was less memory than the budget allows. This is the largest program so "
+                    f"far, from {source.place(entry.stack)}."
+                )
+                changes: Any = {"fits": False, "budget_bytes": None}
+                report = dataclasses.replace(
+                    entry.report, notes=(note, *entry.report.notes), **changes
+                )
+                self._guard.note(Entry(entry.stack, entry.name, report, "ran out of memory"))
                 say(f"out of memory at {source.place(stack)}.\n", start="\n")
-                output.show([entry.report] if entry.report else [], sys.stderr)
+                output.show([report], sys.stderr)
 
-    def _failure(self, stack: source.Stack, known: list[tuple[Jaxpr, _Seen]]) -> Entry:
-        # JAX runs ahead of Python, so the failure may only show at a later line.
+    def _likeliest_to_have_failed(self) -> Entry | None:
+        """JAX runs ahead of Python, so the line at which a failure shows does not tell."""
+        known = [(jaxpr, seen) for jaxpr, each in self._seen.items() for seen in each.values()]
+        if not known:
+            return self._guard.largest
         jaxpr, seen = max(known, key=lambda pair: pair[1].all_bytes)
         task = dataclasses.replace(seen.task, jaxpr=seen.replacement or jaxpr)
         beside = live.holders(live.on(task.device, but_for=task.jaxpr), self._guard.user)
         peak = decisive_bytes(task.report(self._guard.budget_on(task.device), beside)) or 0
+        if (
+            peak < self._guard.largest_bytes / 2
+        ):  # JAX has let go of that one, but its report is left
+            return self._guard.largest
         # How much there really was is not known, so the advice is for half.
-        report = task.report(peak // 2, beside, with_advice=True)
-        note = (
-            "There was less memory than the budget allows. This is the largest program so far, "
-            f"from {source.place(task.stack)}, with the arrays that were live at the failure."
-        )
-        report = dataclasses.replace(report, budget_bytes=None, notes=(note, *report.notes))
-        return Entry(task.stack, task.name, report, "ran out of memory")
+        return Entry(task.stack, task.name, task.report(peak // 2, beside, with_advice=True))

@@ -53,8 +53,8 @@ class Guard:
         self._budgets: dict[str, int] = {}
         self._entries: dict[str, Entry] = {}  # by their text, since a loop may repeat one
         self._mistakes: dict[source.Stack, Finding] = {}
-        self._largest: Entry | None = None
-        self._largest_bytes = self._programs = 0
+        self.largest: Entry | None = None
+        self.largest_bytes = self._programs = 0
 
     def budget_on(self, device: Device) -> int:
         if device.name not in self._budgets:
@@ -112,10 +112,10 @@ class Guard:
 
     def _count(self, task: Task) -> None:
         self._programs += 1
-        budget, least = self.budget_on(task.device), _LARGER * self._largest_bytes
+        budget, least = self.budget_on(task.device), _LARGER * self.largest_bytes
         if task.all_bytes > least and (peak := task.peak_bytes(budget, self.confirm)) > least:
-            self._largest_bytes = peak
-            self._largest = Entry(task.stack, task.name, task.report(budget))
+            self.largest_bytes = peak
+            self.largest = Entry(task.stack, task.name, task.report(budget))
 
     def _tell_mistakes(self, task: Task) -> None:
         for mistake in task.mistakes():
@@ -163,7 +163,7 @@ class Guard:
     def summarise(self) -> list[Report]:
         """On standard error, which leaves the script's own output as it is."""
         entries = [*self._entries.values(), *filter(None, [self.stopped_by])]
-        if not (entries or self._largest):
+        if not (entries or self.largest):
             say("saw no JAX program.", start="\n")
             return []
         budgets = " and ".join(dict.fromkeys(map(format_size, self._budgets.values())))
@@ -171,11 +171,11 @@ class Guard:
         lines += [
             f"{source.place(m.stack)}  {m.code}, as told above" for m in self._mistakes.values()
         ]
-        if self._largest and not self.stopped_by:
+        if self.largest and not self.stopped_by:
             fitted = plural(self._programs, "program")
-            lines.append(f"{fitted} fitted unchanged. The largest is {self._largest}")
+            lines.append(f"{fitted} fitted unchanged. The largest is {self.largest}")
         say("\n  ".join([f"summary, against a budget of {budgets}", *lines]), start="\n")
-        return [entry.report for entry in (self._largest, *entries) if entry and entry.report]
+        return [entry.report for entry in (self.largest, *entries) if entry and entry.report]
 
 
 def say(text: str, start: str = "") -> None:

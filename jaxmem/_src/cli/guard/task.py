@@ -118,6 +118,8 @@ class Task:
         self, budget: int, beside: Sequence[Holder] = (), with_advice: bool = False
     ) -> Report:
         problem, notes = self.problem(budget, beside), []
+        if self.is_eager and with_advice:  # the advice may be to compile it
+            problem.confirm(problem.unchanged)
         compiled, whole = problem.whole_peak(problem.unchanged), problem.allowance
         if self.is_eager:
             eager = problem.allowance.peak(self._uncompiled.peak_bytes)
@@ -126,7 +128,8 @@ class Task:
                 whole = dataclasses.replace(whole, at_another_time=held)
                 notes = [f"It runs outside jax.jit. Under it, it needs {format_size(compiled)}."]
         report = assembly.assemble(problem.within(whole), problem.unchanged, "program", notes)
-        report = dataclasses.replace(report, residual_bytes=None)
+        confirmed = None if notes else report.confirmed  # XLA's figure is for it under `jit`
+        report = dataclasses.replace(report, residual_bytes=None, confirmed=confirmed)
         if report.fits:
             return report
         others, peak = (

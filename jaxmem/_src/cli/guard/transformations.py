@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from jaxmem._src import compat
@@ -30,6 +31,7 @@ from jaxmem._src.reports.inspect import inspect
 
 _GRADIENTS = "grad", "value_and_grad"
 _OTHERS = "jacrev", "jacobian", "jacfwd", "hessian", "vmap"
+_ARRAYS = jax.Array, np.ndarray
 _MOST_PLANS = 16
 
 
@@ -80,7 +82,7 @@ class _Calls:
         runner = _Runner(guard, self._plans, fun)
         # Writing everything down takes time, so it is done once for each call site and shape.
         caller = sys._getframe(2)
-        key = caller.f_code, caller.f_lasti, *(getattr(x, "shape", None) for x in leaves)
+        key = caller.f_code, caller.f_lasti, *(x.shape for x in leaves if isinstance(x, _ARRAYS))
         is_new = key not in self._seen
         self._seen.add(key)
         deferral = Deferral(runner, leaves, records=is_new)
@@ -128,6 +130,7 @@ class _Runner:
     has_shrunk: bool = False
 
     def __post_init__(self) -> None:
+        self._judged: tuple[Jaxpr, bool] = None, True
         self._device = default_device()
         self._budget = self.guard.budget_on(self._device)
 
@@ -147,7 +150,9 @@ class _Runner:
         return Task(name, jaxpr, user.current_stack(), self._device, is_eager=True)
 
     def fits(self, jaxpr: Jaxpr) -> bool:
-        return self.guard.fits(self.task(jaxpr))
+        if self._judged[0] is not jaxpr:
+            self._judged = jaxpr, self.guard.fits(self.task(jaxpr))
+        return self._judged[1]
 
     def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays:
         if self.fits(jaxpr):
