@@ -14,6 +14,8 @@ from jax import lax
 
 from jaxmem._src.cli.guard.deferral import Deferred
 
+pytestmark = pytest.mark.slow
+
 X = W[:64]
 
 
