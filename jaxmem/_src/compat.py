@@ -416,7 +416,8 @@ def compile_only_gpu(target_config: str) -> jax.Device | None:
     jax.devices()  # this loads the plugins, each of which gives up if it finds no driver
     for name in "jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12":
         if "cuda" not in xla_bridge._topology_factories and (plugin := sys.modules.get(name)):
-            with Hook(plugin, "_check_cuda_versions").around(lambda *args, **kwargs: None):
+            unchecked = Hook(plugin, "_check_cuda_versions").around(lambda *args, **kwargs: None)
+            with contextlib.suppress(Exception), unchecked:  # JAX has logged why it is broken
                 plugin.initialize()
     if "cuda" not in xla_bridge._topology_factories:
         return None
