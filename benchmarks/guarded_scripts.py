@@ -7,21 +7,19 @@ import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 
 
 def run(*words):
-    """The exit status, the numbers that it printed, its peak of resident MiB, and its seconds."""
-    start = time.perf_counter()
+    """The exit status, the numbers that it printed, and its peak of resident MiB."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, *words], text=True, **pipes) as process:
         numbers = np.array(process.stdout.read().split(), float)
         _, status, usage = os.wait4(process.pid, 0)
     mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return os.waitstatus_to_exitcode(status), numbers, mib, time.perf_counter() - start
+    return os.waitstatus_to_exitcode(status), numbers, mib
 
 
 if __name__ == "__main__":
@@ -29,13 +27,12 @@ if __name__ == "__main__":
     for path in sorted(Path(__file__).parent.glob(f"scripts/*{part}*.py")):
         budget = re.search(r'BUDGET = "(.*)"', path.read_text())[1]
         guard = "-m", "jaxmem", "run", "--budget", budget
-        _, want, plain, seconds = run(path)
-        stop, _, stopped, _ = run(*guard, path)
-        status, got, shrunk, own_seconds = run(*guard, "--shrink", path)
+        _, want, plain = run(path)
+        stop, _, stopped = run(*guard, path)
+        status, got, shrunk = run(*guard, "--shrink", path)
         error = np.abs(got / want - 1).max() if got.size == want.size > 0 else np.nan
         print(
             f"{path.stem:20} python {plain:.0f} MiB; {budget}: exit {stop}, {stopped:.0f} MiB; "
-            f"--shrink: exit {status}, {shrunk:.0f} MiB, error {error:.0e}, "
-            f"time {own_seconds / seconds:.2f}x",
+            f"--shrink: exit {status}, {shrunk:.0f} MiB, error {error:.0e}",
             flush=True,
         )

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from helpers import f32
 from jax.ad_checkpoint import checkpoint_name
 
@@ -55,3 +56,7 @@ GPU_PROGRAMS = {
     "a softmax is stored": (_density, (f32(), f32(8000), f32(6000)), 183),
     "outer products are fused": (_outer_products, (f32(512, 512), f32(256, 512)), 3),
 }
+
+as_of_these_figures = pytest.mark.skipif(
+    jax.__version_info__ < (0, 12), reason="the figures are those of JAX 0.12"
+)

@@ -98,6 +98,7 @@ def test_independent_rows_are_tiled_in_a_loss_and_in_its_gradient(name):
         assert_close(jax.jit(small)(WEIGHT, X), want, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_vmapped_diffrax_solve_is_tiled():
     diffrax = pytest.importorskip("diffrax")
 

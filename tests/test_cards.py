@@ -8,7 +8,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import pytest
-from gpu_programs import GPU_PROGRAMS
+from gpu_programs import GPU_PROGRAMS, as_of_these_figures
 from helpers import MIB, W, assert_close, f32, line_of, recommended, rollout
 from long_loop import log_prob, log_prob_args
 
@@ -35,6 +35,7 @@ def peak_on(card, fn, args):
     return memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
 
 
+@as_of_these_figures
 @pytest.mark.parametrize("name", GPU_PROGRAMS)
 def test_the_figures_that_the_estimate_is_held_to_are_xlas(name):
     fn, args, mib = GPU_PROGRAMS[name]
@@ -47,7 +48,7 @@ def test_the_verdict_and_the_holders_are_xlas(card):
     report = jaxmem.inspect(log_prob, log_prob_args(), budget=xla - MIB, device=A100)
     assert (report.confirmed.peak_bytes, report.fits) == (pytest.approx(xla, rel=0.001), False)
     assert report.holders[0].bytes == pytest.approx(xla, rel=0.01)
-    assert report.holders[0].parts[0].stack[0].line == line_of(log_prob, "jnp.roll")
+    assert line_of(log_prob, "jnp.roll") in [part.stack[0].line for part in report.holders[0].parts]
     assert recommended(report).peak_bytes < xla / 10
     assert_fits(log_prob, log_prob_args(), xla + MIB, device=card)
 

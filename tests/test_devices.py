@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from gpu_programs import GPU_PROGRAMS
+from gpu_programs import GPU_PROGRAMS, as_of_these_figures
 from helpers import MIB, W, assert_close, f32, recommended, rollout, use_device
 from jax import lax
 from numpyro.infer import MCMC, NUTS
@@ -50,6 +50,7 @@ def pretend(monkeypatch, rules, times=1):
     return asked
 
 
+@as_of_these_figures
 @pytest.mark.parametrize("name", GPU_PROGRAMS)
 def test_the_estimate_for_a_card_is_near_what_xla_compiles_for_it(name):
     fn, args, mib = GPU_PROGRAMS[name]
