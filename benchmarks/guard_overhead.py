@@ -13,7 +13,7 @@ def loss(w, x): return jnp.mean(jnp.tanh(jnp.tanh(x @ w) @ w) ** 2)
 w, x = jnp.eye(16), jnp.ones((64, 16))
 """
 SCRIPTS = {
-    "Many small programs": """
+    "many small programs": """
         for n in range(1, 26):
             rows = jnp.sin(jnp.arange(16.0 * n)).reshape(n, 16) + 1
             jax.jit(jax.grad(loss))(w, rows).sum() + jnp.sort(rows).max()
