@@ -27,7 +27,7 @@ class _Seen(NamedTuple):
 
 
 class Compiles:
-    """Sees every compile from the moment that it is made.
+    """Once one has been made, every compile passes through it.
 
     Attributes:
       also: a further check of this thread's programs, as a function of a `Task`.
@@ -95,9 +95,8 @@ class Compiles:
         task = dataclasses.replace(seen.task, jaxpr=seen.replacement or jaxpr)
         beside = live.holders(live.on(task.device, but_for=task.jaxpr), self._guard.user)
         peak = decisive_bytes(task.report(self._guard.budget_on(task.device), beside)) or 0
-        if (
-            peak < self._guard.largest_bytes / 2
-        ):  # JAX has let go of that one, but its report is left
+        # JAX may have let go of the largest, whose report is then all that is left.
+        if peak < self._guard.largest_bytes / 2:
             return self._guard.largest
         # How much there really was is not known, so the advice is for half.
         return Entry(task.stack, task.name, task.report(peak // 2, beside, with_advice=True))
