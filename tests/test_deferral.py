@@ -12,7 +12,7 @@ from generator.deferring import Runner, deferred
 from helpers import W, rollout
 from jax import lax
 
-from jaxmem._src.cli.guard.deferral import Deferred
+from jaxmem._src.jaxprs.deferral import Deferred
 
 pytestmark = pytest.mark.slow
 

@@ -582,9 +582,13 @@ def observing_equations(observer: Callable[[Traceback], None]) -> AbstractContex
     return _adding_equation.around(add)
 
 
+def current_trace() -> Any:
+    return core.trace_ctx.trace
+
+
 def has_escaped(tracer: Any) -> bool:
     """Whether the trace that made this tracer has ended."""
-    trace = core.trace_ctx.trace
+    trace = current_trace()
     while trace is not None and trace is not tracer._trace:
         trace = getattr(trace, "parent_trace", None)
     return trace is None
@@ -727,7 +731,7 @@ def new_equation(
 def new_jaxpr(eqns: Sequence[Equation], outputs: Sequence[Var]) -> Jaxpr:
     """Closed. Its inputs are the variables that it reads and does not make."""
     made = {var for eqn in eqns for var in eqn.outvars}
-    read = [*(var for eqn in eqns for var in eqn.invars), *outputs]
+    read = [*(x for eqn in eqns for x in eqn.invars if isinstance(x, core.Var)), *outputs]
     inputs = [var for var in dict.fromkeys(read) if var not in made]
     info = core.DebugInfo("jaxmem", "deferred", None, None)
     return ClosedJaxpr(core.Jaxpr([], inputs, [*outputs], [*eqns], debug_info=info), [])

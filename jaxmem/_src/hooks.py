@@ -32,8 +32,8 @@ class Hook:
         self._original: Any = None
 
     @contextlib.contextmanager
-    def around(self, wrapper: Callable[..., Any]) -> Iterator[None]:
-        """In this block and thread, calls go to `wrapper(original, *args, **kwargs)`."""
+    def around(self, wrapper: Callable[..., Any] | None) -> Iterator[None]:
+        """In this block and thread, calls go to `wrapper(original, *args, **kwargs)`, if any."""
         with self._lock:
             if not self._users:
                 self._original = getattr(self._owner, self._name)

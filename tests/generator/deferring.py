@@ -2,7 +2,7 @@
 
 from jax.extend import core
 
-from jaxmem._src.cli.guard.deferral import Deferral
+from jaxmem._src.jaxprs.deferral import Deferral
 
 
 class Runner:

@@ -23,6 +23,7 @@ class Site(str):
     """The name of a statement that is in no traceback, because a library does its work later."""
 
     tracebacks: tuple[Traceback, ...] = ()  # of the statement, innermost first
+    is_deterministic = False
 
 
 def site_of(eqn: Equation) -> Site | None:

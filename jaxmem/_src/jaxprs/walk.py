@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
@@ -38,9 +38,13 @@ class Located(NamedTuple):
 
 
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
-    if "branches" in eqn.params:
-        return list(eqn.params["branches"])
-    return [value for value in eqn.params.values() if compat.is_jaxpr(value)]
+    return jaxprs_in(eqn.params)
+
+
+def jaxprs_in(params: dict[str, Any]) -> list[Jaxpr]:
+    if "branches" in params:
+        return list(params["branches"])
+    return [value for value in params.values() if compat.is_jaxpr(value)]
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Located]:
@@ -71,6 +75,11 @@ def find(jaxpr: Jaxpr, *primitives: str) -> list[Located]:
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     """Those that are no literals. Only they can be hashed."""
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def unread_results(eqns: Sequence[Equation]) -> list[Var]:
+    read = {var for eqn in eqns for var in variables(eqn.invars)}
+    return [var for eqn in eqns for var in eqn.outvars if var not in read]
 
 
 def live_equations(eqns: Sequence[Equation], outputs: Iterable[Atom]) -> list[Equation]:

@@ -1,5 +1,6 @@
 """Go through NumPyro's own set-up on shapes alone, and see which gradients it would take."""
 
+import collections
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -9,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer import MCMC, SVI
 
+from jaxmem._src import compat
 from jaxmem._src.calls import tracing
 from jaxmem._src.calls.arguments import Args, Kwargs
-from jaxmem._src.compat import PyTree
+from jaxmem._src.compat import Equation, Jaxpr, PyTree
 from jaxmem._src.errors import UsageError
-from jaxmem._src.jaxprs import avals, source
-from jaxmem._src.jaxprs.scopes import Site
+from jaxmem._src.jaxprs import avals, source, walk
+from jaxmem._src.jaxprs.scopes import Site, marks_of
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.chains import Chains
@@ -37,14 +39,22 @@ class AbstractRun:
       gradients: those that are taken at each step. Gibbs kernels can have several.
       set_up: those that an autoguide takes once.
       state: the shapes of the sampler's or the optimiser's state.
-      draw: the shapes of one draw, by site.
+      forward_runs: those of the model and the guide that it makes outside `jax.jit` to set up.
+      postprocess: makes a sampler's draw, with its deterministic sites.
     """
 
     gradients: list[Gradient]
     set_up: list[Gradient]
     state: PyTree
-    draw: PyTree
     sites: Mapping[str, Site]
+    forward_runs: list[Jaxpr]
+    postprocess: tracing.Program | None = None
+
+    @property
+    def draw(self) -> PyTree:
+        """The shapes of one, by site."""
+        assert self.postprocess is not None
+        return self.postprocess.outputs.fill(self.postprocess.output_avals)
 
 
 class _Recorder:
@@ -92,6 +102,8 @@ def of_kernel(
     if potential_fn := numpyro_compat.potential_fn_of(kernel):
         numpyro_compat.set_potential_fn(kernel, lambda z: recorder.record(potential_fn, z))
 
+    finishes: list[tracing.Program] = []
+
     def start(args: Args, kwargs: Kwargs, init_params: PyTree) -> Any:
         key = jax.random.key(0)
         if is_ensemble := kernel.is_ensemble_kernel:  # its chains cannot be had one at a time
@@ -99,11 +111,13 @@ def of_kernel(
         state = kernel.init(key, 1, init_params, tuple(args), dict(kwargs))
         point = getattr(state, kernel.sample_field)
         finish = postprocess or kernel.postprocess_fn(args, kwargs)
-        return state, finish(jax.tree.map(lambda x: x[0], point) if is_ensemble else point)
+        point = jax.tree.map(lambda x: x[0], point) if is_ensemble else point
+        finishes.append(subject.program(finish, point))
+        return state
 
     with numpyro_compat.potential_energy_as(recorder.potential_energy):
-        (state, draw), sites = _on_shapes(subject, start, (args, kwargs, init_params), trace_args)
-    return AbstractRun([*recorder.gradients.values()], [], state, draw, sites)
+        found = _on_shapes(subject, start, (args, kwargs, init_params), trace_args)
+    return AbstractRun([*recorder.gradients.values()], [], *found, finishes[-1])
 
 
 def of_mcmc(
@@ -128,7 +142,7 @@ def of_mcmc(
 def of_svi(svi: SVI, args: Args, kwargs: Kwargs, init_params: PyTree) -> AbstractRun:
     subject = Subject.of(svi)
     set_up, steps = _Recorder(subject, 1), _Recorder(subject, 1)
-    svi = subjects.stock_svi(svi)
+    svi = subjects.stock_twin(svi)
     svi.optim = optimiser = copy.copy(svi.optim)
 
     def eval_and_update(loss_fn: OfParameters, state: PyTree, **_: Any) -> Any:
@@ -151,19 +165,36 @@ def of_svi(svi: SVI, args: Args, kwargs: Kwargs, init_params: PyTree) -> Abstrac
         return state.optim_state
 
     with numpyro_compat.potential_energy_as(energy), numpyro_compat.undoing_guide_setup():
-        state, sites = _on_shapes(subject, start, (args, kwargs, init_params), False)
-    return AbstractRun(
-        [*steps.gradients.values()], [*set_up.gradients.values()], state, None, sites
-    )
+        found = _on_shapes(subject, start, (args, kwargs, init_params), False)
+    return AbstractRun([*steps.gradients.values()], [*set_up.gradients.values()], *found)
 
 
 def _on_shapes(
     subject: Subject, fn: Callable[..., Any], inputs: tuple[Any, ...], trace_args: bool
-) -> tuple[Any, Mapping[str, Site]]:
+) -> tuple[Any, Mapping[str, Site], list[Jaxpr]]:
+    """The shapes of its result, its sites, and its runs under a handler."""
     if trace_args:
         inputs = jax.tree.map(_as_shape, inputs)
-    program = tracing.trace(subjects.call_on_shapes(fn, inputs, subject.name), subject.user)
-    return program.outputs.fill(program.output_avals), program.sites
+    with numpyro_compat.handling.around(_mark_run):
+        program = tracing.trace(subjects.call_on_shapes(fn, inputs, subject.name), subject.user)
+    return program.outputs.fill(program.output_avals), program.sites, _marked_runs(program.jaxpr)
+
+
+class _Run(str):
+    pass
+
+
+def _mark_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with jax.named_scope(_Run("run")), numpyro_compat.handling.around(None):
+        return original(*args, **kwargs)
+
+
+def _marked_runs(jaxpr: Jaxpr) -> list[Jaxpr]:
+    runs: dict[int, list[Equation]] = collections.defaultdict(list)
+    for eqn in jaxpr.eqns:
+        for mark in marks_of(eqn, _Run):
+            runs[id(mark)].append(eqn)
+    return [compat.new_jaxpr(eqns, walk.unread_results(eqns)) for eqns in runs.values()]
 
 
 def _as_shape(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -3,14 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from jaxmem._src.calls.tracing import CLOSED_OVER
+from jaxmem._src.calls.tracing import CLOSED_OVER, Program
+from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.compat import Jaxpr
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.eager import Eager, eagerly
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import ZERO_FILL
-from jaxmem._src.cost.holders import Holder, Label, Titles
+from jaxmem._src.cost.holders import Holder, Label, Titles, find_holders
 from jaxmem._src.numpyro.fitter import Fitter
-from jaxmem._src.planning.plan import choose
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.plan import by_estimates, choose
 from jaxmem._src.planning.problem import Candidate, Problem
 from jaxmem._src.planning.ranking import saves_much
 from jaxmem._src.planning.search import Search
@@ -22,16 +27,22 @@ from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode
 from jaxmem._src.rewrites.forward_mode.remedy import chunk_of, in_chunks
 from jaxmem._src.rewrites.registry import REMEDIES
-from jaxmem._src.rewrites.remedy import Rewrite
+from jaxmem._src.rewrites.remedy import Remedy, Rewrite
 from jaxmem._src.sizes import format_budget, format_size
 
 _MORE, _MUCH_MORE = 1.05, 1.25  # times the compiled gradient: what counts, and what is worth a note
 _SMALL_SHARE = 0.2  # of a run: curing a smaller gradient would not help
-_TITLES = Titles(
+TITLES = Titles(
     {CLOSED_OVER: "the data", "z": "the latent values", "params": "the parameters"},
     constants="the data",
     results="the gradient itself",
 )
+_FIRST_GRADIENT, _SET_UP = "the first gradient", "the forward run that finds the sites"
+
+
+class _Uncompiled(NamedTuple):
+    name: str
+    needs: Eager
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +65,7 @@ class Case:
       has_flag: whether NumPyro's own forward mode is on.
       starts_uncompiled: whether NumPyro takes this gradient once outside `jax.jit`.
       set_up: other gradients that it takes once in that way.
+      forward_runs: the runs of the model and the guide that it makes in that way.
     """
 
     problem: Problem
@@ -63,6 +75,7 @@ class Case:
     takes_gradient: bool = True
     starts_uncompiled: bool = False
     set_up: Sequence[Problem] = ()
+    forward_runs: Sequence[Jaxpr] = ()
 
     @property
     def parameter_count(self) -> int:
@@ -121,15 +134,16 @@ class Case:
         if allowance.copies > 1 and not self.fitter:
             zeros = _zero_filled_buffers(as_run.estimate).times(allowance.copies)
             allowance = dataclasses.replace(allowance, beside=(*allowance.beside, zeros))
-        for start, its_problem in self._uncompiled_gradients:
-            if start.peak_bytes > _MORE * allowance.peak(as_run.peak_bytes):
-                held = tuple(start.holders(its_problem.program.user))
-                allowance = dataclasses.replace(allowance, at_another_time=held)
-                gradient_bytes = start.peak_bytes
-        if allowance.at_another_time is not problem.allowance.at_another_time:
-            notes.append("The peak is in the first gradient, which NumPyro does not compile.")
+        start = max(self._uncompiled, key=lambda each: each.needs.peak_bytes, default=None)
+        if start and start.needs.peak_bytes > min(
+            _MORE * allowance.peak(as_run.peak_bytes),
+            max(allowance.total, allowance.peak(as_run.peak_bytes)),
+        ):
+            allowance = allowance.or_at_another_time(start.needs.holders(problem.program.user))
+            gradient_bytes = start.needs.peak_bytes
+            notes.append(f"The peak is in {start.name}, which NumPyro does not compile.")
 
-        report = assemble(problem.within(allowance), as_run, kind, notes, _TITLES)
+        report = assemble(problem.within(allowance), as_run, kind, notes, TITLES)
         is_small = gradient_bytes < _SMALL_SHARE * (decisive_bytes(report) or 0)
         matters = not is_small and not (self.fitter and report.fits)
         # NumPyro itself closes over the data, so the user cannot change a large constant.
@@ -142,12 +156,32 @@ class Case:
         return dataclasses.replace(report, findings=tuple(found), options=advice)
 
     @functools.cached_property
-    def _uncompiled_gradients(self) -> list[tuple[Eager, Problem]]:
-        if self.fitter or not self.takes_gradient:
+    def _uncompiled(self) -> list[_Uncompiled]:
+        if self.fitter:
             return []
-        taken = [(each.unchanged, each) for each in self.set_up if each.is_runnable]
-        taken += [(self._as_run, self.problem)] if self._as_run and self.starts_uncompiled else []
-        return [(eagerly(candidate.jaxpr, each.device), each) for candidate, each in taken]
+        taken = [each.unchanged for each in self.set_up if each.is_runnable]
+        taken += [self._as_run] if self._as_run and self.starts_uncompiled else []
+        gradients = [each.jaxpr for each in taken if self.takes_gradient]
+        return [
+            _Uncompiled(name, eagerly(jaxpr, self.problem.device))
+            for name, jaxprs in [(_FIRST_GRADIENT, gradients), (_SET_UP, self.forward_runs)]
+            for jaxpr in jaxprs
+        ]
+
+    @property
+    def set_up_bytes(self) -> int:
+        return max((each.needs.peak_bytes for each in self._uncompiled), default=0)
+
+    @property
+    def peak_bytes(self) -> int:
+        """By the best figures so far."""
+        step = self._as_run.peak_bytes if self._as_run else 0
+        return max(self.problem.allowance.peak(step), self.set_up_bytes)
+
+    @property
+    def step_bytes(self) -> int:
+        """What the gradients need that run at once."""
+        return self.problem.allowance.copies * self._as_run.peak_bytes if self._as_run else 0
 
     def _advice(self) -> tuple[Option, ...]:
         if not self.takes_gradient:
@@ -161,13 +195,12 @@ class Case:
             # What is over the budget is not the compiled gradient in reverse mode.
             peak = problem.whole_peak(problem.unchanged)
             is_stuck = not all(each.is_runnable for each in self.set_up)
-            starts = [start.peak_bytes for start, _ in self._uncompiled_gradients]
             if self.has_flag:
                 line = "forward_mode_differentiation=False"
                 advice.insert(0, Option((), "reverse mode", peak, 1.0, True, line))
-            elif is_stuck or max(starts, default=0) > problem.allowance.total:
+            elif is_stuck or self.set_up_bytes > problem.allowance.total:
                 line = self.shrink_line()
-                advice.insert(0, Option((), "fit the first gradient", peak, 1.0, True, line))
+                advice.insert(0, Option((), "fit the set-up", peak, 1.0, True, line))
         return tuple(advice)
 
     def _prefer_numpyros_flag(self) -> None:
@@ -179,6 +212,20 @@ class Case:
             whole = self._with_numpyros_flag()
             if whole and problem.fits(whole) and saves_much(problem, whole):
                 search.candidates = [whole, *(c for c in search.candidates if c not in chunked)]
+
+
+def with_postprocessing(
+    allowance: Allowance, program: Program, remedies: Sequence[Remedy]
+) -> Allowance:
+    """A deterministic site can need more than the gradient, even when it is shrunk."""
+    if not allowance.for_program:
+        return allowance
+    problem = Problem(program, Transform(), default_device(), allowance)
+    if problem.fits(chosen := by_estimates(problem, remedies)[1]):
+        return allowance
+    titles = TITLES._replace(results="the values of one draw")
+    held = find_holders(chosen.estimate, problem.shares(chosen), chosen.peak_bytes, program, titles)
+    return allowance.or_at_another_time(allowance.holders(held))
 
 
 def _zero_filled_buffers(needs: Estimate) -> Holder:

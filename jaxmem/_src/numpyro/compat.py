@@ -14,10 +14,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from numpyro import handlers, primitives
-from numpyro.distributions import Distribution
+import jax.numpy as jnp
+from numpyro import diagnostics, handlers, primitives
+from numpyro.distributions import Distribution, constraints
 from numpyro.infer import HMC, MCMC, NUTS, BarkerMH, autoguide, util
+from numpyro.infer import mcmc as mcmc_module
 from numpyro.infer.mcmc import MCMCKernel
+from numpyro.util import not_jax_tracer
 
 from jaxmem._src.compat import PyTree
 from jaxmem._src.hooks import Hook, PerThread
@@ -28,17 +31,19 @@ _settling_message = Hook(primitives, "default_process_message")
 
 
 def scoping_sites(
-    scope_for: Callable[[str, bool], Callable[[], Any]],
+    scope_for: Callable[[str, bool, bool], Callable[[], Any]],
 ) -> contextlib.AbstractContextManager[None]:
-    """Score and draw each site inside a context that `scope_for(name, is_replayed)` makes.
+    """Score and draw each site inside a context that `scope_for` makes.
 
+    That is given the site's name, whether it is replayed, and whether it is deterministic.
     NumPyro's scan states each site twice: in its body, and replayed after the loop.
     """
 
     def settle(original: Callable[..., None], message: dict[str, Any]) -> None:
         if message["type"] in ("sample", "deterministic"):
             name = str(message["name"]).replace("_PREV_", "")  # an enumerated scan's first steps
-            scope = scope_for(name, message.get("_control_flow_done", False))
+            is_replayed = message.get("_control_flow_done", False)
+            scope = scope_for(name, is_replayed, message["type"] == "deterministic")
             if isinstance(message.get("fn"), Distribution):
                 message["fn"] = _scoped(message["fn"], scope)
         original(message)
@@ -53,12 +58,60 @@ def _scoped(distribution: Distribution, scope: Callable[[], Any]) -> Distributio
         with scope():
             return method(*args, **kwargs)
 
-    twin = object.__new__(type(distribution))
-    vars(twin).update(vars(distribution))
+    twin = _twin_of(distribution)
     for name in "log_prob", "sample_with_intermediates":
         vars(twin)[name] = functools.partial(call, getattr(twin, name))
     vars(twin)["__reduce_ex__"] = distribution.__reduce_ex__  # a copy must not answer for the twin
     return twin
+
+
+def _twin_of(distribution: Distribution) -> Distribution:
+    twin = object.__new__(type(distribution))
+    vars(twin).update(vars(distribution))
+    return twin
+
+
+_validating = Hook(Distribution, "validate_args")
+
+
+def staging_validation() -> contextlib.AbstractContextManager[None]:
+    """Trace the checks of a distribution's traced arguments, like any other code.
+
+    NumPyro runs what it can of them at once, and so builds real N x N masks for a covariance.
+    """
+
+    def is_staged(distribution: Any, name: str, value: Any) -> bool:
+        constraint = distribution.arg_constraints[name]
+        if not_jax_tracer(value) or constraints.is_dependent(constraint):
+            return False
+        return not not_jax_tracer(constraint(value))
+
+    def validate(original: Callable[..., None], distribution: Any, strict: bool = True) -> None:
+        arguments = distribution.get_args()
+        traced = (
+            [] if strict else [k for k in arguments if is_staged(distribution, k, arguments[k])]
+        )
+        twin = _twin_of(distribution)
+        vars(twin)["get_args"] = lambda: {k: x for k, x in arguments.items() if k not in traced}
+        return original(twin, strict)
+
+    return _validating.around(validate)
+
+
+# Forward runs
+
+handling = Hook(primitives.Messenger, "__call__")  # a model's run under a handler
+under_handler = primitives.Messenger  # one that changes nothing
+
+
+def chosen_sites(handler: Any) -> list[dict[str, Any]]:
+    """The sites that a handler has recorded, but for the data and the deterministic ones."""
+    sites = handler.trace.values() if isinstance(handler, handlers.trace) else ()
+    return [s for s in sites if s["type"] != "deterministic" and not s.get("is_observed")]
+
+
+def is_recording() -> bool:
+    return any(isinstance(handler, handlers.trace) for handler in primitives._PYRO_STACK)
 
 
 def is_inference_under_way() -> bool:
@@ -214,13 +267,87 @@ def fresh_run(mcmc: MCMC, kind: type, kernel: MCMCKernel) -> Any:
 
 def draws_a_chain(mcmc: MCMC) -> int:
     """How many draws the next `run` makes room for. `warmup` makes room too."""
+    return steps_kept(mcmc) // mcmc.thinning
+
+
+def steps_kept(mcmc: MCMC) -> int:
+    """Before thinning."""
     size = mcmc._collection_params["collection_size"]
-    return (mcmc.num_samples if size is None else size) // mcmc.thinning
+    return mcmc.num_samples if size is None else size
 
 
 def earlier_draws(mcmc: MCMC) -> Any:
     """What the object holds until the next `run` has ended."""
     return mcmc._states, mcmc._states_flat
+
+
+def draws_of(mcmc: MCMC) -> dict[str, PyTree]:
+    """By field, with an axis of chains."""
+    return mcmc._states
+
+
+def set_results(mcmc: MCMC, draws: dict[str, PyTree], last_state: PyTree) -> None:
+    mcmc._states, mcmc._states_flat, mcmc._last_state = draws, None, last_state
+
+
+class Loop(NamedTuple):
+    """The loop of a run.
+
+    Attributes:
+      step, collect: functions of a state and `data`, for the next state and for what is kept.
+      skipped: the steps before those of the first draw that is kept.
+      phase: "warmup" or "sample", for a step.
+    """
+
+    step: Callable[[PyTree, PyTree], PyTree]
+    collect: Callable[[PyTree, PyTree], dict[str, PyTree]]
+    data: PyTree
+    skipped: int
+    draws: int
+    phase: Callable[[int], str]
+
+
+_collecting = Hook(mcmc_module, "fori_collect")
+_choosing_fields = Hook(mcmc_module, "_collect_and_postprocess")
+
+
+@contextlib.contextmanager
+def taking_no_steps(mcmc: MCMC) -> Iterator[list[Loop]]:
+    """A `run` in this block sets up its chains and stores no draws. Yields each chain's loop."""
+    loops: list[Loop] = []
+    fields: list[str] = []
+
+    def choose(original: Callable[..., Any], postprocess: Any, names: Any, left_out: Any) -> Any:
+        fields[:] = names
+        return original(postprocess, names, left_out)
+
+    def collect(_: Any, lower: int, upper: int, body: Any, start: Any, **options: Any) -> Any:
+        transform = options["transform"]
+
+        def kept(state: PyTree, data: PyTree) -> dict[str, PyTree]:
+            values = transform((state, *data))
+            return dict(zip(fields, values if len(fields) > 1 else [values], strict=True))
+
+        def step(state: PyTree, data: PyTree) -> PyTree:
+            return body((state, *data))[0]
+
+        draws, rest = divmod(upper - lower, mcmc.thinning)
+        loops.append(Loop(step, kept, start[1:], lower + rest, draws, options["progbar_desc"]))
+        shapes = jax.eval_shape(lambda: transform(start))
+        return jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), shapes), start
+
+    with _choosing_fields.around(choose), _collecting.around(collect):
+        yield loops
+
+
+def set_up_again(mcmc: MCMC, state: PyTree) -> None:
+    """As `run` does in each trace of a chain, for a kernel that may keep tracers of the last."""
+    if getattr(mcmc.sampler, "_sample_fn", None) is None:
+        start = getattr(state, mcmc.sampler.sample_field) if potential_fn_of(mcmc.sampler) else None
+        mcmc.sampler.init(state.rng_key, mcmc.num_warmup, start, mcmc._args, mcmc._kwargs)
+
+
+summarising = Hook(diagnostics, "summary")  # which `print_summary` calls
 
 
 def drop_earlier_draws(mcmc: MCMC) -> None:
@@ -242,9 +369,43 @@ def field_of(state: PyTree, path: str) -> Any:
     return state
 
 
+# Predictive
+
+_mapping_draws = Hook(util, "soft_vmap")
+
+
+def batch_shape_of(predictive: Any) -> tuple[int, ...]:
+    return tuple(predictive._batch_shape)
+
+
+def with_samples(predictive: Any, samples: PyTree, batch_shape: tuple[int, ...]) -> Any:
+    twin = copy.copy(predictive)
+    twin.posterior_samples, twin._batch_shape = samples, batch_shape
+    return twin
+
+
+@contextlib.contextmanager
+def predicting_only(start: Any, size: int) -> Iterator[list[PyTree]]:
+    """A Predictive in this block makes only these draws, each with the key that it has among all.
+
+    Its samples are those of these draws. Yields what its guide and its model draw, in that order.
+    """
+    made: list[PyTree] = []
+
+    def map_draws(original: Callable[..., Any], fn: Any, xs: Any, _: int, chunk: int) -> Any:
+        keys, samples = xs
+        with _mapping_draws.around(None):
+            keys = jax.lax.dynamic_slice_in_dim(keys, start, size)
+            made.append(original(fn, (keys, samples), 1, chunk))
+        return made[-1]
+
+    with _mapping_draws.around(map_draws):
+        yield made
+
+
 # SVI
 
-_setting_up_guide = Hook(autoguide.AutoGuide, "_setup_prototype")
+guide_setup = Hook(autoguide.AutoGuide, "_setup_prototype")
 
 
 @contextlib.contextmanager
@@ -259,7 +420,7 @@ def undoing_guide_setup() -> Iterator[None]:
         original(guide, *args, **kwargs)
 
     try:
-        with _setting_up_guide.around(set_up):
+        with guide_setup.around(set_up):
             yield
     finally:
         for guide, state in saved.values():

@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 
 from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import FlatFunction, PyTree
 from jaxmem._src.cost import xla
 from jaxmem._src.cost.device import Target, default_device, planning_for
@@ -33,7 +35,7 @@ logger = logging.getLogger("jaxmem")
 class Fitted:
     """A function of the parameters, and of the tracers that it closed over."""
 
-    plan: Plan
+    plan: Plan | None  # None for a value that fits even outside `jax.jit`
     program: Program
     run: FlatFunction | None  # None where NumPyro's own code will do
 
@@ -91,12 +93,33 @@ class Fitter:
         rewritten = rewrite.fn if is_loss else _in_one_piece(rewrite.fn)
         return Fitted(plan, program, wrapping.jitted(program, rewritten))
 
+    def fit_value(self, program: Program, allowance: Allowance, batch: int = 1) -> Fitted:
+        """For a program that takes no gradient, and that NumPyro may run outside `jax.jit`.
+
+        Args:
+          batch: how many calls a `jax.vmap` makes at once. If they do not fit, they take turns.
+        """
+        with planning_for(self.device):
+            problem = Problem(program, Transform(), default_device(), allowance)
+            if batch * eagerly(program.jaxpr, problem.device).peak_bytes <= problem.budget:
+                return Fitted(None, program, None)
+            plan, chosen, _ = self.solve_within_budget(problem)
+        run = wrapping.jitted(program, chosen.rewrite.fn)
+        return Fitted(plan, program, sequential_vmap(run) if batch > 1 else run)
+
     def solve(self, problem: Problem) -> Solution:
         problem.confirmer = self._confirm  # NumPyro traces the same gradient many times
         return solve(problem, self.remedies, saves_anyway=self.is_default)
 
-    def log(self, plan: Plan, *also: str) -> None:
+    def solve_within_budget(self, problem: Problem) -> Solution:
+        """With no saving beyond that."""
+        problem.confirmer = self._confirm
+        return solve(problem, self.remedies)
+
+    def log(self, plan: Plan | None, *also: str) -> None:
         """Once, although NumPyro traces a model many times."""
+        if plan is None:
+            return
         before = plan.plain_peak_bytes and format_size(plan.plain_peak_bytes)
         if (key := (changes := (*also, *plan.changes), before)) in self._logged:
             return

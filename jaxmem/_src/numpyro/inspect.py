@@ -4,22 +4,26 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from numpyro.infer import MCMC, NUTS, SVI
+from numpyro.infer import MCMC, NUTS, SVI, Predictive
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src.calls.arguments import Args
 from jaxmem._src.cost.device import Target, default_device, planning_for
 from jaxmem._src.errors import JaxmemError, UsageError
-from jaxmem._src.numpyro import abstract_run, run_costs, run_findings, subjects
+from jaxmem._src.numpyro import abstract_run, draw_reports, run_costs, run_findings, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro.case import AlgorithmSpelling, Case
+from jaxmem._src.numpyro.abstract_run import AbstractRun
+from jaxmem._src.numpyro.case import AlgorithmSpelling, Case, with_postprocessing
 from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.kernels import first_chain
+from jaxmem._src.numpyro.predictive_report import inspect_predictive
 from jaxmem._src.numpyro.run_costs import Draws
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.reports.contents import decisive_bytes
 from jaxmem._src.reports.inspect import check_arguments
 from jaxmem._src.reports.report import Report
+from jaxmem._src.rewrites.registry import REMEDIES
 from jaxmem._src.sizes import MIB, Budget, format_size, plural
 
 _FLAG = "forward_mode_differentiation=True"
@@ -48,8 +52,10 @@ def inspect(
 
     Args:
       subject: a model, for the gradient that NUTS would take; a kernel, for one chain without
-        its draws; or an MCMC or an SVI, for the whole run. It is left as it is.
-      args: the model's arguments. A `jax.ShapeDtypeStruct` can stand in for an array.
+        its draws; an MCMC or an SVI, for the whole run; or a Predictive, for one call. It is left
+        as it is.
+      args: the model's arguments, with no key. A `jax.ShapeDtypeStruct` can stand in for an
+        array.
       kwargs: the model's keyword arguments, and those of `run`, such as `extra_fields` and
         `init_params`.
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%, or the
@@ -86,27 +92,50 @@ def _inspect(subject: Any, args: Args, kwargs: dict[str, Any], request: _Request
         return _inspect_mcmc(subject.sampler, subject, args, kwargs, request)
     if isinstance(subject, MCMCKernel):
         return _inspect_mcmc(subject, None, args, kwargs, request)
+    if isinstance(subject, Predictive):
+        return inspect_predictive(subject, args, kwargs, *request)
     if isinstance(subject, type) or not callable(subject):
         raise UsageError(
-            "jaxmem.numpyro.inspect takes a model function, a kernel such as NUTS(model), an MCMC "
-            f"or an SVI, not a {type(subject).__name__}."
+            "jaxmem.numpyro.inspect takes a model function, a kernel such as NUTS(model), an MCMC, "
+            f"an SVI or a Predictive, not a {type(subject).__name__}."
         )
     return _inspect_model(subject, args, kwargs, request)
 
 
 def _inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: _Request) -> Report:
     budget, confirm, device = request
-    gradient = _largest(abstract_run.of_kernel(NUTS(model), args, kwargs, None))
+    subjects.check_is_model(model, args, kwargs)
+    shapes = abstract_run.of_kernel(kernel := NUTS(model), args, kwargs, None)
+    gradient = _largest(shapes)
     name = _variable(gradient)
     spelling = AlgorithmSpelling(f"NUTS({name})", device=device, flag=f"NUTS({name}, {_FLAG})")
-    case = Case(gradient.problem.within(Allowance(budget)), spelling)
-    count = plural(case.parameter_count, "latent value")
+    sampler = numpyro_compat.sampler_in(kernel)
+    allowance = run_costs.of_mcmc(budget, sampler, Chains(), gradient.parameters, Draws())
+    chain = Case(
+        gradient.problem.within(_with_draw(allowance, shapes, None)),
+        spelling,
+        starts_uncompiled=True,
+        forward_runs=shapes.forward_runs,
+    )
+    count = plural(chain.parameter_count, "latent value")
     notes = [f"It has {count}. NUTS takes this gradient at each step."]
-    if (first := case.first_gradient()) is not None and first.peak_bytes > 64 * MIB:
+    if (first := chain.first_gradient()) is not None and first.peak_bytes > 64 * MIB:
         notes.append(
             f"NumPyro takes the first one uncompiled, which needs {format_size(first.peak_bytes)}."
         )
-    return case.report("gradient", notes, confirm)
+    report = Case(gradient.problem.within(Allowance(budget)), spelling).report(
+        "gradient", [*notes], confirm
+    )
+    if report.fits and chain.peak_bytes > budget:  # a gradient that fits is then of no use
+        return chain.report("mcmc", [f"One chain of NUTS, over {count}."], confirm)
+    return report
+
+
+def _with_draw(allowance: Allowance, shapes: AbstractRun, fitter: Fitter | None) -> Allowance:
+    assert shapes.postprocess is not None
+    return with_postprocessing(
+        allowance, shapes.postprocess, fitter.remedies if fitter else REMEDIES
+    )
 
 
 def _inspect_mcmc(
@@ -127,30 +156,38 @@ def _inspect_mcmc(
     else:
         shapes = abstract_run.of_kernel(kernel, args, kwargs, start)
     gradient, sampler = _largest(shapes), numpyro_compat.sampler_in(kernel)
-    draws = Draws.of(mcmc, shapes, extra_fields) if mcmc else Draws()
-    allowance = run_costs.of_mcmc(budget, sampler, chains, gradient.parameters, draws)
 
     keyword = "potential_fn=" if numpyro_compat.potential_fn_of(kernel) else ""
     heeds = sampler is not None and sampler.heeds_forward_mode
     flag = f"{sampler.algorithm}({keyword}{_variable(gradient)}, {_FLAG})" if sampler else None
-    case = Case(
-        gradient.problem.within(allowance),
-        AlgorithmSpelling(
-            "mcmc" if mcmc else "kernel", device=device, flag=flag if heeds else None
-        ),
-        fitter,
-        has_flag=heeds and sampler is not None and sampler.forward_mode,
-        takes_gradient=subjects.takes_gradients(kernel),
-        starts_uncompiled=chains.at_once == 1,
+    spelling = AlgorithmSpelling(
+        "mcmc" if mcmc else "kernel", device=device, flag=flag if heeds else None
     )
+
+    def case_for(draws: Draws, fitter: Fitter | None) -> Case:
+        allowance = run_costs.of_mcmc(budget, sampler, chains, gradient.parameters, draws)
+        return Case(
+            gradient.problem.within(_with_draw(allowance, shapes, fitter)),
+            spelling,
+            fitter,
+            has_flag=heeds and sampler is not None and sampler.forward_mode,
+            takes_gradient=subjects.takes_gradients(kernel),
+            starts_uncompiled=chains.at_once == 1,
+            forward_runs=shapes.forward_runs,
+        )
+
     notes = [_describe_run(mcmc, type(kernel).__name__)]
     notes += [run_findings.PROXY_NOTE] if numpyro_compat.has_proxy(kernel) else []
-    report = case.report("mcmc", notes, confirm)
-    peak = decisive_bytes(report) or allowance.peak(0)
-    found = [*run_findings.about_draws(mcmc, draws, peak, budget)] if mcmc else []
-    if sampler:
-        found += run_findings.about_dense_mass(sampler, chains, gradient.parameters, peak, budget)
-    return _with_findings(report, found)
+    if mcmc:
+        draws = Draws.of(mcmc, shapes, extra_fields)
+        report = draw_reports.report(mcmc, draws, case_for, notes, confirm)
+    else:
+        report = case_for(Draws(), fitter).report("mcmc", notes, confirm)
+    peak = decisive_bytes(report) or 0
+    found = sampler and run_findings.about_dense_mass(
+        sampler, chains, gradient.parameters, peak, budget
+    )
+    return _with_findings(report, [*(found or ())])
 
 
 def _describe_run(mcmc: MCMC | None, algorithm: str) -> str:
@@ -170,7 +207,7 @@ def _inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: _Request
         kwargs.pop(keyword, None)
 
     def case_for(loss: Any) -> tuple[Case, Any]:
-        stock = subjects.stock_svi(svi)
+        stock = subjects.stock_twin(svi)
         stock.loss = loss
         shapes = abstract_run.of_svi(stock, args, kwargs, start)
         gradient = _largest(shapes)
@@ -181,7 +218,14 @@ def _inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: _Request
         spelling = AlgorithmSpelling("svi", device=device, flag=flag)
         allowance = run_costs.of_svi(budget, shapes.state, gradient.parameters)
         fitter = subjects.fitter_of(svi)
-        case = Case(gradient.problem.within(allowance), spelling, fitter, has_flag, set_up=set_up)
+        case = Case(
+            gradient.problem.within(allowance),
+            spelling,
+            fitter,
+            has_flag,
+            set_up=set_up,
+            forward_runs=shapes.forward_runs,
+        )
         return case, gradient.parameters
 
     case, parameters = case_for(svi.loss)

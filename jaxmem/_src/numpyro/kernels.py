@@ -1,5 +1,6 @@
-"""A kernel, and an MCMC, that keep to a budget."""
+"""A kernel that keeps to a budget."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,14 +8,13 @@ import jax
 from jaxmem._src.calls.arguments import Args
 from jaxmem._src.compat import Array, PyTree
 from jaxmem._src.cost.device import planning_for
-from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
-from jaxmem._src.numpyro import abstract_run, run_findings, subjects
+from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.numpyro import forwards, run_findings, subjects
 from jaxmem._src.numpyro.chains import Chains, key_batch_shape
 from jaxmem._src.numpyro.fitter import Fitter, logger
 from jaxmem._src.numpyro.potential import Potential
-from jaxmem._src.numpyro.run_costs import Draws
-from jaxmem._src.numpyro.subjects import ShrunkMixin, Subject
+from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin, Subject
 
 
 class ShrunkKernel(ShrunkMixin):
@@ -36,7 +36,10 @@ class ShrunkKernel(ShrunkMixin):
             # Now, or NumPyro would allocate the mass matrix first.
             start = first_chain(init_params, bool(key_batch_shape(rng_key)))
             potential.prepare(potential.potential_fn, start)
-        with numpyro_compat.potential_energy_as(potential.of_model):
+        with (
+            numpyro_compat.potential_energy_as(potential.of_model),
+            forwards.deferring(potential.fitter, potential.subject),
+        ):
             state = super().init(  # type: ignore[misc]
                 rng_key, num_warmup, init_params, model_args, model_kwargs or {}
             )
@@ -47,6 +50,22 @@ class ShrunkKernel(ShrunkMixin):
                 "is wrapped in jaxmem.shrink."
             )
         return state
+
+    def postprocess_fn(self, model_args: Args, model_kwargs: Any) -> OfParameters:
+        stock = super().postprocess_fn(model_args, model_kwargs)  # type: ignore[misc]
+        if self.jaxmem_potential.potential_fn:
+            return stock
+        return functools.partial(self.jaxmem_potential.of_draw, stock, (model_args, model_kwargs))
+
+    @property
+    def model(self) -> Any:
+        model = vars(self)["model"] if "model" in vars(self) else super().model  # type: ignore[misc]
+        potential = self.jaxmem_potential
+        return model and forwards.DeferringModel(model, potential.fitter, potential.subject)
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        vars(self)["model"] = model
 
 
 def first_chain(init_params: PyTree, has_chains: bool) -> Any:
@@ -73,59 +92,3 @@ def shrink_kernel(kernel: Any, fitter: Fitter) -> Any:
     if own:
         numpyro_compat.set_potential_fn(twin, potential.of_params)
     return ShrunkKernel.of(twin, jaxmem_potential=potential)
-
-
-class ShrunkMCMC(ShrunkMixin):
-    _holds_empty_draws = False
-
-    def warmup(self: Any, *args: Any, collect_warmup: bool = False, **kwargs: Any) -> None:
-        super().warmup(*args, collect_warmup=collect_warmup, **kwargs)  # type: ignore[misc]
-        self._holds_empty_draws = not collect_warmup
-
-    def run(
-        self: Any,
-        rng_key: Array,
-        *args: Any,
-        extra_fields: Any = (),
-        init_params: PyTree = None,
-        **kwargs: Any,
-    ) -> None:
-        if self._holds_empty_draws:
-            numpyro_compat.drop_earlier_draws(self)
-            self._holds_empty_draws = False
-        potential = self.sampler.jaxmem_potential
-        try:
-            with planning_for(potential.fitter.device):
-                _make_room(self, args, kwargs, extra_fields, init_params)
-            super().run(  # type: ignore[misc]
-                rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
-            )
-        except BudgetError as error:
-            advice = run_findings.about_draws(self, potential.draws, error.smallest_bytes)
-            lines = [str(error), *(finding.message for finding in advice)]
-            raise BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes) from None
-
-
-def _make_room(
-    mcmc: Any, args: Args, kwargs: dict[str, Any], extra_fields: Any, init_params: PyTree
-) -> None:
-    """Count the draws of the coming run, and plan again if they leave too little."""
-    potential, start = mcmc.sampler.jaxmem_potential, first_chain(init_params, mcmc.num_chains > 1)
-    shapes = abstract_run.of_mcmc(mcmc, args, kwargs, start, with_gradients=False)
-    before, potential.draws = potential.draws, Draws.of(mcmc, shapes, extra_fields)
-    potential.chains = Chains.of_run(mcmc)
-    potential.headroom -= potential.draws.nbytes - before.nbytes
-    if is_outgrown := potential.headroom < 0:
-        potential.forget()
-        potential.headroom = float("inf")
-        numpyro_compat.drop_compiled_code(mcmc)
-    # A run that follows a warm-up would allocate its draws before it met the potential.
-    if is_outgrown or 2 * potential.draws.nbytes > potential.fitter.budget:
-        for gradient in abstract_run.of_mcmc(mcmc, args, kwargs, start).gradients:
-            allowance = potential.allowance(gradient.parameters)
-            potential.fitter.solve(gradient.problem.within(allowance))
-
-
-def shrink_mcmc(mcmc: Any, fitter: Fitter) -> Any:
-    kind = ShrunkMCMC.over(subjects.stock_class(type(mcmc)))
-    return numpyro_compat.fresh_run(mcmc, kind, shrink_kernel(mcmc.sampler, fitter))

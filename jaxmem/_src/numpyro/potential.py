@@ -16,6 +16,8 @@ from jaxmem._src.numpyro.fitter import Fitted, Fitter
 from jaxmem._src.numpyro.subjects import OfParameters, Subject
 from jaxmem._src.planning.allowance import Allowance
 
+_DRAW = object()  # in the place of a model
+
 
 class _Known(NamedTuple):
     fitted: Fitted
@@ -67,6 +69,11 @@ class Potential:
         assert self.potential_fn is not None
         return self._answer(self.potential_fn, params, None, ())
 
+    def of_draw(self, postprocess: OfParameters, context: Any, params: PyTree) -> Any:
+        """The constrained values and the deterministic sites, for which the model runs again."""
+        fitted, captured = self.prepare(postprocess, params, _DRAW, context)
+        return fitted(params, captured) if fitted.run else postprocess(params)
+
     def _answer(self, fn: OfParameters, params: PyTree, model: Any, context: Any) -> Any:
         self.was_called = True
         if self.is_retired or not jax.tree.leaves(params):
@@ -87,9 +94,14 @@ class Potential:
             return known.fitted, [leaves[i] for i in known.places]
 
         allowance = self.allowance(jax.tree.unflatten(sites, shapes))
-        fitted = self.fitter.fit(self.subject, fn, params, allowance, batch=self.chains.batch)
-        self.headroom = min(self.headroom, allowance.total - fitted.plan.peak_bytes)
-        if not self.is_quiet:
+        if model is _DRAW:
+            program = self.subject.program(fn, params)
+            fitted = self.fitter.fit_value(program, allowance, self.chains.batch)
+        else:
+            fitted = self.fitter.fit(self.subject, fn, params, allowance, batch=self.chains.batch)
+        if fitted.plan:
+            self.headroom = min(self.headroom, allowance.total - fitted.plan.peak_bytes)
+        if model is not _DRAW and not self.is_quiet:
             self.fitter.log(fitted.plan)
 
         captured = fitted.program.captured

@@ -10,9 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from numpyro.infer import MCMC
 
 from jaxmem._src.compat import PyTree
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.holders import Holder, Label
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
@@ -22,12 +24,13 @@ from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.compat import Sampler
 from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.sizes import plural
+from jaxmem._src.sizes import MIB, plural
 
 # Vectors of the size of the latent values. NUTS has two more for each level of its tree.
 _STATE_VECTORS = {"NUTS": 30, "HMC": 17, "BarkerMH": 24}
 _VECTORIZED_NUTS_VECTORS = 16  # a chain that has turned keeps its old tree beside the new one
 _DENSE_MATRICES = 11
+_STRETCHES_A_BUDGET, _LARGEST_STRETCH = 16, 32 * MIB
 
 DRAWS, DETERMINISTIC_DRAWS = "draws", "draws, deterministic"
 
@@ -44,15 +47,33 @@ class Draws:
       collected: the buffers that this run fills.
       kinds: for each of those, `DRAWS`, `DETERMINISTIC_DRAWS` or the name of an extra field.
       earlier: what the MCMC object still holds from its last run.
+      count: how many each chain keeps.
     """
 
     collected: tuple[Holder, ...] = ()
     kinds: tuple[str, ...] = ()
     earlier: tuple[Holder, ...] = ()
+    count: int = 0
 
     @property
     def nbytes(self) -> int:
         return sum(holder.bytes for holder in (*self.collected, *self.earlier))
+
+    @property
+    def collected_bytes(self) -> int:
+        return sum(holder.bytes for holder in self.collected)
+
+    def stretch_rows(self, budget: int) -> int:
+        """How many of each chain are made at once, if they leave the device."""
+        room = min(budget // _STRETCHES_A_BUDGET, _LARGEST_STRETCH)
+        return max(min(self.count * room // max(self.collected_bytes, 1), self.count), 1)
+
+    def in_stretches(self, budget: int) -> "Draws":
+        """What stays on the device then."""
+        rows = self.stretch_rows(budget)
+        label = Label("a stretch of draws", f"{rows:,} of each chain")
+        stretch = Holder(self.collected_bytes * rows // max(self.count, 1), label)
+        return Draws((stretch,), (DRAWS,), self.earlier, rows)
 
     @classmethod
     def of(cls, mcmc: MCMC, shapes: AbstractRun, extra_fields: Sequence[str]) -> "Draws":
@@ -69,8 +90,15 @@ class Draws:
             holders.append(Holder(nbytes, label, site, chains, count, stack))
             kinds.append(kind)
         label = Label("the draws of the last run or warm-up")
-        earlier = Holder(size_of(numpyro_compat.earlier_draws(mcmc)), label)
-        return cls(tuple(holders), tuple(kinds), (earlier,))
+        held = filter(takes_device_memory, jax.tree.leaves(numpyro_compat.earlier_draws(mcmc)))
+        return cls(tuple(holders), tuple(kinds), (Holder(size_of([*held]), label),), count)
+
+
+def takes_device_memory(array: Any) -> bool:
+    """The pages of a memory-mapped file are the system's to drop."""
+    if isinstance(array, np.ndarray):
+        return default_device().shares_host_memory and not isinstance(array, np.memmap)
+    return True
 
 
 def _fields(

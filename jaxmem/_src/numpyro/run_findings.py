@@ -1,5 +1,6 @@
 """The causes of a run's memory that are not its gradient."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping
 
@@ -7,11 +8,14 @@ import jax
 from numpyro.infer import MCMC
 
 from jaxmem._src.compat import PyTree
+from jaxmem._src.cost import host
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import avals
-from jaxmem._src.numpyro import run_costs
+from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.numpyro import run_costs, summaries
 from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.compat import Sampler
-from jaxmem._src.numpyro.run_costs import Draws
+from jaxmem._src.numpyro.run_costs import DETERMINISTIC_DRAWS, DRAWS, Draws
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size, plural
 
@@ -29,29 +33,51 @@ def _matters(nbytes: int, peak: int, budget: int) -> bool:
     return nbytes >= _LARGE_SHARE * peak and (peak > budget or nbytes >= _LARGE)
 
 
-def about_draws(mcmc: MCMC, draws: Draws, peak: int, budget: int = 0) -> Iterator[Finding]:
-    total = sum(holder.bytes for holder in draws.collected)
+def about_draws(mcmc: MCMC, draws: Draws, peak: int, budget: int, room: int) -> Iterator[Finding]:
+    """`room` is the most that the draws may take for the run to fit."""
+    total = draws.collected_bytes
     if not total or not _matters(2 * total, peak, budget):
         return
     largest, kind = max(
         zip(draws.collected, draws.kinds, strict=True), key=lambda pair: pair[0].bytes
     )
-    cures = [f"keep one draw in ten with MCMC(..., thinning={10 * mcmc.thinning})"]
-    if largest.site is not None:
-        what = f'The site "{largest.site}"'
-        field = f'"~{mcmc.sampler.sample_field}.{largest.site}"'
-        cures.insert(0, f"leave it out with mcmc.run(..., extra_fields=({field},))")
-    else:
-        what = f"The {kind}"
-        cures[:0] = [] if kind == run_costs.DRAWS else ["take it out of extra_fields"]
-    if kind == run_costs.DETERMINISTIC_DRAWS:
-        cures[0] += " and compute it later with Predictive"
-    cure = ", or ".join(cures)
+    what = f"The {kind}" if largest.site is None else f'The site "{largest.site}"'
+    cures = []
+    if total - largest.bytes <= room:
+        if largest.site is not None:
+            field = json.dumps(f"~{mcmc.sampler.sample_field}.{largest.site}", ensure_ascii=False)
+            later = " and compute it later with Predictive" * (kind == DETERMINISTIC_DRAWS)
+            cures.append(f"leave it out with mcmc.run(..., extra_fields=({field},)){later}")
+        elif kind != DRAWS:
+            cures.append("take it out of extra_fields")
+    if total > room > 0 and (most := draws.count * room // total):
+        thinning = numpyro_compat.steps_kept(mcmc) // (most + 1) + 1
+        left = plural(numpyro_compat.steps_kept(mcmc) // thinning, "draw")
+        cures.append(f"keep {left} a chain with MCMC(..., thinning={thinning})")
     message = (
         f"The draws take {format_size(total)}, and twice that when NumPyro gathers them. {what} "
-        f"is {largest.bytes / total:.0%} of them. {cure[0].upper()}{cure[1:]}."
+        f"is {largest.bytes / total:.0%} of them. A folder keeps them all on disk: give "
+        'jaxmem.numpyro.shrink draws="draws".'
     )
+    message += f" Or {', or '.join(cures)}." if cures else ""
     yield Finding("stored-draws", message, 2 * total, largest.stack)
+
+
+def summary_bytes(draws: Draws) -> int:
+    """What `print_summary` adds, on the host. It leaves out the deterministic sites."""
+    sizes = [h.bytes for h, kind in zip(draws.collected, draws.kinds, strict=True) if kind == DRAWS]
+    nbytes = summaries.TIMES_THE_DRAWS * max(sizes, default=0)
+    return nbytes if nbytes >= _LARGE else 0
+
+
+def about_summary(draws: Draws, budget: int) -> Iterator[Finding]:
+    room = budget if default_device().shares_host_memory else host.capacity()
+    if (nbytes := summary_bytes(draws)) and nbytes + draws.collected_bytes > room:
+        message = (
+            f"print_summary would need {format_size(nbytes + draws.collected_bytes)} with the "
+            "draws. That of jaxmem.numpyro.shrink(mcmc) goes a block at a time."
+        )
+        yield Finding("large-summary", message, nbytes)
 
 
 def about_dense_mass(

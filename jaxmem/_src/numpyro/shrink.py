@@ -1,20 +1,24 @@
-"""`jaxmem.numpyro.shrink`: a kernel, an MCMC or an SVI that keeps to a budget."""
+"""`jaxmem.numpyro.shrink`: a kernel, an MCMC, an SVI or a Predictive that keeps to a budget."""
 
+import os
 from collections.abc import Sequence
 from typing import TypeVar
 
-from numpyro.infer import MCMC, SVI
+from numpyro.infer import MCMC, SVI, Predictive
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src.cost.device import Target, check_budget, check_target
 from jaxmem._src.errors import UsageError
 from jaxmem._src.numpyro.fitter import Fitter
-from jaxmem._src.numpyro.kernels import shrink_kernel, shrink_mcmc
+from jaxmem._src.numpyro.folder import path_of
+from jaxmem._src.numpyro.kernels import shrink_kernel
+from jaxmem._src.numpyro.predictive import shrink_predictive
+from jaxmem._src.numpyro.runs import shrink_mcmc
 from jaxmem._src.numpyro.svi import shrink_svi
 from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget
 
-T = TypeVar("T", bound=MCMCKernel | MCMC | SVI)
+T = TypeVar("T", bound=MCMCKernel | MCMC | SVI | Predictive)
 
 
 def shrink(
@@ -23,8 +27,9 @@ def shrink(
     *,
     remedies: Sequence[str] | None = None,
     device: Target = None,
+    draws: str | os.PathLike[str] | None = None,
 ) -> T:
-    """A copy of a kernel, an MCMC or an SVI that gives the same results within `budget`.
+    """A copy of a kernel, an MCMC, an SVI or a Predictive, with the same results within `budget`.
 
         mcmc = MCMC(jaxmem.numpyro.shrink(NUTS(model), "2GiB"), num_warmup=500, num_samples=1000)
 
@@ -33,12 +38,15 @@ def shrink(
 
     Args:
       subject: for a kernel, the budget covers the gradients and the sampler's state of all the
-        chains that run at once. For an MCMC it covers the stored draws too. For an SVI it covers
-        the gradient and the optimiser's state.
+        chains that run at once. For an MCMC it covers the stored draws and their summary too. For
+        an SVI it covers the gradient and the optimiser's state, and for a Predictive its results.
+        The set-up of each keeps to it too.
       budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
         saving that costs little time, and stays within 80% of the device.
       remedies: which rewrites it may use, as for `jaxmem.shrink`. The default is all.
       device: the one to plan for, as in `jaxmem.inspect`. The run stays where NumPyro puts it.
+      draws: a folder for the draws of an MCMC, which then take no memory. Each run makes a new
+        folder inside it. With none, draws that do not fit on an accelerator go to the host.
 
     Returns:
       An instance of a subclass of the subject's class. The subject is left as it is, but a shrunk
@@ -46,17 +54,25 @@ def shrink(
 
     Raises:
       BudgetError: when the run starts and before its first gradient, if nothing fits.
+      JaxmemError: at the same time, if the disk has too little room for the draws.
     """
     check_budget(budget)
     check_target(device)
     fitter = Fitter(budget, tuple(remedy.name for remedy in remedies_named(remedies)), device)
     if isinstance(subject, MCMC):
-        return shrink_mcmc(subject, fitter)
+        return shrink_mcmc(subject, fitter, None if draws is None else path_of(draws))
+    if draws is not None:
+        raise UsageError(
+            f"draws= is for an MCMC, not a {type(subject).__name__}. Write "
+            'jaxmem.numpyro.shrink(MCMC(...), budget, draws="draws").'
+        )
+    if isinstance(subject, Predictive):
+        return shrink_predictive(subject, fitter)
     if isinstance(subject, SVI):
         return shrink_svi(subject, fitter)
     if isinstance(subject, MCMCKernel):
         return shrink_kernel(subject, fitter)
     raise UsageError(
-        f"jaxmem.numpyro.shrink takes a kernel, an MCMC or an SVI, not a {type(subject).__name__}. "
-        "For a model, write jaxmem.numpyro.shrink(NUTS(model))."
+        "jaxmem.numpyro.shrink takes a kernel, an MCMC, an SVI or a Predictive, not a "
+        f"{type(subject).__name__}. For a model, write jaxmem.numpyro.shrink(NUTS(model))."
     )

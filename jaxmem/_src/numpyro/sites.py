@@ -20,12 +20,12 @@ def marking() -> Iterator[dict[str, Site]]:
     """Mark what this block traces. Yields the sites that it meets."""
     met: dict[str, Site] = {}
 
-    def scope(name: str, is_replayed: bool) -> Callable[[], Any]:
+    def scope(name: str, is_replayed: bool, is_deterministic: bool) -> Callable[[], Any]:
         site = Site(name)
         in_loop = met[name].tracebacks if is_replayed and name in met else ()
         site.tracebacks = *in_loop, source_info_util.current().traceback
-        met[name] = site
+        site.is_deterministic, met[name] = is_deterministic, site
         return lambda: jax.named_scope(site)
 
-    with numpyro_compat.scoping_sites(scope):
+    with numpyro_compat.scoping_sites(scope), numpyro_compat.staging_validation():
         yield met

@@ -1,5 +1,6 @@
 """What `jaxmem.numpyro` is given: its name, whose code it is, and its stock and shrunk classes."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -7,16 +8,16 @@ from typing import Any, ClassVar
 
 import jax
 import numpyro
-from numpyro.infer import AIES, ESS, MCMC, SA, SVI
+from numpyro.infer import AIES, ESS, MCMC, SA, SVI, Predictive
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src.calls import arguments, tracing, trees
-from jaxmem._src.calls.arguments import Args
+from jaxmem._src.calls.arguments import Args, Kwargs
 from jaxmem._src.calls.transforms import ValueAndGrad
 from jaxmem._src.compat import PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import JaxmemError, UsageError
-from jaxmem._src.jaxprs import source
+from jaxmem._src.jaxprs import avals, source
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
@@ -39,7 +40,7 @@ class Subject:
 
     @classmethod
     def of(cls, algorithm: Any) -> "Subject":
-        if isinstance(algorithm, SVI):
+        if isinstance(algorithm, SVI | Predictive):
             fn = algorithm.model
         else:
             kernel = stock_copy(algorithm)
@@ -58,8 +59,7 @@ class Subject:
         allowance: Allowance,
     ) -> Problem:
         """That of the gradient of `fn`, for `batch` chains at once."""
-        # NumPyro does not read back what a model changes in its parameters.
-        call = arguments.Call.of(lambda params: fn(trees.copy(params)), [params], {}, self.name)
+        call = self._call(fn, params)
         if not call.arrays:
             raise UsageError(
                 f"{self.name} has no continuous latent site and no parameter, so there is no "
@@ -68,6 +68,19 @@ class Subject:
         program = tracing.trace(call, self.user)
         transform = ValueAndGrad.of(call, program, 0, has_aux, batch)
         return Problem(program, transform, default_device(), allowance, call=call)
+
+    def program(self, fn: OfParameters, params: PyTree) -> tracing.Program:
+        """Its inputs are all the leaves of `params`, and then the tracers that it captures."""
+        leaves, tree = jax.tree.flatten(params)
+        call = self._call(
+            lambda leaves: fn(jax.tree.unflatten(tree, leaves)),
+            [avals.as_shape(jax.typeof(x)) for x in leaves],
+        )
+        return tracing.trace(call, self.user)
+
+    def _call(self, fn: OfParameters, params: PyTree) -> arguments.Call:
+        # NumPyro does not read back what a model changes in its parameters.
+        return arguments.Call.of(lambda params: fn(trees.copy(params)), [params], {}, self.name)
 
 
 def _is_numpyros(fn: Any) -> bool:
@@ -117,9 +130,9 @@ def stock_copy(kernel: MCMCKernel) -> Any:
     return twin
 
 
-def stock_svi(svi: SVI) -> Any:
-    twin: Any = object.__new__(stock_class(type(svi)))
-    vars(twin).update({k: v for k, v in vars(svi).items() if not k.startswith("jaxmem_")})
+def stock_twin(algorithm: SVI | Predictive) -> Any:
+    twin: Any = object.__new__(stock_class(type(algorithm)))
+    vars(twin).update({k: v for k, v in vars(algorithm).items() if not k.startswith("jaxmem_")})
     return twin
 
 
@@ -152,23 +165,42 @@ def call_on_shapes(fn: Callable[..., Any], args: tuple[Any, ...], name: str) -> 
 
 
 class _FirstStatement(BaseException):
-    """Carries whether the function that made it is a model."""
+    def __init__(self, is_keyless: bool) -> None:
+        self.is_left_open = is_keyless and not numpyro_compat.is_inference_under_way()
+        self.is_recorded = numpyro_compat.is_recording()
 
 
 class _Probe(numpyro.handlers.Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] in ("sample", "control_flow"):
-            is_keyless = msg["kwargs"].get("rng_key") is None
-            raise _FirstStatement(is_keyless and not numpyro_compat.is_inference_under_way())
+            raise _FirstStatement(msg["kwargs"].get("rng_key") is None)
+
+
+def _first_statement(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> _FirstStatement | None:
+    call = call_on_shapes(lambda a, k: fn(*a, **k), (tuple(args), kwargs), arguments.name_of(fn))
+    try:
+        with _Probe():
+            tracing.trace(call, source.UserCode(source.module_of(fn)))
+    except _FirstStatement as statement:
+        return statement
+    return None
 
 
 def is_model(fn: Callable[..., Any], args: Args) -> bool:
     """Whether it states sites and leaves their values to someone else, unlike a potential."""
-    try:
-        with _Probe():
-            tracing.trace(call_on_shapes(fn, tuple(args), arguments.name_of(fn)))
-    except _FirstStatement as statement:
-        return bool(statement.args[0])
-    except JaxmemError:
-        pass  # inspecting it says why
+    with contextlib.suppress(JaxmemError):  # inspecting it says why
+        return bool((first := _first_statement(fn, args, {})) and first.is_left_open)
     return False
+
+
+def check_is_model(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+    try:
+        first = _first_statement(fn, args, kwargs)
+    except JaxmemError:  # it may need a handler, as for a key; if not, inspecting it says why
+        return
+    if first is None or first.is_recorded:
+        what = "runs a model itself" if first else "has no numpyro.sample statement"
+        raise UsageError(
+            f"{arguments.name_of(fn)} is no NumPyro model: it {what}. Pass the model, its kernel, "
+            "MCMC, SVI or Predictive, or give this function to jaxmem.inspect."
+        )

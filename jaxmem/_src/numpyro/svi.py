@@ -10,10 +10,11 @@ from jaxmem._src.calls.arguments import Args
 from jaxmem._src.compat import PyTree
 from jaxmem._src.errors import BudgetError
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import run_costs, subjects
+from jaxmem._src.numpyro import forwards, run_costs, subjects
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.potential import Potential
 from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin, Subject
+from jaxmem._src.planning.allowance import Allowance
 
 
 class ShrunkSVI(ShrunkMixin):
@@ -23,7 +24,10 @@ class ShrunkSVI(ShrunkMixin):
         vars(self).pop("jaxmem_steps", None)  # they know the guide as it was
         potential = Potential(self.jaxmem_fitter, Subject.of(self), is_quiet=True)
         try:
-            with numpyro_compat.potential_energy_as(potential.of_model):
+            with (
+                numpyro_compat.potential_energy_as(potential.of_model),
+                forwards.deferring(potential.fitter, potential.subject),
+            ):
                 return super().init(*args, **kwargs)  # type: ignore[misc]
         finally:
             # A guide that keeps the potential calls it inside the ELBO, which has its own plan.
@@ -35,6 +39,9 @@ class ShrunkSVI(ShrunkMixin):
 
     def stable_update(self, svi_state: PyTree, *args: Any, **kwargs: Any) -> Any:
         return self._step("stable_update", svi_state, args, kwargs)
+
+    def evaluate(self, svi_state: PyTree, *args: Any, **kwargs: Any) -> Any:
+        return self._step("evaluate", svi_state, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "jaxmem_steps"}
@@ -69,8 +76,10 @@ def _compile(call: arguments.Call, program: tracing.Program) -> wrapping.Replace
 
 def _fitted_step(svi: Any, method: str, state: PyTree, args: Args, kwargs: dict[str, Any]) -> Any:
     def attempt(loss: Any, *changes: str) -> Any:
-        stock = subjects.stock_svi(svi)
+        stock = subjects.stock_twin(svi)
         stock.loss, stock.optim = loss, _FittingOptimiser(svi, changes)
+        if method == "evaluate":
+            return _fitted_value(svi, lambda s: stock.evaluate(s, *args, **kwargs), state)
         return getattr(stock, method)(state, *args, **kwargs)
 
     try:
@@ -82,6 +91,12 @@ def _fitted_step(svi: Any, method: str, state: PyTree, args: Args, kwargs: dict[
             return attempt(in_turn, subjects.IN_TURN)
         except BudgetError as error:
             raise min(at_once, error, key=lambda each: each.smallest_bytes) from None
+
+
+def _fitted_value(svi: Any, fn: OfParameters, state: PyTree) -> Any:
+    fitter, program = svi.jaxmem_fitter, Subject.of(svi).program(fn, state)
+    fitted = fitter.fit_value(program, Allowance(fitter.budget, subject="loss"))
+    return fitted(state, program.captured) if fitted.run else fn(state)
 
 
 class _FittingOptimiser:
@@ -111,4 +126,4 @@ class _FittingOptimiser:
 
 def shrink_svi(svi: Any, fitter: Fitter) -> Any:
     """It shares the guide, which the user will ask for samples once this has set it up."""
-    return ShrunkSVI.of(subjects.stock_svi(svi), jaxmem_fitter=fitter)
+    return ShrunkSVI.of(subjects.stock_twin(svi), jaxmem_fitter=fitter)

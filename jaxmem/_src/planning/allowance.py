@@ -29,6 +29,11 @@ class Allowance:
             return 0
         return max(self.total - _total(self.beside), 0) // self.copies
 
+    def or_at_another_time(self, held: Sequence[Holder]) -> "Allowance":
+        """With one more moment, which counts if it holds the most."""
+        largest = max(self.at_another_time, tuple(held), key=_total)
+        return dataclasses.replace(self, at_another_time=largest)
+
     def peak(self, program_bytes: int) -> int:
         """Of the whole, with a program of this size."""
         return max(self.copies * program_bytes + _total(self.beside), _total(self.at_another_time))

@@ -213,7 +213,8 @@ def _notes(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
 def over_budget(search: Search, smallest: Candidate) -> BudgetError:
     program, allowance = search.problem.program, search.problem.allowance
     least, is_gradient = search.problem.whole_peak(smallest), search.problem.transform.parameters
-    subject = f"The {allowance.subject or 'gradient'} of" if is_gradient else "One call of"
+    whole = allowance.subject or ("gradient" if is_gradient else None)
+    subject = f"The {whole} of" if whole else "One call of"
     lines = [
         f"{subject} {program.name} does not fit in {format_size(allowance.total)}. The least that "
         f"it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), held by:"

@@ -47,6 +47,8 @@ def assemble(
     sharing = needs if figures is confirmed else decisive
     budget = problem.budget * sharing.peak_bytes // max(decisive.peak_bytes, 1) if fits else 0
     is_alone = figures is needs and copies == 1 and allowance.subject is None
+    is_at_peak = peak > allowance.peak(0) or not allowance.at_another_time
+    compiled_bytes = copies * decisive.peak_bytes if is_at_peak else 0
     return Report(
         program.name,
         kind,
@@ -62,6 +64,7 @@ def assemble(
         notes=tuple(notes),
         timeline=timeline(needs) if is_alone and not as_run.is_misjudged else (),
         device=problem.device.name,
+        unconfirmed_bytes=peak - compiled_bytes if confirmed else 0,
     )
 
 

@@ -58,6 +58,7 @@ class Contents:
     roles: tuple[Holder, ...] = ()
     timeline: tuple[Moment, ...] = ()
     device: str | None = None
+    unconfirmed_bytes: int = 0
 
 
 def decisive_bytes(report: Contents) -> int | None:

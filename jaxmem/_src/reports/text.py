@@ -22,7 +22,12 @@ _MOST_HOLDERS = 4
 _MOST_PARTS = 3
 _WIDEST_SUMMARY = 50
 _SMALLEST_SHARE = 0.02
-_SUBJECTS = {"gradient": "the gradient", "mcmc": "the run", "svi": "the fit"}
+_SUBJECTS = {
+    "gradient": "the gradient",
+    "mcmc": "the run",
+    "svi": "the fit",
+    "predictive": "the prediction",
+}
 
 
 def plain(report: Contents) -> str:
@@ -43,15 +48,24 @@ def claim_of(report: Contents) -> str:
     """The words before the figure."""
     subject = "as it is, the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
     place = f"on {report.device}, " if is_on_accelerator(report) else ""
-    return f"{place}{subject} needs {'' if report.confirmed else 'about '}"
+    return f"{place}{subject} needs {'' if _is_xlas(report) else 'about '}"
 
 
 def source_of(report: Contents) -> str:
     """Whose figure that is, if it is XLA's."""
-    if not report.confirmed:
+    if not report.confirmed or report.unconfirmed_bytes == report.confirmed.peak_bytes:
         return ""
+    if not _is_xlas(report):
+        own = format_size(report.confirmed.peak_bytes - report.unconfirmed_bytes)
+        return f"Of that, {own} is XLA's own figure. "
     own, estimate = (format_size(each.peak_bytes or 0) for each in (report.confirmed, report))
     return f"That is XLA's own figure{'' if own == estimate else f'; the estimate is {estimate}'}. "
+
+
+def _is_xlas(report: Contents) -> bool:
+    """Whether the figure, as it is rounded, is that of the compiled program alone."""
+    peak = report.confirmed.peak_bytes if report.confirmed else None
+    return peak is not None and format_size(peak - report.unconfirmed_bytes) == format_size(peak)
 
 
 def is_on_accelerator(report: Contents) -> bool:

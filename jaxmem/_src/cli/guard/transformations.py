@@ -20,13 +20,13 @@ from jaxmem._src.calls import arguments, reading, wrapping
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cli import output
 from jaxmem._src.cli.guard import live
-from jaxmem._src.cli.guard.deferral import Deferral
 from jaxmem._src.cli.guard.guard import Entry, Guard, say
 from jaxmem._src.cli.guard.task import Task
 from jaxmem._src.compat import Arrays, FlatFunction, Jaxpr
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError
 from jaxmem._src.jaxprs import hashing, source
+from jaxmem._src.jaxprs.deferral import Deferral
 from jaxmem._src.reports.inspect import inspect
 
 _GRADIENTS = "grad", "value_and_grad"

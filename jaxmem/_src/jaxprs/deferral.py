@@ -94,7 +94,7 @@ class Deferral(compat.BaseTrace):
         types = compat.pure_results(primitive, args, params)
         if (
             types is not None
-            and (is_held_up | self._is_too_much(types, is_derived))
+            and (is_held_up | self._is_too_much(self.bytes_made(types, params), is_derived))
             and self._can_wait(args)
         ):
             results = self._defer(primitive, args, params, types)
@@ -113,8 +113,11 @@ class Deferral(compat.BaseTrace):
             self._vars.update(zip(map(id, results), eqn.outvars, strict=True))
         return result
 
-    def _is_too_much(self, types: Sequence[Aval], is_derived: bool) -> bool:
-        nbytes = sum(map(avals.nbytes, types))
+    def bytes_made(self, types: Sequence[Aval], params: dict[str, Any]) -> int:
+        """What an operation with results of these types counts for."""
+        return sum(map(avals.nbytes, types))
+
+    def _is_too_much(self, nbytes: int, is_derived: bool) -> bool:
         if self._spare >= 0:
             self._spare -= nbytes
             if self._spare < 0:  # some of what was made has been freed
@@ -192,6 +195,4 @@ class Deferral(compat.BaseTrace):
     def whole(self) -> Jaxpr:
         """All that the call did, to look at and not to run. It can be had once."""
         eqns, self._all = self._all, []
-        read = {var for eqn in eqns for var in eqn.invars}
-        last = [var for eqn in eqns for var in eqn.outvars if var not in read]
-        return compat.new_jaxpr(eqns, last)
+        return compat.new_jaxpr(eqns, walk.unread_results(eqns))

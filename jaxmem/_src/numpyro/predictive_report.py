@@ -1,0 +1,134 @@
+"""The report on one call of a Predictive."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxmem._src.calls.arguments import Args, Kwargs
+from jaxmem._src.calls.tracing import CLOSED_OVER
+from jaxmem._src.cost.device import Target
+from jaxmem._src.cost.holders import Titles
+from jaxmem._src.numpyro import subjects
+from jaxmem._src.numpyro.case import AlgorithmSpelling
+from jaxmem._src.numpyro.prediction import SAMPLES, Batch, Prediction, total
+from jaxmem._src.planning.plan import by_estimates
+from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.reports.assembly import assemble
+from jaxmem._src.reports.contents import Finding, Option
+from jaxmem._src.reports.report import Report
+from jaxmem._src.rewrites.registry import REMEDIES
+from jaxmem._src.sizes import format_budget, format_size, plural
+
+_TITLES = Titles(
+    {CLOSED_OVER: "the data", SAMPLES: "the samples in use"}, "the data", "the draws being made"
+)
+_LARGE_SHARE = 0.2  # of the budget
+
+
+def inspect_predictive(
+    predictive: Any, args: Args, kwargs: Kwargs, budget: int, confirm: bool | None, device: Target
+) -> Report:
+    fitter, stock = subjects.fitter_of(predictive), subjects.stock_twin(predictive)
+    prediction = Prediction(stock, jax.random.key(0), args, kwargs, budget)
+    problem = prediction.as_it_is()
+    as_run, notes = problem.unchanged, [_describe(prediction)]
+    if fitter and not problem.fits(as_run):
+        batch, problem, as_run = _shrunk(prediction, fitter.remedies)
+        changes = describe_batches(prediction, batch), *as_run.rewrite.details
+        notes.append(f"jaxmem has shrunk it: {'; '.join(changes)}.")
+    problem.confirm_as_asked(as_run, confirm)
+    report = assemble(problem, as_run, "predictive", notes, _TITLES)
+    mistakes = [each for each in report.findings if each.code == "accidental-broadcast"]
+    if report.fits:
+        return dataclasses.replace(report, findings=tuple(mistakes))
+    found = [*about_results(prediction), *([] if fitter else _about_batches(prediction))]
+    options = (
+        [] if fitter else [*_options(prediction, AlgorithmSpelling("predictive", device=device))]
+    )
+    options[:1] = [dataclasses.replace(best, recommended=True) for best in options[:1]]
+    return dataclasses.replace(report, findings=(*mistakes, *found), options=tuple(options))
+
+
+def _describe(prediction: Prediction) -> str:
+    how = "all at once" if prediction.predictive.parallel else "one at a time"
+    return f"Predictive: {plural(prediction.count, 'draw')}, {how}."
+
+
+def describe_batches(prediction: Prediction, batch: Batch) -> str:
+    place = ", to the host" if prediction.keeps_results_on_host else ""
+    return f"{plural(batch.size, 'draw')} at a time{place}"
+
+
+def _shrunk(prediction: Prediction, remedies: Any = REMEDIES) -> tuple[Batch, Problem, Candidate]:
+    batch = prediction.in_batches(lambda problem: problem.fits(problem.unchanged))
+    search, chosen = by_estimates(batch.problem, remedies)
+    return batch, search.problem, chosen
+
+
+def about_results(prediction: Prediction) -> Iterator[Finding]:
+    nbytes = total(prediction.results)
+    if nbytes < _LARGE_SHARE * prediction.budget:
+        return
+    largest = max(prediction.results, key=lambda holder: holder.bytes)
+    message = (
+        f'The results take {format_size(nbytes)}. The site "{largest.site}" is '
+        f"{largest.bytes / nbytes:.0%} of them."
+    )
+    if nbytes > prediction.budget:
+        message += (
+            f" Each draw takes {format_size(nbytes // prediction.count)}, so ask for fewer, or "
+            "reduce over them with jaxmem.sum_map."
+        )
+    yield Finding("stored-draws", message, nbytes, largest.stack)
+
+
+def _about_batches(prediction: Prediction) -> Iterator[Finding]:
+    nbytes = total(prediction.guide_draws)
+    if nbytes >= _LARGE_SHARE * prediction.budget:
+        largest = max(prediction.guide_draws, key=lambda holder: holder.bytes)
+        message = (
+            f"NumPyro makes all the guide's draws, {format_size(nbytes)}, before it runs the model."
+        )
+        yield Finding("stored-draws", message, nbytes, largest.stack)
+
+
+def _options(prediction: Prediction, spelling: AlgorithmSpelling) -> Iterator[Option]:
+    """Those that fit. First come those that keep all the results."""
+    if prediction.predictive.parallel and (peak := _peak_with(prediction, parallel=False)):
+        yield Option((), "one draw at a time", peak, how="Predictive(..., parallel=False)")
+    batch, problem, chosen = _shrunk(prediction)
+    if problem.fits(chosen):
+        line = spelling.shrink(format_budget(prediction.budget, round_up=False), None)
+        summary = describe_batches(prediction, batch)
+        summary += f"; {chosen.rewrite.summary}" if chosen.rewrite.remedies else ""
+        yield Option(chosen.rewrite.remedies, summary, problem.whole_peak(chosen), how=line)
+    for kept in _fewer_sites(prediction):
+        if peak := _peak_with(prediction, return_sites=kept):
+            line = f"Predictive(..., return_sites={json.dumps(kept, ensure_ascii=False)})"
+            yield Option((), "return fewer sites", peak, how=line)
+            return
+
+
+def _peak_with(prediction: Prediction, **settings: Any) -> int | None:
+    """None if it does not fit."""
+    other = copy.copy(prediction.predictive)
+    vars(other).update(settings)
+    problem = dataclasses.replace(prediction, predictive=other).as_it_is()
+    return problem.whole_peak(problem.unchanged) if problem.fits(problem.unchanged) else None
+
+
+def _fewer_sites(prediction: Prediction) -> Iterator[list[str]]:
+    """Without ever more of the large ones. The last that is drawn is what a prediction is for."""
+    sizes = {str(holder.site): holder.bytes for holder in prediction.results}
+    sites = prediction.batch(1).problem.program.sites
+    drawn = [name for name, site in sites.items() if name in sizes and not site.is_deterministic]
+    kept, large = sorted(sizes), _LARGE_SHARE * prediction.budget / max(len(sizes), 1)
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        if name not in drawn[-1:] and sizes[name] >= large and len(kept) > 1:
+            kept = [each for each in kept if each != name]
+            if sum(sizes[each] for each in kept) <= prediction.budget:
+                yield kept

@@ -1,0 +1,173 @@
+"""An MCMC that keeps to a budget, with its draws and their summary."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmem._src import compat
+from jaxmem._src.calls.arguments import Args
+from jaxmem._src.compat import Array, PyTree
+from jaxmem._src.cost import host
+from jaxmem._src.cost.device import default_device, planning_for
+from jaxmem._src.cost.eager import eagerly
+from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
+from jaxmem._src.numpyro import abstract_run, stretches, subjects, summaries
+from jaxmem._src.numpyro import compat as numpyro_compat
+from jaxmem._src.numpyro import folder as folders
+from jaxmem._src.numpyro.abstract_run import AbstractRun
+from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro.fitter import Fitter, logger
+from jaxmem._src.numpyro.inspect import inspect
+from jaxmem._src.numpyro.kernels import first_chain, shrink_kernel
+from jaxmem._src.numpyro.run_costs import Draws
+from jaxmem._src.numpyro.subjects import ShrunkMixin
+from jaxmem._src.sizes import format_size
+
+
+class ShrunkMCMC(ShrunkMixin):
+    jaxmem_folder: Path | None = None
+    _holds_empty_draws = False
+
+    def warmup(self: Any, *args: Any, collect_warmup: bool = False, **kwargs: Any) -> None:
+        super().warmup(*args, collect_warmup=collect_warmup, **kwargs)  # type: ignore[misc]
+        self._holds_empty_draws = not collect_warmup
+
+    def run(
+        self: Any,
+        rng_key: Array,
+        *args: Any,
+        extra_fields: Any = (),
+        init_params: PyTree = None,
+        **kwargs: Any,
+    ) -> None:
+        if self._holds_empty_draws:
+            numpyro_compat.drop_earlier_draws(self)
+            self._holds_empty_draws = False
+        options = kwargs | {"extra_fields": extra_fields, "init_params": init_params}
+        stock = functools.partial(super().run, rng_key, *args, **options)  # type: ignore[misc]
+        run = _Run(self, args, kwargs, extra_fields, init_params)
+        try:
+            run.start(stock)
+        except BudgetError as error:
+            lines = [str(error)]
+            if 4 * run.draws.collected_bytes > error.smallest_bytes:
+                found = inspect(self, args, options).findings
+                lines += [each.message for each in found if each.code == "stored-draws"]
+            raise BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes) from None
+
+    def get_samples(self, group_by_chain: bool = False) -> Any:
+        return _read(super().get_samples, self, group_by_chain)  # type: ignore[misc]
+
+    def get_extra_fields(self, group_by_chain: bool = False) -> Any:
+        return _read(super().get_extra_fields, self, group_by_chain)  # type: ignore[misc]
+
+    def transfer_states_to_host(self: Any) -> None:
+        if not _has_draws_on_host(self):
+            super().transfer_states_to_host()  # type: ignore[misc]
+
+    def print_summary(self: Any, *args: Any, **kwargs: Any) -> None:
+        with summaries.in_blocks(subjects.fitter_of(self).budget):
+            super().print_summary(*args, **kwargs)  # type: ignore[misc]
+
+
+def _has_draws_on_host(mcmc: Any) -> bool:
+    return any(isinstance(x, np.ndarray) for x in jax.tree.leaves(numpyro_compat.draws_of(mcmc)))
+
+
+def _read(get: Any, mcmc: Any, group_by_chain: bool) -> Any:
+    """NumPyro would join the chains on the device."""
+    if group_by_chain or not _has_draws_on_host(mcmc):
+        return get(group_by_chain)
+    return folders.in_one_chain(get(True))
+
+
+class _Run:
+    """One call of `run`."""
+
+    def __init__(
+        self, mcmc: Any, args: Args, kwargs: dict[str, Any], extra_fields: Any, init_params: PyTree
+    ) -> None:
+        self._mcmc, self._potential = mcmc, mcmc.sampler.jaxmem_potential
+        self._fitter = self._potential.fitter
+        start = first_chain(init_params, mcmc.num_chains > 1)
+        self._on_shapes = functools.partial(abstract_run.of_mcmc, mcmc, args, kwargs, start)
+        with planning_for(self._fitter.device):
+            self._device = default_device()
+            self._shapes: AbstractRun = self._on_shapes(with_gradients=False)
+            self.draws = Draws.of(mcmc, self._shapes, extra_fields)
+            self._potential.chains = Chains.of_run(mcmc)
+
+    def start(self, stock: Any) -> None:
+        folder, budget = self._mcmc.jaxmem_folder, self._fitter.budget
+        with self._compiling_a_mapped_set_up():
+            if folder:
+                if compat.is_tracing():
+                    raise UsageError("Draws cannot go to a folder from inside jax.jit or jax.vmap.")
+                folders.prepare(folder, self._bytes_of_all_chains)
+            elif self._device.shares_host_memory or compat.is_tracing():
+                return self._on_device(stock)
+            else:
+                if 2 * self.draws.collected_bytes <= budget:
+                    with contextlib.suppress(BudgetError):  # which comes before any step
+                        return self._on_device(stock)
+                self._announce_move_to_host()
+            self._make_room(self.draws.in_stretches(budget))
+            return stretches.sample(self._mcmc, stock, self.draws.stretch_rows(budget), folder)
+
+    @property
+    def _bytes_of_all_chains(self) -> int:
+        return self.draws.collected_bytes * self._mcmc.num_chains // self._potential.chains.stored
+
+    def _on_device(self, stock: Any) -> None:
+        self._make_room(self.draws)
+        stock()
+
+    def _announce_move_to_host(self) -> None:
+        size = format_size(self._bytes_of_all_chains)
+        if (free := host.free_bytes()) < self._bytes_of_all_chains:
+            raise JaxmemError(
+                f"The draws need {size}, which neither the budget nor the host, with "
+                f'{format_size(free)} free, can hold. Give shrink a folder: draws="draws".'
+            )
+        logger.warning("jaxmem: the %s of draws go to the host, a stretch at a time.", size)
+
+    def _make_room(self, draws: Draws) -> None:
+        """Count these draws from now on, and plan again if they leave too little."""
+        potential = self._potential
+        before, potential.draws = potential.draws, draws
+        potential.headroom -= draws.nbytes - before.nbytes
+        if is_outgrown := potential.headroom < 0:
+            potential.forget()
+            potential.headroom = float("inf")
+            numpyro_compat.drop_compiled_code(self._mcmc)
+        # A run that follows a warm-up would allocate its draws before it met the potential.
+        if is_outgrown or 2 * draws.nbytes > self._fitter.budget:
+            with planning_for(self._fitter.device):
+                for gradient in self._on_shapes().gradients:
+                    allowance = potential.allowance(gradient.parameters)
+                    self._fitter.solve(gradient.problem.within(allowance))
+
+    @contextlib.contextmanager
+    def _compiling_a_mapped_set_up(self) -> Iterator[None]:
+        """Under `jax.vmap` alone, nothing of a forward run can be deferred."""
+        mcmc, method = self._mcmc, self._mcmc.chain_method
+        if callable(method) and method is not jax.pmap:
+            runs = [eagerly(each, self._device).peak_bytes for each in self._shapes.forward_runs]
+            if self._potential.chains.at_once * max(runs, default=0) > self._fitter.budget:
+                mcmc.chain_method = lambda chain: jax.jit(method(chain))
+        try:
+            yield
+        finally:
+            mcmc.chain_method = method
+
+
+def shrink_mcmc(mcmc: Any, fitter: Fitter, folder: Path | None) -> Any:
+    kind = ShrunkMCMC.over(subjects.stock_class(type(mcmc)))
+    twin = numpyro_compat.fresh_run(mcmc, kind, shrink_kernel(mcmc.sampler, fitter))
+    twin.jaxmem_folder = folder
+    return twin
