@@ -132,7 +132,8 @@ def test_stored_draws_are_counted_by_site_and_the_advice_removes_them():
     assert report.peak_bytes == pytest.approx(2 * (2 * 500 * 4e6), rel=0.01)
     assert report.holders[0].site == "line"
     assert lines(report.holders[0]) == [line_of(models.regression, '"line"')]
-    assert (codes(report), report.fits, report.options) == (["stored-draws"], False, ())
+    assert (codes(report), report.fits) == (["stored-draws"], False)
+    assert recommended(report).how == 'jaxmem.numpyro.shrink(mcmc, "1GiB", draws="draws")'
     assert 'extra_fields=("~z.line",)' in report.findings[0].message
     assert inspect(mcmc, (f32(10**6),), {"extra_fields": ("~z.line",)}, budget="1GiB").fits
 
