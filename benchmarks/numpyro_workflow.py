@@ -96,6 +96,10 @@ def script(name, is_shrunk, rows=None):
     return max(seen) - seen[0], np.diff(times)
 
 
+def seconds(times):
+    return ", ".join(f"{each:.1f}" for each in times) + " s"
+
+
 if __name__ == "__main__":
     held = []
     for name in sys.argv[1:] or SCRIPTS:
@@ -108,7 +112,7 @@ if __name__ == "__main__":
         print(
             f"{name:22} stock {plain / MIB:5.0f} MiB  shrunk {grown / MIB:4.0f} MiB  budget "
             f"{budget / MIB:.0f} + compiler {compiler / MIB:.0f} MiB  time {ratio:.2f}x\n"
-            f"  fit, summary, Predictive, ArviZ: {stock_times.round(1)} s, then {times.round(1)} s",
+            f"  fit, summary, Predictive, ArviZ: {seconds(stock_times)}, then {seconds(times)}",
             flush=True,
         )
     print(f"jax {jax.__version__}: {sum(held)} of {len(held)} keep to the budget, within 1.2x")

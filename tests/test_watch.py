@@ -13,7 +13,8 @@ import pytest
 from helpers import KIB, MIB, codes, line_of
 
 import jaxmem
-from jaxmem._src.watch import heap, samples, watch
+from jaxmem._src.cost import heap
+from jaxmem._src.watch import samples, watch
 
 X = jnp.ones(1024)
 advance = jax.jit(lambda x: jnp.sin(x) + 1)

@@ -17,6 +17,7 @@ from jaxmem._src import compat
 from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Arrays, Aval, Jaxpr
+from jaxmem._src.cost import heap
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.deferral import Deferral, Deferred
 from jaxmem._src.numpyro import compat as numpyro_compat
@@ -50,6 +51,8 @@ def deferring(fitter: Fitter, subject: Subject) -> Iterator[None]:
 
     with numpyro_compat.handling.around(handle), numpyro_compat.guide_setup.around(set_up_guide):
         yield
+    if not compat.is_tracing():
+        heap.give_back()
 
 
 def _settle(deferral: Deferral, sites: Sequence[dict[str, Any]]) -> None:

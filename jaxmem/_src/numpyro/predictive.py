@@ -13,6 +13,7 @@ from jax import lax
 from jaxmem._src import compat
 from jaxmem._src.calls import wrapping
 from jaxmem._src.compat import Array, Arrays
+from jaxmem._src.cost import heap
 from jaxmem._src.cost.device import planning_for
 from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.numpyro import predictive_report, subjects
@@ -28,6 +29,7 @@ class ShrunkPredictive(ShrunkMixin):
     def __call__(self, rng_key: Array, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(rng_key, jax.Array | np.ndarray):
             raise UsageError(f"A Predictive takes a key first, not a {type(rng_key).__name__}.")
+        heap.give_back()
         fitter, stock = self.jaxmem_fitter, subjects.stock_twin(self)
         with planning_for(fitter.device):
             prediction = Prediction(stock, rng_key, args, kwargs, fitter.budget)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxmem._src import compat
 from jaxmem._src.calls.arguments import Args
 from jaxmem._src.compat import Array, PyTree
-from jaxmem._src.cost import host
+from jaxmem._src.cost import heap, host
 from jaxmem._src.cost.device import default_device, planning_for
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
@@ -59,6 +59,7 @@ class ShrunkMCMC(ShrunkMixin):
                 found = inspect(self, args, options).findings
                 lines += [each.message for each in found if each.code == "stored-draws"]
             raise BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes) from None
+        heap.give_back()
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
         return _read(super().get_samples, self, group_by_chain)  # type: ignore[misc]

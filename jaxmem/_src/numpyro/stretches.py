@@ -17,6 +17,7 @@ from numpyro.infer import MCMC
 from tqdm.auto import tqdm
 
 from jaxmem._src.compat import Array, PyTree
+from jaxmem._src.cost import heap
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import folder as folders
@@ -106,6 +107,8 @@ class _Run:
                 self._take_stretch(count, each, is_kept)
                 if mcmc.progress_bar and mcmc.num_chains == 1:
                     bar.set_postfix_str(mcmc.sampler.get_diagnostics_str(self._states[0]), False)
+                if not done:  # it has just been compiled
+                    heap.give_back()
                 bar.update(count * each)
                 done += count * each
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import jax
 import psutil
 
+from jaxmem._src.cost import heap
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.holders import Holder, Label
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.source import Stack, UserCode, place
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import KIB, MIB, format_size, plural
-from jaxmem._src.watch import heap
 
 WINDOW = 4  # samples, all of which have to show the growth
 

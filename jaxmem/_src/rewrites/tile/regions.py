@@ -79,6 +79,12 @@ class Region:
         return [var for var, axis in self.inputs if axis is None and var in has_tangent]
 
     @property
+    def repeated_bytes(self) -> int:
+        """Of the arrays that every tile reads or adds to as a whole."""
+        ends = *self.inputs, *self.outputs
+        return sum(nbytes(var.aval) for var, axis in ends if axis in (None, SUMMED))
+
+    @property
     def working_bytes(self) -> int:
         return (
             sum(nbytes(var.aval) for eqn, split in self.steps for var in eqn.outvars)

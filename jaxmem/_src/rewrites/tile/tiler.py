@@ -33,6 +33,7 @@ _MOST_ATTEMPTS = 400  # arrays around which no region was found, before the sear
 _FEWEST_TILES = 4  # fewer save too little for the recomputation
 _MOST_FOR_STEPS = 8  # times smaller, for what may be the memory of other code
 _BESIDE_THE_BATCH = 64  # code this many times smaller, such as a cast of weights, is left whole
+_A_TRIFLE = 32  # times less than a tile
 _MOST_AXES = 3  # each is another loop inside the last
 _TIMES_THE_SHARED = 16  # a tile's bytes, over those whose gradient every tile adds to
 _FREE = primitives.names("broadcast_in_dim reshape squeeze iota stop_gradient")  # of no memory
@@ -102,7 +103,7 @@ class Tiler(Rewriter):
                     continue
                 regions = [each for each in code.regions_around(seed) if self._suits(each, code)]
                 if regions := [each for each in regions if each.working_bytes >= least]:
-                    best = min(regions, key=lambda each: self._cost(each, code, has_tangent))
+                    best = self._best(regions, code, has_tangent)
                     code.insert(best, _TiledLoop(best, self, has_tangent, depth))
                     if self.takes_widest:
                         least = max(least, best.working_bytes // _BESIDE_THE_BATCH)
@@ -129,6 +130,13 @@ class Tiler(Rewriter):
         summed = [var for var, axis in region.outputs if axis == SUMMED]
         worthwhile = _TIMES_THE_SHARED * _total([*region.shared(has_tangent), *summed])
         return min(max(self.tile_bytes, worthwhile), self.most_tile_bytes)
+
+    def _best(self, regions: Sequence[Region], code: Code, has_tangent: set[Var]) -> Region:
+        """Of those that store about the least, the one whose tiles repeat the least work."""
+        costs = {each: self._cost(each, code, has_tangent) for each in regions}
+        least = min(costs.values())
+        near = [each for each in regions if costs[each] <= least + self.tile_bytes / _A_TRIFLE]
+        return min(near, key=lambda each: (each.repeated_bytes, costs[each]))
 
     def _cost(self, region: Region, code: Code, has_tangent: set[Var]) -> float:
         """The bytes that are stored, and a part of those that may be or that overfill a tile."""

@@ -1,9 +1,10 @@
-"""How much freed memory the process's allocator keeps for reuse."""
+"""The freed memory that the process's allocator keeps for reuse."""
 
 import ctypes
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 
 class _MallocInfo(ctypes.Structure):
@@ -22,13 +23,19 @@ def freed_bytes() -> int:
     glibc has a heap for each thread, and keeps what is freed. So resident memory climbs for as
     long as XLA's threads take their first turns at a step, though nothing leaks.
     """
-    malloc_info = _find_malloc_info()
+    malloc_info = _in_libc("mallinfo2", _MallocInfo)
     return malloc_info().free_bytes if malloc_info else 0
 
 
+def give_back() -> None:
+    """Between the stages of a run, since what the compiler has freed is in other threads' heaps."""
+    if trim := _in_libc("malloc_trim", ctypes.c_int):
+        trim(0)
+
+
 @functools.cache
-def _find_malloc_info() -> Callable[[], _MallocInfo] | None:
-    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+def _in_libc(name: str, result: type) -> Callable[..., Any] | None:
+    function = getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
     if function is not None:
-        function.restype = _MallocInfo
+        function.restype = result
     return function
