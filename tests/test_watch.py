@@ -102,7 +102,7 @@ def test_a_small_leak_is_found_and_a_compile_does_not_change_its_rate(rises, ste
 
 
 @pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc" or heap._find_malloc_info() is None,
+    platform.libc_ver()[0] != "glibc" or not heap.freed_bytes(),
     reason="only glibc tells what it keeps",
 )
 def test_the_allocator_tells_what_it_keeps_for_reuse():

@@ -15,7 +15,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -276,6 +276,11 @@ def is_transposed(name_stack: Any) -> bool:
     return any(entry.name == "transpose" for entry in transforms)
 
 
+def is_vmapped(eqns: Iterable[Equation]) -> bool:
+    entries = (entry for eqn in eqns for entry in eqn.source_info.name_stack.stack)
+    return any(isinstance(e, source_info_util.Transform) and e.name == "vmap" for e in entries)
+
+
 def scope_names(name_stack: Any) -> list[str]:
     """The very objects that were given to `jax.named_scope`, outermost first."""
     return [entry.name for entry in name_stack.stack if isinstance(entry, source_info_util.Scope)]
@@ -302,7 +307,7 @@ def call_site(traceback: Traceback) -> Hashable:
     return next((at for at in frames if not at[0].co_filename.startswith(_JAX_FOLDER)), None)
 
 
-def calling_line(traceback: Traceback) -> Hashable:
+def calling_line(traceback: Traceback) -> Any:
     """The line, outside JAX, that called into JAX."""
     places = code_locations(traceback)
     return next((at for at in places if not at[0].co_filename.startswith(_JAX_FOLDER)), None)

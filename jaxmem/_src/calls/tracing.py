@@ -1,5 +1,6 @@
 """Trace a call to a program, without running it."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -58,6 +59,16 @@ class Program:
     @property
     def result_avals(self) -> list[Aval]:
         return self.output_avals[: self.outputs.size]
+
+    def result_paths(self) -> dict[int, str]:
+        """As the caller would reach each array: "result[1].position"."""
+        shapes = [jax.ShapeDtypeStruct((), bool) for _ in self.result_avals]
+        indices = {id(shape): index for index, shape in enumerate(shapes)}
+        leaves = []
+        with contextlib.suppress(Exception):  # a class may refuse shapes, or a dict not sort
+            leaves = jax.tree.leaves_with_path(self.outputs.fill(shapes))
+        paths = {indices.get(id(leaf)): jax.tree_util.keystr(path) for path, leaf in leaves}
+        return {i: f"result{paths[i]}" if i in paths else "a result" for i in range(len(shapes))}
 
     @property
     def is_repeatable(self) -> bool:

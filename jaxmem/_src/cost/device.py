@@ -77,7 +77,7 @@ class Device:
     unpools_by_index: bool = False
     keeps_checkpoint_barriers: bool = True
     recomputes_in_branches: bool = False
-    compile_options: tuple[tuple[str, int], ...] = ()
+    compile_options: tuple[tuple[str, int | str], ...] = ()
     memory_bytes: int | None = None
     handle: jax.Device | None = None
     is_present: bool = False

@@ -35,7 +35,7 @@ class Estimate:
 
     main: Computation
     constants: list[Value]
-    donated_bytes: int
+    overwrites: Mapping[int, Value]  # the donated input that each of these outputs takes over
     device: Device
 
     @property
@@ -50,6 +50,10 @@ class Estimate:
     @property
     def constant_bytes(self) -> int:
         return sum(value.nbytes for value in self.constants)
+
+    @property
+    def donated_bytes(self) -> int:
+        return sum(value.nbytes for value in self.overwrites.values())
 
     @property
     def output_bytes(self) -> int:
@@ -87,8 +91,7 @@ def estimate(jaxpr: Jaxpr, device: Device, donated: Collection[int] = ()) -> Est
     overwrites = _pair_donations(graph, donated)
     analysis = _Analysis(device)
     main = analysis.computation(graph, overwrites)
-    donated_bytes = sum(value.nbytes for value in overwrites.values())
-    return Estimate(main, list(analysis.constants.values()), donated_bytes, device)
+    return Estimate(main, list(analysis.constants.values()), overwrites, device)
 
 
 def _pair_donations(graph: Graph, donated: Collection[int]) -> dict[int, Value]:

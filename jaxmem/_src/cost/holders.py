@@ -7,14 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cost import breakdown
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import ZERO_FILL, Node, Value
-from jaxmem._src.cost.shares import Share
+from jaxmem._src.cost.shares import Share, of_results
 from jaxmem._src.jaxprs import avals, primitives, scopes
 from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.sizes import format_size, plural
 
 _MOST_PRODUCERS_SEARCHED = 200  # keeps the search linear in long library code
+_WORTH_SPLITTING = 1 / 3  # of what is held
+_MOST_RESULTS = 10
 _UNNAMED = "XLA's other buffers, and the gaps between buffers"
 
 
@@ -47,7 +50,7 @@ class Holder:
       count: how many copies of the loop there are, or how many arrays the line holds.
       steps: a loop's length, where it is known.
       stack: the user's frames, innermost first.
-      parts: the lines and loops in a loop's body.
+      parts: the lines and loops in a loop's body, the scopes under a line, or the largest results.
     """
 
     bytes: int
@@ -94,7 +97,8 @@ def group(shares: Sequence[Share], user: UserCode, depth: int = 0) -> list[Holde
         else:
             lines[stack_of(share.value.node, share.trail, user)].append(share)
     holders = [_loop(stack, held, user, depth) for (stack, _), held in loops.items()]
-    holders += [_line(stack, held, user) for stack, held in lines.items()]
+    much = _WORTH_SPLITTING * _total(shares)
+    holders += [_line(stack, held, user, _total(held) > much) for stack, held in lines.items()]
     return sorted(holders, key=lambda holder: -holder.bytes)
 
 
@@ -141,7 +145,20 @@ def _steps_down_to(loop: Node, share: Share) -> int:
     return steps
 
 
-def _line(stack: Stack, shares: list[Share], user: UserCode) -> Holder:
+def _line(stack: Stack, shares: list[Share], user: UserCode, is_split: bool) -> Holder:
+    site, parts = _site(shares, user), []
+    if is_split and site is None:
+        made = [(s.value.node.origin.where, s.nbytes, s) for s in shares if s.value.node]
+        parts = [
+            Holder(_total(held), Label(place, _arrays(held)), count=len(held))
+            for place, held in breakdown.by_place(made, user).items()
+        ]
+    parts.sort(key=lambda part: -part.bytes)
+    label = Label(_arrays(shares))
+    return Holder(_total(shares), label, site, len(shares), stack=stack, parts=tuple(parts))
+
+
+def _arrays(shares: Sequence[Share]) -> str:
     kinds: dict[str, list[Share]] = collections.defaultdict(list)
     for share in shares:
         kinds[describe(share)].append(share)
@@ -150,7 +167,7 @@ def _line(stack: Stack, shares: list[Share], user: UserCode) -> Holder:
     label = f"{largest} x {count:,}" if count > 1 else largest
     if _total(kinds[largest]) < 0.95 * _total(shares):
         label += f", and {len(shares) - count:,} more"
-    return Holder(_total(shares), Label(label), _site(shares, user), len(shares), stack=stack)
+    return label
 
 
 def describe(share: Share) -> str:
@@ -228,5 +245,28 @@ def _inputs_and_outputs(estimate: Estimate, program: Program, titles: Titles) ->
             stack = first_use(largest, program.user)
             nbytes = sum(value.nbytes for value in values)
             holders.append(Holder(nbytes, text, count=len(values), stack=stack))
-    outputs = estimate.main.graph.outputs
-    return [*holders, Holder(estimate.output_bytes, Label(titles.results), count=len(outputs))]
+    return [*holders, _results(estimate, program, titles.results)]
+
+
+def _results(estimate: Estimate, program: Program, title: str) -> Holder:
+    count = len(estimate.main.graph.outputs)
+    whole = Holder(estimate.output_bytes, Label(title), count=count)
+    if count != len(program.output_avals):  # they are those of its gradient
+        return whole
+    largest = sorted(of_results(estimate).items(), key=lambda item: -item[1].nbytes)
+    paths = program.result_paths() if largest[1:] else {}
+    parts = [
+        Holder(
+            share.nbytes,
+            Label(paths.get(index, "an updated argument"), shape),
+            stack=stack_of(share.value.node, share.trail, program.user),
+        )
+        for index, share in largest[:_MOST_RESULTS]
+        for shape in [avals.describe(program.output_avals[index])]
+    ]
+    if not parts:
+        return whole
+    label = Label(title, plural(len(largest), "array") if parts[1:] else parts[0].label.detail)
+    return dataclasses.replace(
+        whole, label=label, stack=parts[0].stack, parts=tuple(parts) if parts[1:] else ()
+    )

@@ -80,6 +80,15 @@ def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list
         return _inline(builder, eqn.params["jaxprs"].solve, operands, origin)
     if op == "cond" and (branch := _branch_for(builder.device, eqn)) is not None:
         return _inline(builder, branch, args[1:], origin)
+    if op == "cond" and args[0].scalar is not None:
+        return _inline(builder, eqn.params["branches"][args[0].scalar], args[1:], origin)
+    if (
+        op == "convert_element_type"
+        and type(args[0].scalar) is bool
+        and not eqn.invars[0].aval.shape
+    ):
+        aval = eqn.outvars[0].aval  # that of a `cond`'s index
+        return [builder.constant(np.asarray(args[0].scalar, aval.dtype), aval)]
     if _is_view(eqn) and not (builder.device.is_accelerator and _is_offload(eqn)):
         return args[: len(eqn.outvars)]
     return simplifications.add(builder, args, origin)

@@ -55,6 +55,20 @@ def at_peak(estimate: Estimate) -> list[Share]:
     return list(_live_in(estimate.main, ()))
 
 
+def of_results(estimate: Estimate) -> dict[int, Share]:
+    """By the index of the output, but for those that take over a donated input."""
+
+    def made(value: Value) -> Value:  # under `vmap`, a stack is transposed afterwards
+        return made(value.node.inputs[0]) if value.node and value.node.op == "transpose" else value
+
+    main = estimate.main
+    return {
+        index: _to_its_source(Share(value.nbytes, made(value)), main)
+        for index, value in enumerate(main.graph.outputs)
+        if index not in estimate.overwrites
+    }
+
+
 def _live_in(computation: Computation, trail: tuple[Node, ...]) -> Iterator[Share]:
     yield from (of_value(v, computation, trail, v.nbytes) for v in computation.peak.values)
     running, live = computation.peak.running, sum(v.nbytes for v in computation.peak.values)

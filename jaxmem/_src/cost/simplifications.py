@@ -129,7 +129,7 @@ def _power(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
 
 
 def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
-    """The gradient of indexing scatters into zeros and adds that. XLA scatters into the sum."""
+    """The gradient of indexing or slicing writes into zeros, and adds that. XLA updates the sum."""
     x, y = _widened(builder, args, origin)
     aval = origin.eqn.outvars[0].aval
     for term, other in (x, y), (y, x):
@@ -140,7 +140,42 @@ def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
             is_zero = _uniform(base) == 0
             total = other if is_zero else _elementwise(builder, "add", [base, other], origin)
             return [builder.one(node.op, [total, *updates], aval, node.origin)]
+        # XLA copies a table that the same step has just written to, which costs as much as the sum.
+        is_plain = not _is_overwritten(other)
+        if (
+            node
+            and node.op == "dynamic_update_slice"
+            and _uniform(node.inputs[0]) == 0
+            and is_plain
+        ):
+            _, update, *start = node.inputs
+            old = builder.one("dynamic_slice", [other, *start], update.aval, node.origin)
+            new = builder.one("add", [old, update], update.aval, node.origin)
+            return [builder.one(node.op, [other, new, *start], aval, node.origin)]
     return [_elementwise(builder, origin.eqn.primitive.name, [x, y], origin)]
+
+
+def _is_overwritten(value: Value) -> bool:
+    """Whether it is another array, with a part set to zero."""
+    if (node := value.node) is None or node.op not in ("scatter", "dynamic_update_slice"):
+        return False
+    return _uniform(node.inputs[2 if node.op == "scatter" else 1]) == 0
+
+
+def _transpose(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
+    """A product that is transposed is made with its operands swapped."""
+    node, eqn = args[0].node, origin.eqn
+    if node and node.op == "dot_general" and args[0].aval.shape == eqn.invars[0].aval.shape:
+        (summed, _), (batch, _) = node.origin.eqn.params["dimension_numbers"]
+        axes, left = range(args[0].aval.ndim), node.origin.eqn.invars[0].aval.ndim - len(summed)
+        if eqn.params["permutation"] == (
+            *axes[: len(batch)],
+            *axes[left:],
+            *axes[len(batch) : left],
+        ):
+            details = "swapped", node
+            return [builder.one(node.op, node.inputs, eqn.outvars[0].aval, node.origin, details)]
+    return _as_written(builder, args, origin)
 
 
 def _pieces(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
@@ -227,6 +262,7 @@ _RULES: dict[str, _Rule] = {
     "square": _power,
     "split": _pieces,
     "unstack": _pieces,
+    "transpose": _transpose,
     "dot_general": _dot,
     "conv_general_dilated": _convolve,
     "select_and_scatter_add": _unpool,

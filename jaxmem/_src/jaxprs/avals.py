@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmem._src.compat import Arrays, Aval
+from jaxmem._src.compat import Arrays, Aval, Equation
 
 _SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
@@ -46,6 +46,10 @@ def real_numbers(value: Any) -> int:
     """How many directions an inexact array can move in."""
     dtype = getattr(value, "dtype", type(value))
     return elements(value) * (2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1)
+
+
+def bytes_made(eqn: Equation) -> int:
+    return sum(nbytes(var.aval) for var in eqn.outvars)
 
 
 def describe(aval: Aval, stacked: Sequence[int] = ()) -> str:

@@ -20,6 +20,7 @@ _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # PyTensor, and so PyMC, runs the code that it generates from temporary files with no suffix.
 _GENERATED = re.compile(re.escape(os.path.join(tempfile.gettempdir(), "tmp")) + r"\w{8}")
+_PLUMBING = "jax", "jaxlib", "jaxtyping", "numpyro"  # NumPyro's code goes by its sites
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 # Never the user's, even when checked out from source or when the inspected function is theirs.
 _FRAMEWORKS = frozenset(
@@ -113,6 +114,13 @@ class UserCode:
             if folder in parts:
                 return parts[parts.index(folder) + 1].removesuffix(".py") == self._package
         return not file.startswith(_STANDARD_LIBRARY)
+
+
+def is_library(file: str) -> bool:
+    """Whether code that is not the user's is worth naming: it is not JAX's, ours or Python's."""
+    parts = Path(file).parts
+    is_installed = not set(parts).isdisjoint(_INSTALL_FOLDERS)
+    return is_installed and not is_own(file) and set(parts).isdisjoint(_PLUMBING)
 
 
 def is_own(file: str) -> bool:

@@ -123,7 +123,7 @@ class Case:
         stuck = [each for each in self.set_up if not each.is_runnable and not self.fitter]
         if as_run is None or stuck:
             report = assemble_irreversible(problem, kind, notes, stuck[0] if as_run else None)
-            return dataclasses.replace(report, options=self._advice())
+            return dataclasses.replace(report, options=self._advice(confirm))
 
         problem.confirm_as_asked(as_run, confirm)
         gradient_bytes = allowance.copies * as_run.peak_bytes
@@ -152,7 +152,7 @@ class Case:
             for each in report.findings
             if each.code == "accidental-broadcast" or (matters and each.code != "large-constant")
         ]
-        advice = self._advice() if matters and needs_advice(report) else ()
+        advice = self._advice(confirm) if matters and needs_advice(report) else ()
         return dataclasses.replace(report, findings=tuple(found), options=advice)
 
     @functools.cached_property
@@ -183,12 +183,12 @@ class Case:
         """What the gradients need that run at once."""
         return self.problem.allowance.copies * self._as_run.peak_bytes if self._as_run else 0
 
-    def _advice(self) -> tuple[Option, ...]:
+    def _advice(self, confirm: bool | None) -> tuple[Option, ...]:
         if not self.takes_gradient:
             return ()
         problem = self.problem
         self._prefer_numpyros_flag()
-        advice = options.advise(self._search, self.spelling)
+        advice = options.advise(self._search, self.spelling, confirm)
         if problem.unchanged_peak <= problem.budget and not any(
             each.recommended for each in advice
         ):

@@ -71,7 +71,7 @@ def _lowered(x: Any) -> Any:
 class _Deferral(Deferral):
     def bytes_made(self, types: Sequence[Aval], params: dict[str, Any]) -> int:
         """A jitted network or a loop can be large inside, and have a small result."""
-        made = walk.Tally(lambda eqn: sum(avals.nbytes(var.aval) for var in eqn.outvars))
+        made = walk.Tally(avals.bytes_made)
         return max([super().bytes_made(types, params), *map(made, walk.jaxprs_in(params))])
 
 

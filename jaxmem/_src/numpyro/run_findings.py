@@ -56,10 +56,10 @@ def about_draws(mcmc: MCMC, draws: Draws, peak: int, budget: int, room: int) -> 
         cures.append(f"keep {left} a chain with MCMC(..., thinning={thinning})")
     message = (
         f"The draws take {format_size(total)}, and twice that when NumPyro gathers them. {what} "
-        f"is {largest.bytes / total:.0%} of them. A folder keeps them all on disk: give "
-        'jaxmem.numpyro.shrink draws="draws".'
+        f"is {largest.bytes / total:.0%} of them."
     )
-    message += f" Or {', or '.join(cures)}." if cures else ""
+    cure = ", or ".join(cures)
+    message += f" {cure[0].upper()}{cure[1:]}." if cures else ""
     yield Finding("stored-draws", message, 2 * total, largest.stack)
 
 

@@ -56,8 +56,9 @@ class ShrunkMCMC(ShrunkMixin):
         except BudgetError as error:
             lines = [str(error)]
             if 4 * run.draws.collected_bytes > error.smallest_bytes:
-                found = inspect(self, args, options).findings
-                lines += [each.message for each in found if each.code == "stored-draws"]
+                report = inspect(self, args, options)
+                lines += [each.message for each in report.findings if each.code == "stored-draws"]
+                lines += [f"To {o.summary}: {o.how}" for o in report.options if o.recommended]
             raise BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes) from None
         heap.give_back()
 

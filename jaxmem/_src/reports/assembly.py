@@ -43,9 +43,8 @@ def assemble(
     shares, decisive = problem.shares(as_run), confirmed or needs
     holders = find_holders(needs, shares, decisive.peak_bytes, program, titles or Titles())
     # The shares under automatic axes are those of one device, so the budget is scaled to them.
-    # Zero stands for over.
     sharing = needs if figures is confirmed else decisive
-    budget = problem.budget * sharing.peak_bytes // max(decisive.peak_bytes, 1) if fits else 0
+    budget = problem.budget * sharing.peak_bytes // max(decisive.peak_bytes, 1)
     is_alone = figures is needs and copies == 1 and allowance.subject is None
     is_at_peak = peak > allowance.peak(0) or not allowance.at_another_time
     compiled_bytes = copies * decisive.peak_bytes if is_at_peak else 0
@@ -60,7 +59,7 @@ def assemble(
         fits=fits if problem.device.is_modelled or as_run.has_verdict else None,
         confirmed=confirmed and xla.Confirmed(peak, copies * confirmed.temp_bytes),
         holders=tuple(allowance.holders(holders)),
-        findings=tuple(findings.diagnose(program, needs, shares, sharing, budget)),
+        findings=tuple(findings.diagnose(program, needs, shares, sharing, budget, fits)),
         notes=tuple(notes),
         timeline=timeline(needs) if is_alone and not as_run.is_misjudged else (),
         device=problem.device.name,

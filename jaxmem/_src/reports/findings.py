@@ -1,16 +1,17 @@
-"""Name the causes of a program's memory."""
+"""Name the causes of a program's memory. What cures them is for the options, which are measured."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import holders
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.cost.shares import Share
+from jaxmem._src.cost.shares import Share, of_results
 from jaxmem._src.cost.xla import Confirmed
 from jaxmem._src.jaxprs import avals, scopes, walk
 from jaxmem._src.jaxprs.source import Stack, place
-from jaxmem._src.reports import broadcasts, unrolled
+from jaxmem._src.reports import broadcasts, libraries, unrolled
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS
 from jaxmem._src.sizes import MIB, format_size, plural
@@ -34,9 +35,14 @@ _IN_PLACE_OF = {
 class _Case(NamedTuple):
     program: Program
     estimate: Estimate
-    budget: int
+    budget: int  # zero if it is over
+    limit: int  # the budget in any case
     shares: list[Share]
     figures: Estimate | Confirmed  # of which those are the shares
+
+    @property
+    def excess(self) -> int:
+        return self.figures.peak_bytes - self.limit
 
     def matters(self, nbytes: int, times_the_data: int) -> bool:
         """Whether so much memory is worth a word: it is a problem, or out of all proportion."""
@@ -54,10 +60,11 @@ def diagnose(
     shares: list[Share],
     figures: Estimate | Confirmed,
     budget: int,
+    fits: bool,
 ) -> list[Finding]:
-    case = _Case(program, estimate, budget, shares, figures)
+    case = _Case(program, estimate, budget * fits, budget, shares, figures)
     mistakes = list(accidental_broadcasts(program))
-    found = [*mistakes, *_loop_residuals(case), *_unrolled_loops(case)]
+    found = [*mistakes, *_loop_residuals(case), *_unrolled_loops(case), *_stacked_outputs(case)]
     if not mistakes:  # else they are the large arrays
         found += _large_intermediates(case, explained=bool(found))
     return [*found, *_large_constants(case)]
@@ -118,7 +125,7 @@ def _unrolled_loops(case: _Case) -> Iterator[Finding]:
             message = (
                 f"Tracing unrolls the Python loop at {loop.head} into {loop.repeats:,} copies of "
                 f"its body: {', and '.join(costs)}. Written as {_IN_PLACE_OF[loop.pattern]}, "
-                "it compiles once and keeps little."
+                "its body is compiled once."
             )
             yield Finding("unrolled-loop", message, held, (loop.head,))
 
@@ -133,17 +140,51 @@ def _large_intermediates(case: _Case, explained: bool) -> Iterator[Finding]:
     (holder,) = holders.group([largest], case.program.user)
     alike = sum(share.nbytes == largest.nbytes for share in loose)
     others = f", and {alike:,} arrays of that size are held at once" if alike > 1 else ""
-    if largest.stacked_by:
-        advice = "Reduce it inside the loop, or return less from each step."
-    elif largest.is_carry:
-        advice = "If it is sized for the most steps that could be taken, lower that limit."
-    else:
-        advice = "It fits if it is made a block of rows at a time, as jaxmem.map does."
-    message = (
-        f"At {place(holder.stack)}, {holders.describe(largest)} takes "
-        f"{format_size(largest.nbytes)}{others}. {advice}"
+    size = format_size(largest.nbytes)
+    sentences = (
+        f"At {place(holder.stack)}, {holders.describe(largest)} takes {size}{others}.",
+        libraries.about(largest, loose, case.excess) or _origin_of_shape(largest, case.program),
     )
+    message = " ".join(filter(None, sentences))
     yield Finding("large-intermediate", message, alike * largest.nbytes, holder.stack)
+
+
+def _origin_of_shape(share: Share, program: Program) -> str:
+    if share.stacked_by:
+        return "A loop stacks it, one row in each step."
+    shape = share.value.aval.shape
+    inputs = zip(program.input_names, program.input_avals, strict=False)
+    shapes = {aval.shape: name for name, aval in inputs if name.isidentifier() and aval.shape}
+    rows = {each[0]: name for each, name in shapes.items()}
+    if len(shape) < 2 or shape[0] != max(shape) or shape[0] not in rows:
+        return ""
+    each_row = f"each of the {shape[0]:,} rows of {rows[shape[0]]}"
+    if share.is_carry and len(shape) > 2 and shape[1:] in shapes:
+        return f"That is an array as large as {shapes[shape[1:]]} for {each_row}."
+    return f"That is {plural(math.prod(shape[1:]), 'number')} for {each_row}."
+
+
+def _stacked_outputs(case: _Case) -> Iterator[Finding]:
+    if len(case.estimate.main.graph.outputs) != len(case.program.output_avals):
+        return  # they are those of its gradient
+    stacks = {k: share for k, share in of_results(case.estimate).items() if share.stacked_by}
+    total = sum(share.nbytes for share in stacks.values())
+    if not total or not case.matters(total, times_the_data=8):
+        return
+    index, largest = max(stacks.items(), key=lambda item: item[1].nbytes)
+    loop = largest.stacked_by[0]
+    stack = holders.stack_of(loop, (), case.program.user)
+    steps, name = loop.origin.eqn.params["length"], scopes.loop_name(loop.origin.eqn)
+    own = sum(share.nbytes for share in stacks.values() if share.stacked_by[0] is loop)
+    path = case.program.result_paths().get(index, "an updated argument")
+    sentences = (
+        f"The {name} at {place(stack)} returns {format_size(own / steps)} from each of its "
+        f"{plural(steps, 'step')}: {format_size(own)} in all.",
+        f"The largest part is {path}." if len(stacks) > 1 else "",
+        "No rewrite makes a result smaller.",
+        libraries.about(largest, [*stacks.values()], case.excess),
+    )
+    yield Finding("stacked-outputs", " ".join(filter(None, sentences)), own, stack)
 
 
 def _large_constants(case: _Case) -> Iterator[Finding]:

@@ -2,14 +2,18 @@
 
 import dataclasses
 
+from jaxmem._src import compat
 from jaxmem._src.calls import reading
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
+from jaxmem._src.cost.eager import eagerly
+from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.planning.plan import search_after_differentiation
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports import options
 from jaxmem._src.reports.contents import Option
 from jaxmem._src.reports.spelling import Spelling
+from jaxmem._src.sizes import format_size
 
 
 def about_reading(call: Call, program: Program) -> list[str]:
@@ -34,9 +38,29 @@ def about_the_value(problem: Problem) -> list[str]:
     )
 
 
-def shrinking_the_step(problem: Problem, spelling: Spelling) -> Option | None:
+def about_no_jit(problem: Problem) -> list[str]:
+    """For a program that fits when it is compiled."""
+    jaxpr, call = problem.unchanged.jaxpr, problem.call
+    if call and compat.is_jitted(call.fn) and not problem.transform.parameters:
+        return []
+    if (
+        walk.Tally(avals.bytes_made)(jaxpr) + problem.needs.peak_bytes <= problem.budget
+        or problem.needs_compiler
+    ):
+        return []
+    if (peak := eagerly(jaxpr, problem.device).peak_bytes) <= problem.budget:
+        return []
+    size = format_size(problem.allowance.peak(peak))
+    return [f"That holds under jax.jit. Without it, the call needs about {size}, which is over."]
+
+
+def shrinking_the_step(
+    problem: Problem, spelling: Spelling, confirm: bool | None = None
+) -> Option | None:
     """For a loss that no remedy fits: a cure for the function that takes its gradient."""
     if (search := search_after_differentiation(problem)) is None:
         return None
-    best, *_ = options.advise(search, spelling.of_gradient())
+    best, *_ = options.advise(search, spelling.of_gradient(), confirm)
+    if not best.recommended:
+        return None
     return dataclasses.replace(best, summary=f"shrink the whole step; {best.summary}")

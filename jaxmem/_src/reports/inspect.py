@@ -12,8 +12,8 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
-from jaxmem._src.reports import assembly, hints, jacobians, options, train_steps
-from jaxmem._src.reports.contents import decisive_bytes
+from jaxmem._src.reports import assembly, by_hand, hints, jacobians, options, train_steps
+from jaxmem._src.reports.contents import Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling, expression_for
 from jaxmem._src.sizes import MIB, Budget, format_size
@@ -117,11 +117,20 @@ def inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None)
         report = assembly.assemble_irreversible(problem, "gradient", notes)
     if not assembly.needs_advice(report):
         return report
-    advice = options.advise(Search(problem), spelling)
+    advice = options.advise(Search(problem), spelling, confirm)
     is_stuck = report.fits is False and not any(option.recommended for option in advice)
-    if is_stuck and (for_step := hints.shrinking_the_step(problem, spelling)):
+    if is_stuck and (for_step := hints.shrinking_the_step(problem, spelling, confirm)):
         advice.insert(0, for_step)
-    return dataclasses.replace(report, options=tuple(advice))
+    return _with_options(report, problem, advice, confirm)
+
+
+def _with_options(
+    report: Report, problem: Problem, advice: list[Option], confirm: bool | None
+) -> Report:
+    own = by_hand.cures(problem, report.holders, confirm)
+    if not (advice or own) and report.fits is False:
+        advice = [Option((), "jaxmem.shrink", why_not="no loop or array in it can be rewritten")]
+    return dataclasses.replace(report, options=tuple(options.in_order([*advice, *own])))
 
 
 def _inspect_as_it_is(
@@ -136,8 +145,9 @@ def _inspect_as_it_is(
         others = (
             each for each in report.findings if not modes or each.code != "large-intermediate"
         )
-        advice = options.advise(Search(problem), spelling)
-        report = dataclasses.replace(report, findings=(*modes, *others), options=tuple(advice))
+        report = dataclasses.replace(report, findings=(*modes, *others))
+        advice = options.advise(Search(problem), spelling, confirm)
+        report = _with_options(report, problem, advice, confirm)
     if not reading.holds_backward_pass(program):
         return dataclasses.replace(report, residual_bytes=None)
     if train_steps.PARAMETERS not in train_steps.roles_of_inputs(needs):
@@ -153,6 +163,8 @@ def _inspect_as_it_is(
 def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool | None) -> Report:
     problem.confirm_as_asked(problem.unchanged, confirm)
     report, needs = assembly.assemble(problem, problem.unchanged, kind, notes), problem.needs
+    if report.fits:
+        report = dataclasses.replace(report, notes=(*report.notes, *hints.about_no_jit(problem)))
     temporaries = (report.confirmed or needs).temp_bytes
     if report.findings or needs.residual_bytes < max(_MANY_RESIDUALS, 4 * temporaries):
         return report

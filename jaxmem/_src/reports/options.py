@@ -1,5 +1,7 @@
 """The candidates of a search, as advice that a person can type."""
 
+from collections.abc import Iterator, Sequence
+
 from jaxmem._src.planning import ranking
 from jaxmem._src.planning.problem import Candidate, Problem
 from jaxmem._src.planning.search import Search
@@ -16,19 +18,55 @@ _A_LITTLE = 0.8  # of the peak as written: an option that leaves more does not h
 _ASKED_ABOUT = [(remedy.name,) for remedy in (FORWARD_MODE, CHECKPOINT_LOOP, TILE)]
 
 
-def advise(search: Search, spelling: Spelling) -> list[Option]:
+def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> list[Option]:
     """The recommended option first, then the others that apply, then those that do not."""
     problem = search.problem
     search.extend()
-    # Where the compiler has given the verdict on an accelerator, it also gives that on the cure.
-    if problem.device.is_accelerator and problem.is_runnable and problem.unchanged.has_verdict:
-        while (best := search.best()) and not problem.fits_when_compiled(best):
-            search.extend()
-    best = search.best()
+    while (best := search.best()) and not holds(problem, best, confirm):
+        search.extend()
+    if best is None and confirm is not False and problem.unchanged_peak > problem.budget:
+        # Before it is said that nothing fits, since the estimate may be at fault.
+        near = sorted(filter(problem.is_within_reach, search.candidates), key=problem.peak)
+        for candidate in near[:1]:
+            problem.confirm(candidate)
+        best = search.best()
     shown = _worth_showing(search, best)
     options = [_option(problem, each, each is best, spelling) for each in shown]
     options += [Option((o.remedy,), o.summary, why_not=o.reason) for o in search.obstacles]
+    options += [*_by_hand(problem, search.candidates, confirm)][:1]
+    return in_order(options)
+
+
+def in_order(options: Sequence[Option]) -> list[Option]:
     return sorted(options, key=lambda option: (not option.recommended, option.why_not is not None))
+
+
+def holds(problem: Problem, candidate: Candidate, confirm: bool | None) -> bool:
+    """Whether it fits. XLA is asked if it gave the verdict on an accelerator, or if it is close."""
+    needs = candidate.estimate
+    has_verdict = problem.is_runnable and problem.unchanged.has_verdict
+    is_close = needs.peak_bytes + needs.temp_bytes > problem.budget
+    is_needed = problem.unchanged_peak > problem.budget and confirm is not False
+    if problem.fits(candidate) and (
+        (problem.device.is_accelerator and has_verdict) or (is_needed and is_close)
+    ):
+        problem.confirm(candidate)
+    return problem.fits(candidate)
+
+
+def rounded(time: float | None) -> float | None:
+    return None if time is None else float(f"{time:.3g}")
+
+
+def _by_hand(
+    problem: Problem, candidates: Sequence[Candidate], confirm: bool | None
+) -> Iterator[Option]:
+    for each in candidates:
+        helps = problem.unchanged_peak > problem.budget or ranking.saves_much(problem, each)
+        if each.rewrite.by_hand and helps and holds(problem, each, confirm):
+            time = rounded(ranking.relative_time(problem, each))
+            summary = "without jaxmem: checkpoint each step"
+            yield Option((), summary, problem.whole_peak(each), time, how=each.rewrite.by_hand)
 
 
 def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
@@ -67,6 +105,5 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
         how = spelling.shrink(budget if was_over else None, None)
     else:
         how = spelling.shrink(format_budget(_MARGIN * peak), rewrite.remedies)
-    time = ranking.relative_time(problem, candidate)
-    time = None if time is None else float(f"{time:.3g}")
+    time = rounded(ranking.relative_time(problem, candidate))
     return Option(rewrite.remedies, rewrite.summary, peak, time, is_best, how, why_not)

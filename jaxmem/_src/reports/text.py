@@ -144,15 +144,15 @@ def _describe(holder: Holder, total: int, loop: Holder | None = None) -> Iterato
         line.append(", " if has_site else "  ")
     if has_site:
         line.append(f'site "{holder.site}"  ')
-    if holder.parts:
+    if any(part.stack for part in holder.parts):  # a loop, or the results
         yield line.append(holder.label.heading)
         yield _indented(Text(holder.label.detail), 2 if loop else 0)
-        for part in _largest(holder.parts, _MOST_PARTS, total):
-            yield _indented(Group(*_describe(part, total, holder)), 2)
     else:
         yield line.append(holder.label)
         if holder.stack and is_elsewhere and (quote := holder.stack[0].text):
             yield _indented(_Cut(quote), 2)
+    for part in _largest(holder.parts, _MOST_PARTS, total):
+        yield _indented(Group(*_describe(part, total, holder)), 2)
 
 
 def _place(frame: Frame, context: Stack) -> str:
@@ -204,6 +204,15 @@ def _options(report: Contents) -> Iterator[RenderableType]:
             yield _indented(Text(option.why_not, "dim"), 4)
         elif option.how:  # on one line however long, so that it can be copied
             yield Text(f"    {option.how}", "cyan", no_wrap=True, overflow="ignore")
+    if words := lack_of_cure(report):
+        yield Text(words, "bold red")
+
+
+def lack_of_cure(report: Contents) -> str:
+    fitting = (
+        each for each in report.options if each.recommended or (each.how and not each.why_not)
+    )
+    return "None of these makes it fit." if report.fits is False and not any(fitting) else ""
 
 
 def time_of(option: Option) -> str:

@@ -30,19 +30,26 @@ def find(program: Program) -> list[Unrolled]:
         runs[found.eqn.source_info.traceback, found.eqn.primitive, id(found.parent)].append(found)
 
     loops: dict[Frame, list[tuple[Stack, list[walk.Located]]]] = collections.defaultdict(list)
+    heads: dict[Stack, Frame] = {}
     for run in runs.values():
         if len(run) >= _FEWEST_REPEATS and (stack := run[0].stack(program.user)):
             head = enclosing_loop(stack)
             if head is None and not stack[-1].text and len(run) >= _FEWEST_WITHOUT_SOURCE:
                 head = stack[-1]
             if head is not None:
-                loops[head].append((stack, run))
+                heads[stack] = head
+    # The shorter runs of those lines count too: a derivative doubles some equations of each pass.
+    for run in runs.values() if heads else ():
+        if len(run) > 1 and (stack := run[0].stack(program.user)) in heads:
+            loops[heads[stack]].append((stack, run))
 
     result = []
     for head, members in loops.items():
         # One call can leave the same primitive several times, so the commonest count is taken.
         counts = collections.Counter(len(run) for _, run in members)
         repeats = min(counts, key=lambda count: (-counts[count], count))
+        if repeats < _FEWEST_REPEATS:
+            continue
         equations = sum(tally.within(found.eqn) for _, run in members for found in run)
         lines = {frame for stack, _ in members for frame in stack if frame[::2] == head[::2]}
         busiest = max(members, key=lambda member: len(member[1]))[0]

@@ -24,6 +24,7 @@ class Rewrite:
       weakness: the reason, should it turn out to save little.
       risk: why it is to be chosen only if nothing else fits.
       leaves_loops: whether checkpointing its loops is to be tried before the next proposal.
+      by_hand: what to type for the same without jaxmem, if that is one line.
       size: which one it is of its `Sizes`, if it comes in sizes.
     """
 
@@ -35,6 +36,7 @@ class Rewrite:
     _: dataclasses.KW_ONLY
     risk: str | None = None
     leaves_loops: bool = False
+    by_hand: str | None = None
     size: int = 0
 
     def then(self, later: "Rewrite") -> "Rewrite":
@@ -45,6 +47,7 @@ class Rewrite:
             details=self.details + later.details,
             remedies=self.remedies + later.remedies,
             risk=self.risk or later.risk,
+            by_hand=None,
         )
 
 

@@ -60,7 +60,7 @@ class Task:
     @functools.cached_property
     def all_bytes(self) -> int:
         """Of all its arrays, as if none were fused or freed. That is quick to find."""
-        made = walk.Tally(lambda eqn: sum(avals.nbytes(var.aval) for var in eqn.outvars))
+        made = walk.Tally(avals.bytes_made)
         return made(self.jaxpr) + sum(avals.nbytes(var.aval) for var in self.jaxpr.invars)
 
     def surely_fits(self, budget: int) -> bool:

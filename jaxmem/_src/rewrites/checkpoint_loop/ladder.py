@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Equation, FlatFunction
 from jaxmem._src.jaxprs import scopes, source
 from jaxmem._src.rewrites.checkpoint_loop import reversal
@@ -119,4 +120,14 @@ def described(
     weakness = "the carry itself is what is kept" if is_each_step else None
     if kept_share < 1 / 2:
         weakness = "most of the memory is not in the steps of a loop"
-    return Rewrite(fn, (NAME,), summary, tuple(details), weakness)
+    by_hand = None
+    if is_each_step and len(loops) == 1 and _is_users_own(loops[0]):
+        loop = f"{scopes.loop_name(loops[0].loop)} at {source.place(loops[0].stack)}"
+        by_hand = f"jax.checkpoint(body)  # for the body of the {loop}"
+    return Rewrite(fn, (NAME,), summary, tuple(details), weakness, by_hand=by_hand)
+
+
+def _is_users_own(each: Scheduled) -> bool:
+    """Whether their line itself calls JAX's loop, as opposed to a library that does."""
+    line = compat.calling_line(each.loop.source_info.traceback)
+    return bool(line and each.stack) and (line[0].co_filename, line[1]) == each.stack[0][:2]

@@ -1,0 +1,119 @@
+"""Cures that need no jaxmem. Each is applied as the user would apply it, and measured."""
+
+import collections
+import contextlib
+import dataclasses
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxmem._src import progress
+from jaxmem._src.calls import reading, tracing
+from jaxmem._src.cost import xla
+from jaxmem._src.cost.estimate import estimate
+from jaxmem._src.cost.holders import Holder
+from jaxmem._src.errors import JaxmemError
+from jaxmem._src.hooks import Hook
+from jaxmem._src.jaxprs.source import Frame
+from jaxmem._src.planning import ranking
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.reports import options
+from jaxmem._src.reports.contents import Option
+
+_MOST_FUNCTIONS = 2  # each costs a trace
+_SCHEDULER = "xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+
+
+def cures(problem: Problem, holders: Sequence[Holder], confirm: bool | None) -> list[Option]:
+    """For a program that is over its budget."""
+    if not problem.is_runnable or problem.unchanged_peak <= problem.budget:
+        return []
+    found = [next(_checkpointed_functions(problem, holders, confirm), None)]
+    found += [_with_another_scheduler(problem)] if confirm is not False else []
+    return [each for each in found if each]
+
+
+def _checkpointed_functions(
+    problem: Problem, holders: Sequence[Holder], confirm: bool | None
+) -> Iterator[Option]:
+    call = problem.call
+    if call is None or not (
+        problem.transform.parameters or reading.holds_backward_pass(problem.program)
+    ):
+        return
+    for module, name in _functions_that_hold(holders, problem.program.name)[:_MOST_FUNCTIONS]:
+        progress.announce(f"Trying: jax.checkpoint on {name}")
+        # It fails as it would for the user, such as where an argument has to be static.
+        with contextlib.suppress(JaxmemError):
+            with Hook(module, name).around(_checkpointed):
+                program = tracing.trace(call, problem.program.user)
+            changed = dataclasses.replace(problem, program=program, call=None)
+            if changed.is_runnable and options.holds(changed, changed.unchanged, confirm):
+                code = getattr(module, name).__code__
+                place = Frame(code.co_filename, code.co_firstlineno, name)
+                time = ranking.relative_time(problem, changed.unchanged)
+                yield Option(
+                    (),
+                    f"without jaxmem: checkpoint {name}",
+                    changed.whole_peak(changed.unchanged),
+                    options.rounded(time),
+                    how=f"@jax.checkpoint  # on {name}, at {place}",
+                )
+
+
+def _checkpointed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return jax.checkpoint(original)(*args, **kwargs)
+
+
+def _functions_that_hold(holders: Sequence[Holder], but: str) -> list[tuple[Any, str]]:
+    """Those that a module has by name, from the one under which the most is held."""
+    held = collections.Counter[tuple[str, str]]()
+
+    def count(holder: Holder) -> None:
+        for part in holder.parts if any(part.stack for part in holder.parts) else ():
+            count(part)
+        if not any(part.stack for part in holder.parts):
+            held.update(dict.fromkeys(((f.file, f.function) for f in holder.stack), holder.bytes))
+
+    for holder in holders:
+        count(holder)
+    much = sum(holder.bytes for holder in holders) / 4
+    places = [place for place, nbytes in held.most_common() if nbytes >= much and place[1] != but]
+    found = ((_module_of(*place), place[1]) for place in places)
+    return [(module, name) for module, name in found if module]
+
+
+def _module_of(file: str, name: str) -> types.ModuleType | None:
+    for module in [*sys.modules.values()]:
+        fn = vars(module).get(name) if type(module) is types.ModuleType else None
+        is_own = isinstance(fn, types.FunctionType) and fn.__globals__ is vars(module)
+        if is_own and fn.__code__.co_filename == file:  # type: ignore[union-attr]
+            return module
+    return None
+
+
+def _with_another_scheduler(problem: Problem) -> Option | None:
+    """XLA is asked only if the estimate, in the order that it would then take, comes near."""
+    device, jaxpr = problem.device, problem.unchanged.jaxpr
+    if device.is_accelerator or device.schedules_for_memory or problem.needs_compiler:
+        return None
+    settings = (*device.compile_options, _SCHEDULER)
+    device = dataclasses.replace(device, schedules_for_memory=True, compile_options=settings)
+    needs = estimate(jaxpr, device, problem.donated)
+    if needs.peak_bytes > min(2 * problem.budget, 0.8 * problem.needs.peak_bytes):
+        return None
+    if xla.obstacle(jaxpr, needs):
+        return None
+    progress.announce("Trying: XLA's scheduler for the least memory")
+    try:
+        peak = xla.confirm(jaxpr, needs, problem.program.shardings, problem.donated).peak_bytes
+    except JaxmemError:  # an older XLA has no such option
+        return None
+    if peak > problem.budget:
+        return None
+    how = 'jax.jit(..., compiler_options={{"{}": "{}"}})'.format(*_SCHEDULER)
+    summary = "without jaxmem: XLA's other scheduler"
+    return Option((), summary, problem.allowance.peak(peak), how=how)
