@@ -12,6 +12,7 @@ from generator.deferring import Runner, deferred
 from helpers import W, rollout
 from jax import lax
 
+from jaxmem._src import compat
 from jaxmem._src.jaxprs.deferral import Deferred
 
 pytestmark = pytest.mark.slow
@@ -57,7 +58,7 @@ def sharded(x):
 
 
 def in_double_precision(x):
-    with jax.enable_x64():
+    with compat.enable_x64(True):
         wide = lax.stop_gradient(x).astype("float64") / 3
         narrow = wide.astype("float32")
     return (narrow * x).sum()

@@ -89,3 +89,20 @@ def test_a_donated_argument_is_not_counted_twice():
     assert peaks(halve) == (8e6, 8e6)
     assert peaks(halve, donate_argnums=0) == (4e6, 4e6)
     assert peaks(jax.jit(halve, donate_argnums=0)) == (4e6, 4e6)
+
+
+def test_a_product_that_is_transposed_is_made_once():
+    def soft_minimum(xs, ys):
+        return jax.nn.logsumexp((xs @ ys.T).T / 0.5, axis=1)
+
+    args = f32(3000, 30), f32(2000, 30)
+    estimated = jaxmem.inspect(soft_minimum, args, grad=False).temp_bytes
+    assert estimated == pytest.approx(xla_memory(soft_minimum, *args).temp_size_in_bytes, rel=0.15)
+
+
+def test_a_branch_that_is_always_taken_can_use_donated_memory():
+    def step(x):
+        return jax.lax.cond(jnp.zeros((), bool), lambda: x, lambda: jnp.sin(x)) * x
+
+    report = jaxmem.inspect(step, (f32(10**6),), grad=False, donate_argnums=0, confirm=True)
+    assert report.peak_bytes == pytest.approx(report.confirmed.peak_bytes, rel=0.01)

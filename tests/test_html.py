@@ -83,7 +83,7 @@ document.title = JSON.stringify([getComputedStyle(card).backgroundColor, outside
 </script>"""
 
 
-@pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
+@pytest.mark.skipif(not (BROWSER or os.environ.get("JAXMEM_TEST_PAGE")), reason="needs Chromium")
 @pytest.mark.parametrize(("scheme", "paper"), [(1, "rgb(255, 255, 255)"), (0, "rgb(23, 27, 34)")])
 def test_in_a_narrow_browser_nothing_sticks_out_in_light_or_dark(report, tmp_path, scheme, paper):
     (page := tmp_path / "page.html").write_text(report.to_html() + PROBE, encoding="utf-8")

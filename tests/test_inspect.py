@@ -24,6 +24,7 @@ from jax import lax
 from long_loop import log_prob, log_prob_args
 
 import jaxmem
+from jaxmem._src import compat
 from jaxmem._src.jaxprs import limit
 
 
@@ -88,8 +89,8 @@ def test_forward_mode_is_ruled_out_with_a_reason():
 
 
 def test_nothing_is_recommended_if_nothing_fits():
-    report = jaxmem.inspect(rollout, (W,), budget="40KiB")
-    assert report.options
+    report = jaxmem.inspect(rollout, (W,), budget="32KiB")
+    assert report.options and str(report).endswith("None of these makes it fit.")
     assert all(option.why_not and not option.recommended for option in report.options)
 
 
@@ -101,9 +102,9 @@ def test_a_hundred_terabytes_are_diagnosed_without_compiling():
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        report = jaxmem.inspect(rollout, (f32(125_000), 10**8))
+        report = jaxmem.inspect(rollout, (f32(125_000), 10**8), confirm=False)
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        compat.stop_listening(listen)
     assert report.peak_bytes == pytest.approx(1e14, rel=0.001)
     assert recommended(report).peak_bytes < 1e11
     assert events and not [event for event in events if "backend_compile" in event]
@@ -119,7 +120,9 @@ def test_a_healthy_function_gets_a_short_all_clear():
 def test_the_text_is_one_plain_screen(report):
     lines = str(report).splitlines()
     assert len(lines) <= 24
-    assert all(len(line) <= 80 and line == line.rstrip() and line.isascii() for line in lines)
+    assert all(line == line.rstrip() and line.isascii() for line in lines)
+    to_copy = [option.how for option in report.options]
+    assert all(len(line) <= 80 or line.strip() in to_copy for line in lines)
     order = ["needs about 1.8 GiB", "Over the 512 MiB", "jnp.roll(pmf, 1)", recommended(report).how]
     assert re.search(".*".join(map(re.escape, order)), str(report), re.DOTALL)
     assert "\x1b" not in str(report)
@@ -144,7 +147,7 @@ def test_a_report_survives_json(report):
 def test_a_stored_report_of_schema_1_opens_whole():
     data = json.loads((Path(__file__).parent / "data" / "report_schema_1.json").read_text())
     reports = [*map(jaxmem.Report.from_dict, data["reports"])]
-    added = {"device": None}
+    added = {"device": None, "unconfirmed_bytes": 0}
     assert [report.to_dict() for report in reports] == [each | added for each in data["reports"]]
     assert [report.kind for report in reports] == ["gradient", "program", "watch", "mcmc", "svi"]
     assert all(report.findings[0].code in str(report) for report in reports)

@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxmem
+from jaxmem._src import compat
 from jaxmem._src.rewrites.checkpoint_loop import binomial
 from jaxmem._src.rewrites.checkpoint_loop.nested import Nesting, nested_scan
 
@@ -116,7 +117,7 @@ def test_traced_bounds_and_loops_within_each_other(steps):
 
 
 def test_float64_and_no_jit():
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         w = jnp.asarray(X, jnp.float64)
         for loss, ours, plain in (
             (wavy, jaxmem.scan, lax.scan),
@@ -255,7 +256,7 @@ def test_a_million_steps_reverse_in_thirty_carries():
     def loss(rate):
         return jaxmem.fori_loop(0, 10**6, lambda i, x: x - rate * x, 1.0, checkpoints=30)
 
-    with jax.enable_x64(True):
+    with compat.enable_x64(True):
         assert float(jax.grad(loss)(1e-6)) == pytest.approx(-1e6 * (1 - 1e-6) ** 999_999, rel=1e-9)
 
 

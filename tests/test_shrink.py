@@ -23,6 +23,7 @@ from helpers import (
 from jax import lax
 
 import jaxmem
+from jaxmem._src import compat
 from jaxmem._src.cost.estimate import Estimate
 
 REMEDIES = ["forward-mode", "checkpoint-loop"]
@@ -141,7 +142,7 @@ def test_an_equinox_module_is_an_argument_like_any_other():
 
 
 def test_it_works_in_float64():
-    with jax.enable_x64():
+    with compat.enable_x64(True):
         theta = jnp.array([0.7, 0.3])
         for remedy in REMEDIES:
             small = jaxmem.shrink(few_parameters, "4MiB", remedies=[remedy])

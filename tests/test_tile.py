@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -206,3 +208,12 @@ def test_a_custom_vjp_with_two_results_sees_both_cotangents_at_once():
     small = shrunk(loss, (X,), ["tile"], 0.9)
     assert "loops" not in str(small.plan(X))  # so it runs once
     assert_close(jax.jit(jax.grad(small))(X), jax.jit(jax.grad(loss))(X))
+
+
+def test_a_layer_is_tiled_along_its_rows_and_not_into_slivers():
+    def loss(params, x, y):
+        return ((jnp.tanh(x @ params[0]) @ params[1] - y) ** 2).sum()
+
+    args = (jnp.ones((3, 256)), jnp.ones(256)), jnp.ones((20_000, 3)), jnp.ones(20_000)
+    text = str(jax.make_jaxpr(jaxmem.shrink(loss, "4MiB", remedies=["tile"]))(*args))
+    assert re.search(r"f32\[\d+,256\] = tanh", text) and "f32[20000,256]" not in text

@@ -1,9 +1,11 @@
 """Every private or version-dependent JAX name, behind helpers named for their meaning.
 
-Tested with JAX 0.10 and 0.12. What differs between them:
+Tested with JAX 0.7.2, 0.10, 0.11 and 0.12. What differs between them:
 
-- `ClosedJaxpr` is a class of its own on 0.10. Later, a `Jaxpr` carries its constants itself.
-- `scan` has `num_consts` and `num_carry` on 0.10, and `ft_in` from 0.11.
+- Before 0.9, a primitive takes its functions as operands, and a tracer finds its own aval.
+- Before 0.10, an aval's varying axes are its `vma`.
+- `ClosedJaxpr` is a class of its own up to 0.10. Later, a `Jaxpr` carries its constants itself.
+- `scan` has `num_consts` and `num_carry` up to 0.10, and `ft_in` from 0.11.
 - From 0.12, `checkify`'s rules take a context, and those for dead code the live inputs.
 - From 0.12, JAX passes closed-over constants to XLA as arguments, so that XLA counts them.
 """
@@ -30,6 +32,7 @@ from jax._src import (
     debugging,
     dispatch,
     mesh,
+    monitoring,
     pjit,
     sharding_impls,
     source_info_util,
@@ -75,6 +78,23 @@ COMPILE_EVENTS = (
     dispatch.JAXPR_TO_MLIR_MODULE_EVENT,
     dispatch.BACKEND_COMPILE_EVENT,
 )
+
+
+enable_x64 = config.enable_x64
+
+
+def stop_listening(listener: Callable[..., None]) -> None:
+    """To the durations of `jax.monitoring`."""
+    if hasattr(monitoring, "unregister_event_duration_listener"):
+        monitoring.unregister_event_duration_listener(listener)
+    else:
+        monitoring._unregister_event_duration_listener_by_callback(listener)  # type: ignore[attr-defined]
+
+
+def bind(eqn: Equation, args: Arrays) -> Any:
+    params = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    return eqn.primitive.bind(*functions, *args, **params)
 
 
 def is_jaxpr(value: object) -> bool:
@@ -407,13 +427,13 @@ def checks_varying_axes() -> bool:
 
 
 def varying_axes(aval: Aval) -> frozenset[Hashable]:
-    return frozenset(aval.mat.varying)
+    return frozenset(aval.mat.varying if hasattr(aval, "mat") else aval.vma)
 
 
 def as_varying_as(value: Array, aval: Aval) -> Array:
     """`value`, marked to differ between the devices of a `shard_map` wherever `aval` does."""
     missing = varying_axes(aval) - varying_axes(jax.typeof(value))
-    return jax.lax.pcast(value, tuple(missing), to="varying") if missing else value
+    return core.pvary(value, tuple(missing)) if missing else value
 
 
 def compile_only_gpu(target_config: str) -> jax.Device | None:
@@ -632,7 +652,8 @@ def intercept_lowering(replace: Callable[[Lowering], Jaxpr]) -> None:
 
 def ready_to_lower(closed: Jaxpr, like: Jaxpr) -> Jaxpr:
     """With no high-level primitive left, and with the names of the other's inputs and outputs."""
-    closed = partial_eval.lower_jaxpr2(closed) if closed.is_high else closed
+    lower: Any = getattr(partial_eval, "lower_jaxpr2", partial_eval.lower_jaxpr)
+    closed = lower(closed) if closed.is_high else closed
     named = closed.jaxpr.replace(debug_info=like.jaxpr.debug_info)
     return named if hasattr(named, "consts") else ClosedJaxpr(named, closed.consts)
 
@@ -658,6 +679,20 @@ def leaves_of(tree: PyTree) -> list[Any]:
         return jax.tree.leaves(tree)
     except (TypeError, ValueError):
         return []
+
+
+_TRACERS_TAKE_AVALS = "aval" in inspect.signature(core.Tracer.__init__).parameters
+
+
+class BaseTracer(core.Tracer):
+    __slots__ = () if _TRACERS_TAKE_AVALS else ("aval",)
+
+    def __init__(self, trace: core.Trace, aval: Aval) -> None:
+        if _TRACERS_TAKE_AVALS:
+            super().__init__(trace, aval)
+        else:
+            super().__init__(trace)  # type: ignore[call-arg]
+            self.aval = aval
 
 
 class BaseTrace(core.EvalTrace):

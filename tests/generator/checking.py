@@ -11,6 +11,7 @@ import numpy as np
 import jaxmem
 from generator import deferring, grammar, prelude
 from generator.cases import REPLACEABLE, Case
+from jaxmem._src import compat
 
 _TOLERANCE = 1e-7  # of the largest entry
 _SAVING = 0.7  # the budget, over the peak as written
@@ -37,7 +38,7 @@ def check(case):
     )
     if shares_s and "cond by lane" in case.names():
         return Outcome("skipped", "plain JAX would wait for ever at a psum in a branch")
-    with jax.enable_x64(True), warnings.catch_warnings():
+    with compat.enable_x64(True), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         script = _load(case)
         with script["configuration"]():

@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.scipy import special
 
 import jaxmem
+from jaxmem._src import compat
 from jaxmem._src.cost.device import planning_for
 
 MOST_WHILE_STEPS = 9
@@ -182,8 +183,7 @@ def shard_map(f, devices):
 
 def like(x, model):
     """`x`, marked to vary between the devices of a `shard_map` as `model` does."""
-    missing = jax.typeof(model).mat.varying - jax.typeof(x).mat.varying
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+    return compat.as_varying_as(x, jax.typeof(model))
 
 
 # Arguments

@@ -33,7 +33,7 @@ class Runner(Protocol):
     def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays: ...
 
 
-class Deferred(jax.core.Tracer):
+class Deferred(compat.BaseTracer):
     """An array that is computed when its value is needed, and that then acts as that array."""
 
     __slots__ = "array", "variable"
@@ -162,7 +162,7 @@ class Deferral(compat.BaseTrace):
         everything = [each for each in self._deferred.values() if each.array is None]
         if not everything:
             return
-        with compat.evaluating(), jax.enable_x64(self._has_x64):
+        with compat.evaluating(), compat.enable_x64(self._has_x64):
             jaxpr, inputs = self._pending_for(everything)
             if not self._runner.fits(jaxpr):
                 everything = [*{id(x): x for x in needed if x.array is None}.values()]

@@ -23,8 +23,7 @@ def bind(eqn: Equation, *args: Array) -> list[Array]:
     if eqn.primitive.name == "custom_vjp_call":  # its rule may index an operand with a tracer
         is_jaxs = (isinstance(x, jax.Array | jax.Ref) or not np.ndim(x) for x in args)
         args = tuple(x if ok else jnp.asarray(x) for x, ok in zip(args, is_jaxs, strict=True))
-    params = eqn.primitive.get_bind_params(eqn.params)
-    result = eqn.primitive.bind(*args, **params)
+    result = compat.bind(eqn, args)
     return list(result) if eqn.primitive.multiple_results else [result]
 
 

@@ -8,6 +8,7 @@ from typing import Self
 
 import jax
 
+from jaxmem._src import compat
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.reports.report import Report
@@ -42,7 +43,7 @@ class Watcher:
         self._is_open = False
         # `clear_event_listeners` may have removed it already.
         with contextlib.suppress(AssertionError, ValueError):
-            jax.monitoring.unregister_event_duration_listener(self._compiles.listen)
+            compat.stop_listening(self._compiles.listen)
 
     def step(self) -> None:
         """Call this once in each pass of the loop, outside `jax.jit`."""
