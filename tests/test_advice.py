@@ -43,7 +43,7 @@ def test_the_recommended_line_gives_its_figure(path):
     option = recommended(report)
     small = typed(option.how, fn)
     compiled = jax.jit(jax.value_and_grad(small) if is_loss else small).lower(*args).compile()
-    assert common.peak_bytes(compiled) <= min(budget, 1.5 * option.peak_bytes)
+    assert common.peak_bytes(compiled) <= min(budget, 1.05 * option.peak_bytes)
 
 
 def option_with(words, report):
@@ -63,12 +63,12 @@ def layers(ws, x):
 
 def test_a_plain_checkpoint_on_a_function_is_shown_where_it_would_do(monkeypatch):
     args = [f32(16, 512)] * 6, f32(1024, 16)
-    option = option_with("@jax.checkpoint", jaxmem.inspect(layers, args, budget="28MiB"))
+    option = option_with("@jax.checkpoint", jaxmem.inspect(layers, args, budget="12MiB"))
     assert option.how.endswith(f"on block, at test_advice.py:{line_of(block, 'def ')}")
     assert "jax.checkpoint" not in str(jaxmem.inspect(layers, args, budget="1MiB"))
     monkeypatch.setattr(sys.modules[__name__], "block", jax.checkpoint(block))
     assert gradient_peak(lambda *args: layers(*args), *args) <= min(
-        28 * MIB, 1.3 * option.peak_bytes
+        12 * MIB, 1.3 * option.peak_bytes
     )
 
 

@@ -219,7 +219,8 @@ def test_convolutions_have_their_features_last_inside_a_rewrite(layout, groups):
     w = array(layout[1], H=3, W=2, I=4 // groups, O=6) / 9
     x = array(layout[0], N=32, H=12, W=10, C=4)
     small = shrunk(loss, (w, x), ["tile"], 0.7)
-    assert_close(*(jax.jit(derived, static_argnums=0)(fn) for fn in (small, loss)), 1e-3)
+    # The XLA of JAX 0.7.2 gets the plain one wrong under `jit`.
+    assert_close(jax.jit(derived, static_argnums=0)(small), derived(loss), 1e-3)
     lowered = jax.jit(jax.grad(small)).lower(w, x).as_text()
     orders = set(re.findall(r"dim_numbers = (\S.*?\]), window", lowered))
     assert orders == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}

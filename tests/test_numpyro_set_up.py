@@ -186,7 +186,9 @@ def test_inspecting_a_gaussian_process_builds_no_square():
 
 def test_a_constant_that_is_invalid_is_still_found_while_tracing():
     def model():
-        numpyro.sample("b", dist.Normal(numpyro.sample("a", dist.Normal()), -1.0))
+        numpyro.sample(
+            "b", dist.Normal(numpyro.sample("a", dist.Normal()), -1.0, validate_args=True)
+        )
 
     with pytest.raises(jaxmem.JaxmemError, match="invalid scale"):
         inspect(model)

@@ -3,7 +3,8 @@
 Tested with JAX 0.7.2, 0.10, 0.11 and 0.12. What differs between them:
 
 - Before 0.9, a primitive takes its functions as operands, and a tracer finds its own aval.
-- Before 0.10, an aval's varying axes are its `vma`.
+- Before 0.8, `pmap` is a primitive of its own, and no `shard_map`.
+- Before 0.10, an aval's varying axes are its `vma`, and a traceback goes on past its trace.
 - `ClosedJaxpr` is a class of its own up to 0.10. Later, a `Jaxpr` carries its constants itself.
 - `scan` has `num_consts` and `num_carry` up to 0.10, and `ft_in` from 0.11.
 - From 0.12, `checkify`'s rules take a context, and those for dead code the live inputs.
@@ -13,6 +14,7 @@ Tested with JAX 0.7.2, 0.10, 0.11 and 0.12. What differs between them:
 import contextlib
 import functools
 import inspect
+import math
 import os
 import re
 import sys
@@ -22,6 +24,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src import (
     ad_util,
     api,
@@ -31,6 +34,7 @@ from jax._src import (
     core,
     debugging,
     dispatch,
+    literals,
     mesh,
     monitoring,
     pjit,
@@ -70,6 +74,8 @@ FlatFunction = Callable[..., Arrays]  # from a jaxpr's inputs to its outputs
 _JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 VERSION: tuple[int, ...] = jax.__version_info__[:2]
+OPAQUE_PMAP = "xla_pmap" if VERSION < (0, 8) else None  # the name of its primitive
+_KEEPS_OUTER_FRAMES = VERSION < (0, 10)
 
 
 # Tracing, lowering and compiling, as `jax.monitoring` names them.
@@ -81,6 +87,11 @@ COMPILE_EVENTS = (
 
 
 enable_x64 = config.enable_x64
+set_current_trace = core.set_current_trace
+
+# What a literal or a constant on the host can be. JAX's own class was no `np.ndarray` at first.
+_LITERAL_ARRAY = getattr(literals, "TypedNdArray", None) or vars(literals)["LiteralArray"]
+HOST_VALUES = int, float, complex, np.generic, np.ndarray, _LITERAL_ARRAY
 
 
 def stop_listening(listener: Callable[..., None]) -> None:
@@ -274,6 +285,12 @@ def outer_axes() -> set[Hashable]:
     return set(core.get_axis_env().axis_sizes)
 
 
+def devices_of_old_pmap() -> int:
+    """Of those around what is being traced, where `pmap` has no mesh."""
+    sizes = core.get_axis_env().axis_sizes.items() if OPAQUE_PMAP else ()
+    return math.prod(size for name, size in sizes if type(name).__name__ == "_TempAxisName")
+
+
 def axes_crossed(eqn: Equation) -> set[Hashable]:
     """Those along which a collective passes values. Not every one has an effect that tells."""
     if eqn.primitive.name in ("axis_index", "pvary"):
@@ -315,9 +332,11 @@ def vmapped_size(value: Array) -> int:
 
 
 def code_locations(traceback: Traceback) -> Iterator[tuple[Any, int]]:
-    """The code object and line number of each frame, innermost first."""
+    """The code object and line number of each frame, innermost first, up to its trace's start."""
     if traceback is not None:
         for code, offset in zip(*traceback.raw_frames(), strict=True):
+            if _KEEPS_OUTER_FRAMES and code.co_name == "trace_to_jaxpr_dynamic":
+                return
             yield code, traceback.code_addr2line(code, offset)
 
 

@@ -2,6 +2,7 @@
 
 from jax.extend import core
 
+from jaxmem._src import compat
 from jaxmem._src.jaxprs.deferral import Deferral
 
 
@@ -24,6 +25,6 @@ class Runner:
 
 def deferred(fn, x, runner):
     deferral = Deferral(runner, [x], records=True)
-    with core.set_current_trace(deferral):
+    with compat.set_current_trace(deferral):
         result = fn(x)
     return deferral.finish(result)

@@ -13,7 +13,7 @@ from jaxmem._src.calls import arguments, trees
 from jaxmem._src.calls.updates import Updates
 from jaxmem._src.compat import Array, Arrays, Aval, FlatFunction, Jaxpr
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import limit, meshes, scopes, source
+from jaxmem._src.jaxprs import limit, meshes, scopes, source, walk
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
 
 CLOSED_OVER = "(closed over)"  # in the place of an argument's name
@@ -123,6 +123,11 @@ def trace(
     except Exception as error:
         raise explain(error, f"Cannot trace {name}", call, user) from error
     limit.check_inlined_length(jaxpr, name, user)
+    if compat.OPAQUE_PMAP and walk.find(jaxpr, compat.OPAQUE_PMAP):
+        raise JaxmemError(
+            f"jaxmem cannot see inside the jax.pmap of JAX {jax.__version__}, which {name} uses. "
+            "Give it the function inside, or use jax.shard_map or JAX 0.8."
+        )
     names, shardings = call.argument_names(), [*map(meshes.sharding_of, call.arrays)]
     program = Program(name, jaxpr, [], names, result, user, met, shardings, updates, untraced)
     return _capturing(program, jax.core.Tracer)

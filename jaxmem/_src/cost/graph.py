@@ -73,7 +73,7 @@ class Builder:
         return 0 if self.device.is_accelerator and compat.is_on_host(aval) else nbytes(aval)
 
     def constant(self, array: Array, aval: Aval) -> Value:
-        if isinstance(array, int | float | np.generic | np.ndarray) and not aval.shape:
+        if isinstance(array, compat.HOST_VALUES) and not aval.shape:
             scalar = np.asarray(array).item()
             return self._scalars.setdefault((scalar, aval.dtype), Value(aval, 0, scalar=scalar))
         return self._constants.setdefault(id(array), Value(aval, nbytes(aval)))

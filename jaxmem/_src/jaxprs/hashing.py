@@ -112,7 +112,7 @@ def _type(atom: Atom) -> Hashable:
 
 def constant_key(value: Any) -> Hashable:
     """Small constants count as the same if they are equal, and large ones if they are one."""
-    if isinstance(value, int | float | complex | np.generic | np.ndarray) and np.size(value) <= 64:
+    if isinstance(value, compat.HOST_VALUES) and np.size(value) <= 64:
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
     return "array", id(value)
@@ -154,7 +154,7 @@ class _Exact(StructuralHash):
         return list(self._numbers)
 
     def _constant(self, value: Any) -> Hashable:
-        if isinstance(value, int | float | complex | np.generic | np.ndarray):
+        if isinstance(value, compat.HOST_VALUES):
             return digest(np.asarray(value))
         self.is_replayable &= not isinstance(value, jax.core.Tracer)
         return Identity(value)

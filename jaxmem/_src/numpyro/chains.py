@@ -68,7 +68,7 @@ class Chains:
 
 def _manual_devices() -> int:
     mesh = jax.sharding.get_abstract_mesh()
-    return math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
+    return math.prod(mesh.shape[axis] for axis in mesh.manual_axes) * compat.devices_of_old_pmap()
 
 
 def key_batch_shape(rng_key: Array) -> tuple[int, ...]:

@@ -36,7 +36,7 @@ def deferring(fitter: Fitter, subject: Subject) -> Iterator[None]:
             return original(handler, *args, **kwargs)
         under_way.append(deferral := _Deferral(_Runner(fitter, subject), (), records=False))
         try:
-            with core.set_current_trace(deferral):
+            with compat.set_current_trace(deferral):
                 result = original(handler, *args, **kwargs)
         finally:
             under_way.pop()

@@ -58,7 +58,7 @@ def inspect(
       donate_argnums: the arguments whose memory the results may take over.
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
       confirm: whether to compile the program too, so that XLA's own figure decides. The default
-        is to do so for an accelerator, and for a cure that only just fits. With False, nothing is
+        is to do so for an accelerator, and for a cure that is needed. With False, nothing is
         compiled.
       device: a `jax.Device`, or a card that need not be here: "a100-40gb", "a100-80gb", "h100",
         "l4", "t4" or "rtx-4090". XLA compiles for such a card if `jaxmem[cuda]` is installed.

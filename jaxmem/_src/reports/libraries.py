@@ -10,6 +10,8 @@ from jaxmem._src.cost.shares import Share
 from jaxmem._src.jaxprs import source
 from jaxmem._src.jaxprs.loop import Loop
 
+_MARGIN = 0.9  # since the figure is an estimate
+
 
 class Setting(NamedTuple):
     """One of a library's arguments.
@@ -62,7 +64,7 @@ def about(largest: Share, shares: Sequence[Share], excess: int) -> str:
                 return words
             types = {each.value.aval for each in own}
             held = sum(each.nbytes for each in shares if each.value.aval in types)
-            most = rows + -excess * rows // held
+            most = int(_MARGIN * rows * (1 - excess / held))
             return f"{words} {setting.cure.format(rows=most)}" if most > 0 else words
     return ""
 

@@ -42,14 +42,10 @@ def in_order(options: Sequence[Option]) -> list[Option]:
 
 
 def holds(problem: Problem, candidate: Candidate, confirm: bool | None) -> bool:
-    """Whether it fits. XLA is asked if it gave the verdict on an accelerator, or if it is close."""
-    needs = candidate.estimate
-    has_verdict = problem.is_runnable and problem.unchanged.has_verdict
-    is_close = needs.peak_bytes + needs.temp_bytes > problem.budget
+    """Whether it fits. XLA is asked if a cure is needed, or if it gave the verdict on a card."""
+    is_on_card = problem.device.is_accelerator and problem.is_runnable
     is_needed = problem.unchanged_peak > problem.budget and confirm is not False
-    if problem.fits(candidate) and (
-        (problem.device.is_accelerator and has_verdict) or (is_needed and is_close)
-    ):
+    if problem.fits(candidate) and (is_needed or (is_on_card and problem.unchanged.has_verdict)):
         problem.confirm(candidate)
     return problem.fits(candidate)
 

@@ -10,6 +10,7 @@ from jaxmem._src.jaxprs.python_loops import enclosing_loop, pattern
 from jaxmem._src.jaxprs.source import Frame, Stack
 
 _FEWEST_REPEATS = 8
+_MOST_COPIES = 4  # of one equation in each pass, as a second derivative makes
 _FEWEST_WITHOUT_SOURCE = 32  # with no `for` to see, only a long run is evidence of one
 
 
@@ -48,6 +49,7 @@ def find(program: Program) -> list[Unrolled]:
         # One call can leave the same primitive several times, so the commonest count is taken.
         counts = collections.Counter(len(run) for _, run in members)
         repeats = min(counts, key=lambda count: (-counts[count], count))
+        repeats = min(n for n in counts if repeats % n == 0 and _MOST_COPIES * n >= repeats)
         if repeats < _FEWEST_REPEATS:
             continue
         equations = sum(tally.within(found.eqn) for _, run in members for found in run)

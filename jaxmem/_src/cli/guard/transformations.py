@@ -86,7 +86,7 @@ class _Calls:
         is_new = key not in self._seen
         self._seen.add(key)
         deferral = Deferral(runner, leaves, records=is_new)
-        with core.set_current_trace(deferral):
+        with compat.set_current_trace(deferral):
             result = plain(*args, **kwargs)
         result = deferral.finish(result)
         if is_new and not runner.has_shrunk:
