@@ -127,3 +127,12 @@ def test_a_numpy_array_is_read_as_it_was_when_it_was_used():
 
     value, _ = deferred(jax.value_and_grad(loss), X, Runner(has_room_for_all=False))
     assert value == pytest.approx(64 + np.sin(X).sum())
+
+
+def test_mapping_a_pullback_does_not_compute_its_residuals():
+    def pull(x):
+        y = jnp.sin(x)
+        jax.vmap(jax.vjp(jnp.exp, y)[1])(jnp.eye(len(x)))
+        return jnp.asarray(type(y) is Deferred and y.array is None)
+
+    assert deferred(pull, X, Runner(True))

@@ -178,6 +178,17 @@ def test_a_setting_that_is_advised_gives_the_figure_beside_it(stock, x, setting,
     assert inspect(changed, (x,), budget="1GiB").peak_bytes == option.peak_bytes
 
 
+def test_fewer_sites_and_batches_are_advised_together_where_neither_is_enough():
+    def guide(x):
+        numpyro.sample("a", dist.Normal().expand(x.shape))
+
+    report = inspect(Predictive(line, guide=guide, num_samples=4000), (f32(40_000),), budget="1GiB")
+    how = 'jaxmem.numpyro.shrink(Predictive(..., return_sites=["y"]), "1GiB")'
+    assert recommended(report).how == how
+    changed = Predictive(line, guide=guide, num_samples=4000, return_sites=["y"])
+    assert inspect(shrink(changed, "1GiB"), (f32(40_000),)).fits
+
+
 def test_a_guides_draws_are_counted_and_cured():
     report = inspect(with_guide(), (X,), budget="3MiB")
     # NumPyro stacks the guide's parameters too.

@@ -202,6 +202,11 @@ def test_a_while_loop_is_named_or_reversed(run):
     assert run("--shrink", script=script)[:2] == (0, "0.125\n")
 
 
+@pytest.mark.parametrize("line", ["from jaxmem import shrink", "import jaxmem.numpyro"])
+def test_a_script_may_import_jaxmem_before_jax(run, line):
+    assert run(script=f"{line}\nprint('done')")[:2] == (0, "done\n")
+
+
 def test_jaxmems_own_compiles_are_not_stopped(run):
     script = with_loss("import jaxmem; print(jaxmem.inspect(loss, (w,), confirm=True).fits)")
     assert run("--budget", "1MiB", script=script)[:2] == (0, "True\n")

@@ -21,6 +21,7 @@ import sys
 import uuid
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import jax
@@ -677,10 +678,13 @@ def ready_to_lower(closed: Jaxpr, like: Jaxpr) -> Jaxpr:
     return named if hasattr(named, "consts") else ClosedJaxpr(named, closed.consts)
 
 
+NAMELESS = "arrays"  # in the place of an argument's name
+
+
 def argument_names(jaxpr: Jaxpr) -> list[str]:
     """For each input, the argument that it is a leaf of."""
     paths = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.invars))
-    return [re.split(r"[.[]", path)[0] or "arrays" for path in paths]
+    return [re.split(r"[.[]", path)[0] or NAMELESS for path in paths]
 
 
 def arrays_in(closed: Jaxpr) -> list[Array]:
@@ -701,6 +705,12 @@ def leaves_of(tree: PyTree) -> list[Any]:
 
 
 _TRACERS_TAKE_AVALS = "aval" in inspect.signature(core.Tracer.__init__).parameters
+
+
+def is_naming_a_function() -> bool:
+    """JAX looks for the name of a pullback in its text, which shows all its residuals."""
+    frames = walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "fun_sourceinfo" for frame, _ in frames)
 
 
 class BaseTracer(core.Tracer):

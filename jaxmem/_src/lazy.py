@@ -34,6 +34,9 @@ def import_on_first_use(name: str) -> Any:
         return importlib.import_module(f"jaxmem.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxmem' has no attribute {name!r}")
+    if _HOMES[name] != "errors":
+        # `jaxmem run` imports the rest of jaxmem as soon as JAX is there, so none may be half done.
+        importlib.import_module("jax")
     value = getattr(importlib.import_module(f"jaxmem._src.{_HOMES[name]}"), name)
     setattr(sys.modules["jaxmem"], name, value)
     return value

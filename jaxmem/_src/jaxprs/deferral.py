@@ -51,6 +51,9 @@ class Deferred(compat.BaseTracer):
         """JAX asks at every cast, and mostly only whether there is one. So nothing is computed."""
         return self if self.array is None else self.array
 
+    def __repr__(self) -> str:
+        return "Deferred" if compat.is_naming_a_function() else repr(self.full_lower())
+
     def _short_repr(self) -> str:
         return str(self)
 
@@ -61,7 +64,7 @@ def _delegate(name: str) -> Callable[..., Any]:
 
 for _name in """
     __array__ __bool__ __complex__ __dlpack__ __float__ __format__ __index__ __int__ __reduce__
-    __repr__ __str__ block_until_ready copy_to_host_async devices item tobytes tolist
+    __str__ block_until_ready copy_to_host_async devices item tobytes tolist
 """.split():
     setattr(Deferred, _name, _delegate(_name))
 

@@ -99,7 +99,8 @@ class UserCode:
         return tuple(
             Frame(code.co_filename, line, code.co_name)
             for code, line in locations
-            if self.owns(code.co_filename)
+            # The methods that `dataclasses` writes have the file of `python -c`.
+            if self.owns(code.co_filename) and not code.co_qualname.startswith("__create_fn__")
         )
 
     def _owns(self, file: str) -> bool:

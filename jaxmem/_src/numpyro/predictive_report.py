@@ -98,26 +98,40 @@ def _about_batches(prediction: Prediction) -> Iterator[Finding]:
 
 def _options(prediction: Prediction, spelling: AlgorithmSpelling) -> Iterator[Option]:
     """Those that fit. First come those that keep all the results."""
-    if prediction.predictive.parallel and (peak := _peak_with(prediction, parallel=False)):
+    is_parallel = prediction.predictive.parallel
+    if is_parallel and (peak := _peak_if_it_fits(_changed(prediction, parallel=False))):
         yield Option((), "one draw at a time", peak, how="Predictive(..., parallel=False)")
-    batch, problem, chosen = _shrunk(prediction)
-    if problem.fits(chosen):
-        line = spelling.shrink(format_budget(prediction.budget, round_up=False), None)
-        summary = describe_batches(prediction, batch)
-        summary += f"; {chosen.rewrite.summary}" if chosen.rewrite.remedies else ""
-        yield Option(chosen.rewrite.remedies, summary, problem.whole_peak(chosen), how=line)
+    if shrunk := _shrinking(prediction, spelling):
+        yield shrunk
     for kept in _fewer_sites(prediction):
-        if peak := _peak_with(prediction, return_sites=kept):
-            line = f"Predictive(..., return_sites={json.dumps(kept, ensure_ascii=False)})"
+        fewer = _changed(prediction, return_sites=kept)
+        line = f"Predictive(..., return_sites={json.dumps(kept, ensure_ascii=False)})"
+        if peak := _peak_if_it_fits(fewer):
             yield Option((), "return fewer sites", peak, how=line)
+            return
+        if not shrunk and (both := _shrinking(fewer, dataclasses.replace(spelling, name=line))):
+            yield dataclasses.replace(both, summary=f"return fewer sites; {both.summary}")
             return
 
 
-def _peak_with(prediction: Prediction, **settings: Any) -> int | None:
-    """None if it does not fit."""
+def _shrinking(prediction: Prediction, spelling: AlgorithmSpelling) -> Option | None:
+    batch, problem, chosen = _shrunk(prediction)
+    if not problem.fits(chosen):
+        return None
+    line = spelling.shrink(format_budget(prediction.budget, round_up=False), None)
+    summary = describe_batches(prediction, batch)
+    summary += f"; {chosen.rewrite.summary}" if chosen.rewrite.remedies else ""
+    return Option(chosen.rewrite.remedies, summary, problem.whole_peak(chosen), how=line)
+
+
+def _changed(prediction: Prediction, **settings: Any) -> Prediction:
     other = copy.copy(prediction.predictive)
     vars(other).update(settings)
-    problem = dataclasses.replace(prediction, predictive=other).as_it_is()
+    return dataclasses.replace(prediction, predictive=other)
+
+
+def _peak_if_it_fits(prediction: Prediction) -> int | None:
+    problem = prediction.as_it_is()
     return problem.whole_peak(problem.unchanged) if problem.fits(problem.unchanged) else None
 
 

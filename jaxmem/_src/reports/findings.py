@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxmem._src import compat
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import holders
 from jaxmem._src.cost.estimate import Estimate
@@ -154,7 +155,11 @@ def _origin_of_shape(share: Share, program: Program) -> str:
         return "A loop stacks it, one row in each step."
     shape = share.value.aval.shape
     inputs = zip(program.input_names, program.input_avals, strict=False)
-    shapes = {aval.shape: name for name, aval in inputs if name.isidentifier() and aval.shape}
+    shapes = {
+        aval.shape: name
+        for name, aval in inputs
+        if aval.shape and name.isidentifier() and name != compat.NAMELESS
+    }
     rows = {each[0]: name for each, name in shapes.items()}
     if len(shape) < 2 or shape[0] != max(shape) or shape[0] not in rows:
         return ""
