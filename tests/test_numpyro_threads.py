@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import HMC, SVI, Trace_ELBO, autoguide, util
+from numpyro.infer import HMC, SVI, Predictive, Trace_ELBO, autoguide, util
 from numpyro.infer.util import get_potential_fn, potential_energy
 
 import jaxmem
@@ -86,16 +86,24 @@ def test_a_hook_does_not_follow_the_context_into_another_thread():
     assert seen == []
 
 
-def test_threads_can_inspect_at_once():
-    def slow_model(size):
-        numpyro.sample("x", dist.Normal(jnp.zeros(size)).to_event())
-        time.sleep(0.02)  # lets another thread in while the handlers are on the stack
+def slow_model(size):
+    time.sleep(0.02)  # lets another thread in while the handlers are on the stack
+    numpyro.sample("x", dist.Normal(jnp.zeros(size)).to_event())
+    time.sleep(0.02)
 
-    svi = SVI(slow_model, autoguide.AutoNormal(slow_model), numpyro.optim.SGD(1), Trace_ELBO())
-    cases = [(slow_model, (10,)), (svi, (100,)), (svi, (1000,))]
 
-    def peak(case):
-        return jaxmem.numpyro.inspect(*case).peak_bytes
-
+def assert_same_in_threads(fn, cases):
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        assert [*pool.map(peak, cases)] == [*map(peak, cases)]
+        assert [*pool.map(fn, cases)] == [*map(fn, cases)]
+
+
+def test_threads_can_inspect_at_once():
+    svi = SVI(slow_model, autoguide.AutoNormal(slow_model), numpyro.optim.SGD(1), Trace_ELBO())
+    predictive = Predictive(slow_model, num_samples=3)
+    cases = [(svi, (100,)), (slow_model, (10,)), (predictive, (50,)), (svi, (1000,))]
+    assert_same_in_threads(lambda case: jaxmem.numpyro.inspect(*case).peak_bytes, cases)
+
+
+def test_threads_can_share_a_shrunk_predictive():
+    predictive = jaxmem.numpyro.shrink(Predictive(slow_model, num_samples=3), "1MiB")
+    assert_same_in_threads(lambda size: predictive(KEY, size)["x"].tolist(), [1, 2, 3])

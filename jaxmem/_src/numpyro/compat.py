@@ -124,7 +124,7 @@ def is_inference_under_way() -> bool:
 
 stock_potential_energy = util.potential_energy
 _replacement = PerThread()
-_taking_turns = threading.RLock()  # NumPyro has one stack of handlers for all threads
+taking_turns = threading.RLock()  # NumPyro has one stack of handlers for all threads
 
 
 class _PartialType(type):
@@ -159,7 +159,7 @@ def potential_energy_as(replacement: Callable[..., Any]) -> Iterator[None]:
     No other design covers the first gradient and also keeps the Jacobian terms and enumeration.
     The name `potential_energy` is never rebound, so other threads get NumPyro's own function.
     """
-    with _taking_turns, _replacement.set_to(replacement):
+    with taking_turns, _replacement.set_to(replacement):
         previous = util.partial, util.__class__
         util.partial, util.__class__ = _Partial, _Util
         try:

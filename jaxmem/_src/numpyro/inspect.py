@@ -74,7 +74,7 @@ def inspect(
     if fitter := subjects.fitter_of(subject):
         budget = fitter.given_budget if budget is None else budget
         device = fitter.device if device is None else device
-    with planning_for(device):
+    with numpyro_compat.taking_turns, planning_for(device):
         request = _Request(default_device().budget_bytes(budget), confirm, device)
         return _inspect(subject, args, dict(kwargs or {}), request)
 

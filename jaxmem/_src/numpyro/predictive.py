@@ -16,6 +16,7 @@ from jaxmem._src.compat import Array, Arrays
 from jaxmem._src.cost import heap
 from jaxmem._src.cost.device import planning_for
 from jaxmem._src.errors import BudgetError, UsageError
+from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import predictive_report, subjects
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.prediction import Batch, Prediction
@@ -31,7 +32,7 @@ class ShrunkPredictive(ShrunkMixin):
             raise UsageError(f"A Predictive takes a key first, not a {type(rng_key).__name__}.")
         heap.give_back()
         fitter, stock = self.jaxmem_fitter, subjects.stock_twin(self)
-        with planning_for(fitter.device):
+        with numpyro_compat.taking_turns, planning_for(fitter.device):
             prediction = Prediction(stock, rng_key, args, kwargs, fitter.budget)
             as_it_is = prediction.as_it_is()
             if as_it_is.fits(as_it_is.unchanged) and _fits(as_it_is):
