@@ -120,7 +120,8 @@ def test_discrete_sites_are_inferred_as_numpyro_does():
 def test_a_draw_that_is_too_large_by_itself_is_rewritten(draws, caplog):
     def deeper(x):
         w = numpyro.sample("w", dist.Normal(0.0, 0.1).expand([64, 256]).to_event())
-        numpyro.sample("y", dist.Normal((jnp.tanh(x @ w) @ w.T).mean(-1), 0.1))
+        hidden = jnp.tanh(x @ w).cumsum(-1)  # which XLA cannot fuse away
+        numpyro.sample("y", dist.Normal(hidden.mean(-1), 0.1))
 
     x = jax.random.normal(KEY, (8000, 64))
     stock = Predictive(deeper, num_samples=draws, return_sites=["y"])
