@@ -13,6 +13,7 @@ from helpers import MIB, codes, f32, gradient_peak, line_of, recommended
 from jax import lax
 
 import jaxmem
+from jaxmem._src import compat
 
 BENCHMARKS = Path(common.__file__).parent
 WORKLOADS = [*sorted(common.WORKLOADS.rglob("*.py")), *sorted(BENCHMARKS.glob("whole_*/*.py"))]
@@ -63,13 +64,17 @@ def layers(ws, x):
 
 def test_a_plain_checkpoint_on_a_function_is_shown_where_it_would_do(monkeypatch):
     args = [f32(16, 512)] * 6, f32(1024, 16)
-    option = option_with("@jax.checkpoint", jaxmem.inspect(layers, args, budget="12MiB"))
-    assert option.how.endswith(f"on block, at test_advice.py:{line_of(block, 'def ')}")
+    report, line = jaxmem.inspect(layers, args, budget="12MiB"), line_of(block, "def ")
     assert "jax.checkpoint" not in str(jaxmem.inspect(layers, args, budget="1MiB"))
     monkeypatch.setattr(sys.modules[__name__], "block", jax.checkpoint(block))
-    assert gradient_peak(lambda *args: layers(*args), *args) <= min(
-        12 * MIB, 1.3 * option.peak_bytes
-    )
+    peak = gradient_peak(lambda *args: layers(*args), *args)
+    if compat.cpu_keeps_checkpoint_barriers():
+        option = option_with("@jax.checkpoint", report)
+        assert option.how.endswith(f"on block, at test_advice.py:{line}")
+        assert peak <= min(12 * MIB, 1.3 * option.peak_bytes)
+    else:
+        assert peak > 12 * MIB
+        assert "@jax.checkpoint" not in str(report)
 
 
 def test_a_plain_checkpoint_on_a_loops_body_is_shown_where_it_would_do():

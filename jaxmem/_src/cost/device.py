@@ -48,6 +48,7 @@ class Device:
       fuses_by_time: whether XLA fuses what saves time by its cost model, and not by fixed rules.
       schedules_for_memory: whether XLA orders kernels for the least memory, and not breadth first.
       has_triton: whether XLA generates matrix products, and so can fuse their operands into them.
+      overwrites_beside_reductions: whether a kernel that also reduces can write over its operand.
       blas_workspace_bytes: what a call of its library for linear algebra is lent.
       wants_features_last: whether a convolution's operands are copied into that order, which XLA
         itself does only outside loops and branches.
@@ -72,6 +73,7 @@ class Device:
     fuses_by_time: bool = False
     schedules_for_memory: bool = False
     has_triton: bool = False
+    overwrites_beside_reductions: bool = True
     blas_workspace_bytes: int = 0
     wants_features_last: bool = False
     unpools_by_index: bool = False
@@ -151,6 +153,7 @@ def _gpu_like(card: cards.Card) -> Device:
         fuses_by_time=True,
         schedules_for_memory=True,
         has_triton=card.capability >= (8, 0),
+        overwrites_beside_reductions=card.capability >= (8, 0),
         blas_workspace_bytes=(32 if card.capability >= (9, 0) else 4) * MIB,
         # Autotuning would allocate the operands of each kernel that it tries, at their full size.
         compile_options=(("xla_gpu_autotune_level", 0),),

@@ -97,8 +97,8 @@ class _Body:
                 traffic += value.nbytes * (min(share, 1) + max(share - 1, 0) / speedup)
         return _LAUNCH + traffic + _CYCLE * sum(self.members.values())
 
-    def kernel(self) -> Kernel:
-        reads = {value: ways == [_ELEMENTWISE] for value, ways in self.operands.items()}
+    def kernel(self, in_place: bool) -> Kernel:
+        reads = {x: in_place and ways == [_ELEMENTWISE] for x, ways in self.operands.items()}
         return Kernel(self.root, [*dict.fromkeys(node for node, _ in self.members)], reads)
 
 
@@ -136,12 +136,14 @@ def fuse(graph: Graph, device: Device) -> list[Kernel]:
     fuser = _Fuser(_with_matrix_products_fused(graph, device))
     fuser.fuse_by_saving()
     fuser.fuse_into_siblings()
-    return [body.kernel() for body in fuser.bodies.values()]
+    apart = () if device.overwrites_beside_reductions else fuser.beside_reductions
+    return [body.kernel(in_place=root not in apart) for root, body in fuser.bodies.items()]
 
 
 class _Fuser:
     def __init__(self, bodies: dict[Node, _Body]) -> None:
         self.bodies = bodies  # by their roots
+        self.beside_reductions: set[Node] = set()  # those that XLA runs as one with a reduction
         self._places = {root: place for place, root in enumerate(bodies)}
         self._readers: dict[Node, dict[Node, None]] = {root: {} for root in bodies}
         for root, body in bodies.items():
@@ -175,6 +177,8 @@ class _Fuser:
                 and self._are_independent(readers)
             ):
                 self._fuse(root)
+                if any(reader.reduces for reader in readers):
+                    self.beside_reductions.update(reader.root for reader in readers)
 
     def _fuse(self, root: Node) -> _Body:
         producer, readers = self.bodies.pop(root), self._readers[root]
