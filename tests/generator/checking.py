@@ -84,6 +84,10 @@ def _compare(case, script):
             return Outcome("skipped", "JAX 0.10 fails so for any checkpoint in such a branch")
         if is_mapped_branch and isinstance(error, AssertionError) and "{V:" in str(error):
             return Outcome("skipped", "JAX's own checks fail for any checkpoint there")
+        if "`JaxprInputEffect`" in str(error) and jax.__version_info__ < (0, 10):
+            return Outcome(
+                "skipped", "JAX 0.7 fails so for any inner jit with a ref and a constant"
+            )
         if _has_while_in_rule(case) and "Reverse-mode differentiation" in str(error):
             return Outcome("skipped", "JAX cannot reverse a while_loop in a custom rule")
         if "custom_jvp" in case.names() and "(jvp) to a custom_vjp" in str(error):
