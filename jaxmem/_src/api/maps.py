@@ -10,6 +10,7 @@ from jaxmem._src.api.checks import check_choice, count_rows
 from jaxmem._src.autodiff.custom import mapped_as_in
 from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
+from jaxmem._src.autodiff.precision import has_narrow_floats, on_batches
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import avals
@@ -95,10 +96,16 @@ def _over_rows(
     args = [*traced.consts, *jax.tree.map(jnp.asarray, jax.tree.leaves(xs))]
     inputs, shared, caller = avals.of(args), len(traced.consts), f"jaxmem.{name}"
 
+    is_narrow = has_narrow_floats(traced.jaxpr.eqns)
+
+    def of_batch(*args: Array) -> Arrays:
+        return jax.vmap(traced.given(args[:shared]))(*args[shared:])
+
     def build(size: int) -> FlatFunction:
         def run(*args: Array) -> Arrays:
             args = tie(*args)
-            return combine(lambda row: traced.given(args[:shared])(*row), args[shared:], size)
+            body = on_batches(of_batch, args, range(shared)) if is_narrow else of_batch
+            return combine(lambda batch: body(*args[:shared], *batch), args[shared:], size)
 
         return run
 

@@ -11,13 +11,13 @@ from jaxmem._src.api.checks import count_rows
 from jaxmem._src.autodiff.custom import mapped_as_in
 from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
+from jaxmem._src.autodiff.precision import narrowed, shared_by_steps, widened
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.planning import sizing
-from jaxmem._src.rewrites.maps.batches import widened
 from jaxmem._src.rewrites.maps.pairs import over_rectangle, over_triangle
 from jaxmem._src.rewrites.maps.row_function import RowFunction
 from jaxmem._src.rewrites.remedy import Rewrite, Sizes
@@ -82,12 +82,16 @@ def pairwise_sum(
     def build(area: int) -> FlatFunction:
         def run(*args: Array) -> Arrays:
             args = tie(*args)
+            consts = shared_by_steps(args[:first_x])
 
             def term(x: Arrays, y: Arrays, counts: Array) -> Arrays:
-                return [widened(each) for each in traced.masked(args[:first_x], counts)(*x, *y)]
+                pair = zip((*x, *y), traced.jaxpr.invars, strict=True)
+                rows = (narrowed(row, var.aval) for row, var in pair)
+                return [*map(widened, traced.masked(consts(), counts)(*rows))]
 
-            left = args[first_x:first_y]
-            right = args[first_y:] or left
+            # Each row is in many tiles, so its cotangent is a sum too.
+            left = [*map(widened, args[first_x:first_y])]
+            right = [*map(widened, args[first_y:])] or left
             if pairs == "all":
                 sums = over_rectangle(term, left, right, area)
             else:

@@ -42,6 +42,11 @@ def is_inexact(value: Any) -> bool:
     return dtype is not None and jax.dtypes.issubdtype(dtype, jnp.inexact)
 
 
+def is_narrow(value: Any) -> bool:
+    """Whether an array or an abstract value holds floats of fewer than 32 bits."""
+    return hasattr(value, "dtype") and is_inexact(value) and value.dtype.itemsize < 4
+
+
 def real_numbers(value: Any) -> int:
     """How many directions an inexact array can move in."""
     dtype = getattr(value, "dtype", type(value))

@@ -41,7 +41,7 @@ _OTHER_ELEMENTWISE = names("""
     stop_gradient copy name igamma igammac polygamma zeta regularized_incomplete_beta
     population_count clz threefry2x32 random_clone pvary nonbatchable create_linear
     nondifferentiable nondifferentiable_backward eq_to le_to lt_to mulhi igamma_grad_a
-    random_gamma_grad stage jaxmem_stored
+    random_gamma_grad stage jaxmem_stored jaxmem_twin jaxmem_via_twin
 """)
 ELEMENTWISE = ARITHMETIC | TRANSCENDENTAL | _OTHER_ELEMENTWISE
 
@@ -68,7 +68,7 @@ ADDITIVE = names("""
 VIEWS = names("""
     reshape squeeze expand_dims stop_gradient copy name pvary sharding_constraint reshard
     device_put random_wrap random_unwrap random_clone to_edtype from_edtype stage
-    jaxmem_batch_max jaxmem_true jaxmem_tie jaxmem_aligned jaxmem_shared
+    jaxmem_batch_max jaxmem_true jaxmem_tie jaxmem_aligned jaxmem_shared jaxmem_twin jaxmem_via_twin
     layout_constraint create_linear nonbatchable nondifferentiable_backward announce_transform
 """)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.precision import widened
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
 from jaxmem._src.compat import Array, Arrays, PyTree
 from jaxmem._src.jaxprs import avals
@@ -19,27 +20,27 @@ def even_size(count: int, most: int) -> int:
 
 
 def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
+    """`f` takes a batch of rows, and gives a result for each."""
     if size >= len(xs[0]):
-        return jax.vmap(f)(xs)
+        return f(xs)
     batches, rest = _cut(xs, size)
-    batch = checkpoint_in_loop(jax.vmap(f))
-    stacks = lax.map(batch, batches)
+    stacks = lax.map(checkpoint_in_loop(f), batches)
     ys = [lax.collapse(y, 0, 2) for y in stacks]
     if len(rest[0]):
         ys = [
             jnp.concatenate(pair)
-            for pair in zip(ys, jax.checkpoint(jax.vmap(f))(rest), strict=True)
+            for pair in zip(ys, jax.checkpoint(f)(rest), strict=True)
         ]
     return [compat.as_weak_as(y, like) for y, like in zip(ys, avals.of(stacks), strict=True)]
 
 
 def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
-    """Sums are kept in at least 32 bits until the end."""
+    """`f` is as for `stack_batches`. Sums are kept in at least 32 bits until the end."""
 
     def total(batch: Arrays) -> Arrays:
-        return [jnp.sum(widened(y), axis=0) for y in jax.vmap(f)(batch)]
+        return [jnp.sum(widened(y), axis=0) for y in f(batch)]
 
-    types = jax.eval_shape(lambda: [jnp.sum(y, axis=0) for y in jax.vmap(f)([x[:0] for x in xs])])
+    types = jax.eval_shape(lambda: [jnp.sum(y, axis=0) for y in f([x[:0] for x in xs])])
     if size >= len(xs[0]):
         sums = total(xs)
     else:
@@ -48,11 +49,6 @@ def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
         if len(rest[0]):
             sums = jax.tree.map(jnp.add, sums, jax.checkpoint(total)(rest))
     return [y.astype(like.dtype) for y, like in zip(sums, types, strict=True)]
-
-
-def widened(x: Array) -> Array:
-    x = jnp.asarray(x)
-    return x.astype(jnp.float32) if avals.is_inexact(x) and x.dtype.itemsize < 4 else x
 
 
 def add_up(f: Callable[[PyTree], Arrays], xs: PyTree) -> Arrays:

@@ -13,6 +13,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.hoisting import keeping_rules
+from jaxmem._src.autodiff.precision import shared_by_steps
 from jaxmem._src.compat import Array, Atom, Equation, Jaxpr, PyTree, Var
 from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.evaluate import (
@@ -106,9 +107,10 @@ class Scan:
         origins = [*kept[: len(carries)], *map(self._origin, names), *consts]
         marks = self.flow.sources(origins), self.flow.sinks(kept)
         inner = self.roll(Flow(self.flow.dependence, retrace(step, types), *marks))
+        for_steps = shared_by_steps([*consts.values()])
 
         def scanned(carry: list[Array], row: list[Array]) -> PyTree:
-            results = evaluate(inner, *carry, *row, *consts.values())
+            results = evaluate(inner, *carry, *row, *for_steps())
             return results[: len(carry)], results[len(carry) :]
 
         final, ys = lax.scan(keeping_rules(scanned), [*init.values()], [*xs.values()], passes)

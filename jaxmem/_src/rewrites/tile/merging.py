@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.precision import widened
 from jaxmem._src.compat import Array, Aval, Equation, PyTree
 from jaxmem._src.jaxprs import avals
-from jaxmem._src.rewrites.maps.batches import widened
 
 _OPERATIONS: dict[str, Callable[[Array, Array], Array]] = {
     "sum": jnp.add,

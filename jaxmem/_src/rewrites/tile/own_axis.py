@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jaxmem._src.autodiff.precision import shared_by_steps
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, FlatFunction, Jaxpr, PyTree, Var
 from jaxmem._src.jaxprs import avals, walk
@@ -80,6 +81,7 @@ class RowReaderFuser(Rewriter):
         at = next(index for index, (eqn, _) in enumerate(region.steps) if eqn is scan)
         given = dict(zip(region.inputs, args, strict=True))
         whole = {key: x for key, x in given.items() if key[1] is None}
+        for_steps = shared_by_steps([*whole.values()])
         keys = [*zip(scan.invars, region.steps[at][1].operands, strict=True)]
         (consts, init, xs), window = loop.split(keys), Window(0, 1, region.units)
 
@@ -89,7 +91,7 @@ class RowReaderFuser(Rewriter):
 
         def step(state: PyTree, row: PyTree) -> PyTree:
             (carry, partials), (start, rows) = state, row
-            tiles = whole | {
+            tiles = dict(zip(whole, for_steps(), strict=True)) | {
                 key: x[None] if is_plain(key) else x for key, x in zip(cut, rows, strict=True)
             }
             here = window._replace(start=start)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff import precision
 from jaxmem._src.autodiff.opaque import stored, tie
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
 from jaxmem._src.autodiff.rewriter import Rewriter
@@ -221,15 +222,27 @@ class _TiledLoop:
 
     def _step(self, size: int, cut: Sequence[bool], whole: Arrays) -> Any:
         """From the merged results so far and one tile's inputs, to those and its own results."""
-        merges = self._merges
+        merges, region = self._merges, self._region
+        is_narrow = precision.has_narrow_floats(eqn for eqn, _ in region.steps)
+
+        def one_tile(*args: Array) -> Arrays:
+            args = tie(*args)
+            tile: FlatFunction = functools.partial(self._tile, size, cut)
+            if is_narrow:
+                tile = precision.with_wide_sums(tile, [k for k in merges if merges[k] == "sum"])
+            if self._needs_second_axis and self._depth < _MOST_AXES:
+                tile = self._again(tile, size, args)
+            return tile(*args)
+
+        body: FlatFunction = one_tile
+        if is_narrow and self._tiler.is_differentiated:
+            shared = [i for i, (_, axis) in enumerate(region.inputs, 1) if axis is None]
+            body = precision.on_batches(one_tile, [0, *whole], shared)
 
         def step(partials: dict[int, Array], row: PyTree) -> PyTree:
             start, rows = row
-            args = tie(start, *(rows.get(i, x) for i, x in enumerate(whole)))
-            tile: FlatFunction = functools.partial(self._tile, size, cut)
-            if self._needs_second_axis and self._depth < _MOST_AXES:
-                tile = self._again(tile, size, args)
-            results, count = tile(*args), len(self._region.outputs)
+            results = body(start, *(rows.get(i, x) for i, x in enumerate(whole)))
+            count = len(region.outputs)
             own = dict(enumerate(results[:count]))
             ties = dict(zip(self._region.extremes, results[count:], strict=True))
             merged = {
