@@ -3,6 +3,9 @@
 If each element of the batch had its own, every step would select over all the checkpoints.
 """
 
+from collections.abc import Hashable
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
@@ -14,6 +17,15 @@ from jaxmem._src.compat import Array
 def max_over_batch(count: Array) -> Array:
     """`count`, or under `vmap` its maximum over the batch axis."""
     return _batch_max.bind(count)[0]
+
+
+def max_over_devices(count: Array, but: frozenset[Hashable] = frozenset()) -> Array:
+    """The largest under a `shard_map`, along all its axes but these.
+
+    The devices have to go backwards in step, because they sum the gradient of what they share.
+    """
+    axes = compat.varying_axes(jax.typeof(count)) - but
+    return lax.pmax(count, tuple(axes)) if axes else count
 
 
 def true_unless_vmapped(flag: Array) -> Array:

@@ -167,5 +167,5 @@ def _control_flow_seconds(node: Node, computations: list[Computation], device: D
     seconds = [computation.seconds for computation in computations]
     wait = 0 if node.op == "scan" else device.speeds.decision
     if node.op == "cond":
-        return wait + max(seconds)
+        return wait + (min if scopes.is_seldom_dear(node.origin.eqn) else max)(seconds)
     return scopes.steps_of(node.origin.eqn) * (wait + sum(seconds))

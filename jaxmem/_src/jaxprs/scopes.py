@@ -56,6 +56,19 @@ def steps_of(loop: Equation) -> float:
     return loop.params.get("length", marked)
 
 
+class _SeldomDear(str):
+    pass
+
+
+def seldom_dear() -> AbstractContextManager[None]:
+    """Mark a `cond` that is traced in this block as one that mostly takes its cheapest branch."""
+    return jax.named_scope(_SeldomDear("fallback"))
+
+
+def is_seldom_dear(cond: Equation) -> bool:
+    return bool(marks_of(cond, _SeldomDear))
+
+
 def loop_name(loop: Equation) -> str:
     """What the user called: a `fori_loop` and a `map` leave the same equation as a `scan`."""
     if marks_of(loop, _Schedule):

@@ -25,7 +25,7 @@ from jaxmem._src.reports.contents import Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode
-from jaxmem._src.rewrites.forward_mode.remedy import chunk_of, in_chunks
+from jaxmem._src.rewrites.forward_mode.remedy import alone, chunk_of
 from jaxmem._src.rewrites.registry import REMEDIES
 from jaxmem._src.rewrites.remedy import Remedy, Rewrite
 from jaxmem._src.sizes import format_budget, format_size
@@ -103,7 +103,7 @@ class Case:
         """It takes all the parameters in one pass."""
         mode = ForwardMode(self.problem.program, self.problem.transform)
         return (
-            None if mode.obstacle() else self.problem.measure(in_chunks(mode, mode.parameter_count))
+            None if mode.obstacle() else self.problem.measure(alone(mode, mode.parameter_count))
         )
 
     def first_gradient(self) -> Eager | None:
@@ -204,14 +204,15 @@ class Case:
         return tuple(advice)
 
     def _prefer_numpyros_flag(self) -> None:
-        """The search takes all the parameters in one pass only if they are few."""
-        search, problem, count = self._search, self.problem, self.parameter_count
+        """It needs no jaxmem, so it takes the place of our own forward mode wherever it fits."""
+        search, problem = self._search, self.problem
         search.extend()
-        chunked = [c for c in search.candidates if (chunk_of(c.rewrite) or count) < count]
-        if self.spelling.flag and chunked and problem.fits(chunked[0]):
+        ours = [c for c in (*search.candidates, *search.risky) if chunk_of(c.rewrite)]
+        if self.spelling.flag and any(map(problem.fits, ours)):
             whole = self._with_numpyros_flag()
             if whole and problem.fits(whole) and saves_much(problem, whole):
-                search.candidates = [whole, *(c for c in search.candidates if c not in chunked)]
+                search.candidates = [whole, *(c for c in search.candidates if c not in ours)]
+                search.risky = []
 
 
 def with_postprocessing(

@@ -226,6 +226,10 @@ def over_budget(search: Search, smallest: Candidate) -> BudgetError:
         site = f'site "{holder.site}"  ' if holder.site else ""
         lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")
     lines += [*_notes(search), *filter(None, [caveat(smallest)])]
+    for each in search.risky[-1:]:
+        if search.problem.fits(each) and search.problem.fits_when_compiled(each):
+            size, name = format_size(search.problem.whole_peak(each)), each.rewrite.remedies[0]
+            lines.append(f'remedies=["{name}"] takes {size}, but {each.rewrite.risk}.')
     if program.automatic_devices > 1 and not any(program.shardings):
         lines.append(
             "Under jax.jit, how automatic axes are sharded is hidden, so this is for one device "

@@ -17,12 +17,11 @@ _NEARLY_ALL = 20  # times less memory: beyond that, time matters more than the l
 def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
     """The fastest that fits. If the program fits already: a large saving that costs little."""
     fitting = [c for c in candidates if problem.fits(c)]
-    safe = [c for c in fitting if not c.rewrite.risk]
     if problem.unchanged_peak > problem.budget:
         # A rolled candidate is preferred even if it runs slower, as it compiles much faster.
-        eligible = [c for c in safe or fitting if saves_compiling(problem, c)] or safe or fitting
+        eligible = [c for c in fitting if saves_compiling(problem, c)] or fitting
     else:
-        cheap = [c for c in safe if c.estimate.seconds <= _LITTLE_TIME * problem.needs.seconds]
+        cheap = [c for c in fitting if c.estimate.seconds <= _LITTLE_TIME * problem.needs.seconds]
         rolled = [c for c in cheap if saves_compiling(problem, c)]
         saving = [c for c in rolled or cheap if saves_much(problem, c)] or rolled
         least = min(map(problem.peak, saving), default=0)

@@ -36,11 +36,16 @@ class _Stream:
 
 
 class Search:
-    """The candidates found so far. A report and `shrink` both get theirs here."""
+    """The candidates found so far. A report and `shrink` both get theirs here.
+
+    Attributes:
+      risky: those that are left for the user to choose, and so are not among the `candidates`.
+    """
 
     def __init__(self, problem: Problem, remedies: Sequence[Remedy] = REMEDIES) -> None:
         self.problem = problem
         self.candidates: list[Candidate] = []
+        self.risky: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
         self._has_one_remedy = len({remedy.name for remedy in remedies}) == 1
         self._remedies = [r for r in remedies if not (r is ROLL_LOOP and problem.previous)]
@@ -85,15 +90,15 @@ class Search:
                 self._draw(stream)
         if any(ranking.is_much_shorter(problem, each) for each in self._found_by(ROLL_LOOP)):
             self._draw(self._after_rolling)
-        if self._found_by(TILE_ALONG_LOOPS) and not self._has_a_safe_fit():
+        if self._found_by(TILE_ALONG_LOOPS) and not self._has_a_fit():
             self._draw(self._after_fusing)
         chains = self._after_rolling, self._after_fusing, self._chained
         for stream in *self._alone.values(), *chains:
-            if not self._has_a_safe_fit():
+            if not self._has_a_fit():
                 self._draw(stream)
 
-    def _has_a_safe_fit(self) -> bool:
-        return any(self.problem.fits(each) and not each.rewrite.risk for each in self.known())
+    def _has_a_fit(self) -> bool:
+        return any(map(self.problem.fits, self.known()))
 
     def _has_a_faster_fit(self) -> bool:
         best = self.best()
@@ -116,7 +121,8 @@ class Search:
                 self.obstacles.append(proposal)
             else:
                 found.append(proposal)
-                self.candidates.append(proposal)
+                is_risky = proposal.rewrite.risk and not self._has_one_remedy
+                (self.risky if is_risky else self.candidates).append(proposal)
 
     def _goal(self) -> int:
         """The budget, or if the program fits as it is, a saving that is worth having."""

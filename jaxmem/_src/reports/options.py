@@ -30,6 +30,8 @@ def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> l
         for candidate in near[:1]:
             problem.confirm(candidate)
         best = search.best()
+    if best is None and problem.unchanged_peak > problem.budget:
+        best = next((each for each in search.risky if holds(problem, each, confirm)), None)
     shown = _worth_showing(search, best)
     options = [_option(problem, each, each is best, spelling) for each in shown]
     options += [Option((o.remedy,), o.summary, why_not=o.reason) for o in search.obstacles]
@@ -68,15 +70,16 @@ def _by_hand(
 def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
     """Of each remedy: the obvious use, which people will ask about, and the smallest."""
     problem, shown = search.problem, {best}
-    for remedies in {each.rewrite.remedies for each in search.candidates}:
-        own = [each for each in search.candidates if each.rewrite.remedies == remedies]
+    candidates = [*search.risky, *search.candidates]
+    for remedies in {each.rewrite.remedies for each in candidates}:
+        own = [each for each in candidates if each.rewrite.remedies == remedies]
         smallest = min(own, key=problem.peak)
         is_notable = ranking.saves_much(problem, smallest) and (not best or problem.fits(smallest))
         if is_notable or remedies in _ASKED_ABOUT:
             shown.add(best if best in own else smallest)
         if remedies == (CHECKPOINT_LOOP.name,):
             shown.add(own[0])
-    return [candidate for candidate in search.candidates if candidate in shown]
+    return [candidate for candidate in candidates if candidate in shown]
 
 
 def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spelling) -> Option:
@@ -92,9 +95,9 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
         why_not = "still over the budget"
 
     count, chunk = problem.transform.parameter_count(problem.program), chunk_of(rewrite)
-    if chunk and (own_way := spelling.forward_mode(chunk, count)):
+    if chunk and rewrite.risk and (own_way := spelling.forward_mode(chunk, count)):
         how = own_way
-    elif is_best:
+    elif is_best and not rewrite.risk:
         budget = format_budget(problem.allowance.total, round_up=False)
         if parse_size(budget, lambda: 0) < peak:  # rounding it has made it too small
             budget = str(problem.allowance.total)

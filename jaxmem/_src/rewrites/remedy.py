@@ -22,7 +22,8 @@ class Rewrite:
       summary: a few words, for the table of options.
       details: what was done, in the user's own lines.
       weakness: the reason, should it turn out to save little.
-      risk: why it is to be chosen only if nothing else fits.
+      risk: when its gradient is not that of reverse mode. It is then offered, but only chosen for a
+        user who names no other remedy.
       leaves_loops: whether checkpointing its loops is to be tried before the next proposal.
       by_hand: what to type for the same without jaxmem, if that is one line.
       size: which one it is of its `Sizes`, if it comes in sizes.

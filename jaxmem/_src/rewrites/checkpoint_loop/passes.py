@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +94,7 @@ class Passes:
             return new
 
         def pick(new: Array, old: Array) -> Array:
-            length = _max_over_devices(known[-1], compat.varying_axes(jax.typeof(new)))
+            length = batching.max_over_devices(known[-1], compat.varying_axes(jax.typeof(new)))
             is_live = index < length
             if not compat.varying_axes(jax.typeof(length)):
                 is_live = batching.true_unless_vmapped(is_live)
@@ -112,7 +112,7 @@ class Passes:
         consts, init, xs, stack = self._split(known)
         steps = np.int32(loop.length or 0)
         if loop.length is None:
-            steps = _max_over_devices(batching.max_over_batch(known[-1]), frozenset())
+            steps = batching.max_over_devices(batching.max_over_batch(known[-1]))
             stack = [lax.broadcast(x, (slots + 1,)) for x in init]
         stride = binomial.stride_rule(loop.length or binomial.MOST_STEPS, slots)
         nominal = loop.length or scopes.ASSUMED_STEPS
@@ -187,15 +187,6 @@ class Passes:
         return [
             *itertools.chain(*self.walk_back(known, visit, (zeros(shared), last, zeros(sliced))))
         ]
-
-
-def _max_over_devices(count: Array, but: frozenset[Hashable]) -> Array:
-    """The largest under a `shard_map`, along all its axes but these.
-
-    The devices go backwards in step, because the gradient of what they share is summed in each.
-    """
-    axes = compat.varying_axes(jax.typeof(count)) - but
-    return lax.pmax(count, tuple(axes)) if axes else count
 
 
 def _on_live_devices(is_live: Array, eqn: Equation, *args: Array) -> list[Array]:

@@ -25,6 +25,7 @@ from jaxmem._src.rewrites.checkpoint_loop.passes import Passes
 WHILE_SLOTS = 32  # with these, a million steps are each run at most six times more
 _LONG_WHILE = 100_000  # the steps that a `while` is given enough slots for, at the least
 _MOST_REPEATS = 40  # of one step
+_USUAL_WHILE, _REPEATS_IF_SELDOM = 10_000, 8
 
 
 def default_slots(length: int | None) -> int:
@@ -148,10 +149,26 @@ def in_both_modes(
     return fn
 
 
+def with_few_checkpoints(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr`, with a backward pass that is small and slow, for one that is seldom taken."""
+
+    def slots(length: int | None) -> int:
+        return binomial.fewest_slots(length or _USUAL_WHILE, _REPEATS_IF_SELDOM)
+
+    return _EveryLoop(slots, shortest=2).jaxpr(jaxpr)
+
+
 class _EveryLoop(Rewriter):
+    def __init__(
+        self,
+        slots: Callable[[int | None], int] = default_slots,
+        shortest: int = 2 * WHILE_SLOTS + 1,
+    ) -> None:
+        super().__init__()
+        self._slots, self._shortest = slots, shortest
+
     def is_target(self, eqn: Equation) -> bool:
-        name = eqn.primitive.name
-        return name == "while" or (name == "scan" and eqn.params["length"] > 2 * WHILE_SLOTS)
+        return primitives.is_loop(eqn) and eqn.params.get("length", math.inf) >= self._shortest
 
     def replace(self, eqn: Equation, *args: Array) -> Arrays:
-        return reversible(self.within(eqn), default_slots(eqn.params.get("length")))(*args)
+        return reversible(self.within(eqn), self._slots(eqn.params.get("length")))(*args)

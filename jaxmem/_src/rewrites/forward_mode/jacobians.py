@@ -22,7 +22,7 @@ from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, Pushed
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import avals, effects, walk
+from jaxmem._src.jaxprs import avals, dependence, effects, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
 from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among, with_zeros
 from jaxmem._src.rewrites.checkpoint_loop.reversal import in_both_modes
@@ -35,24 +35,38 @@ from jaxmem._src.rewrites.forward_mode.singularities import (
 DEFAULT_CHUNK = 32  # enough to fill the vector units, and few enough copies of each array
 _MOST_UNPLANNED_DIRECTIONS = 128  # four more passes
 
+# An overflow shows, but an underflow does not. With tangents that start this large, what underflows
+# in float32 is less than a rounding error of 1, even times the largest cotangent that is finite.
+_SCALE = 2.0**26
+# These may square a tangent to test for convergence, and would then stop early.
+_SOLVERS = "custom_linear_solve", "linear_solve", "call_hi_primitive"
+
 
 class ForwardMode:
-    """A program, as forward mode differentiates it."""
+    """A program, as forward mode differentiates it.
 
-    def __init__(self, program: Program, transform: Transform) -> None:
-        self._program, self._transform = program, transform
+    Args:
+      has_fallback: whether the caller turns to reverse mode if a Jacobian is not finite. Nothing
+        is then done to keep it finite.
+    """
+
+    def __init__(self, program: Program, transform: Transform, has_fallback: bool = False) -> None:
+        self.program, self.transform = program, transform
         self.parameter_count = transform.parameter_count(program)
-        self._pushforward = functools.cache(functools.partial(pushforward, self._program.jaxpr))
+        self._has_fallback = has_fallback
+        self._pushforward = functools.cache(
+            functools.partial(pushforward, program.jaxpr, is_guarded=not has_fallback)
+        )
 
     def obstacle(self) -> str | None:
         """Why it cannot stand in for reverse mode here, or None if it can."""
-        program = self._program
+        program = self.program
         if effect := effects.describe_first(program.jaxpr, program.user):
             return f"{effect} would be repeated in each pass"
-        return self._obstacle_for(self._transform.parameters)
+        return self._obstacle_for(self.transform.parameters)
 
     def _obstacle_for(self, perturbed: Indices) -> str | None:
-        program = self._program
+        program = self.program
         if not compat.outer_axes() and not walk.find(program.jaxpr, "custom_vjp_call"):
             return None
         jvp = self._pushforward(perturbed).jaxpr
@@ -66,7 +80,7 @@ class ForwardMode:
 
     def has_leaky_rule(self) -> bool:
         """Whether a custom rule closes over a tracer, which shows only under a derivative."""
-        program, parameters = self._program, self._transform.parameters
+        program, parameters = self.program, self.transform.parameters
 
         def push(*inputs: Array) -> list[Array]:
             point = [inputs[i] for i in parameters]
@@ -75,27 +89,38 @@ class ForwardMode:
         has_rules = bool(walk.find(program.jaxpr, "custom_jvp_call"))
         return has_rules and walk.holds_tracers(retrace(push, program.input_avals))
 
-    def risk(self) -> str | None:
-        """Why it might give NaN where reverse mode does not."""
-        unknown = min(self._pushforward(self._transform.parameters).unknown, default=None)
-        warning = f"forward mode gives NaN if {unknown} is singular in a part that is constant"
-        return unknown and warning
+    def narrow_tangents(self) -> str | None:
+        """The place of a tangent that has fewer than 32 bits, in words. None if there is none."""
+        jaxpr = self.program.jaxpr
+        marks = dependence.marks_at(self.transform.parameters, len(jaxpr.invars))
+        for eqn, operands in dependence.Dependence().equations(jaxpr, marks):
+            perturbed = [atom for atom, mark in zip(eqn.invars, operands, strict=True) if mark]
+            types = (atom.aval for atom in (*perturbed, *eqn.outvars))
+            if perturbed and (narrow := next(filter(avals.is_narrow, types), None)):
+                place = walk.Located(eqn, None).place(self.program.user)
+                return f"its tangents would be {narrow.dtype} at {place}, which is too coarse"
+        return None
+
+    def risk(self) -> str:
+        """When it gives NaN where reverse mode does not."""
+        unknown = min(self._pushforward(self.transform.parameters).unknown, default=None)
+        also = f", or if {unknown} is singular in a part that is constant" if unknown else ""
+        return f"forward mode alone gives NaN if a tangent overflows{also}"
 
     def function(self, chunk: int) -> FlatFunction:
         """The program, differentiated `chunk` directions at a time."""
-        program, types = self._program, self._program.output_avals
+        program, types = self.program, self.program.output_avals
         floats = [k for k, aval in enumerate(types) if avals.is_inexact(aval)]
-        wanted = [k for k in floats if k < self._transform.values]
+        wanted = [k for k in floats if k < self.transform.values]
 
         def rule(primals: Arrays, tangents: Arrays) -> Pushed:
             perturbed = [i for i in perturbed_among(tangents) if avals.elements(primals[i])]
             chosen = self._choose(perturbed)
             terms: list[list[Array]] = [[] for _ in types]
             if chosen:
-                outputs, jacobians = self._jacobians(primals, chosen, wanted, chunk)
-                direction = _flatten([tangents[i] for i in chosen])
-                for k, jacobian in jacobians.items():
-                    terms[k].append(_contract(jacobian, direction))
+                outputs, jacobians = self.jacobians(primals, chosen, wanted, chunk)
+                for k, tangent in along(jacobians, [tangents[i] for i in chosen]).items():
+                    terms[k].append(tangent)
             else:
                 outputs = program(*primals)
             # Derivatives that nobody announced are still right: JAX takes them in its usual way.
@@ -113,12 +138,12 @@ class ForwardMode:
 
     def _choose(self, perturbed: list[int]) -> Indices:
         """The inputs to differentiate forwards: the parameters, and any others if they are few."""
-        inputs = self._program.input_avals
-        parameters = tuple(i for i in perturbed if i in self._transform.parameters)
+        inputs = self.program.input_avals
+        parameters = tuple(i for i in perturbed if i in self.transform.parameters)
         others = sum(avals.real_numbers(inputs[i]) for i in perturbed if i not in parameters)
         if others > max(_MOST_UNPLANNED_DIRECTIONS, self.parameter_count):
             warnings.warn(
-                f"{self._program.name} is differentiated with respect to {others:,} numbers that "
+                f"{self.program.name} is differentiated with respect to {others:,} numbers that "
                 "its argnums did not name. In reverse mode, those take as much memory as without "
                 "jaxmem.",
                 stacklevel=2,
@@ -126,22 +151,25 @@ class ForwardMode:
             return parameters
         return parameters if others and self._obstacle_for(tuple(perturbed)) else tuple(perturbed)
 
-    def _jacobians(
+    def jacobians(
         self, primals: Arrays, chosen: Indices, wanted: list[int], chunk: int
     ) -> tuple[list[Array], dict[int, Array]]:
         """The outputs, and for the `wanted` ones their derivative along each direction."""
-        pushed, results = self._pushforward(chosen), len(self._program.output_avals)
+        pushed, results = self._pushforward(chosen), len(self.program.output_avals)
         wanted = [k for k in wanted if k in pushed.nonzero_outputs]
         count = sum(avals.real_numbers(primals[i]) for i in chosen)
         passes = math.ceil(count / chunk)
         width = math.ceil(count / passes)
         gives_outputs = passes == 1 and pushed.is_separable
+        is_scaled = self._has_fallback and not walk.find(pushed.jaxpr, *_SOLVERS)
 
         def one_pass(first: Array, *primals: Array) -> list[Array]:
             def push(direction: Array) -> tuple[Arrays, list[Array]]:
                 units = _unit_tangents([primals[i] for i in chosen], direction)
+                units = [x * _SCALE for x in units] if is_scaled else units
                 both = evaluate(pushed.jaxpr, *primals, *units)
                 rows = [both[results + pushed.nonzero_outputs.index(k)] for k in wanted]
+                rows = [x / _SCALE for x in rows] if is_scaled else rows
                 return both[:results] if gives_outputs else [], rows
 
             directions = first + lax.iota(jnp.int32, width)
@@ -161,7 +189,7 @@ class ForwardMode:
             blocks = lax.map(lambda first: _call_opaquely(one_pass, first, *primals), firsts)
             jacobians = [lax.collapse(block, 0, 2)[:count] for block in blocks]
         if not gives_outputs:
-            value = as_differentiated(without_custom_transposes(self._program.jaxpr), chosen)
+            value = as_differentiated(without_custom_transposes(self.program.jaxpr), chosen)
             outputs = _call_opaquely(as_function(value), *primals)
         return outputs, dict(zip(wanted, jacobians, strict=True))
 
@@ -190,6 +218,12 @@ def _flatten(arrays: list[Array]) -> Array:
     parts = [part for x in arrays for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
     widest = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
     return jnp.concatenate([jnp.ravel(part).astype(widest) for part in parts])
+
+
+def along(jacobians: Mapping[int, Array], tangents: list[Array]) -> dict[int, Array]:
+    """Each output's derivative in the direction of these tangents."""
+    direction = _flatten(tangents)
+    return {k: _contract(jacobian, direction) for k, jacobian in jacobians.items()}
 
 
 def _contract(jacobian: Array, direction: Array) -> Array:

@@ -30,7 +30,7 @@ _TANGENT, _PERTURBED = 1, 2  # the marks of the variables
 
 
 class Pushforward(NamedTuple):
-    """A guarded JVP: from the inputs and their nonzero tangents, to the outputs and theirs.
+    """A JVP: from the inputs and their nonzero tangents, to the outputs and theirs.
 
     Attributes:
       is_separable: whether the outputs are made apart from the tangents, so that no guard has
@@ -45,14 +45,15 @@ class Pushforward(NamedTuple):
     unknown: frozenset[str]
 
 
-def pushforward(jaxpr: Jaxpr, perturbed: Indices) -> Pushforward:
+def pushforward(jaxpr: Jaxpr, perturbed: Indices, is_guarded: bool = True) -> Pushforward:
     pushed, nonzero_outputs = compat.jvp_jaxpr(without_custom_transposes(jaxpr), perturbed)
     guard, results = _Guard(), len(jaxpr.outvars)
     primals = (_PERTURBED * (i in perturbed) for i in range(len(jaxpr.invars)))
     inputs = (*primals, *[_TANGENT] * len(perturbed))
     is_separable = not any(_tangents(guard.marks.outputs(pushed, inputs)[:results]))
-    guarded = guard.jaxpr(pushed, (inputs, (0,) * results + (_TANGENT,) * len(nonzero_outputs)))
-    return Pushforward(guarded, nonzero_outputs, is_separable, frozenset(guard.unknown))
+    if is_guarded:
+        pushed = guard.jaxpr(pushed, (inputs, (0,) * results + (_TANGENT,) * len(nonzero_outputs)))
+    return Pushforward(pushed, nonzero_outputs, is_separable, frozenset(guard.unknown))
 
 
 def guarded_jvp(jaxpr: Jaxpr, perturbed: Indices) -> tuple[Jaxpr, Indices]:
