@@ -14,6 +14,7 @@ Tested with JAX 0.7.2, 0.10, 0.11 and 0.12. What differs between them:
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import os
 import re
@@ -198,6 +199,12 @@ def high_level_name(eqn: Equation) -> str | None:
     return kind.__name__ if kind.__module__.startswith("jax.") else None
 
 
+def parameters_of_high_level(value: Any) -> list[Any] | None:
+    """If it is such a primitive. Two of them are equal only if their jaxprs are one object."""
+    is_one = type(value).__module__.startswith("jax.") and hasattr(value, "in_avals_flat")
+    return [*value.params.items()] if is_one else None
+
+
 def expand(eqn: Equation, *args: Array) -> Arrays:
     """Compute such a primitive with ordinary ones. That loses its derivative rule."""
     return eqn.primitive.to_lojax(*args, **eqn.params)
@@ -210,6 +217,24 @@ def is_called_by_solver(eqn: Equation) -> bool:
     return not {"equinox", "diffrax", "optimistix", "lineax"}.isdisjoint(
         next(outside, "").split(os.sep)
     )
+
+
+def file_that_calls(rule: Equation) -> str:
+    """The file whose code calls a custom rule, past JAX's and Equinox's wrappers for such rules."""
+    files = (code.co_filename for code, _ in code_locations(rule.source_info.traceback))
+    wrapper = os.path.join("equinox", "_ad.py")
+    return next((f for f in files if not (f.startswith(_JAX_FOLDER) or f.endswith(wrapper))), "")
+
+
+def is_librarys_solver(eqn: Equation) -> bool:
+    """Whether a custom rule is that of `odeint`, of Equinox's loops or of a library of solvers."""
+    files = (code.co_filename for code, _ in code_locations(eqn.source_info.traceback))
+    folders = (set(file.split(os.sep)) for file in files)
+    known = {"diffrax", "optimistix", "lineax", "jaxopt", "ott"}
+    for parts in itertools.takewhile({"jax", "equinox", *known}.intersection, folders):
+        if parts & known or parts >= {"equinox", "_loop"} or parts >= {"jax", "ode.py"}:
+            return True
+    return False
 
 
 def empty_name_stack() -> Any:

@@ -57,7 +57,7 @@ def forward_mode(
         mode = ForwardMode(program, transform)
         if reason := LEAKY_RULE if mode.has_leaky_rule() else mode.obstacle():
             raise JaxmemError(f"Forward mode cannot differentiate {program.name}: {reason}.")
-        return wrapping.replacement(program, mode.function(chunk or DEFAULT_CHUNK))
+        return wrapping.replacement(program, mode.function(chunk or DEFAULT_CHUNK), is_loss=True)
 
     prepared = wrapping.PerSignature(prepare)
 

@@ -11,6 +11,7 @@ from jax.extend import source_info_util
 from jaxmem._src import compat
 from jaxmem._src.api.checks import check_choice, count_rows
 from jaxmem._src.autodiff.deferred import sized_on_use
+from jaxmem._src.autodiff.second_order import with_whole_cotangents
 from jaxmem._src.calls import arguments
 from jaxmem._src.compat import Array, Arrays, Equation, Indices
 from jaxmem._src.cost.device import Device, default_device
@@ -169,7 +170,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     def run(*consts: Array) -> list[Array]:
         return evaluate(jaxpr, consts=consts, eqns=eqns, apply=apply)
 
-    consts = compat.consts_of(jaxpr)
+    consts = with_whole_cotangents(jaxpr, compat.consts_of(jaxpr))
     if budget is None or any(map(_has_steps_to_drop, eqns)):
         return jax.tree.unflatten(jax.tree.structure(shapes), run(*consts))
 

@@ -11,6 +11,7 @@ from jaxmem._src.autodiff.custom import mapped_as_in
 from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
 from jaxmem._src.autodiff.precision import has_narrow_floats, on_batches
+from jaxmem._src.autodiff.second_order import with_whole_cotangents
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import avals
@@ -94,6 +95,7 @@ def _over_rows(
     count = count_rows(xs, "xs")
     traced = RowFunction.trace(f, [xs], name).with_shared_rules_outside()
     args = [*traced.consts, *jax.tree.map(jnp.asarray, jax.tree.leaves(xs))]
+    args = [*with_whole_cotangents(traced.jaxpr, args)]
     inputs, shared, caller = avals.of(args), len(traced.consts), f"jaxmem.{name}"
 
     is_narrow = has_narrow_floats(traced.jaxpr.eqns)

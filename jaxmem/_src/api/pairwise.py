@@ -12,6 +12,7 @@ from jaxmem._src.autodiff.custom import mapped_as_in
 from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
 from jaxmem._src.autodiff.precision import narrowed, shared_by_steps, widened
+from jaxmem._src.autodiff.second_order import with_whole_cotangents
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import UsageError
@@ -108,6 +109,7 @@ def pairwise_sum(
     widest = device.widest_pair_tile or max(rows, columns)
     most = max(min(rows * columns, widest**2), _SMALLEST_AREA)
     tiled = retrace(build(most), avals.of(args))
-    results = sized_on_use(build, area_for, args, traced.needs_mapping_first)
     operands = [*args[:first_y], *(args[first_y:] or args[first_x:first_y])]
+    inputs = with_whole_cotangents(traced.jaxpr, operands)[: len(args)]
+    results = sized_on_use(build, area_for, inputs, traced.needs_mapping_first)
     return traced.unflatten(mapped_as_in(traced.jaxpr, operands, results))

@@ -10,9 +10,9 @@ from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost.device import Target, check_budget, check_target, planning_for
 from jaxmem._src.errors import BudgetError, UsageError
+from jaxmem._src.planning import programs
 from jaxmem._src.planning.plan import Plan, solve
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.planning.programs import replacement_for
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget
@@ -133,8 +133,8 @@ def shrink(
             spelling = Spelling(name, argnums, has_aux, None, donate_argnums, device)
             raise refusals.explained(error, problem, call, spelling, grad is None) from None
         if problem.transform.parameters:
-            return solution.replacement()
-        return replacement_for(solution, allowed, budget is None, is_guess=grad is None)
+            return programs.for_loss(solution, allowed, budget is None)
+        return programs.for_program(solution, allowed, budget is None, is_guess=grad is None)
 
     per_signature = wrapping.PerSignature(prepare)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from jaxmem._src.autodiff.custom import custom_jvp
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
-from jaxmem._src.compat import Arrays, FlatFunction, Indices, Pushed
+from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, Pushed
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
@@ -31,4 +31,7 @@ def sized_on_use(
     def rule(primals: Arrays, tangents: Arrays) -> Pushed:
         return jvp_of(build(size_for(perturbed_among(tangents))), primals, tangents)
 
-    return custom_jvp(lambda *args: build(size_for(()))(*args), rule)(*args)
+    def jaxmem_sized(*args: Array) -> Arrays:
+        return build(size_for(()))(*args)
+
+    return custom_jvp(jaxmem_sized, rule)(*args)

@@ -27,7 +27,7 @@ from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Derivative:
+class Derivative(primitives.Derived):
     """What JAX is to differentiate in the place of an opaque call. One of the first two is given.
 
     Attributes:

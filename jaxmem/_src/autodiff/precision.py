@@ -146,9 +146,7 @@ def _with_wide_result(eqn: Equation, parameter: str) -> Equation:
 
 
 def _twins_of(values: Arrays, shared: Iterable[int]) -> dict[int, Array]:
-    """A value that is no tracer has no derivative."""
-    traced = (i for i in shared if isinstance(values[i], jax.core.Tracer))
-    narrow = (i for i in traced if avals.is_narrow(values[i]) and not compat.is_ref(values[i].aval))
+    narrow = (i for i in shared if avals.may_have_tangent(values[i]) and avals.is_narrow(values[i]))
     return {i: _twin.bind(values[i])[0] for i in narrow}
 
 

@@ -133,7 +133,7 @@ def expansion_of(eqn: compat.Equation) -> Jaxpr | None:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class _LinearMap:
+class _LinearMap(primitives.Derived):
     """The tangent of a call, as the parameter of our linear primitive."""
 
     apply: Callable[[Arrays, Arrays], Arrays]

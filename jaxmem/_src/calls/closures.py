@@ -1,9 +1,20 @@
-"""What a function can reach beside its arguments."""
+"""What a function can reach beside its arguments, and what of that has changed between traces."""
 
 import contextlib
 import functools
 import inspect
+from collections.abc import Collection
 from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from jaxmem._src import compat
+from jaxmem._src.compat import Array, Equation, Jaxpr
+from jaxmem._src.jaxprs import hashing
+from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
+
+Place = tuple[int, int]  # the index of an equation, and which of its operands
 
 _DEEPEST = 3  # functions within functions
 
@@ -22,3 +33,38 @@ def reached_by(fn: Any, depth: int = _DEEPEST) -> list[Any]:
         values += getattr(owner, "__dict__", {}).values()
     inner = [v for v in values if inspect.isfunction(v) or isinstance(v, functools.partial)]
     return values + [value for each in inner if depth for value in reached_by(each, depth - 1)]
+
+
+def changed_numbers(before: Jaxpr, after: Jaxpr) -> set[Place] | None:
+    """The literals that differ between two traces. None if their equations differ too."""
+
+    def layout(eqn: Equation) -> Any:
+        return eqn.primitive, *((type(atom), atom.aval) for atom in eqn.invars)
+
+    if [*map(layout, before.eqns)] != [*map(layout, after.eqns)]:
+        return None
+    return {
+        (index, k)
+        for index, pair in enumerate(zip(before.eqns, after.eqns, strict=True))
+        for k, (old, new) in enumerate(zip(*(eqn.invars for eqn in pair), strict=True))
+        if isinstance(new, core.Literal) and isinstance(new.val, compat.HOST_VALUES)
+        if hashing.constant_key(old.val) != hashing.constant_key(new.val)
+    }
+
+
+def with_numbers_as_inputs(jaxpr: Jaxpr, places: Collection[Place]) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr with a further input for each of these literals, and their values."""
+    literals = {(id(jaxpr.eqns[i]), k): jaxpr.eqns[i].invars[k] for i, k in sorted(places)}
+    own = len(jaxpr.invars)
+
+    def lifted(*inputs: Array) -> list[Array]:
+        types = (atom.aval for atom in literals.values())
+        given = dict(zip(literals, map(compat.as_weak_as, inputs[own:], types), strict=True))
+
+        def apply(eqn: Equation, *args: Array) -> list[Array]:
+            return bind(eqn, *(given.get((id(eqn), k), x) for k, x in enumerate(args)))
+
+        return evaluate(jaxpr, *inputs[:own], apply=apply)
+
+    values = [np.asarray(atom.val, atom.aval.dtype) for atom in literals.values()]
+    return retrace(lifted, input_avals(jaxpr) + values) if values else jaxpr, values

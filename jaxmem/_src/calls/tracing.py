@@ -130,16 +130,16 @@ def trace(
         )
     names, shardings = call.argument_names(), [*map(meshes.sharding_of, call.arrays)]
     program = Program(name, jaxpr, [], names, result, user, met, shardings, updates, untraced)
-    return _capturing(program, jax.core.Tracer)
+    return capturing(program, *_with_consts_as_inputs(jaxpr, jax.core.Tracer))
 
 
 def with_arrays_as_inputs(program: Program) -> Program:
     """The program, with the arrays that it closes over captured as its tracers are."""
-    return _capturing(program, object)
+    return capturing(program, *_with_consts_as_inputs(program.jaxpr, object))
 
 
-def _capturing(program: Program, kind: type) -> Program:
-    jaxpr, captured = _with_consts_as_inputs(program.jaxpr, kind)
+def capturing(program: Program, jaxpr: Jaxpr, captured: list[Any]) -> Program:
+    """The program as a jaxpr that takes these values as further inputs."""
     names = program.input_names + [CLOSED_OVER] * len(captured)
     captured = program.captured + captured
     return dataclasses.replace(program, jaxpr=jaxpr, captured=captured, input_names=names)

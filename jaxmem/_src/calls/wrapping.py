@@ -15,7 +15,7 @@ from jaxmem._src.calls import closures, objects, statics, tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.updates import Updates
-from jaxmem._src.compat import Array, FlatFunction
+from jaxmem._src.compat import Array, FlatFunction, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import hashing
 
@@ -32,12 +32,15 @@ class Replacement:
       run: takes and returns what `program` does. None leaves the function as it is written.
       plan: whatever its maker wants to keep with it.
       is_direct: whether to call the function itself, because its trace cannot stand in for it.
+      is_loss: whether it has to see what the function closes over anew in each call. Any other
+        replacement is traced as seldom as `jax.jit` would trace the function.
     """
 
     program: Program | None
     run: FlatFunction | None
     plan: Any = None
     is_direct: bool = False
+    is_loss: bool = False
 
     def __call__(self, call: Call) -> Any:
         if self.is_direct or (program := self.program) is None:
@@ -50,10 +53,14 @@ class Replacement:
 
 
 def replacement(
-    program: Program, fn: FlatFunction, plan: Any = None, donated: Sequence[int] = ()
+    program: Program,
+    fn: FlatFunction,
+    plan: Any = None,
+    donated: Sequence[int] = (),
+    is_loss: bool = False,
 ) -> Replacement:
     """Answers a call with `fn`, which takes and returns what `program` does."""
-    return Replacement(program, jitted(program, fn, donated), plan)
+    return Replacement(program, jitted(program, fn, donated), plan, is_loss=is_loss)
 
 
 class _Recent:
@@ -81,15 +88,33 @@ class _Variants:
     """What was prepared for a signature that is traced on each call."""
 
     as_written: Replacement | None = None  # the last of those that left the function alone
+    first: Jaxpr = None  # the first trace that was rewritten
+    changing: set[closures.Place] = dataclasses.field(default_factory=set)  # its numbers that do
     by_outline: _Recent = dataclasses.field(default_factory=lambda: _Recent(_MOST_SIGNATURES))
     by_fingerprint: _Recent = dataclasses.field(default_factory=lambda: _Recent(_MOST_VARIANTS))
+
+    def matching(self, program: Program) -> Replacement | None:
+        """What was prepared for an equal trace."""
+        known = self.first and self.by_fingerprint.get(fingerprint := _fingerprint(program))
+        # Its rules and NumPy constants still read the objects that it was traced with.
+        is_valid = known and _fingerprint(known.program) == fingerprint
+        return _for_trace(known, program) if is_valid else None
+
+    def with_changing_numbers(self, program: Program) -> Program:
+        """So that a weight that is annealed does not cost a new plan in each step."""
+        changed = closures.changed_numbers(self.first, program.jaxpr) if self.first else None
+        if changed is None:
+            return program
+        self.changing |= changed
+        return tracing.capturing(program, *closures.with_numbers_as_inputs(program.jaxpr, self.changing))
 
 
 class PerSignature:
     """Traces a call and prepares a `Replacement` for it, as often as `jax.jit` would compile.
 
-    A call is traced each time if it holds an object that may have changed, or if the function has
-    been left as it is written. It is then prepared again only if the trace differs.
+    A call is traced each time if the function is a loss, if it has been left as it is written, or
+    if the call holds an object that may have changed. It is then prepared again only if the trace
+    differs by more than the values of its arrays and numbers.
 
     Args:
       by_contents: take a mutable object for unchanged while its contents are, without tracing.
@@ -99,8 +124,10 @@ class PerSignature:
         self._prepare, self._by_contents = prepare, by_contents
         self._settled, self._variants = _Recent(_MOST_SIGNATURES), _Recent(_MOST_SIGNATURES)
 
-    def __call__(self, call: Call) -> Replacement:
+    def __call__(self, call: Call, context: Hashable = None) -> Replacement:
+        """`context` is whatever else decides the trace."""
         signature, mutables = call.signature()
+        signature = signature, context
         if mutables and self._by_contents:
             signature, mutables = (signature, statics.contents_of(mutables)), []
         if known := self._settled.get(signature) or self._settled.get((signature, call.ties)):
@@ -117,25 +144,26 @@ class PerSignature:
         program = tracing.trace(call) if traced is None or keeps_host_values else traced
         traced = traced if keeps_host_values else program
 
-        is_settled = not (mutables or variants.as_written) and program.is_repeatable
-        fingerprint = None
-        if not is_settled:
-            program = tracing.with_arrays_as_inputs(program)
-            fingerprint = _fingerprint(program)
-            known = variants.by_fingerprint.get(fingerprint)
-            # Its rules and NumPy constants still read the objects that it was traced with.
-            if known and _fingerprint(known.program) == fingerprint:
-                return _for_trace(known, program)
+        # What a function closes over stays constant for XLA until it has been seen to change.
+        is_constant = not (mutables or variants.as_written) and program.is_repeatable
+        if is_constant and variants.first and (known := variants.matching(program)):
+            return known
+        is_constant, jaxpr = is_constant and not variants.first, program.jaxpr
+        if not is_constant:
+            program = tracing.with_arrays_as_inputs(variants.with_changing_numbers(program))
+            if known := variants.matching(program):
+                return known
 
         prepared = self._prepare(call, _without_objects(program))
         if prepared.run is None:
             return self._leave_as_written(call, signature, variants, prepared, traced)
         if any(isinstance(value, jax.core.Tracer) for value in program.captured):
             pass  # a rule may close over such a tracer, which is good for this call only
-        elif is_settled:
+        elif is_constant and not prepared.is_loss:
             key = (signature, call.ties) if program.updates.fields else signature
             self._settled.put(key, _for_trace(prepared, program))
-        elif fingerprint is not None:
+        elif (fingerprint := _fingerprint(program)) is not None:
+            variants.first = variants.first or jaxpr
             variants.by_fingerprint.put(fingerprint, prepared)
             self._variants.put(signature, variants)
         return _for_trace(prepared, program)

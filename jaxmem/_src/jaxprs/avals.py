@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmem._src.compat import Arrays, Aval, Equation
+from jaxmem._src.compat import Arrays, Aval, Equation, is_ref
 
 _SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
@@ -40,6 +40,11 @@ def is_inexact(value: Any) -> bool:
         return True
     dtype = getattr(value, "dtype", None)
     return dtype is not None and jax.dtypes.issubdtype(dtype, jnp.inexact)
+
+
+def may_have_tangent(value: Any) -> bool:
+    """Whether it is a traced array of floats. A constant has no derivative, and a ref no tangent."""
+    return isinstance(value, jax.core.Tracer) and is_inexact(value) and not is_ref(value.aval)
 
 
 def is_narrow(value: Any) -> bool:

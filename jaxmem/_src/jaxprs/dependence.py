@@ -17,7 +17,7 @@ from jaxmem._src.jaxprs.loop import Loop
 Marks = tuple[int, ...]
 
 _ALL = -1
-_PASSED_THROUGH = ("optimization_barrier", "device_put", "jaxmem_tie")
+_PASSED_THROUGH = ("optimization_barrier", "device_put", "jaxmem_tie", "jaxmem_checked")
 
 
 def marks_at(indices: Collection[int], count: int) -> Marks:

@@ -1,6 +1,9 @@
 """Structural hashes, which tell whether two equations or two jaxprs do the same thing."""
 
+import dataclasses
+import functools
 import hashlib
+import types
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,8 +15,10 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Atom, Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import primitives, rules, walk
+from jaxmem._src.jaxprs.source import UserCode
 
 _DEEPEST_RULE = 2  # a rule may call its own function
+_FEW_ELEMENTS = 64
 
 
 class Identity:
@@ -67,13 +72,13 @@ class StructuralHash:
         if not self._with_rules or depth == _DEEPEST_RULE or compat.is_jaxs_own_rule(eqn):
             return None
         if rules.is_solver(eqn):
-            return self._untraceable_rule()
+            return self._untraceable_rule(eqn)
         try:
             return self._jaxpr(rules.trace_rule(eqn, rules.differentiable_operands(eqn)), depth + 1)
         except JaxmemError:  # what cannot be compared is like nothing else
-            return self._untraceable_rule()
+            return self._untraceable_rule(eqn)
 
-    def _untraceable_rule(self) -> Hashable:
+    def _untraceable_rule(self, eqn: Equation) -> Hashable:
         return object()
 
     def _constant(self, value: Any) -> Hashable:
@@ -112,7 +117,7 @@ def _type(atom: Atom) -> Hashable:
 
 def constant_key(value: Any) -> Hashable:
     """Small constants count as the same if they are equal, and large ones if they are one."""
-    if isinstance(value, compat.HOST_VALUES) and np.size(value) <= 64:
+    if isinstance(value, compat.HOST_VALUES) and np.size(value) <= _FEW_ELEMENTS:
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
     return "array", id(value)
@@ -148,17 +153,67 @@ def exact(jaxpr: Jaxpr, with_rules: bool = True) -> Hashable | None:
 class _Exact(StructuralHash):
     """Its keys stay true after the jaxpr is gone, and after NumPy arrays have changed in place."""
 
-    is_replayable = True
+    def __init__(self, with_rules: bool) -> None:
+        super().__init__(with_rules)
+        self.is_replayable = True
+        self._entered: list[Any] = []  # the functions and records that are being taken apart
 
     def keys(self) -> list[Hashable]:
         return list(self._numbers)
 
+    def _value(self, value: Any, depth: int) -> Hashable:
+        """Each trace makes its callbacks and policies anew, so those go by what they are made of."""
+        if isinstance(value, primitives.Derived) or any(value is each for each in self._entered):
+            return None
+        if isinstance(value, list | dict) and not all(map(_is_jaxs, self._entered[-1:])):
+            return Identity(value)  # a callback may be meant to fill this very one
+        if isinstance(value, dict):
+            return self._value((*value.items(),), depth)
+        if (parts := _parts_of(value)) is None:
+            return super()._value(value, depth)
+        self._entered.append(value)
+        key = type(value), self._value((*parts,), depth)
+        self._entered.pop()
+        return key
+
+    def _rule(self, eqn: Equation, depth: int) -> Hashable:
+        """Our own rules and those of solvers are made from the function, which is compared anyway."""
+        is_ours = compat.function_name(eqn.params["call_jaxpr"]).startswith("jaxmem_")
+        return None if is_ours or compat.is_librarys_solver(eqn) else super()._rule(eqn, depth)
+
     def _constant(self, value: Any) -> Hashable:
-        if isinstance(value, compat.HOST_VALUES):
+        if isinstance(value, jax.core.Tracer):
+            self.is_replayable = False
+        elif isinstance(value, compat.HOST_VALUES) or _is_small_and_at_hand(value):
             return digest(np.asarray(value))
-        self.is_replayable &= not isinstance(value, jax.core.Tracer)
         return Identity(value)
 
-    def _untraceable_rule(self) -> Hashable:
-        self.is_replayable = False
+    def _untraceable_rule(self, eqn: Equation) -> Hashable:
+        """A library's own rule reads nothing of the user's that could change."""
+        self.is_replayable &= not UserCode().owns(compat.file_that_calls(eqn))
         return None
+
+
+def _is_small_and_at_hand(value: Any) -> bool:
+    """Libraries make such constants anew in each trace."""
+    is_plain = isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
+    return is_plain and value.size <= _FEW_ELEMENTS and value.is_fully_addressable
+
+
+def _is_jaxs(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("jax.")
+
+
+def _parts_of(value: Any) -> list[Any] | None:
+    """What a function or a record is made of. None for any other value."""
+    if isinstance(value, types.FunctionType):
+        cells = (cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType())
+        code = map(Identity, (value.__code__, value.__globals__))
+        return [*code, value.__defaults__, value.__kwdefaults__, *cells]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, *value.keywords.items()]
+    if isinstance(value, frozenset | set) and all(isinstance(each, str) for each in value):
+        return sorted(value)
+    if dataclasses.is_dataclass(value) and type(value).__dataclass_params__.frozen:  # type: ignore[union-attr]
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return compat.parameters_of_high_level(value)

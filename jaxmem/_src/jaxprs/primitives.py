@@ -11,6 +11,10 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+class Derived:
+    """A parameter of one of our primitives that says nothing which the program around does not."""
+
+
 OPAQUE_CALL = "jaxmem_opaque_call"
 
 LOOPS = names("scan while")
@@ -69,7 +73,8 @@ VIEWS = names("""
     reshape squeeze expand_dims stop_gradient copy name pvary sharding_constraint reshard
     device_put random_wrap random_unwrap random_clone to_edtype from_edtype stage
     jaxmem_batch_max jaxmem_true jaxmem_tie jaxmem_aligned jaxmem_shared jaxmem_twin jaxmem_via_twin
-    layout_constraint create_linear nonbatchable nondifferentiable_backward announce_transform
+    jaxmem_checked layout_constraint create_linear nonbatchable nondifferentiable_backward
+    announce_transform
 """)
 
 # The result is large, but has no more content than a small operand.

@@ -122,17 +122,17 @@ def is_solver(eqn: Equation) -> bool:
 def may_be_nonlinear(eqn: Equation) -> bool:
     """Whether it is a `custom_vjp` that may give another gradient if its cotangent comes in parts.
 
-    A rule that clips or normalises does. One with a `while_loop` is taken for a solver, which is
-    linear up to its tolerance. Any other that cannot be seen to be linear is taken not to be.
+    A rule that clips or normalises does. That of a library's solver is linear up to its tolerance.
+    Any other that cannot be seen to be linear is taken not to be.
     """
-    if eqn.primitive.name != "custom_vjp_call" or is_solver(eqn):
+    if eqn.primitive.name != "custom_vjp_call" or compat.is_librarys_solver(eqn):
         return False
+    if is_solver(eqn):
+        return True
     try:
         rule = trace_rule(eqn, differentiable_operands(eqn))
     except RuleFailed:
-        return not walk.find(eqn.params["call_jaxpr"], "while")
-    if walk.find(rule, "while"):
-        return False
+        return True
     cotangents = dependence.marks_at(range(len(eqn.invars), len(rule.invars)), len(rule.invars))
     steps = dependence.Dependence().equations(rule, cotangents)
     return not all(_is_linear(step, operands) for step, operands in steps if any(operands))

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cost.holders import Titles, find_holders
 from jaxmem._src.errors import BudgetError, JaxmemError
@@ -66,13 +65,6 @@ class Solution(NamedTuple):
     plan: Plan
     chosen: Candidate
     problem: Problem
-
-    def replacement(self) -> wrapping.Replacement:
-        """What answers the calls from now on."""
-        program, rewrite = self.problem.program, self.chosen.rewrite
-        if rewrite.remedies:
-            return wrapping.replacement(program, rewrite.fn, self.plan)
-        return wrapping.Replacement(program, None, self.plan, not self.problem.is_rewritable)
 
 
 def solve(

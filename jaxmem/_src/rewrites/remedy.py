@@ -26,6 +26,8 @@ class Rewrite:
         user who names no other remedy.
       leaves_loops: whether checkpointing its loops is to be tried before the next proposal.
       by_hand: what to type for the same without jaxmem, if that is one line.
+      stacked: sets of inputs that have become the rows of one array. It is right only for a
+        derivative that perturbs all of a set or none of it.
       size: which one it is of its `Sizes`, if it comes in sizes.
     """
 
@@ -38,6 +40,7 @@ class Rewrite:
     risk: str | None = None
     leaves_loops: bool = False
     by_hand: str | None = None
+    stacked: tuple[frozenset[int], ...] = ()
     size: int = 0
 
     def then(self, later: "Rewrite") -> "Rewrite":
@@ -48,6 +51,7 @@ class Rewrite:
             details=self.details + later.details,
             remedies=self.remedies + later.remedies,
             risk=self.risk or later.risk,
+            stacked=self.stacked + later.stacked,
             by_hand=None,
         )
 

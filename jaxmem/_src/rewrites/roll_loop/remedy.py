@@ -26,8 +26,7 @@ def rolled(program: Program, transform: Transform) -> Rewrite | None:
     """None if nothing repeats."""
     if not transform.parameters and reading.holds_backward_pass(program):
         return None  # its two passes would be rolled apart, and all their rows stacked
-    values = transform.values if transform.parameters else len(program.output_avals)
-    roller = Roller(program.jaxpr, program.input_names, values)
+    roller = Roller(program, transform)
     jaxpr = roller.rolled()
     passes: dict[str, int] = {}
     for example, count in roller.done:
@@ -39,7 +38,8 @@ def rolled(program: Program, transform: Transform) -> Rewrite | None:
     template = "Python loop at {}, rolled into a scan of {:,} steps"
     details = itertools.starmap(template.format, passes.items())
     weakness = "a scan keeps every step too"
-    return Rewrite(as_function(jaxpr), (NAME,), "roll the loop", tuple(details), weakness)
+    fn, summary = as_function(jaxpr), "roll the loop"
+    return Rewrite(fn, (NAME,), summary, tuple(details), weakness, stacked=roller.stacked)
 
 
 ROLL_LOOP = Remedy(NAME, propose, is_held_outside_loops)

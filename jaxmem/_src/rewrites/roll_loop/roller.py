@@ -1,6 +1,8 @@
 """Evaluate a jaxpr with a scan in the place of each stretch that repeats."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,8 +11,11 @@ import numpy as np
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Array, Equation, FlatFunction, Jaxpr
 from jaxmem._src.jaxprs import walk
+from jaxmem._src.jaxprs.dependence import Marks
 from jaxmem._src.jaxprs.evaluate import GROUP, bind, evaluate, input_avals, retrace
 from jaxmem._src.rewrites.roll_loop import repeats, rows, zeros
 from jaxmem._src.rewrites.roll_loop.rows import Row
@@ -19,26 +24,36 @@ from jaxmem._src.rewrites.roll_loop.zeros import Flow
 
 
 class Roller(Rewriter):
-    """Rolls the loops of one program.
+    """Rolls the loops of one program."""
 
-    Args:
-      arguments: for each input, the argument that it is part of.
-      values: how many outputs come before the auxiliary data.
-    """
-
-    def __init__(self, jaxpr: Jaxpr, arguments: Sequence[Hashable], values: int) -> None:
+    def __init__(self, program: Program, transform: Transform) -> None:
         super().__init__()
+        jaxpr, parameters = program.jaxpr, {*transform.parameters}
+        self._is_differentiated = bool(parameters)
+        values = transform.values if parameters else len(jaxpr.outvars)
+        arguments = [(name, i in parameters) for i, name in enumerate(program.input_names)]
         self.done: list[tuple[Equation, int]] = []  # of each loop: an equation, and its passes
         self._flow = Flow.of_program(jaxpr)
         self._jaxpr, self._values = jaxpr, values
         is_value = [k < values for k in range(len(jaxpr.outvars))]
         self._groups = zeros.masks(arguments), zeros.masks(is_value)
         self._has_aux_of_each_pass = False
+        self._stacked: set[int] = set()  # masks of inputs, of which each pass has its own
+        # Code with a side effect cannot be run as written beside its scan, for a rare derivative.
+        has_refs = any(compat.is_ref(aval) for aval in input_avals(jaxpr))
+        self._may_stack_aux = compat.is_self_contained(jaxpr) or not self._is_differentiated
+        self._may_stack_inputs = self._may_stack_aux and not (has_refs and self._is_differentiated)
+
+    @property
+    def stacked(self) -> tuple[frozenset[int], ...]:
+        """See `Rewrite.stacked`."""
+        inputs = range(len(self._jaxpr.invars))
+        return tuple(frozenset(i for i in inputs if mask >> i & 1) for mask in self._stacked)
 
     def rolled(self) -> Jaxpr:
         """The same jaxpr if nothing in it repeats."""
         rolled = self._rolled(self._flow)
-        if not (self.done and self._has_aux_of_each_pass) or not compat.is_self_contained(rolled):
+        if not (self.done and self._has_aux_of_each_pass):
             return rolled
         fn = zeros.unrolled_for_some_aux(rolled, self._jaxpr, self._values)
         return retrace(fn, input_avals(rolled))
@@ -48,14 +63,16 @@ class Roller(Rewriter):
 
     def _kinds(self, flow: Flow, passes: list[Sequence[Equation]]) -> np.ndarray:
         """Where each pass has parameters or results of its own, those of a group count as one."""
-        sides, both = [], zip(*map(flow.of_pass, passes), strict=True)
-        for marks, groups in zip(both, self._groups, strict=True):
-            steady = repeats.steady(_numbered(marks))
-            if 2 * len({t for first, last, _ in steady for t in range(first, last)}) <= len(passes):
-                self._has_aux_of_each_pass |= groups is self._groups[1]
-                marks = tuple(tuple(bool(m & g) for m in each for g in groups) for each in marks)
-            sides.append(marks)
-        return _numbered([*zip(*sides, strict=True)])
+        sources, sinks = zip(*map(flow.of_pass, passes), strict=True)
+        of_inputs, of_outputs = self._groups
+        if self._may_stack_inputs and not _is_mostly_steady(sources):
+            met = functools.reduce(operator.or_, itertools.chain(*sources), 0)
+            self._stacked |= {group & met for group in of_inputs if (group & met).bit_count() > 1}
+            sources = _by_group(sources, of_inputs)
+        if self._may_stack_aux and not _is_mostly_steady(sinks):
+            self._has_aux_of_each_pass = self._is_differentiated
+            sinks = _by_group(sinks, of_outputs)
+        return _numbered([*zip(sources, sinks, strict=True)])
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
         """`context` holds the marks of its inputs and its outputs."""
@@ -76,6 +93,15 @@ class Roller(Rewriter):
         if not found and all(map(_is_unchanged, eqns, live)):
             return None
         return lambda *args: [*map(rows.array, evaluate(jaxpr, *args, eqns=eqns, apply=_apply))]
+
+
+def _is_mostly_steady(passes: Sequence[Marks]) -> bool:
+    steady = repeats.steady(_numbered(passes))
+    return 2 * len({t for first, last, _ in steady for t in range(first, last)}) > len(passes)
+
+
+def _by_group(passes: Sequence[Marks], groups: Sequence[int]) -> tuple[Marks, ...]:
+    return tuple(tuple(bool(mark & group) for mark in each for group in groups) for each in passes)
 
 
 def _is_unchanged(new: Equation, old: Equation) -> bool:

@@ -1,0 +1,72 @@
+"""Keep a planned loss right under derivatives that its plan was not made for."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+
+from jaxmem._src.autodiff import second_order
+from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
+from jaxmem._src.calls.transforms import ValueAndGrad
+from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices
+from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.jaxprs.evaluate import retrace
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.plan import Solution, solve
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.rewrites.remedy import Remedy
+
+
+def for_any_derivative(
+    solution: Solution, remedies: Sequence[Remedy], saves_anyway: bool
+) -> FlatFunction:
+    """The chosen rewrite. It is planned again if only some of its `stacked` inputs are perturbed."""
+    problem, rewrite = solution.problem, solution.chosen.rewrite
+    program, count = problem.program, len(problem.program.output_avals)
+    if not rewrite.remedies:
+        return rewrite.fn
+
+    def divides_a_stack(perturbed: Indices) -> bool:
+        return any(0 < len(stack & {*perturbed}) < len(stack) for stack in rewrite.stacked)
+
+    def check(first: Indices, second: Indices) -> None:
+        if divides_a_stack(second) and not divides_a_stack(first):
+            raise JaxmemError(
+                f"A Python loop of {program.name} has been rolled into a scan, and a second "
+                "derivative is taken by the parameters of only some of its passes. That could give "
+                'NaN. Leave "roll-loop" out of the remedies, or shrink the outermost function.'
+            )
+
+    @functools.cache
+    def derivative(perturbed: Indices) -> FlatFunction:
+        if not divides_a_stack(inputs := tuple(i - count for i in perturbed if i >= count)):
+            return lambda *results_and_inputs: results_and_inputs[:count]
+        fn = planned_gradient(problem, inputs, remedies, saves_anyway)
+        return lambda *results_and_inputs: fn(*results_and_inputs[count:])
+
+    def run(*args: Array) -> Arrays:
+        inputs = second_order.with_whole_cotangents(program.jaxpr, args)
+        if not rewrite.stacked:
+            return rewrite.fn(*inputs)
+        # The rewrite stays in the open, so that its own gradient is the one that XLA has confirmed.
+        results = rewrite.fn(*second_order.checked(inputs, check))
+        passed_on = retrace(lambda *xs: xs[:count], program.output_avals + program.input_avals)
+        return call_opaquely(passed_on, Derivative(for_inputs=derivative), *results, *args)
+
+    return run
+
+
+def planned_gradient(
+    problem: Problem, perturbed: Indices, remedies: Sequence[Remedy], saves_anyway: bool
+) -> FlatFunction:
+    """The budget was met for what was asked, so another derivative that misses it is no error."""
+    problem = dataclasses.replace(problem, transform=ValueAndGrad(perturbed), donated=(), call=None)
+    try:
+        solution = solve(problem, remedies, saves_anyway)
+    except BudgetError as error:
+        message = f"jaxmem: {problem.program.name} is differentiated after all. {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        solution = solve(problem.within(Allowance(error.smallest_bytes)), remedies)
+    except JaxmemError:  # JAX itself will raise, or it wants only forward mode
+        return problem.program
+    return for_any_derivative(solution, remedies, saves_anyway)
