@@ -20,6 +20,8 @@ import os
 import re
 import sys
 import uuid
+import warnings
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from traceback import walk_stack
@@ -71,6 +73,7 @@ Cotangents = dict[int, Array]  # by the index of their output; a symbolic zero i
 Pushed = tuple[Arrays, Arrays]  # what a JVP rule returns: the outputs and their tangents
 BatchAxes = Sequence[Any]  # of each operand: an int, or None if it is not mapped
 Batched = tuple[Arrays, BatchAxes]  # what a batching rule returns
+CompilerOptions = tuple[tuple[str, Any], ...]  # as given to `jax.jit`
 FlatFunction = Callable[..., Arrays]  # from a jaxpr's inputs to its outputs
 
 _JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
@@ -180,6 +183,15 @@ def is_jaxs_own_rule(eqn: Equation) -> bool:
     return any(folder in getattr(info, "func_src_info", "") for folder in folders)
 
 
+def is_rule_of_smooth_function(eqn: Equation) -> bool:
+    """Whether it is a rule of JAX's that agrees everywhere with its function's own derivative.
+
+    That of `relu` does not at zero, nor that of `logaddexp` where its operands are equal.
+    """
+    smooth = "_softmax", "logit"
+    return is_jaxs_own_rule(eqn) and function_name(eqn.params["call_jaxpr"]) in smooth
+
+
 def is_normaliser(eqn: Equation) -> bool:
     """Whether it is JAX's `logsumexp` or `softmax`, with no weights and no mask.
 
@@ -261,11 +273,42 @@ def scan_layout(eqn: Equation) -> tuple[int, int]:
     raise JaxmemError(f"jaxmem does not understand `scan` as JAX {jax.__version__} traces it.")
 
 
-def refuse_opaque_tracing() -> None:
-    """Raise if a flag hides loops and rules inside primitives that cannot be looked into."""
-    for flag in ("jax_scan3", "jax_remat3", "jax_custom_vjp3"):
-        if jax.config.values.get(flag):
-            raise JaxmemError(f"jaxmem cannot see inside programs traced with {flag}. Turn it off.")
+_OPAQUE_FORMS = [
+    getattr(config, flag)
+    for flag in ("remat3", "scan3", "custom_vjp3", "custom_jvp3")
+    if hasattr(config, flag)
+]
+
+
+def traces_opaquely() -> bool:
+    """Whether a flag makes JAX hide checkpoints, scans or custom rules in high-level primitives."""
+    return any(flag.value for flag in _OPAQUE_FORMS)
+
+
+@contextlib.contextmanager
+def tracing_openly() -> Iterator[None]:
+    """Turn those flags off. JAX then traces the same functions to equations that we can read."""
+    with contextlib.ExitStack() as stack:
+        for flag in _OPAQUE_FORMS:
+            if flag.value:
+                stack.enter_context(flag(False))
+        yield
+
+
+_staging_jit = Hook(partial_eval.custom_staging_rules, pjit.jit_p)
+
+
+@contextlib.contextmanager
+def taking_compiler_options() -> Iterator[dict[str, Any]]:
+    """Yields those of the jitted functions that are traced, for which JAX would raise."""
+    taken: dict[str, Any] = {}
+
+    def stage(original: Callable[..., Any], *args: Any, **params: Any) -> Any:
+        taken.update(params["compiler_options_kvs"])
+        return original(*args, **params | {"compiler_options_kvs": ()})
+
+    with _staging_jit.around(stage):
+        yield taken
 
 
 def has_side_effects(code: Jaxpr | Equation) -> bool:
@@ -410,6 +453,11 @@ def shard_map_options(eqn: Equation) -> dict[str, Any]:
     return options | {"axis_names": frozenset(axes)}
 
 
+def folds_constants() -> bool:
+    """Whether this is inside `jax.ensure_compile_time_eval`."""
+    return bool(config.eager_constant_folding.value)
+
+
 def is_tracing() -> bool:
     return not core.trace_state_clean()
 
@@ -487,8 +535,13 @@ def compile_only_gpu(target_config: str) -> jax.Device | None:
     for name in "jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12":
         if "cuda" not in xla_bridge._topology_factories and (plugin := sys.modules.get(name)):
             unchecked = Hook(plugin, "_check_cuda_versions").around(lambda *args, **kwargs: None)
-            with contextlib.suppress(Exception), unchecked:  # JAX has logged why it is broken
-                plugin.initialize()
+            try:
+                with unchecked:
+                    plugin.initialize()
+            except Exception as error:  # as a plugin of another version does
+                warnings.warn(
+                    f"jaxmem: {name} does not load: {error}", RuntimeWarning, stacklevel=1
+                )
     if "cuda" not in xla_bridge._topology_factories:
         return None
     options = {"target_config": target_config, "topology": "1x1x1"}
@@ -582,6 +635,7 @@ def new_primitive(
 
 
 def _register_expansion(primitive: core.Primitive, expand: Callable[..., Any]) -> None:
+    expand = tracing_openly()(expand)
     primitive.def_impl(expand)
     mlir.register_lowering(primitive, mlir.lower_fun(expand))
     # From 0.12, a jaxpr that holds `searchsorted` or the like has to be expanded before that.
@@ -656,6 +710,14 @@ def current_trace() -> Any:
     return core.trace_ctx.trace
 
 
+def is_eager() -> bool:
+    """Whether operations are run at once, under any derivatives and `vmap`s that are under way."""
+    trace = current_trace()
+    while hasattr(trace, "parent_trace") and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = trace.parent_trace
+    return isinstance(trace, core.EvalTrace)
+
+
 def has_escaped(tracer: Any) -> bool:
     """Whether the trace that made this tracer has ended."""
     trace = current_trace()
@@ -675,22 +737,39 @@ class Lowering(NamedTuple):
     donated: Indices
     shardings: tuple[Any, ...]
     device: jax.Device | None
+    compiler_options: CompilerOptions
 
 
-def intercept_lowering(replace: Callable[[Lowering], Jaxpr]) -> None:
-    """From now on, in every thread, JAX compiles the jaxpr that `replace` returns."""
+def intercept_lowering(replace: Callable[[Lowering], Jaxpr], may_wait: bool) -> None:
+    """From now on, in every thread, JAX compiles the jaxpr that `replace` returns.
+
+    Args:
+      may_wait: whether `replace` only looks. After an explicit `.lower()`, it is then called by
+        `.compile()`, which can bring more options.
+    """
     original = pjit._pjit_lower
 
     @functools.wraps(original)
     def lower(jaxpr: Jaxpr, shardings: Any, *rest: Any, **options: Any) -> Any:
-        if not options.get("lowering_platforms"):  # otherwise it is for export
-            _, _, _, is_donated, _, name, *_ = rest
-            placed = [each for each in shardings if getattr(each, "_is_concrete", False)]
-            local = (device for each in placed for device in each.addressable_devices)
-            device = min(local, key=lambda device: device.id, default=None)
-            donated = tuple(i for i, flag in enumerate(is_donated) if flag)
-            jaxpr = replace(Lowering(jaxpr, name, donated, tuple(shardings), device))
-        return original(jaxpr, shardings, *rest, **options)
+        if options.get("lowering_platforms"):  # it is for export
+            return original(jaxpr, shardings, *rest, **options)
+        _, _, _, is_donated, _, name, _, _, own = rest
+        placed = [each for each in shardings if getattr(each, "_is_concrete", False)]
+        local = (device for each in placed for device in each.addressable_devices)
+        device = min(local, key=lambda device: device.id, default=None)
+        donated = tuple(i for i, flag in enumerate(is_donated) if flag)
+        lowering = Lowering(jaxpr, name, donated, tuple(shardings), device, own)
+        if not (may_wait and sys._getframe(2).f_code.co_name == "lower"):
+            return original(replace(lowering), shardings, *rest, **options)
+        lowered = original(jaxpr, shardings, *rest, **options)
+        weakly = weakref.proxy(lowered)
+
+        def compile(compiler_options: Any = None, **others: Any) -> Any:
+            replace(lowering._replace(compiler_options=(*own, *(compiler_options or {}).items())))
+            return pxla.MeshComputation.compile(weakly, compiler_options, **others)
+
+        lowered.compile = compile  # type: ignore[method-assign]
+        return lowered
 
     pjit._pjit_lower = lower  # type: ignore[assignment]
 
@@ -777,6 +856,38 @@ class BaseTrace(core.EvalTrace):
             return core.eval_trace.process_shard_map(primitive, fun, arrays, *rest, **params)  # type: ignore[attr-defined]
 
 
+_RUN_FLAGS = (
+    config.enable_x64,
+    config.default_device,
+    config.default_matmul_precision,
+    config.debug_nans,
+    config.debug_infs,
+    config.disable_jit,
+    config.transfer_guard_host_to_device,
+    config.transfer_guard_device_to_device,
+    config.transfer_guard_device_to_host,
+)
+
+
+class RunSettings(NamedTuple):
+    """The settings that act when an operation is run, and that its equation does not record."""
+
+    flags: tuple[Any, ...]
+    mesh: Any
+
+    @classmethod
+    def now(cls) -> "RunSettings":
+        return cls(tuple(flag.value for flag in _RUN_FLAGS), current_mesh())
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for flag, value in zip(_RUN_FLAGS, self.flags, strict=True):
+                if flag.value != value:
+                    stack.enter_context(flag(value))
+            yield
+
+
 def evaluating() -> AbstractContextManager[Any]:
     """Outside any transformation that is under way."""
     return core.eval_context()
@@ -794,7 +905,8 @@ def pure_results(primitive: core.Primitive, args: Arrays, params: Any) -> list[A
     find = _pure_results if has_jaxpr else _known_pure_results
     try:
         return find(primitive, *map(core.typeof, args), **params)
-    except Exception:  # it has no rule, or running it raises the error that the user is to see
+    except (NotImplementedError, TypeError, ValueError):
+        # It has no rule, or running it raises the error that the user is to see.
         return None
 
 

@@ -1,14 +1,40 @@
 """The exceptions that jaxmem raises."""
 
+import contextlib
 import os
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 STRICT = "JAXMEM_STRICT"
 
 
 def is_strict() -> bool:
-    """Whether an unexpected exception in a remedy is to be raised, and not passed over."""
+    """Whether an unexpected exception is to be raised, and not passed over."""
     return os.environ.get(STRICT, "0") not in ("", "0")
+
+
+def describe_bug(error: Exception) -> str:
+    """Words for an exception that jaxmem did not expect. In strict mode it is raised instead."""
+    if is_strict():
+        raise error
+    words = " ".join(str(error).strip().partition("\n")[0].split())
+    return (
+        f"it failed with {type(error).__name__}: {words}, which may be a bug in jaxmem; set "
+        f"{STRICT}=1 for the traceback"
+    )
+
+
+@contextlib.contextmanager
+def optional(task: str, *expected: type[Exception]) -> Iterator[None]:
+    """For work that jaxmem can do without. A failure that is not `expected` gets a warning."""
+    try:
+        yield
+    except expected:
+        pass
+    except Exception as error:
+        message = f"jaxmem could not {task}: {describe_bug(error)}."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 class JaxmemError(Exception):

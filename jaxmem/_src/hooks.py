@@ -22,10 +22,15 @@ class PerThread(threading.local):
 
 
 class Hook:
-    """The function `owner.name`. It is replaced only while some thread is inside `around`."""
+    """A function that is an attribute of `owner`, or an item if that is a dict.
 
-    def __init__(self, owner: Any, name: str) -> None:
-        self._owner, self._name = owner, name
+    It is replaced only while some thread is inside `around`.
+    """
+
+    def __init__(self, owner: Any, name: Any) -> None:
+        get, put = (dict.get, dict.__setitem__) if type(owner) is dict else (getattr, setattr)
+        self._get: Callable[..., Any] = functools.partial(get, owner, name)
+        self._put: Callable[..., Any] = functools.partial(put, owner, name)
         self._wrapper = PerThread()
         self._lock = threading.Lock()
         self._users = 0
@@ -36,8 +41,8 @@ class Hook:
         """In this block and thread, calls go to `wrapper(original, *args, **kwargs)`, if any."""
         with self._lock:
             if not self._users:
-                self._original = getattr(self._owner, self._name)
-                setattr(self._owner, self._name, self._stand_in(self._original))
+                self._original = self._get()
+                self._put(self._stand_in(self._original))
             self._users += 1
         try:
             with self._wrapper.set_to(wrapper):
@@ -46,7 +51,7 @@ class Hook:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    setattr(self._owner, self._name, self._original)
+                    self._put(self._original)
 
     def _stand_in(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

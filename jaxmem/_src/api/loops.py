@@ -147,6 +147,7 @@ def while_loop(
     return _run(plain, "while_loop", checkpoints, budget)
 
 
+@compat.tracing_openly()
 def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Budget | None) -> Y:
     """JAX traces the loop, so that every rule about carries and types is its own."""
     check_choice("checkpoints", checkpoints, budget)

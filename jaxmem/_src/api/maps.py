@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxmem._src import compat
 from jaxmem._src.api.checks import check_choice, count_rows
 from jaxmem._src.autodiff.custom import mapped_as_in
 from jaxmem._src.autodiff.deferred import sized_on_use
@@ -83,6 +84,7 @@ def sum_map(
     return _over_rows(sum_batches, "sum_map", f, xs, batch_size, budget)
 
 
+@compat.tracing_openly()
 def _over_rows(
     combine: Callable[[Callable[[Arrays], Arrays], Arrays, int], Arrays],
     name: str,

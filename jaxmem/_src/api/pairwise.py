@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from jaxmem._src import compat
 from jaxmem._src.api.checks import count_rows
 from jaxmem._src.autodiff.custom import mapped_as_in
 from jaxmem._src.autodiff.deferred import sized_on_use
@@ -29,6 +30,7 @@ Pairs = Literal["all", "i<=j", "i<j"]
 _SMALLEST_AREA = 4  # a triangle needs tiles of two rows
 
 
+@compat.tracing_openly()
 def pairwise_sum(
     f: Callable[[PyTree, PyTree], PyTree],
     xs: PyTree,

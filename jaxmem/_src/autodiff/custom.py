@@ -45,13 +45,14 @@ def custom_jvp(
             for x in results
         ]
 
+    @compat.tracing_openly()
     def aligned_rule(primals: Arrays, tangents: Arrays) -> Pushed:
         results, pushed = rule(primals, tangents)  # JAX lays each tangent out like its result
         return aligned(results, primals), list(pushed)
 
     custom: Any = jax.custom_jvp(functools.wraps(fn)(lambda *args: aligned(fn(*args), args)))
     custom.defjvp(aligned_rule, symbolic_zeros=True)
-    return custom
+    return compat.tracing_openly()(custom)
 
 
 def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Arrays, results: Arrays) -> list[Array]:

@@ -43,7 +43,7 @@ def keeping_rules(body: Callable[..., PyTree]) -> Callable[..., PyTree]:
 class _InRule(Rewriter):
     def is_target(self, eqn: Equation) -> bool:
         is_rule = eqn.primitive.name == "custom_jvp_call" and not has_custom_transpose(eqn)
-        return is_rule and not compat.is_jaxs_own_rule(eqn)
+        return is_rule and not compat.is_rule_of_smooth_function(eqn)
 
     def replace(self, eqn: Equation, *args: Array) -> Arrays:
         return shielded(functools.partial(bind, eqn), *args)

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
@@ -118,7 +119,11 @@ def with_wide_sums(fn: FlatFunction, outputs: Collection[int]) -> FlatFunction:
         needed, wide = {*walk.variables(jaxpr.outvars[k] for k in outputs)}, set()
         for eqn in reversed(jaxpr.eqns):
             name, made = eqn.primitive.name, eqn.outvars[:1]
-            if name in _SUMS | _AFTER_A_SUM and made[0] in needed and avals.is_inexact(made[0].aval):
+            if (
+                name in _SUMS | _AFTER_A_SUM
+                and made[0] in needed
+                and avals.is_inexact(made[0].aval)
+            ):
                 wide.add(id(eqn))
                 needed.update(walk.variables(eqn.invars) if name in _AFTER_A_SUM else ())
 
@@ -171,14 +176,14 @@ def _cast(cotangent: Any, dtype: Any) -> Array:
     return None if type(cotangent) is ad.Zero else cotangent.astype(dtype)
 
 
-_twin = compat.new_primitive(
+_twin: core.Primitive = compat.new_primitive(
     "jaxmem_twin",
     abstract_eval=lambda x: [x.update(dtype=_FLOAT32, weak_type=False)],
     expand=lambda x: [widened(x)],
     batched=lambda args, axes, axis: (_twin.bind(*args), axes),
 )
 ad.primitive_jvps[_twin] = lambda primals, tangents: (_twin.bind(*primals), [widened(*tangents)])
-ad.primitive_transposes[_twin] = lambda cotangents, x: [_cast(*cotangents, x.aval.dtype)]
+ad.primitive_transposes[_twin] = lambda cotangents, x: [_cast(cotangents[0], x.aval.dtype)]
 
 _via_twin = compat.new_primitive(
     "jaxmem_via_twin",
@@ -187,4 +192,7 @@ _via_twin = compat.new_primitive(
     batched=_via_twin_batched,
 )
 ad.primitive_jvps[_via_twin] = _via_twin_jvp
-ad.primitive_transposes[_via_twin] = lambda cotangents, x, twin: [None, _cast(*cotangents, _FLOAT32)]
+ad.primitive_transposes[_via_twin] = lambda cotangents, x, twin: [
+    None,
+    _cast(cotangents[0], _FLOAT32),
+]

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
@@ -21,7 +22,9 @@ Check = Callable[[Indices, Indices], None]
 def checked(args: Arrays, check: Check) -> list[Array]:
     """The same values. A second derivative calls `check` with the inputs that each one perturbs."""
     places = tuple(i for i, x in enumerate(args) if avals.may_have_tangent(x))
-    passed = _checked.bind(*(args[i] for i in places), state=_State(check, places)) if places else ()
+    passed = (
+        _checked.bind(*(args[i] for i in places), state=_State(check, places)) if places else ()
+    )
     return [*map(dict(zip(places, passed, strict=True)).get, range(len(args)), args)]
 
 
@@ -29,7 +32,7 @@ def with_whole_cotangents(jaxpr: Jaxpr, args: Arrays) -> Arrays:
     """`args`, for a rewrite that computes `jaxpr` again in its backward pass.
 
     A `custom_vjp` that is still there after the first derivative then stands in both passes. A
-    second reverse pass gives each copy a part of the cotangent, and a rule that clips needs the sum.
+    second reverse pass gives each copy a part of the cotangent, and a rule that clips needs all.
 
     Args:
       args: the jaxpr's inputs, which may begin with its constants.
@@ -49,9 +52,9 @@ def with_whole_cotangents(jaxpr: Jaxpr, args: Arrays) -> Arrays:
             if any(operands) and rules.may_be_nonlinear(eqn):
                 raise JaxmemError(
                     f"The custom_vjp at {walk.Located(eqn, None).place(UserCode())} is not linear "
-                    "in its cotangent, and a second derivative of code that is computed twice would "
-                    "give it that in parts. Take the first derivative of the plain function, and "
-                    "shrink the function that takes the second."
+                    "in its cotangent, and a second derivative of code that is computed twice "
+                    "would give it that in parts. Take the first derivative of the plain function, "
+                    "and shrink the function that takes the second."
                 )
 
     return checked(args, check)
@@ -92,7 +95,7 @@ def _without_unused(used: list[bool], eqn: Equation) -> tuple[list[bool], Any]:
     return used, eqn.replace(invars=invars, outvars=outvars, params=params) if places else None
 
 
-_checked = compat.new_primitive(
+_checked: core.Primitive = compat.new_primitive(
     "jaxmem_checked",
     abstract_eval=lambda *args, state: args,
     expand=lambda *args, state: args,

@@ -56,6 +56,11 @@ def set_field(obj: Any, name: str, value: Any) -> None:
         vars(obj)[name] = value
 
 
+def set_item(container: Any, key: Any, value: Any) -> None:
+    kind: Any = type(container)
+    _container(kind).__setitem__(container, key, value)
+
+
 def reachable(root: Any) -> Iterator[tuple[Any, Path, dict[str, Any]]]:
     """Each object that `root` holds at any depth, once, with its path and its fields."""
     queue: list[tuple[Any, Path]] = [(root, ())]

@@ -1,6 +1,5 @@
 """Trace a call to a program, without running it."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,10 +8,10 @@ from typing import Any
 import jax
 
 from jaxmem._src import compat, lazy, progress
-from jaxmem._src.calls import arguments, trees
+from jaxmem._src.calls import aliases, arguments, trees
 from jaxmem._src.calls.updates import Updates
 from jaxmem._src.compat import Array, Arrays, Aval, FlatFunction, Jaxpr
-from jaxmem._src.errors import JaxmemError
+from jaxmem._src.errors import JaxmemError, optional
 from jaxmem._src.jaxprs import limit, meshes, scopes, source, walk
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
 
@@ -38,6 +37,7 @@ class Program:
     shardings: list[Any]  # of its first inputs, where they are known
     updates: Updates = dataclasses.field(default_factory=Updates)
     untraced: dict[int, Any] = dataclasses.field(default_factory=dict)  # outputs, by index
+    compiler_options: compat.CompilerOptions = ()  # of the function's own `jax.jit`
 
     @classmethod
     def of_jaxpr(cls, name: str, jaxpr: Jaxpr) -> "Program":
@@ -65,7 +65,8 @@ class Program:
         shapes = [jax.ShapeDtypeStruct((), bool) for _ in self.result_avals]
         indices = {id(shape): index for index, shape in enumerate(shapes)}
         leaves = []
-        with contextlib.suppress(Exception):  # a class may refuse shapes, or a dict not sort
+        # A class may refuse shapes in the place of arrays, and a dict's keys may not sort.
+        with optional("name the results", TypeError, ValueError, AttributeError, AssertionError):
             leaves = jax.tree.leaves_with_path(self.outputs.fill(shapes))
         paths = {indices.get(id(leaf)): jax.tree_util.keystr(path) for path, leaf in leaves}
         return {i: f"result{paths[i]}" if i in paths else "a result" for i in range(len(shapes))}
@@ -95,7 +96,6 @@ def trace(
     call: arguments.Call, user: source.UserCode | None = None, keeps_host_values: bool = False
 ) -> Program:
     """With `keeps_host_values`, the function gets Python floats and NumPy arrays as they are."""
-    compat.refuse_opaque_tracing()
     name, user = call.name, user or source.UserCode(source.module_of(call.fn))
     outcomes: list[tuple[trees.Skeleton, Updates, dict[int, Any]]] = []
 
@@ -113,7 +113,11 @@ def trace(
     try:
         # `[layer] * 12` stands for twelve layers, unless the function changes one of them.
         for is_tied in False, True:
-            with limit.limiting_equations(name, user), lazy.marking_sites() as met:
+            with (
+                limit.limiting_equations(name, user),
+                lazy.marking_sites() as met,
+                compat.taking_compiler_options() as options,
+            ):
                 jaxpr = retrace(functools.partial(flat, is_tied), call.arrays)
             result, updates, untraced = outcomes[-1]
             if not (updates.fields and call.changes_a_tie(updates)):
@@ -122,6 +126,9 @@ def trace(
         raise
     except Exception as error:
         raise explain(error, f"Cannot trace {name}", call, user) from error
+    again = functools.partial(retrace, functools.partial(flat, is_tied), call.arrays)
+    with compat.taking_compiler_options():
+        aliases.check(call, updates, jaxpr, again)
     limit.check_inlined_length(jaxpr, name, user)
     if compat.OPAQUE_PMAP and walk.find(jaxpr, compat.OPAQUE_PMAP):
         raise JaxmemError(
@@ -130,6 +137,7 @@ def trace(
         )
     names, shardings = call.argument_names(), [*map(meshes.sharding_of, call.arrays)]
     program = Program(name, jaxpr, [], names, result, user, met, shardings, updates, untraced)
+    program = dataclasses.replace(program, compiler_options=(*options.items(),))
     return capturing(program, *_with_consts_as_inputs(jaxpr, jax.core.Tracer))
 
 

@@ -19,6 +19,12 @@ from jaxmem._src.calls.objects import ABSENT, ITEMS, Path
 from jaxmem._src.compat import Arrays
 from jaxmem._src.errors import JaxmemError
 
+ALIASED = (
+    "The function changes one of its arguments in place, and also reaches that argument in another "
+    "way, such as a closure. It is traced on a copy, so it would not see its own change. Let it "
+    "use only the argument."
+)
+
 
 class _Field(NamedTuple):
     name: str
@@ -88,14 +94,19 @@ class Snapshot:
     @contextlib.contextmanager
     def protecting(self, arguments: Any) -> Iterator[None]:
         """Afterwards, undo the changes to objects that the copy shares with `arguments`."""
+        own = Snapshot(arguments)
         try:
             yield
         finally:
-            changes = list(self._changes())
-            own = {id(obj) for obj, _, _ in objects.reachable(arguments)} if changes else ()
-            for obj, _, name, old, _ in changes:
-                if id(obj) in own:
-                    objects.set_field(obj, name, old)
+            changes = [(obj, name, old) for obj, _, name, old, _ in own._changes()]
+            # An attribute that an original has gained is most likely a cached property.
+            past_the_copy = [
+                x for x in changes if id(x[0]) not in self._known and x[2] is not ABSENT
+            ]
+            for obj, name, old in changes:
+                objects.set_field(obj, name, old)
+        if past_the_copy:
+            raise JaxmemError(ALIASED)
 
     def _changes(self) -> Iterator[tuple[Any, Path, str, Any, Any]]:
         for obj, path, before in self._known.values():

@@ -106,7 +106,9 @@ class _Variants:
         if changed is None:
             return program
         self.changing |= changed
-        return tracing.capturing(program, *closures.with_numbers_as_inputs(program.jaxpr, self.changing))
+        return tracing.capturing(
+            program, *closures.with_numbers_as_inputs(program.jaxpr, self.changing)
+        )
 
 
 class PerSignature:
@@ -184,7 +186,8 @@ class PerSignature:
         self._variants.put(signature, variants)
         if (traced := traced or _trace_as_written(call, True)) is None:
             return direct
-        is_direct = prepared.is_direct or hashing.exact(traced.jaxpr) is None
+        is_direct = prepared.is_direct or bool(traced.compiler_options)
+        is_direct = is_direct or hashing.exact(traced.jaxpr) is None
         known = dataclasses.replace(direct, is_direct=is_direct)
         variants.by_outline.put(hashing.outline(traced.jaxpr), known)
         return _for_trace(known, traced)
@@ -221,11 +224,13 @@ def jitted(program: Program, fn: FlatFunction, donated: Sequence[int] = ()) -> F
     types = program.output_avals
 
     def run(*inputs: Array) -> Any:
-        with jax.disable_jit(False):  # it would unroll the loops whose rewriting is the point
+        # `disable_jit` would unroll the loops whose rewriting is the point.
+        with jax.disable_jit(False), compat.tracing_openly():
             return [*map(compat.as_weak_as, fn(*inputs), types)]
 
     run.__name__ = run.__qualname__ = program.name
-    return jax.jit(run, donate_argnums=tuple(donated))
+    options = dict(program.compiler_options) or None
+    return jax.jit(run, donate_argnums=tuple(donated), compiler_options=options)
 
 
 def wraps(fn: Callable[..., Any]) -> Callable[[Any], Any]:

@@ -12,7 +12,7 @@ EXIT_OVER_BUDGET = 3
 def add_common(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--budget", metavar="SIZE", help="such as 2GiB or 50%% (default: 80%% of the device)")
-    confirm = "whether to compile, for XLA's own figure (default: for an accelerator)"
+    confirm = "whether to compile, for XLA's own figure (default: unless it surely fits)"
     add("--confirm", action=argparse.BooleanOptionalAction, help=confirm)
     add("--format", choices=output.FORMATS, help="default: text, or as the output file's suffix")
     add("-o", "--output", metavar="FILE", help="write the report there")

@@ -20,6 +20,7 @@ from jaxmem._src.hooks import PerThread
 from jaxmem._src.sizes import MIB
 
 DEFAULT_BUDGET = "80%"
+MEMORY_SCHEDULER = "xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 
 Target: TypeAlias = str | jax.Device | None  # how a user names a device
 
@@ -79,7 +80,7 @@ class Device:
     unpools_by_index: bool = False
     keeps_checkpoint_barriers: bool = True
     recomputes_in_branches: bool = False
-    compile_options: tuple[tuple[str, int | str], ...] = ()
+    compile_options: compat.CompilerOptions = ()
     memory_bytes: int | None = None
     handle: jax.Device | None = None
     is_present: bool = False
@@ -87,6 +88,16 @@ class Device:
     @property
     def is_accelerator(self) -> bool:
         return "cpu" not in self.platforms
+
+    def compiling_with(self, options: compat.CompilerOptions) -> "Device":
+        """This device, for a program that is given these `compiler_options`."""
+        if not options:
+            return self
+        return dataclasses.replace(
+            self,
+            compile_options=(*(dict(self.compile_options) | dict(options)).items(),),
+            schedules_for_memory=self.schedules_for_memory or MEMORY_SCHEDULER in options,
+        )
 
     def budget_bytes(self, budget: sizes.Budget | None) -> int:
         return sizes.parse_size(DEFAULT_BUDGET if budget is None else budget, self.capacity)

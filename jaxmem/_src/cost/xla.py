@@ -152,8 +152,11 @@ class Confirmer:
         self._known: dict[tuple[bytes, int], Confirmed] = {}
 
     def __call__(self, jaxpr: Jaxpr, needs: Estimate, *options: Sequence[Any]) -> Confirmed:
+        device = needs.device
         key = (
-            hashlib.sha256(f"{jaxpr}{options}{needs.device.name}".encode()).digest(),
+            hashlib.sha256(
+                f"{jaxpr}{options}{device.name}{device.compile_options}".encode()
+            ).digest(),
             needs.constant_bytes,
         )
         if key not in self._known:

@@ -43,7 +43,7 @@ def is_inexact(value: Any) -> bool:
 
 
 def may_have_tangent(value: Any) -> bool:
-    """Whether it is a traced array of floats. A constant has no derivative, and a ref no tangent."""
+    """Whether it is a traced array of floats, and so neither a constant nor a ref."""
     return isinstance(value, jax.core.Tracer) and is_inexact(value) and not is_ref(value.aval)
 
 

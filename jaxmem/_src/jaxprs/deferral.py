@@ -19,7 +19,7 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Aval, Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, walk
 
-_EAGER_SHARE = 1 / 8  # of the room: what is run at once
+EARLY = 1 / 8  # of the room: what is run at once, if room has to be left for a rewrite
 _SMALL_SHARE = 1 / 64  # of the room: an array that is not worth holding back for its own size
 
 
@@ -41,6 +41,10 @@ class Deferred(compat.BaseTracer):
     def __init__(self, trace: "Deferral", var: Var) -> None:
         super().__init__(trace, var.aval)
         self.variable, self.array = var, None
+
+    @property
+    def deferral(self) -> "Deferral":
+        return self._trace
 
     def full_lower(self) -> Array:
         if self.array is None:
@@ -65,8 +69,15 @@ def _delegate(name: str) -> Callable[..., Any]:
 for _name in """
     __array__ __bool__ __complex__ __dlpack__ __float__ __format__ __index__ __int__ __reduce__
     __str__ block_until_ready copy_to_host_async devices item tobytes tolist
+    __dlpack_device__ addressable_data is_deleted is_ready on_device_size_in_bytes
+    unsafe_buffer_pointer
 """.split():
     setattr(Deferred, _name, _delegate(_name))
+for _name in """
+    addressable_shards committed device format global_shards is_fully_addressable
+    is_fully_replicated sharding
+""".split():
+    setattr(Deferred, _name, property(lambda x, name=_name: getattr(x.full_lower(), name)))  # type: ignore[misc]
 
 
 class Deferral(compat.BaseTrace):
@@ -74,13 +85,16 @@ class Deferral(compat.BaseTrace):
 
     Args:
       records: whether to write down the operations that are run at once too, for `whole`.
+      eager_share: the share of the room that may be used before anything is deferred.
     """
 
-    def __init__(self, runner: Runner, arguments: Iterable[Any], records: bool) -> None:
+    def __init__(
+        self, runner: Runner, arguments: Iterable[Any], records: bool, eager_share: float = EARLY
+    ) -> None:
         super().__init__()
-        self._runner, self._records, self._has_x64 = runner, records, jax.config.jax_enable_x64
+        self._runner, self.records, self._settings = runner, records, compat.RunSettings.now()
         self._room = runner.room()
-        self._spare = _EAGER_SHARE * self._room
+        self._spare = self._eager_room = eager_share * self._room
         # Arrays are known by their ids, so that none is kept alive. An id that is used again can
         # defer an operation for nothing, or misdraw an edge of `whole`, but changes no result.
         self._derived = set(map(id, arguments))
@@ -109,7 +123,7 @@ class Deferral(compat.BaseTrace):
         results = result if primitive.multiple_results else [result]
         if is_derived:
             self._derived.update(map(id, results))
-        if self._records:
+        if self.records:
             operands = [x.variable if type(x) is Deferred else self._var_of(x) for x in args]
             eqn = compat.new_equation(primitive, operands, avals.of(results), params)
             self._all.append(eqn)
@@ -125,21 +139,21 @@ class Deferral(compat.BaseTrace):
             self._spare -= nbytes
             if self._spare < 0:  # some of what was made has been freed
                 used = self._room - self._runner.room() + nbytes
-                self._spare = _EAGER_SHARE * self._room - used
+                self._spare = self._eager_room - used
                 # With little to spare, it would be counting arrays at every operation.
                 self._spare = self._spare if self._spare > _SMALL_SHARE * self._room else -1
         return self._spare < 0 and (is_derived or nbytes > _SMALL_SHARE * self._room)
 
     def _can_wait(self, args: Arrays) -> bool:
         is_foreign = any(type(x) is Deferred and x._trace is not self for x in args)
-        return not is_foreign and jax.config.jax_enable_x64 == self._has_x64
+        return not is_foreign and compat.RunSettings.now() == self._settings
 
     def _defer(
         self, primitive: Any, args: Arrays, params: dict[str, Any], types: Sequence[Aval]
     ) -> list[Deferred]:
         eqn = compat.new_equation(primitive, [*map(self._operand, args)], types, params)
         self._pending.append(eqn)
-        self._all += [eqn] * self._records
+        self._all += [eqn] * self.records
         results = [Deferred(self, var) for var in eqn.outvars]
         self._deferred.update({each.variable: each for each in results})
         return results
@@ -165,7 +179,7 @@ class Deferral(compat.BaseTrace):
         everything = [each for each in self._deferred.values() if each.array is None]
         if not everything:
             return
-        with compat.evaluating(), compat.enable_x64(self._has_x64):
+        with compat.evaluating(), self._settings.restored():
             jaxpr, inputs = self._pending_for(everything)
             if not self._runner.fits(jaxpr):
                 everything = [*{id(x): x for x in needed if x.array is None}.values()]
@@ -194,6 +208,16 @@ class Deferral(compat.BaseTrace):
         if not returned:
             return result
         return jax.tree.map(lambda x: x.array if type(x) is Deferred else x, result)
+
+    def escaped(self) -> list[Deferred]:
+        """The stand-ins that have their values, and that something still holds."""
+        return [each for each in self._deferred.values() if each.array is not None]
+
+    def leading_to(self, outputs: Sequence[Var]) -> tuple[Jaxpr, set[int]]:
+        """All that the call has done for these, and the ids of the arrays that it has made."""
+        made = {var for eqn in self._all for var in eqn.outvars}
+        ids = {key for key, var in self._vars.items() if var in made}
+        return compat.new_jaxpr(walk.live_equations(self._all, outputs), outputs), ids
 
     def whole(self) -> Jaxpr:
         """All that the call did, to look at and not to run. It can be had once."""

@@ -120,7 +120,7 @@ def jaxpr_of(eqn: Equation) -> Jaxpr:
 
 def retrace(fn: FlatFunction, avals: Sequence[Aval]) -> Jaxpr:
     # The fresh closure keeps `fn` and its jaxpr out of JAX's cache.
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), compat.tracing_openly():
         return jax.make_jaxpr(lambda *args: list(fn(*args)))(*avals)
 
 

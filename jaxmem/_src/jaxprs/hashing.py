@@ -162,7 +162,7 @@ class _Exact(StructuralHash):
         return list(self._numbers)
 
     def _value(self, value: Any, depth: int) -> Hashable:
-        """Each trace makes its callbacks and policies anew, so those go by what they are made of."""
+        """Each trace makes its callbacks and policies anew, so those are compared by parts."""
         if isinstance(value, primitives.Derived) or any(value is each for each in self._entered):
             return None
         if isinstance(value, list | dict) and not all(map(_is_jaxs, self._entered[-1:])):
@@ -172,12 +172,12 @@ class _Exact(StructuralHash):
         if (parts := _parts_of(value)) is None:
             return super()._value(value, depth)
         self._entered.append(value)
-        key = type(value), self._value((*parts,), depth)
+        key: Any = type(value), self._value((*parts,), depth)
         self._entered.pop()
         return key
 
     def _rule(self, eqn: Equation, depth: int) -> Hashable:
-        """Our own rules and those of solvers are made from the function, which is compared anyway."""
+        """Our own rules and those of solvers follow from the function, which is compared."""
         is_ours = compat.function_name(eqn.params["call_jaxpr"]).startswith("jaxmem_")
         return None if is_ours or compat.is_librarys_solver(eqn) else super()._rule(eqn, depth)
 

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Atom, Equation, Jaxpr, Traceback, Var
-from jaxmem._src.jaxprs import scopes, source
+from jaxmem._src.jaxprs import primitives, scopes, source
 
 
 class Located(NamedTuple):
@@ -122,6 +122,22 @@ class Tally:
 
     def within(self, eqn: Equation) -> int:
         return self._counts(eqn) + sum(map(self, inner_jaxprs(eqn)))
+
+
+def longest_stretch(jaxpr: Jaxpr) -> int:
+    """The most equations that XLA schedules together: those of the program or of a loop's body."""
+    own: dict[int, int] = {}
+
+    def length(jaxpr: Jaxpr) -> int:
+        if id(jaxpr) not in own:
+            calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in primitives.CALLS)
+            own[id(jaxpr)] = len(jaxpr.eqns) + sum(
+                length(j) for e in calls for j in inner_jaxprs(e)
+            )
+        return own[id(jaxpr)]
+
+    bodies = (each for found in equations(jaxpr) for each in inner_jaxprs(found.eqn))
+    return max(map(length, (jaxpr, *bodies)))
 
 
 def can_stand_alone(jaxpr: Jaxpr) -> bool:

@@ -62,6 +62,7 @@ class Case:
 
     Attributes:
       fitter: that of a subject that has been shrunk.
+      confirm: as the user gave it to `inspect`.
       has_flag: whether NumPyro's own forward mode is on.
       starts_uncompiled: whether NumPyro takes this gradient once outside `jax.jit`.
       set_up: other gradients that it takes once in that way.
@@ -70,6 +71,7 @@ class Case:
 
     problem: Problem
     spelling: AlgorithmSpelling
+    confirm: bool | None
     fitter: Fitter | None = None
     has_flag: bool = False
     takes_gradient: bool = True
@@ -93,7 +95,7 @@ class Case:
                 Rewrite(program, summary="the value"), program.jaxpr, problem.value_needs
             )
         if self.fitter:
-            passes = problem.fits_when_compiled if problem.device.is_accelerator else problem.fits
+            passes = functools.partial(problem.fits_as_asked, confirm=self.confirm)
             return choose(self._search, self.fitter.is_default, passes)
         if self.has_flag and (forwards := self._with_numpyros_flag()):
             return forwards
@@ -102,9 +104,7 @@ class Case:
     def _with_numpyros_flag(self) -> Candidate | None:
         """It takes all the parameters in one pass."""
         mode = ForwardMode(self.problem.program, self.problem.transform)
-        return (
-            None if mode.obstacle() else self.problem.measure(alone(mode, mode.parameter_count))
-        )
+        return None if mode.obstacle() else self.problem.measure(alone(mode, mode.parameter_count))
 
     def first_gradient(self) -> Eager | None:
         """What it needs outside `jax.jit`, if that is much more."""
@@ -118,14 +118,14 @@ class Case:
             format_budget(self.problem.allowance.total, round_up=False), None
         )
 
-    def report(self, kind: str, notes: list[str], confirm: bool | None) -> Report:
+    def report(self, kind: str, notes: list[str]) -> Report:
         problem, allowance, as_run = self.problem, self.problem.allowance, self._as_run
         stuck = [each for each in self.set_up if not each.is_runnable and not self.fitter]
         if as_run is None or stuck:
             report = assemble_irreversible(problem, kind, notes, stuck[0] if as_run else None)
-            return dataclasses.replace(report, options=self._advice(confirm))
+            return dataclasses.replace(report, options=self._advice())
 
-        problem.confirm_as_asked(as_run, confirm)
+        problem.confirm_as_asked(as_run, self.confirm)
         gradient_bytes = allowance.copies * as_run.peak_bytes
         if kind != "gradient" and self.takes_gradient:
             notes[0] += f" Each step takes a gradient, which needs {format_size(gradient_bytes)}."
@@ -152,7 +152,7 @@ class Case:
             for each in report.findings
             if each.code == "accidental-broadcast" or (matters and each.code != "large-constant")
         ]
-        advice = self._advice(confirm) if matters and needs_advice(report) else ()
+        advice = self._advice() if matters and needs_advice(report) else ()
         return dataclasses.replace(report, findings=tuple(found), options=advice)
 
     @functools.cached_property
@@ -183,12 +183,12 @@ class Case:
         """What the gradients need that run at once."""
         return self.problem.allowance.copies * self._as_run.peak_bytes if self._as_run else 0
 
-    def _advice(self, confirm: bool | None) -> tuple[Option, ...]:
+    def _advice(self) -> tuple[Option, ...]:
         if not self.takes_gradient:
             return ()
         problem = self.problem
         self._prefer_numpyros_flag()
-        advice = options.advise(self._search, self.spelling, confirm)
+        advice = options.advise(self._search, self.spelling, self.confirm)
         if problem.unchanged_peak <= problem.budget and not any(
             each.recommended for each in advice
         ):

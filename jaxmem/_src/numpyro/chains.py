@@ -1,6 +1,5 @@
 """How the chains of a run share a device."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from numpyro.infer import MCMC
 from jaxmem._src import compat
 from jaxmem._src.compat import Array
 from jaxmem._src.cost.device import default_device
+from jaxmem._src.errors import optional
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Chains:
 
         # NumPyro passes the chains' keys, last states and initial values, and gets a pair back.
         starts = jax.random.split(jax.random.key(0), count), None, None
-        with contextlib.suppress(Exception):  # one that cannot be traced counts as a `vmap`
+        with optional("trace the chain_method, so all chains count at once"):
             jax.eval_shape(transform(chain), starts)
         chains, devices = max(seen, key=lambda each: each[0].at_once, default=(cls(count), 1))
         return dataclasses.replace(chains, stored=count * _sharing(devices) // devices)

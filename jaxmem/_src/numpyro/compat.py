@@ -98,6 +98,42 @@ def staging_validation() -> contextlib.AbstractContextManager[None]:
     return _validating.around(validate)
 
 
+class Check(NamedTuple):
+    """Whether an argument of a distribution is valid, and what raises NumPyro's error if not."""
+
+    is_valid: Any
+    fail: Callable[[], None]
+
+
+def postponing_validation(
+    answer_of: Callable[[Any, Any], tuple[Any, bool]], checks: list[Check]
+) -> contextlib.AbstractContextManager[None]:
+    """Add to `checks` those that NumPyro skips because their answer is no array yet.
+
+    Args:
+      answer_of: from a constraint and a value, to the answer and whether that has to wait.
+    """
+
+    def checking(distribution: Any, name: str, test: Callable[[Any], Any]) -> Distribution:
+        twin, value = _twin_of(distribution), distribution.get_args()[name]
+        vars(twin).update(get_args=lambda: {name: value}, arg_constraints={name: test})
+        return twin
+
+    def validate(original: Callable[..., None], distribution: Any, strict: bool = True) -> None:
+        for name in distribution.get_args():
+            if not constraints.is_dependent(constraint := distribution.arg_constraints[name]):
+                fail = functools.partial(original, checking(distribution, name, lambda x: False))
+
+                def test(value: Any, constraint: Any = constraint, fail: Any = fail) -> Any:
+                    answer, has_to_wait = answer_of(constraint, value)
+                    checks.extend([Check(answer, fail)] * has_to_wait)
+                    return has_to_wait or answer
+
+                original(checking(distribution, name, test), strict)
+
+    return _validating.around(validate)
+
+
 # Forward runs
 
 handling = Hook(primitives.Messenger, "__call__")  # a model's run under a handler

@@ -21,9 +21,7 @@ from jaxmem._src.sizes import format_size
 CaseFor = Callable[[Draws, Fitter | None], Case]
 
 
-def report(
-    mcmc: MCMC, draws: Draws, case_for: CaseFor, notes: list[str], confirm: bool | None
-) -> Report:
+def report(mcmc: MCMC, draws: Draws, case_for: CaseFor, notes: list[str]) -> Report:
     fitter, folder = subjects.fitter_of(mcmc), getattr(mcmc, "jaxmem_folder", None)
     case = case_for(draws, fitter)
     budget = case.problem.allowance.total
@@ -32,7 +30,7 @@ def report(
 
     def in_stretches(*more: str) -> Report:
         own = fitter or Fitter(budget, tuple(remedy.name for remedy in REMEDIES))
-        return case_for(draws.in_stretches(budget), own).report("mcmc", [*notes, *more], confirm)
+        return case_for(draws.in_stretches(budget), own).report("mcmc", [*notes, *more])
 
     if folder:
         free = folders.free_bytes(folder)
@@ -42,7 +40,7 @@ def report(
 
     summary = 0 if fitter else run_findings.summary_bytes(draws)
     afterwards = [f"Afterwards, print_summary needs {format_size(summary)} more."] * bool(summary)
-    found = case.report("mcmc", [*notes, *afterwards], confirm)
+    found = case.report("mcmc", [*notes, *afterwards])
     if fitter and has_host and found.fits is False:
         return in_stretches(f"The {format_size(of_all)} of draws go to the host.")
 

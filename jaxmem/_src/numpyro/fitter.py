@@ -125,6 +125,7 @@ class Fitter:
             return
         self._logged.add(key)
         figures = f"{format_size(plan.peak_bytes)} of the {format_size(plan.budget_bytes)} budget"
+        figures = figures if plan.confirmed else f"about {figures}"
         if not changes:
             logger.info("jaxmem: %s needs %s, and runs as it is.", plan.name, figures)
             return

@@ -1,5 +1,6 @@
 """A folder of draws: one .npy file a site, and a list of them. docs/api.md has the format."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -40,28 +41,52 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free
 
 
-def prepare(folder: Path, nbytes: int) -> None:
-    """Refuse now what would fail after the warm-up."""
+def begin_run(folder: Path) -> Path:
+    """A new, empty folder inside `folder`.
+
+    It is made before anything else can fail, since it is what tells `load_draws` that the run
+    before is no longer the last.
+    """
     try:
-        if (free := free_bytes(folder)) < nbytes:
-            raise JaxmemError(
-                f"The draws need {format_size(nbytes)}, and the disk of {folder} has only "
-                f"{format_size(free)} free. Free some, or choose a folder on another disk."
+        if (folder / _LIST).exists():
+            raise UsageError(
+                f"{folder} holds the draws of one run. Each run makes a folder of its own, so give "
+                f"shrink the folder around it: {folder.parent}."
             )
         folder.mkdir(parents=True, exist_ok=True)
+        run = _new_run_in(folder)
     except OSError as error:
         raise JaxmemError(f"The draws cannot go to {folder}: {error.strerror}.") from error
+    _sync_folder(folder)
+    return run
+
+
+def is_empty(run: Path) -> bool:
+    return run.is_dir() and not any(run.iterdir())
+
+
+def is_last(run: Path) -> bool:
+    return _last_run_in(run.parent) == run
+
+
+def check_room(run: Path, nbytes: int) -> None:
+    """Refuse now what would fail after the warm-up."""
+    if (free := free_bytes(run)) < nbytes:
+        raise JaxmemError(
+            f"The draws need {format_size(nbytes)}, and the disk of {run.parent} has only "
+            f"{format_size(free)} free. Free some, or choose a folder on another disk."
+        )
 
 
 class Writer:
-    """The files of one run, in a new folder inside `folder`.
+    """The files of one run, in the folder that `begin_run` has made.
 
     Args:
       shapes: of the whole, by field. Each starts with the chains and the draws.
     """
 
     def __init__(self, folder: Path, shapes: dict[str, PyTree], sample_field: str) -> None:
-        self.folder = _new_run_in(folder)
+        self.folder = folder
         leaves = jax.tree.leaves_with_path(shapes)
         chains, planned = leaves[0][1].shape[:2]
         self._list: dict[str, Any] = {
@@ -87,18 +112,37 @@ class Writer:
                 file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
 
     def commit(self, finished: int) -> None:
-        """The list is replaced in one step, so that it is whole whenever the process dies."""
+        """The list is replaced in one step, once the draws that it names are on the disk."""
         draft = self.folder / f"{_LIST}.new"
         draft.write_text(json.dumps(self._list | {"finished": finished}, indent=1), "utf-8")
+        for name in *(entry["file"] for entry in self._list["arrays"]), draft.name:
+            with open(self.folder / name, "r+b") as file:
+                os.fsync(file.fileno())
         draft.replace(self.folder / _LIST)
+        _sync_folder(self.folder)
 
     def arrays(self) -> list[np.ndarray]:
         return [_open(self.folder, entry) for entry in self._list["arrays"]]
 
 
+def _sync_folder(folder: Path) -> None:
+    """Force its entries to the disk. Windows and some network file systems have no such call."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def _runs_in(folder: Path) -> dict[int, Path]:
     runs = (re.fullmatch(r"run-([0-9]+)", path.name) for path in folder.glob("run-*"))
     return {int(run[1]): folder / run[0] for run in runs if run}
+
+
+def _last_run_in(folder: Path) -> Path | None:
+    runs = {number: run for number, run in _runs_in(folder).items() if run.is_dir()}
+    return runs[max(runs)] if runs else None
 
 
 def _new_run_in(folder: Path) -> Path:
@@ -164,12 +208,9 @@ def load_draws(folder: str | os.PathLike[str]) -> StoredDraws:
       memory-mapped. Its `finished` and `planned` count the draws of each chain.
 
     Raises:
-      JaxmemError: if the folder holds no draws, or is damaged.
+      JaxmemError: if the folder or its last run holds no draws, or if they are damaged.
     """
-    given = path_of(folder)
-    runs = [given, *(run for _, run in sorted(_runs_in(given).items(), reverse=True))]
-    if (run := next((each for each in runs if (each / _LIST).is_file()), None)) is None:
-        raise UsageError(f"{given} holds no draws: no {_LIST} is in it, or in a run-N inside it.")
+    run = _run_at(path_of(folder))
     try:
         stored = _read(run)
     except JaxmemError:
@@ -179,6 +220,25 @@ def load_draws(folder: str | os.PathLike[str]) -> StoredDraws:
     if stored.finished < stored.planned:
         logger.warning("jaxmem: %s", describe_unfinished(stored.finished, stored.planned, run))
     return stored
+
+
+def _run_at(given: Path) -> Path:
+    run = given
+    while not (run / _LIST).is_file():
+        if (last := _last_run_in(run)) is not None:
+            run = last
+        elif run == given:
+            raise UsageError(f"{run} holds no draws: no {_LIST} is in it, or in a run-N inside it.")
+        else:
+            earlier = [
+                each for _, each in sorted(_runs_in(given).items()) if (each / _LIST).is_file()
+            ]
+            hint = f" To open the run before it, name that: {earlier[-1]}." if earlier else ""
+            raise JaxmemError(
+                f"The last run, {run}, has no draws. It has failed, or has not yet begun to "
+                f"sample.{hint}"
+            )
+    return run
 
 
 def _read(run: Path) -> StoredDraws:

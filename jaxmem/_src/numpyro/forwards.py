@@ -1,7 +1,8 @@
 """Keep NumPyro's uncompiled runs of a model or a guide within the budget.
 
 NumPyro runs them forwards to find their sites and first values, and reads little of what they
-compute. So large operations are deferred, and only those that a site's value needs are ever run.
+compute. So large operations are deferred, and only those are ever run that a site's value
+needs, or the check of a distribution's arguments.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from jaxmem._src import compat
@@ -18,6 +20,7 @@ from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Arrays, Aval, Jaxpr
 from jaxmem._src.cost import heap
+from jaxmem._src.errors import BudgetError
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.deferral import Deferral, Deferred
 from jaxmem._src.numpyro import compat as numpyro_compat
@@ -25,34 +28,70 @@ from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.planning.allowance import Allowance
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 @contextlib.contextmanager
-def deferring(fitter: Fitter, subject: Subject) -> Iterator[None]:
+def deferring(fitter: Fitter, subject: Subject, validates: bool = True) -> Iterator[None]:
     """For each run under a handler that this block makes outside any transformation."""
     under_way: list[_Deferral] = []
+    refusals: list[BudgetError] = []
 
     def handle(original: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
         if compat.is_tracing():
             return original(handler, *args, **kwargs)
         under_way.append(deferral := _Deferral(_Runner(fitter, subject), (), records=False))
+        checks: list[numpyro_compat.Check] = []
+        validation = numpyro_compat.postponing_validation(_answer, checks)
         try:
-            with compat.set_current_trace(deferral):
+            with compat.set_current_trace(deferral), validation if validates else _AS_IT_IS:
                 result = original(handler, *args, **kwargs)
         finally:
             under_way.pop()
+        try:
+            _validate(deferral, checks)
+        except BudgetError as error:  # the gradient will most likely be refused too, and say more
+            refusals.append(error)
         _settle(deferral, numpyro_compat.chosen_sites(handler))
         return result
 
     def set_up_guide(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # It checks its initial values only if they are arrays.
         is_deferred = under_way and compat.current_trace() is under_way[-1]
-        with compat.evaluating() if is_deferred else contextlib.nullcontext():
+        with compat.evaluating() if is_deferred else _AS_IT_IS:
             original(*args, **kwargs)
 
     with numpyro_compat.handling.around(handle), numpyro_compat.guide_setup.around(set_up_guide):
         yield
+    if refusals:
+        raise refusals[0]
     if not compat.is_tracing():
         heap.give_back()
+
+
+def validate(fitter: Fitter, subject: Subject, run: Callable[[], Any]) -> None:
+    """Raise what NumPyro's checks would in this run, which is otherwise made only compiled."""
+    with compat.evaluating(), deferring(fitter, subject):
+        numpyro_compat.under_handler(run)()
+
+
+def _answer(constraint: Callable[[Any], Any], value: Any) -> tuple[Any, bool]:
+    """Whether a value meets a constraint, and whether that answer has been deferred."""
+    # NumPyro may ask for that to be worked out at once, even inside a scan's body.
+    is_folded = type(value) is Deferred and compat.folds_constants()
+    with compat.set_current_trace(value.deferral) if is_folded else _AS_IT_IS:
+        answer = constraint(value)
+        is_deferred = type(answer) is Deferred
+        return jnp.all(answer) if is_deferred else answer, is_deferred
+
+
+def _validate(deferral: Deferral, checks: Sequence[numpyro_compat.Check]) -> None:
+    """In one program, so that the model is computed only once for all of them."""
+    if deferred := [each.is_valid for each in checks if type(each.is_valid) is Deferred]:
+        deferral.compute(deferred)
+    for each in checks:
+        if not each.is_valid:
+            each.fail()
 
 
 def _settle(deferral: Deferral, sites: Sequence[dict[str, Any]]) -> None:
@@ -108,7 +147,7 @@ class DeferringModel:
 
     def __init__(self, model: Callable[..., Any], fitter: Fitter, subject: Subject) -> None:
         wrapping.wraps(model)(self)
-        self._deferring = functools.partial(deferring, fitter, subject)
+        self._deferring = functools.partial(deferring, fitter, subject, validates=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._deferring(), numpyro_compat.staging_validation():

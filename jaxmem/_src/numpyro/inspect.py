@@ -61,7 +61,7 @@ def inspect(
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%, or the
         subject's own if it came from `jaxmem.numpyro.shrink`.
       confirm: whether to compile the gradient too, and report the total with XLA's own figure
-        for it. The default is to do so for an accelerator.
+        for it. The default is as for `jaxmem.inspect`.
       device: as for `jaxmem.inspect`. The default is the one that the subject was shrunk for.
 
     Returns:
@@ -114,6 +114,7 @@ def _inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: _Req
     chain = Case(
         gradient.problem.within(_with_draw(allowance, shapes, None)),
         spelling,
+        confirm,
         starts_uncompiled=True,
         forward_runs=shapes.forward_runs,
     )
@@ -123,11 +124,11 @@ def _inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: _Req
         notes.append(
             f"NumPyro takes the first one uncompiled, which needs {format_size(first.peak_bytes)}."
         )
-    report = Case(gradient.problem.within(Allowance(budget)), spelling).report(
-        "gradient", [*notes], confirm
+    report = Case(gradient.problem.within(Allowance(budget)), spelling, confirm).report(
+        "gradient", [*notes]
     )
     if report.fits and chain.peak_bytes > budget:  # a gradient that fits is then of no use
-        return chain.report("mcmc", [f"One chain of NUTS, over {count}."], confirm)
+        return chain.report("mcmc", [f"One chain of NUTS, over {count}."])
     return report
 
 
@@ -169,6 +170,7 @@ def _inspect_mcmc(
         return Case(
             gradient.problem.within(_with_draw(allowance, shapes, fitter)),
             spelling,
+            confirm,
             fitter,
             has_flag=heeds and sampler is not None and sampler.forward_mode,
             takes_gradient=subjects.takes_gradients(kernel),
@@ -180,9 +182,11 @@ def _inspect_mcmc(
     notes += [run_findings.PROXY_NOTE] if numpyro_compat.has_proxy(kernel) else []
     if mcmc:
         draws = Draws.of(mcmc, shapes, extra_fields)
-        report = draw_reports.report(mcmc, draws, case_for, notes, confirm)
+        report = draw_reports.report(mcmc, draws, case_for, notes)
     else:
-        report = case_for(Draws(), fitter).report("mcmc", notes, confirm)
+        report = case_for(Draws(), fitter).report("mcmc", notes)
+    if report.fits and numpyro_compat.has_proxy(kernel):  # it has not been counted
+        report = dataclasses.replace(report, fits=None)
     peak = decisive_bytes(report) or 0
     found = sampler and run_findings.about_dense_mass(
         sampler, chains, gradient.parameters, peak, budget
@@ -221,6 +225,7 @@ def _inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: _Request
         case = Case(
             gradient.problem.within(allowance),
             spelling,
+            confirm,
             fitter,
             has_flag,
             set_up=set_up,
@@ -231,12 +236,10 @@ def _inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: _Request
     case, parameters = case_for(svi.loss)
     particles = plural(getattr(svi.loss, "num_particles", 1), "particle")
     notes = [f"{type(svi.loss).__name__} with {particles}."]
-    report = case.report("svi", notes, confirm)
+    report = case.report("svi", notes)
     is_stuck = report.fits is False and not any(option.recommended for option in report.options)
     if is_stuck and (in_turn := numpyro_compat.with_particles_in_turn(svi.loss)):
-        other = case_for(in_turn)[0].report(
-            "svi", [*notes], confirm if case.fitter else confirm and None
-        )
+        other = case_for(in_turn)[0].report("svi", [*notes])
         cures = [
             dataclasses.replace(each, summary=subjects.IN_TURN, how=case.shrink_line())
             for each in other.options

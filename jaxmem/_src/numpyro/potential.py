@@ -10,7 +10,7 @@ from jaxmem._src import compat
 from jaxmem._src.calls.arguments import Args, Kwargs
 from jaxmem._src.compat import PyTree
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import run_costs
+from jaxmem._src.numpyro import forwards, run_costs
 from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.fitter import Fitted, Fitter
 from jaxmem._src.numpyro.subjects import OfParameters, Subject
@@ -79,7 +79,13 @@ class Potential:
         if self.is_retired or not jax.tree.leaves(params):
             return fn(params)
         fitted, captured = self.prepare(fn, params, model, context)
-        return fitted(params, captured) if fitted.run else fn(params)
+        if not fitted.run:
+            return fn(params)
+        # NumPyro checks its distributions at the first values, since it does not compile that call.
+        values = jax.lax.stop_gradient(params)
+        if not any(map(_is_tracer, jax.tree.leaves((values, captured)))) and compat.is_eager():
+            forwards.validate(self.fitter, self.subject, lambda: fn(values))
+        return fitted(params, captured)
 
     def prepare(
         self, fn: OfParameters, params: PyTree, model: Any = None, context: Any = ()

@@ -17,7 +17,7 @@ from jaxmem._src.cost import heap
 from jaxmem._src.cost.device import planning_for
 from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import predictive_report, subjects
+from jaxmem._src.numpyro import forwards, predictive_report, subjects
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.prediction import Batch, Prediction
 from jaxmem._src.numpyro.subjects import ShrunkMixin
@@ -44,6 +44,8 @@ class ShrunkPredictive(ShrunkMixin):
                 advice = [each.message for each in predictive_report.about_results(prediction)]
                 message = "\n".join([str(error), *advice])
                 raise BudgetError(message, error.budget_bytes, error.smallest_bytes) from None
+            if not compat.is_tracing():
+                forwards.validate(fitter, prediction.subject, lambda: _first_draws(prediction))
         plain = as_it_is.whole_peak(as_it_is.unchanged)
         fitter.log(
             dataclasses.replace(plan, plain_peak_bytes=plain),
@@ -56,8 +58,19 @@ class ShrunkPredictive(ShrunkMixin):
 
 def _fits(problem: Problem) -> bool:
     is_near = problem.is_within_reach(problem.unchanged)
-    trusts_estimate = not problem.device.is_accelerator
-    return is_near and problem.fits_when_compiled(problem.unchanged, trusts_estimate)
+    unless_sure = not problem.device.is_accelerator
+    return is_near and problem.fits_when_compiled(problem.unchanged, unless_sure)
+
+
+def _first_draws(prediction: Prediction) -> Any:
+    """Two are enough for NumPyro to check what it would for all."""
+    stock, size = prediction.predictive, min(prediction.count, 2)
+    samples = jax.tree.map(
+        lambda x: _rows(x, 0, size, len(prediction.batch_shape)), stock.posterior_samples
+    )
+    twin = numpyro_compat.with_samples(stock, samples, (prediction.count,))
+    with numpyro_compat.predicting_only(0, size):
+        return twin(prediction.rng_key, *prediction.args, **prediction.kwargs)
 
 
 def _predict(prediction: Prediction, batch: Batch, run: Callable[..., Arrays]) -> Any:

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,8 +16,9 @@ from jaxmem._src.cost.holders import Titles
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.case import AlgorithmSpelling
 from jaxmem._src.numpyro.prediction import SAMPLES, Batch, Prediction, total
-from jaxmem._src.planning.plan import by_estimates
+from jaxmem._src.planning.plan import choose
 from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.planning.search import Search
 from jaxmem._src.reports.assembly import assemble
 from jaxmem._src.reports.contents import Finding, Option
 from jaxmem._src.reports.report import Report
@@ -36,8 +38,8 @@ def inspect_predictive(
     prediction = Prediction(stock, jax.random.key(0), args, kwargs, budget)
     problem = prediction.as_it_is()
     as_run, notes = problem.unchanged, [_describe(prediction)]
-    if fitter and not problem.fits(as_run):
-        batch, problem, as_run = _shrunk(prediction, fitter.remedies)
+    if fitter and not problem.fits_as_asked(as_run, confirm):
+        batch, problem, as_run = _shrunk(prediction, confirm, fitter.remedies)
         changes = describe_batches(prediction, batch), *as_run.rewrite.details
         notes.append(f"jaxmem has shrunk it: {'; '.join(changes)}.")
     problem.confirm_as_asked(as_run, confirm)
@@ -46,9 +48,8 @@ def inspect_predictive(
     if report.fits:
         return dataclasses.replace(report, findings=tuple(mistakes))
     found = [*about_results(prediction), *([] if fitter else _about_batches(prediction))]
-    options = (
-        [] if fitter else [*_options(prediction, AlgorithmSpelling("predictive", device=device))]
-    )
+    spelling = AlgorithmSpelling("predictive", device=device)
+    options = [] if fitter else [*_options(prediction, spelling, confirm)]
     options[:1] = [dataclasses.replace(best, recommended=True) for best in options[:1]]
     return dataclasses.replace(report, findings=(*mistakes, *found), options=tuple(options))
 
@@ -63,10 +64,13 @@ def describe_batches(prediction: Prediction, batch: Batch) -> str:
     return f"{plural(batch.size, 'draw')} at a time{place}"
 
 
-def _shrunk(prediction: Prediction, remedies: Any = REMEDIES) -> tuple[Batch, Problem, Candidate]:
-    batch = prediction.in_batches(lambda problem: problem.fits(problem.unchanged))
-    search, chosen = by_estimates(batch.problem, remedies)
-    return batch, search.problem, chosen
+def _shrunk(
+    prediction: Prediction, confirm: bool | None, remedies: Any = REMEDIES
+) -> tuple[Batch, Problem, Candidate]:
+    batch = prediction.in_batches(lambda each: each.fits_as_asked(each.unchanged, confirm))
+    problem = batch.problem
+    chosen = choose(Search(problem, remedies), False, lambda c: problem.fits_as_asked(c, confirm))
+    return batch, problem, chosen or problem.unchanged
 
 
 def about_results(prediction: Prediction) -> Iterator[Finding]:
@@ -96,32 +100,38 @@ def _about_batches(prediction: Prediction) -> Iterator[Finding]:
         yield Finding("stored-draws", message, nbytes, largest.stack)
 
 
-def _options(prediction: Prediction, spelling: AlgorithmSpelling) -> Iterator[Option]:
+def _options(
+    prediction: Prediction, spelling: AlgorithmSpelling, confirm: bool | None
+) -> Iterator[Option]:
     """Those that fit. First come those that keep all the results."""
     is_parallel = prediction.predictive.parallel
-    if is_parallel and (peak := _peak_if_it_fits(_changed(prediction, parallel=False))):
-        yield Option((), "one draw at a time", peak, how="Predictive(..., parallel=False)")
-    if shrunk := _shrinking(prediction, spelling):
+    if is_parallel and (own := _if_it_fits(_changed(prediction, parallel=False), confirm)):
+        yield own(summary="one draw at a time", how="Predictive(..., parallel=False)")
+    if shrunk := _shrinking(prediction, spelling, confirm):
         yield shrunk
     for kept in _fewer_sites(prediction):
         fewer = _changed(prediction, return_sites=kept)
         line = f"Predictive(..., return_sites={json.dumps(kept, ensure_ascii=False)})"
-        if peak := _peak_if_it_fits(fewer):
-            yield Option((), "return fewer sites", peak, how=line)
+        if own := _if_it_fits(fewer, confirm):
+            yield own(summary="return fewer sites", how=line)
             return
-        if not shrunk and (both := _shrinking(fewer, dataclasses.replace(spelling, name=line))):
+        around = dataclasses.replace(spelling, name=line)
+        if not shrunk and (both := _shrinking(fewer, around, confirm)):
             yield dataclasses.replace(both, summary=f"return fewer sites; {both.summary}")
             return
 
 
-def _shrinking(prediction: Prediction, spelling: AlgorithmSpelling) -> Option | None:
-    batch, problem, chosen = _shrunk(prediction)
+def _shrinking(
+    prediction: Prediction, spelling: AlgorithmSpelling, confirm: bool | None
+) -> Option | None:
+    batch, problem, chosen = _shrunk(prediction, confirm)
     if not problem.fits(chosen):
         return None
     line = spelling.shrink(format_budget(prediction.budget, round_up=False), None)
     summary = describe_batches(prediction, batch)
     summary += f"; {chosen.rewrite.summary}" if chosen.rewrite.remedies else ""
-    return Option(chosen.rewrite.remedies, summary, problem.whole_peak(chosen), how=line)
+    peak = problem.whole_peak(chosen)
+    return Option(chosen.rewrite.remedies, summary, peak, how=line, confirmed=chosen.has_verdict)
 
 
 def _changed(prediction: Prediction, **settings: Any) -> Prediction:
@@ -130,9 +140,13 @@ def _changed(prediction: Prediction, **settings: Any) -> Prediction:
     return dataclasses.replace(prediction, predictive=other)
 
 
-def _peak_if_it_fits(prediction: Prediction) -> int | None:
+def _if_it_fits(prediction: Prediction, confirm: bool | None) -> Callable[..., Option] | None:
+    """Makes an option with its figure."""
     problem = prediction.as_it_is()
-    return problem.whole_peak(problem.unchanged) if problem.fits(problem.unchanged) else None
+    if not problem.fits_as_asked(as_run := problem.unchanged, confirm):
+        return None
+    peak = problem.whole_peak(as_run)
+    return functools.partial(Option, (), peak_bytes=peak, confirmed=as_run.has_verdict)
 
 
 def _fewer_sites(prediction: Prediction) -> Iterator[list[str]]:

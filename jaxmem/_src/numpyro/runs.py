@@ -31,6 +31,7 @@ from jaxmem._src.sizes import format_size
 
 class ShrunkMCMC(ShrunkMixin):
     jaxmem_folder: Path | None = None
+    jaxmem_run: Path | None = None  # the folder of its latest run, inside that
     _holds_empty_draws = False
 
     def warmup(self: Any, *args: Any, collect_warmup: bool = False, **kwargs: Any) -> None:
@@ -45,6 +46,13 @@ class ShrunkMCMC(ShrunkMixin):
         init_params: PyTree = None,
         **kwargs: Any,
     ) -> None:
+        if self.jaxmem_folder:
+            if compat.is_tracing():
+                raise UsageError("Draws cannot go to a folder from inside jax.jit or jax.vmap.")
+            # A warm-up leaves its folder empty, for the run that follows it.
+            latest = self.jaxmem_run
+            if not (latest and folders.is_empty(latest) and folders.is_last(latest)):
+                self.jaxmem_run = folders.begin_run(self.jaxmem_folder)
         if self._holds_empty_draws:
             numpyro_compat.drop_earlier_draws(self)
             self._holds_empty_draws = False
@@ -105,12 +113,10 @@ class _Run:
             self._potential.chains = Chains.of_run(mcmc)
 
     def start(self, stock: Any) -> None:
-        folder, budget = self._mcmc.jaxmem_folder, self._fitter.budget
+        folder, budget = self._mcmc.jaxmem_run, self._fitter.budget
         with self._compiling_a_mapped_set_up():
             if folder:
-                if compat.is_tracing():
-                    raise UsageError("Draws cannot go to a folder from inside jax.jit or jax.vmap.")
-                folders.prepare(folder, self._bytes_of_all_chains)
+                folders.check_room(folder, self._bytes_of_all_chains)
             elif self._device.shares_host_memory or compat.is_tracing():
                 return self._on_device(stock)
             else:
@@ -171,5 +177,5 @@ class _Run:
 def shrink_mcmc(mcmc: Any, fitter: Fitter, folder: Path | None) -> Any:
     kind = ShrunkMCMC.over(subjects.stock_class(type(mcmc)))
     twin = numpyro_compat.fresh_run(mcmc, kind, shrink_kernel(mcmc.sampler, fitter))
-    twin.jaxmem_folder = folder
+    twin.jaxmem_folder, twin.jaxmem_run = folder, None
     return twin

@@ -1,6 +1,8 @@
 """An SVI that keeps to a budget, in an autoguide's set-up and in each step."""
 
+import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ from jaxmem._src.calls import arguments, tracing, wrapping
 from jaxmem._src.calls.arguments import Args
 from jaxmem._src.compat import PyTree
 from jaxmem._src.errors import BudgetError
+from jaxmem._src.jaxprs import hashing
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import forwards, run_costs, subjects
 from jaxmem._src.numpyro.fitter import Fitter
@@ -57,17 +60,20 @@ class ShrunkSVI(ShrunkMixin):
         # Outside `jax.jit`, each step would be planned and compiled anew.
         steps = vars(self).setdefault("jaxmem_steps", {})
         compiled = steps.setdefault(method, wrapping.PerSignature(_compile, by_contents=True))
-        name = Subject.of(self).name
+        name, loss = Subject.of(self).name, subjects.stock_twin(self).evaluate
+
+        def prepared(wrap: Any, args: Args, kwargs: dict[str, Any]) -> Callable[[], Any]:
+            call, of_loss = (arguments.Call.of(wrap(f), args, kwargs, name) for f in (step, loss))
+            # The stock step would see a change in what the model closes over, so this one has to.
+            trace = hashing.exact(tracing.trace(of_loss).jaxpr) or object()
+            return functools.partial(compiled(call, trace), call)
+
         try:
-            call = arguments.Call.of(step, [state, *args], kwargs, name)
-            answer = compiled(call)
+            answer = prepared(lambda fn: fn, [state, *args], kwargs)
         except tracing.NeedsValues:  # it reads its data, so that has to stay real
             data = types.SimpleNamespace(args=args, kwargs=kwargs)
-            call = arguments.Call.of(
-                lambda s, d: step(s, *d.args, **d.kwargs), [state, data], {}, name
-            )
-            answer = compiled(call)
-        return answer(call)
+            answer = prepared(lambda fn: lambda s, d: fn(s, *d.args, **d.kwargs), [state, data], {})
+        return answer()
 
 
 def _compile(call: arguments.Call, program: tracing.Program) -> wrapping.Replacement:

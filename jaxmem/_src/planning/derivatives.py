@@ -20,7 +20,7 @@ from jaxmem._src.rewrites.remedy import Remedy
 def for_any_derivative(
     solution: Solution, remedies: Sequence[Remedy], saves_anyway: bool
 ) -> FlatFunction:
-    """The chosen rewrite. It is planned again if only some of its `stacked` inputs are perturbed."""
+    """The chosen rewrite, which is planned again if only some `stacked` inputs are perturbed."""
     problem, rewrite = solution.problem, solution.chosen.rewrite
     program, count = problem.program, len(problem.program.output_avals)
     if not rewrite.remedies:

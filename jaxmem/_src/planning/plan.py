@@ -1,6 +1,5 @@
 """Choose the rewrite with which a program fits, and hold the choice against XLA's figure."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cost.holders import Titles, find_holders
-from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.errors import BudgetError, JaxmemError, optional
 from jaxmem._src.jaxprs import avals, source, walk
 from jaxmem._src.planning import ranking
 from jaxmem._src.planning.allowance import Allowance
@@ -74,11 +73,11 @@ def solve(
 
     Args:
       saves_anyway: take any large saving that costs little time, also if the program fits. That is
-        for a user who gave no budget, and so on CPU an estimate far below it is trusted too.
+        for a user who gave no budget, and who on CPU need not wait for a compile if it surely fits.
     """
     search = Search(_roll_long_loops_first(problem, remedies, saves_anyway), remedies)
-    trusts_estimate = saves_anyway and not problem.device.is_accelerator
-    passes = functools.partial(search.problem.fits_when_compiled, trusts_estimate=trusts_estimate)
+    unless_sure = saves_anyway and not problem.device.is_accelerator
+    passes = functools.partial(search.problem.fits_when_compiled, unless_sure=unless_sure)
     if (chosen := choose(search, saves_anyway, passes)) is None:
         raise _no_gradient(search)
     if not search.problem.fits(chosen):
@@ -86,6 +85,11 @@ def solve(
         if last := _last_word(least, passes):
             search, chosen = least, last
     if not search.problem.fits(chosen):
+        if problem.program.automatic_devices > 1 and not chosen.has_verdict:
+            raise JaxmemError(
+                f"jaxmem cannot tell whether {problem.program.name} fits. Only XLA knows how "
+                f"automatic axes are split, and it cannot be asked: {chosen.obstacle}."
+            )
         raise over_budget(search, chosen)
     return Solution(_plan(search, chosen), chosen, problem)
 
@@ -121,8 +125,8 @@ def _roll_long_loops_first(
     """Roll now if any plan would, so that the unrolled gradient, which is slow, is not traced."""
     program, tally = problem.program, walk.Tally()
     if ROLL_LOOP in remedies and is_long(program):
-        # The search explains a failure, such as that of reverse mode at a `while_loop`.
-        with contextlib.suppress(Exception):
+        # The search meets these failures again, and explains them.
+        with optional("roll the loop", JaxmemError, NotImplementedError, ValueError):
             if rewrite := rolled(problem.loopable_program, problem.transform):
                 candidate = problem.measure(rewrite)
                 is_shorter = 2 * tally(candidate.jaxpr) < tally(program.jaxpr)
@@ -182,11 +186,11 @@ def _plan(search: Search, chosen: Candidate) -> Plan:
 
 
 def caveat(candidate: Candidate) -> str | None:
-    """What to say of a figure for an accelerator that is not XLA's."""
+    """Why a figure is not XLA's, if it had to be or if the device is an accelerator."""
     device = candidate.estimate.device
     if candidate.refusal:
         return f"XLA refuses to compile it, for lack of memory: {candidate.refusal}"
-    if candidate.confirmed or not device.is_accelerator:
+    if candidate.confirmed or not (device.is_accelerator or candidate.obstacle):
         return None
     reason = candidate.obstacle or "XLA was not asked"
     doubt = "" if device.is_modelled else f" The estimate can be far off on {device.name}."

@@ -17,7 +17,7 @@ from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform, ValueAndGrad
 from jaxmem._src.compat import Array, FlatFunction, Jaxpr
-from jaxmem._src.cost import attribution, xla
+from jaxmem._src.cost import attribution, bound, xla
 from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.cost.estimate import Estimate, estimate
 from jaxmem._src.cost.shares import Share, at_peak
@@ -29,7 +29,7 @@ from jaxmem._src.sizes import Budget
 
 # On library code the estimate has been from 0.5 to 1.5 times XLA's figure.
 _NEAR_MISS = 1.5
-_FAR_BELOW = 8  # an estimate may be trusted if this many times its temporaries would fit
+_MOST_TO_WAIT_FOR = 20_000  # equations in one stretch: XLA's time grows faster than their number
 _FAR_OFF = 0.25  # an estimate that misses XLA's figure by more does not name the holders
 
 
@@ -96,6 +96,7 @@ class Problem:
     confirmer: xla.Confirmer | None = None
 
     def __post_init__(self) -> None:
+        self.device = self.device.compiling_with(self.program.compiler_options)
         self._measured: dict[FlatFunction, tuple[Jaxpr, Estimate]] = {}
 
     @classmethod
@@ -252,7 +253,7 @@ class Problem:
             raise UsageError(f"{self.program.name} cannot be compiled: {candidate.obstacle}.")
 
     def _compile(self, candidate: Candidate) -> str | None:
-        """Returns the reason, if it only fails to compile because its device is not there."""
+        """Returns the reason, if it fails to compile through no fault of a rewrite."""
         program, confirm = self.program, self.confirmer or xla.confirm
         progress.announce(f"Compiling {program.name}, {candidate.rewrite.summary}".rstrip(", "))
         try:
@@ -262,16 +263,32 @@ class Problem:
         except xla.OutOfMemory as error:
             candidate.confirmed, candidate.refusal = error.confirmed, str(error)
         except Exception as error:  # JAX has no one type for what a backend cannot lower
-            if self.device.is_present:
+            if self.device.is_present and candidate.rewrite.remedies:
                 raise
             reason = source.summarise(error.__cause__ or error).partition("\n")[0].rstrip(".")
-            return f"without the card itself, compiling fails with {reason}"
+            lack = "" if self.device.is_present else "without the card itself, "
+            return f"{lack}compiling fails with {reason}"
         return None
 
     def confirm_as_asked(self, candidate: Candidate, confirm: bool | None) -> None:
-        """By the option of `inspect`, whose default is to compile for an accelerator."""
-        if self.device.is_accelerator if confirm is None else confirm:
+        """By the option of `inspect`. The default is to compile wherever that could matter."""
+        if confirm is None and not candidate.has_verdict:
+            if self.surely_fits(candidate) and not self.device.is_accelerator:
+                return
+            length = walk.longest_stretch(candidate.jaxpr)
+            if length > _MOST_TO_WAIT_FOR and not self.needs_compiler:
+                candidate.obstacle = (
+                    f"its {length:,} unrolled operations could take minutes to compile. Pass "
+                    "confirm=True to wait for that"
+                )
+        if confirm is not False:
             self.confirm(candidate, is_required=bool(confirm))
+
+    def fits_as_asked(self, candidate: Candidate, confirm: bool | None) -> bool:
+        """Whether it fits. If the estimate says so, XLA is asked as `confirm` has it."""
+        if self.fits(candidate):
+            self.confirm_as_asked(candidate, confirm)
+        return self.fits(candidate)
 
     @property
     def needs_compiler(self) -> bool:
@@ -306,10 +323,13 @@ class Problem:
         """Whether it fits, or misses by so little that the estimate may be at fault."""
         return candidate.estimate.peak_bytes <= _NEAR_MISS * self.budget or self.fits(candidate)
 
-    def fits_when_compiled(self, candidate: Candidate, trusts_estimate: bool = False) -> bool:
-        """Whether it fits by XLA's figure, or if that is allowed, by an estimate far below."""
-        needs = candidate.estimate
-        is_far_below = needs.peak_bytes + (_FAR_BELOW - 1) * needs.temp_bytes <= self.budget
-        if not (trusts_estimate and is_far_below):
+    def surely_fits(self, candidate: Candidate) -> bool:
+        """Whether it would fit with nothing fused or freed."""
+        at_most = bound.all_bytes(candidate.jaxpr) * bound.margin(self.device)
+        return max(at_most, candidate.peak_bytes) <= self.budget
+
+    def fits_when_compiled(self, candidate: Candidate, unless_sure: bool = False) -> bool:
+        """Whether it fits by XLA's figure. `unless_sure` saves the compile if it surely fits."""
+        if not (unless_sure and self.surely_fits(candidate)):
             self.confirm(candidate)
         return self.fits(candidate)

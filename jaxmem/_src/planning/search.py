@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import LEAKY_RULE
-from jaxmem._src.errors import STRICT, JaxmemError, is_strict
+from jaxmem._src.errors import JaxmemError, describe_bug
 from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.planning import ranking, sizing
 from jaxmem._src.planning.problem import Candidate, Problem
@@ -150,12 +150,7 @@ class Search:
         except NotImplementedError as error:  # a primitive lacks a rule, such as that for `vmap`
             reason = f"JAX raised {source.summarise(error)}"
         except Exception as error:
-            if is_strict():
-                raise
-            reason = (
-                f"it failed with {source.summarise(error)}, which may be a bug in jaxmem; set "
-                f"{STRICT}=1 for the traceback"
-            )
+            reason = describe_bug(error)
         yield Obstacle(remedy.name, remedy.name.replace("-", " "), reason)
 
     def _with_loops_next(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:

@@ -45,7 +45,7 @@ def size_that_fits(problem: Problem, sizes: Sizes, smallest: str, aim: int | Non
     for candidate in descend(problem, sizes, aim):
         size = candidate.rewrite.size
         is_small = candidate.estimate.peak_bytes <= aim or size <= sizes.least
-        if is_small and problem.fits_when_compiled(candidate, trusts_estimate=True):
+        if is_small and problem.fits_when_compiled(candidate, unless_sure=True):
             return size
     name, least = problem.program.name, candidate.peak_bytes
     subject = f"The gradient of {name}" if problem.transform.parameters else name

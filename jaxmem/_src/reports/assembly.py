@@ -18,6 +18,10 @@ _AUTOMATIC_AXES = (
     "Automatic axes are the compiler's to split, so jaxmem asked XLA. The figure is for each "
     "device; the holders share it as they would on one."
 )
+_UNSPLIT = (
+    "There is no verdict, since only XLA knows how automatic axes are split. The figure is for one "
+    "device that does the work of all {}."
+)
 
 
 def assemble(
@@ -33,9 +37,13 @@ def assemble(
     figures: Estimate | xla.Confirmed = needs
     if program.automatic_devices > 1 and confirmed:
         figures, notes = confirmed, [*notes, _AUTOMATIC_AXES]
+    elif program.automatic_devices > 1:
+        notes = [*notes, _UNSPLIT.format(program.automatic_devices)]
     elif meshes.meshes_in(program.jaxpr):
         notes = [*notes, "The figures are for each device."]
     fits = peak <= allowance.total and not as_run.refusal
+    has_verdict = as_run.has_verdict or not problem.needs_compiler
+    is_unsplit = program.automatic_devices > 1 and not has_verdict
     notes = [
         *notes,
         *filter(None, [caveat(as_run), _shortage(problem.device, peak) if fits else None]),
@@ -48,6 +56,9 @@ def assemble(
     is_alone = figures is needs and copies == 1 and allowance.subject is None
     is_at_peak = peak > allowance.peak(0) or not allowance.at_another_time
     compiled_bytes = copies * decisive.peak_bytes if is_at_peak else 0
+    found = findings.diagnose(program, needs, shares, sharing, budget, fits)
+    if is_unsplit:  # the sizes in the others would be wrong too
+        found = [*findings.accidental_broadcasts(program)]
     return Report(
         program.name,
         kind,
@@ -56,10 +67,10 @@ def assemble(
         residual_bytes=copies * needs.residual_bytes,
         value_peak_bytes=problem.value_needs.peak_bytes if kind == "gradient" else None,
         budget_bytes=allowance.total,
-        fits=fits if problem.device.is_modelled or as_run.has_verdict else None,
+        fits=fits if has_verdict else None,
         confirmed=confirmed and xla.Confirmed(peak, copies * confirmed.temp_bytes),
         holders=tuple(allowance.holders(holders)),
-        findings=tuple(findings.diagnose(program, needs, shares, sharing, budget, fits)),
+        findings=tuple(found),
         notes=tuple(notes),
         timeline=timeline(needs) if is_alone and not as_run.is_misjudged else (),
         device=problem.device.name,
@@ -93,4 +104,5 @@ def assemble_irreversible(
 
 
 def needs_advice(report: Report) -> bool:
-    return not report.fits or any(finding.code in findings.CURABLE for finding in report.findings)
+    is_over = report.fits is False or (report.fits is None and bool(report.findings))
+    return is_over or any(finding.code in findings.CURABLE for finding in report.findings)

@@ -41,7 +41,7 @@ def assert_fits(
     if "confirm" not in inspect_options:
         try:
             report = attempt(confirm=True)
-        except Exception as error:  # JAX has no one type for what a backend cannot lower
+        except UsageError as error:
             failure = error
     if failure or "confirm" in inspect_options:
         report = attempt()  # this fails again if it was not compiling that failed

@@ -13,6 +13,7 @@ import jax
 from jaxmem._src import progress
 from jaxmem._src.calls import reading, tracing
 from jaxmem._src.cost import xla
+from jaxmem._src.cost.device import MEMORY_SCHEDULER
 from jaxmem._src.cost.estimate import estimate
 from jaxmem._src.cost.holders import Holder
 from jaxmem._src.errors import JaxmemError
@@ -24,7 +25,6 @@ from jaxmem._src.reports import options
 from jaxmem._src.reports.contents import Option
 
 _MOST_FUNCTIONS = 2  # each costs a trace
-_SCHEDULER = "xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 
 
 def cures(problem: Problem, holders: Sequence[Holder], confirm: bool | None) -> list[Option]:
@@ -61,6 +61,7 @@ def _checkpointed_functions(
                     changed.whole_peak(changed.unchanged),
                     options.rounded(time),
                     how=f"@jax.checkpoint  # on {name}, at {place}",
+                    confirmed=changed.unchanged.has_verdict,
                 )
 
 
@@ -100,9 +101,7 @@ def _with_another_scheduler(problem: Problem) -> Option | None:
     device, jaxpr = problem.device, problem.unchanged.jaxpr
     if device.is_accelerator or device.schedules_for_memory or problem.needs_compiler:
         return None
-    settings = (*device.compile_options, _SCHEDULER)
-    device = dataclasses.replace(device, schedules_for_memory=True, compile_options=settings)
-    needs = estimate(jaxpr, device, problem.donated)
+    needs = estimate(jaxpr, device.compiling_with((MEMORY_SCHEDULER,)), problem.donated)
     if needs.peak_bytes > min(2 * problem.budget, 0.8 * problem.needs.peak_bytes):
         return None
     if xla.obstacle(jaxpr, needs):
@@ -114,6 +113,6 @@ def _with_another_scheduler(problem: Problem) -> Option | None:
         return None
     if peak > problem.budget:
         return None
-    how = 'jax.jit(..., compiler_options={{"{}": "{}"}})'.format(*_SCHEDULER)
+    how = 'jax.jit(..., compiler_options={{"{}": "{}"}})'.format(*MEMORY_SCHEDULER)
     summary = "without jaxmem: XLA's other scheduler"
-    return Option((), summary, problem.allowance.peak(peak), how=how)
+    return Option((), summary, problem.allowance.peak(peak), how=how, confirmed=True)

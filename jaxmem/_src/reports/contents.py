@@ -27,6 +27,7 @@ class Option:
       relative_time: predicted, over the time of the gradient as written.
       how: the line to type.
       why_not: why it does not apply or does not help.
+      confirmed: whether `peak_bytes` rests on XLA's figure, and not on the estimate.
     """
 
     remedies: tuple[str, ...]
@@ -36,6 +37,7 @@ class Option:
     recommended: bool = False
     how: str | None = None
     why_not: str | None = None
+    confirmed: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -33,6 +33,7 @@ def _template() -> jinja2.Template:
         "decisive_bytes": decisive_bytes,
         "is_on_accelerator": text.is_on_accelerator,
         "lack_of_cure": text.lack_of_cure,
+        "lack_of_figure": text.lack_of_figure,
         "source_of": text.source_of,
         "time_of": text.time_of,
         "style": (folder / "page.css").read_text(encoding="utf-8"),

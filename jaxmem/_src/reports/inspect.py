@@ -36,8 +36,8 @@ def inspect(
 ) -> Report:
     """Report on the memory of `fn(*args, **kwargs)`, or of its gradient, without running it.
 
-    It traces the program, and follows XLA's fusion and buffer assignment on shapes alone. Without
-    loops that estimate can be out by a third or more, and `confirm=True` is the cure.
+    It traces the program, and follows XLA's fusion and buffer assignment on shapes alone to find
+    the lines that hold the memory. The verdict and its figure come from compiling the program.
 
     >>> import jax, jax.numpy as jnp
     >>> def loss(w):
@@ -58,8 +58,8 @@ def inspect(
       donate_argnums: the arguments whose memory the results may take over.
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
       confirm: whether to compile the program too, so that XLA's own figure decides. The default
-        is to do so for an accelerator, and for a cure that is needed. With False, nothing is
-        compiled.
+        is to do so unless it would fit on CPU with nothing fused or freed, or is unrolled so far
+        that this could take minutes. With False, nothing is compiled.
       device: a `jax.Device`, or a card that need not be here: "a100-40gb", "a100-80gb", "h100",
         "l4", "t4" or "rtx-4090". XLA compiles for such a card if `jaxmem[cuda]` is installed.
 

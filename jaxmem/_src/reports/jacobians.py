@@ -1,6 +1,5 @@
 """Find a Jacobian that is taken in the mode that suits its shape less."""
 
-import contextlib
 import functools
 
 import jax
@@ -10,6 +9,7 @@ from jaxmem._src.calls import arguments, tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.compat import PyTree
 from jaxmem._src.cost.estimate import estimate
+from jaxmem._src.errors import optional
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.evaluate import restricted
 from jaxmem._src.jaxprs.source import Stack
@@ -33,8 +33,8 @@ def in_wrong_mode(call: Call, problem: Problem) -> list[Finding]:
         nonlocal is_comparing
         if not is_comparing:
             is_comparing = True
-            # One mode may be impossible, as reverse mode is through a `while_loop`.
-            with contextlib.suppress(Exception):
+            # JAX raises these where one mode is impossible, as reverse is through a `while_loop`.
+            with optional("compare the modes", TypeError, ValueError, NotImplementedError):
                 if finding := _compared(jacobian, problem):
                     found.setdefault(finding.stack, finding)
             is_comparing = False

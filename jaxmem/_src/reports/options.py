@@ -64,7 +64,8 @@ def _by_hand(
         if each.rewrite.by_hand and helps and holds(problem, each, confirm):
             time = rounded(ranking.relative_time(problem, each))
             summary = "without jaxmem: checkpoint each step"
-            yield Option((), summary, problem.whole_peak(each), time, how=each.rewrite.by_hand)
+            peak, how = problem.whole_peak(each), each.rewrite.by_hand
+            yield Option((), summary, peak, time, how=how, confirmed=each.has_verdict)
 
 
 def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
@@ -105,4 +106,5 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
     else:
         how = spelling.shrink(format_budget(_MARGIN * peak), rewrite.remedies)
     time = rounded(ranking.relative_time(problem, candidate))
-    return Option(rewrite.remedies, rewrite.summary, peak, time, is_best, how, why_not)
+    figures = peak, time, is_best, how, why_not, candidate.has_verdict
+    return Option(rewrite.remedies, rewrite.summary, *figures)

@@ -52,9 +52,11 @@ def claim_of(report: Contents) -> str:
 
 
 def source_of(report: Contents) -> str:
-    """Whose figure that is, if it is XLA's."""
-    if not report.confirmed or report.unconfirmed_bytes == report.confirmed.peak_bytes:
+    """Whose figure that is."""
+    if report.peak_bytes is None:
         return ""
+    if not report.confirmed or report.unconfirmed_bytes == report.confirmed.peak_bytes:
+        return "That is an estimate. "
     if not _is_xlas(report):
         own = format_size(report.confirmed.peak_bytes - report.unconfirmed_bytes)
         return f"Of that, {own} is XLA's own figure. "
@@ -68,6 +70,14 @@ def _is_xlas(report: Contents) -> bool:
     return peak is not None and format_size(peak - report.unconfirmed_bytes) == format_size(peak)
 
 
+def lack_of_figure(report: Contents) -> str:
+    return "reverse mode cannot take the gradient" if report.findings else "it was not judged"
+
+
+def size_of(option: Option) -> str:
+    return "~" * (not option.confirmed) + format_size(option.peak_bytes or 0)
+
+
 def is_on_accelerator(report: Contents) -> bool:
     return report.device not in (None, "cpu")
 
@@ -78,11 +88,11 @@ def _verdict(report: Contents) -> Iterator[RenderableType]:
         yield Text(" ".join(report.notes), "bold")
         return
     if (peak := decisive_bytes(report)) is None:
-        line.append("reverse mode cannot take the gradient", "bold red")
+        line.append(lack_of_figure(report), "bold red")
     else:
         line.append(claim_of(report)).append(format_size(peak), "bold")
     if report.value_peak_bytes is not None:
-        line.append(f"; the value alone, {format_size(report.value_peak_bytes)}")
+        line.append(f"; the value alone, about {format_size(report.value_peak_bytes)}")
     yield line.append(".")
 
     line = Text(source_of(report))
@@ -192,10 +202,11 @@ def _options(report: Contents) -> Iterator[RenderableType]:
     basis = "unmeasured" if is_on_accelerator(report) else "predicted"
     yield Text(f"{'Options':{width}}  {'memory':>9}  time ({basis})", "bold")
     for option in report.options:
-        memory = format_size(option.peak_bytes or 0)
         summary = f"{'>' if option.recommended else ' '} {option.summary}"
         style = "bold green" if option.recommended else "dim" if option.why_not else ""
-        figures = f"{memory:>9}  {time_of(option)}" if option.peak_bytes is not None else ""
+        figures = (
+            f"{size_of(option):>9}  {time_of(option)}" if option.peak_bytes is not None else ""
+        )
         if len(summary) > width:
             yield Text(summary, style)
             summary = ""
@@ -204,6 +215,8 @@ def _options(report: Contents) -> Iterator[RenderableType]:
             yield _indented(Text(option.why_not, "dim"), 4)
         elif option.how:  # on one line however long, so that it can be copied
             yield Text(f"    {option.how}", "cyan", no_wrap=True, overflow="ignore")
+    if any(option.peak_bytes is not None and not option.confirmed for option in report.options):
+        yield Text("  ~ marks an estimate.", "dim")
     if words := lack_of_cure(report):
         yield Text(words, "bold red")
 

@@ -45,7 +45,7 @@ class Sample(NamedTuple):
 def take(step: int, before: Sample | None, user: UserCode) -> Sample:
     live = jax.live_arrays()
     # Steps that are queued hold memory too, which would look like growth.
-    with contextlib.suppress(Exception):  # a failed computation is the loop's own to report
+    with contextlib.suppress(RuntimeError):  # a failed computation is the loop's own to report
         jax.block_until_ready(live[:32] + live[-32:])
     time.sleep(_PAUSE)
     # Counted in C first: most arrays share a few types, and come from a few lines.

@@ -22,7 +22,7 @@ from jaxmem._src.reports.contents import decisive_bytes
 
 class _Seen(NamedTuple):
     task: Task  # without its jaxpr, which would keep the arrays in that alive
-    all_bytes: int
+    all_bytes: float
     replacement: Jaxpr | None
 
 
@@ -38,13 +38,14 @@ class Compiles:
         # A program with effects comes by at each call.
         self._seen: weakref.WeakKeyDictionary[Jaxpr, dict[object, _Seen]]
         self._seen = weakref.WeakKeyDictionary()
-        compat.intercept_lowering(self._to_lower)
+        compat.intercept_lowering(self._to_lower, may_wait=not guard.shrinks)
 
     def _to_lower(self, lowering: compat.Lowering) -> Jaxpr:
         jaxpr = lowering.jaxpr
         if self._guard.is_at_work or xla.is_being_asked():
             return jaxpr
-        variants, key = self._seen.setdefault(jaxpr, {}), (lowering.donated, lowering.shardings)
+        variants = self._seen.setdefault(jaxpr, {})
+        key = lowering.donated, lowering.shardings, lowering.compiler_options
         if key not in variants:
             task = self._task(lowering)
             check: Callable[[Task], None] | None = self.also.value
@@ -52,7 +53,7 @@ class Compiles:
                 check(task)
             replacement = None
             if solution := self._guard.admit(task):
-                with self._guard.at_work(task.stack, task.name):
+                with self._guard.stopping_on_failure(task):
                     rewritten = retrace(solution.chosen.rewrite.fn, input_avals(jaxpr))
                     replacement = compat.ready_to_lower(rewritten, like=jaxpr)
             variants[key] = _Seen(
@@ -66,7 +67,8 @@ class Compiles:
         stack = user.stack(compat.current_traceback()) or user.current_stack()
         device = of_handle(handle) if handle else default_device()
         shardings = [*map(meshes.if_spread, lowering.shardings)]
-        return Task(lowering.name, lowering.jaxpr, stack, device, lowering.donated, shardings)
+        task = Task(lowering.name, lowering.jaxpr, stack, device, lowering.donated, shardings)
+        return dataclasses.replace(task, compiler_options=lowering.compiler_options)
 
     def explain_failure(self, error: BaseException) -> None:
         """Report on the program that most likely ran out of memory, with what is live now."""
@@ -93,7 +95,7 @@ class Compiles:
             return self._guard.largest
         jaxpr, seen = max(known, key=lambda pair: pair[1].all_bytes)
         task = dataclasses.replace(seen.task, jaxpr=seen.replacement or jaxpr)
-        beside = live.holders(live.on(task.device, but_for=task.jaxpr), self._guard.user)
+        beside = live.holders(task.others(), self._guard.user)
         peak = decisive_bytes(task.report(self._guard.budget_on(task.device), beside)) or 0
         # JAX may have let go of the largest, whose report is then all that is left.
         if peak < self._guard.largest_bytes / 2:

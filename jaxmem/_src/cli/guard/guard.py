@@ -11,7 +11,7 @@ from jaxmem._src.cli import output
 from jaxmem._src.cli.guard import live
 from jaxmem._src.cli.guard.task import SHRINK_COMMAND, Task
 from jaxmem._src.cost.device import Device
-from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.errors import BudgetError, JaxmemError, describe_bug, is_strict
 from jaxmem._src.hooks import PerThread
 from jaxmem._src.jaxprs import source
 from jaxmem._src.planning.plan import Solution, solve
@@ -38,7 +38,8 @@ class Entry:
 
     def __str__(self) -> str:
         peak = decisive_bytes(self.report) if self.report else None
-        words = filter(None, [format_size(peak) if peak else None, self.remark])
+        about = "" if self.report and self.report.confirmed else "about "
+        words = filter(None, [about + format_size(peak) if peak else None, self.remark])
         return f"{source.place(self.stack)}  {self.name}: {'; '.join(words)}"
 
 
@@ -76,46 +77,66 @@ class Guard:
             with self.unguarded():
                 yield
         except Exception as error:
-            if self._is_debugging:
-                sys.excepthook(type(error), error, error.__traceback__)
-            reason = str(error) if isinstance(error, JaxmemError) else source.summarise(error)
-            if self.note(Entry(stack, name, remark="not analysed")):
-                say(f"{source.place(stack)}  {name} is not analysed, and runs as it is. {reason}")
+            entry = Entry(stack, name, Report(name, "program"), "not judged")
+            is_new, reason = self.note(entry), self._reason_for(error)
+            entry.report = Report(name, "program", notes=(reason,))
+            if is_new:
+                say(f"{source.place(stack)}  {name} is not judged, and runs as it is. {reason}")
+
+    @contextlib.contextmanager
+    def stopping_on_failure(self, task: Task) -> Iterator[None]:
+        """For work on a program that is known to be over, and so must not run as it is."""
+        try:
+            with self.unguarded():
+                yield
+        except Exception as error:
+            self.stop(Entry(task.stack, task.name, refusal=self._reason_for(error)))
+
+    def _reason_for(self, error: Exception) -> str:
+        """In strict mode it raises the error."""
+        if self._is_debugging:
+            sys.excepthook(type(error), error, error.__traceback__)
+        if isinstance(error, JaxmemError) and not is_strict():
+            return str(error)
+        return f"When jaxmem looked at it, {describe_bug(error)}."
 
     def admit(self, task: Task) -> Solution | None:
         """The plan that is to run in its place, if it needs one. Raises OverBudget if none fits."""
-        with self.at_work(task.stack, task.name):
-            self._tell_mistakes(task)
-            if not self._fits(task):
-                gc.collect()  # the arrays in a cycle that nothing reaches are no reason to stop
-                if not self._fits(task):
-                    return self._shrink_or_stop(task)
-            self._count(task)
-        return None
+        if (verdict := self.fits(task)) is False:
+            gc.collect()  # the arrays in a cycle that nothing reaches are no reason to stop
+            verdict = self.fits(task)
+        if verdict:
+            self.look_at(task)
+        return self._shrink_or_stop(task) if verdict is False else None
+
+    def stop_if_over(self, task: Task) -> None:
+        if self.fits(task) is False:
+            self.admit(task)
 
     def look_at(self, task: Task) -> None:
-        """For what has already run."""
+        """For what fits."""
         with self.at_work(task.stack, task.name):
             self._tell_mistakes(task)
             self._count(task)
 
-    def fits(self, task: Task) -> bool:
+    def fits(self, task: Task) -> bool | None:
+        """None if it could not be judged."""
         with self.at_work(task.stack, task.name):
             return self._fits(task)
-        return True
+        return None
 
     def _fits(self, task: Task) -> bool:
         if task.surely_fits(budget := self.budget_on(task.device)):
             return True
-        room = budget - live.total(live.on(task.device, but_for=task.jaxpr))
+        room = budget - live.total(task.others())
         return task.peak_bytes(room, self.confirm) <= room
 
     def _count(self, task: Task) -> None:
-        self._programs += 1
         budget, least = self.budget_on(task.device), _LARGER * self.largest_bytes
         if task.all_bytes > least and (peak := task.peak_bytes(budget, self.confirm)) > least:
             self.largest_bytes = peak
             self.largest = Entry(task.stack, task.name, task.report(budget))
+        self._programs += 1
 
     def _tell_mistakes(self, task: Task) -> None:
         for mistake in task.mistakes():
@@ -123,8 +144,13 @@ class Guard:
                 say(f"{mistake.code}: {mistake.message}{source.quote(mistake.stack)}")
 
     def _shrink_or_stop(self, task: Task) -> Solution:
+        with self.stopping_on_failure(task):
+            self._tell_mistakes(task)
+            return self._solution(task)
+
+    def _solution(self, task: Task) -> Solution:
         budget, entry = self.budget_on(task.device), Entry(task.stack, task.name)
-        beside = live.holders(live.on(task.device, but_for=task.jaxpr), self.user)
+        beside = live.holders(task.others(), self.user)
         if self.shrinks:
             try:
                 solution = solve(task.problem(budget, beside))
@@ -145,7 +171,8 @@ class Guard:
         return self._entries.setdefault(str(entry), entry) is entry
 
     def stop(self, entry: Entry) -> NoReturn:
-        entry.remark = "cannot be shrunk to the budget" if entry.refusal else "over the budget"
+        is_refused = entry.refusal and self.shrinks
+        entry.remark = "cannot be shrunk to the budget" if is_refused else "over the budget"
         self.stopped_by = entry
         raise OverBudget
 

@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -31,9 +32,13 @@ def at_most(device: Device) -> float:
     return ((device.handle and device.handle.memory_stats()) or {}).get("bytes_in_use", math.inf)
 
 
-def on(device: Device, but_for: Jaxpr | None = None) -> list[Live]:
-    """Less those that the figure of that program counts: its constants, and one for each input."""
-    constants = {id(array) for array in compat.arrays_in(but_for)} if but_for else set()
+def on(device: Device, but_for: Jaxpr | None = None, made: Collection[int] = ()) -> list[Live]:
+    """Less those that the figure of that program counts: its constants, and one for each input.
+
+    Args:
+      made: the ids of the arrays that it has made already, which it counts too.
+    """
+    counted = {*made, *map(id, compat.arrays_in(but_for) if but_for else ())}
     inputs = collections.Counter(
         map(_kind, (var.aval for var in but_for.invars) if but_for else ())
     )
@@ -46,7 +51,7 @@ def on(device: Device, but_for: Jaxpr | None = None) -> list[Live]:
             if (address := array.unsafe_buffer_pointer()) in buffers:
                 continue
             buffers.add(address)
-        if id(array) not in constants:
+        if id(array) not in counted:
             inputs[_kind(array)] -= 1
             found += [Live(array, nbytes)] * (inputs[_kind(array)] < 0)
     return found

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxmem._src import compat
 from jaxmem._src.calls import reading
@@ -10,10 +10,10 @@ from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cli.guard import live
 from jaxmem._src.compat import Jaxpr
+from jaxmem._src.cost import bound
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.eager import Eager, eagerly
 from jaxmem._src.cost.holders import Holder
-from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
@@ -26,8 +26,6 @@ from jaxmem._src.sizes import format_budget, format_size
 
 SHRINK_COMMAND = "jaxmem run --shrink"
 
-# Over the sum of all that a program computes: XLA adds copies, and a TPU pads to 8 x 128.
-_MARGIN, _MARGIN_IF_UNMODELLED = 4, 1024
 _MUCH_MORE = 1.25  # without `jit` than with it
 _A_CAUSE = 0.2  # of the peak
 
@@ -47,6 +45,7 @@ class Task:
     Attributes:
       stack: the user's lines that run it.
       is_eager: whether it runs one operation at a time, and not as one compiled program.
+      made: the ids of the arrays that it has made already, if it has begun to run.
     """
 
     name: str
@@ -56,17 +55,19 @@ class Task:
     donated: Sequence[int] = ()
     shardings: Sequence[object] = ()
     is_eager: bool = False
+    compiler_options: compat.CompilerOptions = ()
+    made: Collection[int] = ()
 
     @functools.cached_property
-    def all_bytes(self) -> int:
-        """Of all its arrays, as if none were fused or freed. That is quick to find."""
-        made = walk.Tally(avals.bytes_made)
-        return made(self.jaxpr) + sum(avals.nbytes(var.aval) for var in self.jaxpr.invars)
+    def all_bytes(self) -> float:
+        return bound.all_bytes(self.jaxpr)
+
+    def others(self) -> list[live.Live]:
+        """The arrays that are live beside it."""
+        return live.on(self.device, self.jaxpr, self.made)
 
     def surely_fits(self, budget: int) -> bool:
-        room = budget - self.all_bytes * (
-            _MARGIN if self.device.is_modelled else _MARGIN_IF_UNMODELLED
-        )
+        room = budget - self.all_bytes * bound.margin(self.device)
         return room >= 0 and (
             live.at_most(self.device) <= room or live.total(live.on(self.device)) <= room
         )
@@ -85,6 +86,7 @@ class Task:
     def _program(self) -> Program:
         names = compat.argument_names(self.jaxpr)
         program = Program.of_jaxpr(self.name, self.jaxpr)
+        program = dataclasses.replace(program, compiler_options=self.compiler_options)
         return dataclasses.replace(program, input_names=names, shardings=[*self.shardings])
 
     @functools.cached_property
@@ -106,10 +108,7 @@ class Task:
         if self.is_eager:
             return self._uncompiled.peak_bytes
         problem = self._problem
-        may_be_over = problem.needs.peak_bytes + problem.needs.temp_bytes > room
-        is_in_doubt = may_be_over or (
-            self.device.is_accelerator and self.all_bytes * _MARGIN > room
-        )
+        is_in_doubt = self.all_bytes * bound.margin(self.device) > room
         if is_in_doubt if confirm is None else confirm:
             problem.confirm(problem.unchanged)
         return problem.peak(problem.unchanged)
@@ -148,6 +147,7 @@ class Task:
         budget = format_budget(problem.allowance.total, round_up=False)
         if problem.fits(problem.unchanged):
             peak, how = problem.whole_peak(problem.unchanged), spelling.shrink(budget, None)
-            return [Option((), "compile it, as jax.jit does", peak, None, True, how)]
+            summary, confirmed = "compile it, as jax.jit does", problem.unchanged.has_verdict
+            return [Option((), summary, peak, None, True, how, confirmed=confirmed)]
         advice = options.advise(Search(problem), spelling)
         return [option for option in advice if option.recommended or option.why_not]

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,14 +20,14 @@ from jaxmem._src.api.shrink import shrink
 from jaxmem._src.calls import arguments, reading, wrapping
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cli import output
-from jaxmem._src.cli.guard import live
+from jaxmem._src.cli.guard import escapes, live
 from jaxmem._src.cli.guard.guard import Entry, Guard, say
 from jaxmem._src.cli.guard.task import Task
 from jaxmem._src.compat import Arrays, FlatFunction, Jaxpr
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError
 from jaxmem._src.jaxprs import hashing, source
-from jaxmem._src.jaxprs.deferral import Deferral
+from jaxmem._src.jaxprs.deferral import EARLY, Deferral
 from jaxmem._src.reports.inspect import inspect
 
 _GRADIENTS = "grad", "value_and_grad"
@@ -85,11 +86,14 @@ class _Calls:
         key = caller.f_code, caller.f_lasti, *(x.shape for x in leaves if isinstance(x, _ARRAYS))
         is_new = key not in self._seen
         self._seen.add(key)
-        deferral = Deferral(runner, leaves, records=is_new)
+        # Only a rewrite needs room to be left. Without one, no stand-in is made until it is over.
+        deferral = Deferral(runner, leaves, is_new, EARLY if guard.shrinks else 1)
+        runner.deferral = weakref.proxy(deferral)  # a cycle would keep its arrays alive
         with compat.set_current_trace(deferral):
             result = plain(*args, **kwargs)
         result = deferral.finish(result)
-        if is_new and not runner.has_shrunk:
+        escapes.replace(deferral.escaped())
+        if is_new and runner.has_fitted:
             guard.look_at(runner.task(deferral.whole()))
         return result
 
@@ -127,7 +131,8 @@ class _Runner:
     guard: Guard
     plans: _Plans
     fun: Any
-    has_shrunk: bool = False
+    has_fitted: bool = True  # as it is, so far
+    deferral: Deferral = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         self._judged: tuple[Jaxpr, bool] = None, True
@@ -151,13 +156,18 @@ class _Runner:
 
     def fits(self, jaxpr: Jaxpr) -> bool:
         if self._judged[0] is not jaxpr:
-            self._judged = jaxpr, self.guard.fits(self.task(jaxpr))
+            verdict = self.guard.fits(self.task(jaxpr))
+            self.has_fitted &= verdict is not None
+            self._judged = jaxpr, verdict is not False  # what cannot be judged runs as it is
         return self._judged[1]
 
     def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays:
         if self.fits(jaxpr):
             return core.jaxpr_as_fun(jaxpr)(*inputs)
-        self.has_shrunk, key = True, hashing.exact(jaxpr, with_rules=False)
+        if self.deferral.records and not self.guard.shrinks:  # the report is on the whole call
+            whole, made = self.deferral.leading_to(jaxpr.outvars)
+            self.guard.stop_if_over(dataclasses.replace(self.task(whole), made=made))
+        self.has_fitted, key = False, hashing.exact(jaxpr, with_rules=False)
         room = self._budget - live.total(live.on(self._device, but_for=jaxpr))
         if key is None or key not in self.plans or self.plans[key][0] > room:
             if (solution := self.guard.admit(self.task(jaxpr))) is None:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src import compat
@@ -21,6 +23,7 @@ from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import Jvp, pull_back
 from jaxmem._src.rewrites.checkpoint_loop import binomial
 from jaxmem._src.rewrites.checkpoint_loop.passes import Passes
+from jaxmem._src.rewrites.tile.calls import Splitter
 
 WHILE_SLOTS = 32  # with these, a million steps are each run at most six times more
 _LONG_WHILE = 100_000  # the steps that a `while` is given enough slots for, at the least
@@ -46,7 +49,7 @@ def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
     """
     loop = Loop.of(eqn)
     if loop.test is not None and loop.test.outvars[0].aval.shape:
-        return _with_batched_test(loop, slots)
+        return _with_batched_test(eqn, slots)
 
     def apply(eqn: Equation, *args: Array) -> Arrays:
         return _scheduled(eqn, slots)(*args) if primitives.is_loop(eqn) else bind(eqn, *args)
@@ -93,14 +96,17 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
     return custom_transpose(jaxpr_of(eqn), forward_pass, in_both_modes)
 
 
-def _with_batched_test(loop: Loop, slots: Any) -> FlatFunction:
+def _with_batched_test(eqn: Equation, slots: Any) -> FlatFunction:
     """A vmapped `while` runs until the whole batch has ended, and masks what ended earlier."""
+    loop = Loop.of(eqn)
 
     def run(*args: Array) -> list[Array]:
         consts, init, _ = loop.split(args)
 
         def test(carry: Arrays) -> PyTree:
             return evaluate(loop.test, *consts[: loop.test_consts], *carry)[0]
+
+        safe_consts, safe_init, _ = loop.split(_as_if_all_started(eqn, args, test(init)))
 
         def pick(is_live: Array, new: PyTree, old: PyTree) -> list[Array]:
             return [where_rows(is_live, x, y) for x, y in zip(new, old, strict=True)]
@@ -110,16 +116,39 @@ def _with_batched_test(loop: Loop, slots: Any) -> FlatFunction:
             is_live = test(carry)
             # An element that has ended repeats its last step, since one more might make NaN.
             safe = pick(is_live, carry, lax.stop_gradient(safe))
-            results = evaluate(loop.body, *consts[loop.test_consts :], *safe)
+            results = evaluate(loop.body, *safe_consts[loop.test_consts :], *safe)
             return pick(is_live, results, carry), safe
 
         def plain() -> list[Array]:
-            return lax.while_loop(lambda state: test(state[0]).any(), step, (init, init))[0]
+            return lax.while_loop(lambda state: test(state[0]).any(), step, (init, safe_init))[0]
 
         count = slots if isinstance(slots, int) else WHILE_SLOTS
         return evaluate(retrace(plain, []), apply=functools.partial(_reversibly, count))
 
     return run
+
+
+def _as_if_all_started(eqn: Equation, operands: Arrays, has_started: Array) -> Arrays:
+    """An element that takes no step borrows the operands of one that does.
+
+    The body runs on it all the same, and may be singular at its own. The NaN would then reach the
+    gradient of what all the elements share.
+    """
+    splitter, axes = Splitter(), range(has_started.ndim)
+    for axis in axes:
+        if (split := splitter.giving(eqn, eqn.outvars[0], axis)) is None:
+            continue
+        flags = has_started.any([other for other in axes if other != axis])
+        sources = jnp.where(flags, lax.iota(jnp.int32, len(flags)), lax.argmax(flags, 0, jnp.int32))
+        pairs = zip(operands, split.operands, strict=True)
+        operands = [x if at is None else _borrowing(x, at, flags, sources) for x, at in pairs]
+    return operands
+
+
+def _borrowing(x: Array, axis: int, has_own: Array, sources: Array) -> Array:
+    rows = jnp.moveaxis(x, axis, 0)
+    chosen = where_rows(has_own, rows, lax.stop_gradient(rows)[sources])
+    return compat.as_weak_as(jnp.moveaxis(chosen, 0, axis), jax.typeof(x))
 
 
 def _reversibly(slots: int, eqn: Equation, *args: Array) -> Arrays:

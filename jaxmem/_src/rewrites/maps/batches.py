@@ -9,7 +9,7 @@ from jax import lax
 from jaxmem._src import compat
 from jaxmem._src.autodiff.precision import widened
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
-from jaxmem._src.compat import Array, Arrays, PyTree
+from jaxmem._src.compat import Arrays, PyTree
 from jaxmem._src.jaxprs import avals
 
 
@@ -27,10 +27,7 @@ def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Array
     stacks = lax.map(checkpoint_in_loop(f), batches)
     ys = [lax.collapse(y, 0, 2) for y in stacks]
     if len(rest[0]):
-        ys = [
-            jnp.concatenate(pair)
-            for pair in zip(ys, jax.checkpoint(f)(rest), strict=True)
-        ]
+        ys = [jnp.concatenate(pair) for pair in zip(ys, jax.checkpoint(f)(rest), strict=True)]
     return [compat.as_weak_as(y, like) for y, like in zip(ys, avals.of(stacks), strict=True)]
 
 

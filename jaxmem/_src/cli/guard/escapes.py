@@ -1,0 +1,42 @@
+"""Put an array in the place of each stand-in that a function has stored away, such as a metric."""
+
+import gc
+import types
+from typing import Any
+
+from jaxmem._src.calls import objects
+from jaxmem._src.jaxprs.deferral import Deferred
+
+_DEEPEST = 8  # tuples within tuples
+
+
+def replace(stand_ins: list[Deferred]) -> None:
+    """In every container, attribute and closure that holds one."""
+    olds: list[Any] = stand_ins
+    news = {id(each): each.array for each in olds}
+    for _ in range(_DEEPEST):
+        if not olds:
+            return
+        tuples = []
+        for holder in gc.get_referrers(*olds):
+            if isinstance(holder, tuple):  # it cannot change, so it is replaced in its turn
+                tuples.append(holder)
+            elif holder is not olds:
+                _replace_in(holder, news)
+        news = {id(t): tuple.__new__(type(t), [news.get(id(x), x) for x in t]) for t in tuples}
+        olds = tuples
+
+
+def _replace_in(holder: Any, news: dict[int, Any]) -> None:
+    if isinstance(holder, types.CellType):
+        holder.cell_contents = news[id(holder.cell_contents)]
+        return
+    for name, value in objects.fields_of(holder).items():
+        if name == objects.ITEMS and isinstance(holder, set):
+            continue
+        if name == objects.ITEMS:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if id(item) in news:
+                    objects.set_item(holder, key, news[id(item)])
+        elif id(value) in news:
+            objects.set_field(holder, name, news[id(value)])
