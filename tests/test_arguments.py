@@ -196,23 +196,23 @@ def test_a_backward_rule_reads_the_object_of_this_call():
         assert_close(jax.grad(small)(W, config), jax.grad(loss)(W, config))
 
 
-def test_immutable_arguments_are_traced_once():
+def test_a_program_with_immutable_arguments_is_traced_once():
     @dataclasses.dataclass(frozen=True)
     class Options:
         activation: object = jax.nn.relu
         types: tuple = (jnp.float32, np.dtype("int8"))
 
     traces = []
-    small = rewritten(lambda w, *rest: traces.append(1) or rollout(w))
+    small = jaxmem.shrink(lambda w, *rest: traces.append(1) or rollout(w), grad=False)
     mlp = eqx.nn.MLP(1, 1, 1, 1, key=jax.random.key(0))
     for _ in range(2):
         small(W, Options(), mlp)
     assert len(traces) == 1
 
 
-def test_an_nnx_model_is_traced_once():
+def test_a_program_with_an_nnx_model_is_traced_once():
     nnx, traces = import_nnx(), []
-    small = rewritten(lambda w, model: traces.append(1) or rollout(w))
+    small = jaxmem.shrink(lambda w, model: traces.append(1) or rollout(w), grad=False)
     for seed in range(2):
         rngs = nnx.Rngs(seed)
         small(W, nnx.Sequential(nnx.BatchNorm(16, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
@@ -297,7 +297,7 @@ def test_svi_sees_data_that_has_changed_in_place():
         assert_close(small.update(state, data, config)[1], stock.update(state, data, config)[1])
     traces.clear()
     small.update(state, data, config)
-    assert len(traces) <= 1  # the attempt to trace the data
+    assert len(traces) <= 2  # to find that it reads its data, and that nothing has changed
 
 
 def test_shrinking_starts_no_device_but_checks_the_budget():

@@ -90,7 +90,7 @@ OF_A_ROW = {
 
 @pytest.mark.parametrize("name", OF_A_ROW)
 def test_independent_rows_are_tiled_in_a_loss_and_in_its_gradient(name):
-    if name == "pivoted qr" and jax.__version_info__ < (0, 11):
+    if name == "pivoted qr" and jax.__version_info__ < (0, 12, 2):
         pytest.skip("JAX itself cannot differentiate it under vmap")
     loss = mean_over_rows(OF_A_ROW[name])
     want = jax.jit(jax.value_and_grad(loss))(WEIGHT, X)

@@ -52,7 +52,7 @@ def test_one_command_names_the_line_and_the_cure():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 3
     assert "long_loop.py:25  fori_loop x 8" in done.stdout
-    assert "jaxmem.forward_mode(log_prob)" in done.stdout
+    assert 'remedies=["forward-mode"]' in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
 
 

@@ -45,7 +45,7 @@ def test_the_loop_is_one_holder_with_its_copies_steps_and_lines(report):
 
 
 def test_the_figures_add_up(report):
-    assert sum(holder.bytes for holder in report.holders) == report.peak_bytes
+    assert sum(holder.bytes for holder in report.holders) == report.confirmed.peak_bytes
     assert sum(part.bytes for part in report.holders[0].parts) == report.holders[0].bytes
     assert report.value_peak_bytes < MIB < report.residual_bytes <= report.temp_bytes
     assert (report.kind, report.fits, report.budget_bytes) == ("gradient", False, 512 * MIB)
@@ -54,7 +54,7 @@ def test_the_figures_add_up(report):
 def test_each_option_says_how_or_why_not(report):
     options = {option.summary: option for option in report.options}
     assert "the carry itself is what is kept" in options["checkpoint each step"].why_not
-    assert options["forward mode, 8 parameters"].how == "jaxmem.forward_mode(log_prob)"
+    assert options["forward mode, 8 parameters"].how.endswith('remedies=["forward-mode"])')
     assert recommended(report).peak_bytes < 64 * MIB
 
 
@@ -123,7 +123,7 @@ def test_the_text_is_one_plain_screen(report):
     assert all(line == line.rstrip() and line.isascii() for line in lines)
     to_copy = [option.how for option in report.options]
     assert all(len(line) <= 80 or line.strip() in to_copy for line in lines)
-    order = ["needs about 1.8 GiB", "Over the 512 MiB", "jnp.roll(pmf, 1)", recommended(report).how]
+    order = ["needs 1.8 GiB", "Over the 512 MiB", "jnp.roll(pmf, 1)", recommended(report).how]
     assert re.search(".*".join(map(re.escape, order)), str(report), re.DOTALL)
     assert "\x1b" not in str(report)
 
@@ -148,6 +148,8 @@ def test_a_stored_report_of_schema_1_opens_whole():
     data = json.loads((Path(__file__).parent / "data" / "report_schema_1.json").read_text())
     reports = [*map(jaxmem.Report.from_dict, data["reports"])]
     added = {"device": None, "unconfirmed_bytes": 0}
+    for stored in data["reports"]:
+        stored["options"] = [each | {"confirmed": False} for each in stored["options"]]
     assert [report.to_dict() for report in reports] == [each | added for each in data["reports"]]
     assert [report.kind for report in reports] == ["gradient", "program", "watch", "mcmc", "svi"]
     assert all(report.findings[0].code in str(report) for report in reports)

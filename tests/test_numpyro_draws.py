@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import pickle
 import re
 import shutil
@@ -229,8 +230,34 @@ def test_what_would_fail_after_the_warm_up_is_refused_before_it(tmp_path, monkey
     small = shrink(mcmc_of(), draws=tmp_path / "draws")
     with pytest.raises(jaxmem.JaxmemError, match=r"need 92 MiB.* only 1\.0 MiB free"):
         small.run(KEY, MIB)
-    assert small.last_state is None and not (tmp_path / "draws").exists()
+    assert small.last_state is None and not [*(tmp_path / "draws").rglob("*.*")]
     assert inspect(small, (MIB,)).fits is False
+
+
+@slow
+def test_a_run_that_has_failed_is_not_answered_with_the_one_before(tmp_path):
+    small = shrink(mcmc_of(), "8MiB", draws=tmp_path)
+    small.run(KEY)
+    with pytest.raises(TypeError):
+        small.run(KEY, "no size")
+    with pytest.raises(jaxmem.JaxmemError, match=r"run-2, has no draws.* name that: .*run-1"):
+        load_draws(tmp_path)
+    with pytest.raises(jaxmem.JaxmemError, match="holds the draws of one run"):
+        shrink(mcmc_of(), draws=tmp_path / "run-1").run(KEY)
+    assert_same(load_draws(tmp_path / "run-1").get_samples(), small.get_samples())
+
+
+@slow
+def test_draws_are_on_the_disk_before_the_list_names_them(tmp_path, monkeypatch):
+    events, write, replace = [], folders.Writer.write, Path.replace
+    monkeypatch.setattr(os, "fsync", lambda descriptor: events.append(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(folders.Writer, "write", lambda *args: events.clear() or write(*args))
+    synced = []
+    monkeypatch.setattr(Path, "replace", lambda *args: synced.append({*events}) or replace(*args))
+    shrink(mcmc_of(), "8MiB", draws=tmp_path).run(KEY, 2**15)
+    files = {each.stat().st_ino for each in tmp_path.rglob("*.npy")}
+    assert len(files) == 3 and len(synced) > 2
+    assert all(files <= each for each in synced)
 
 
 def test_a_wrong_folder_or_subject_is_named(tmp_path):

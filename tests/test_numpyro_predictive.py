@@ -197,7 +197,8 @@ def test_a_guides_draws_are_counted_and_cured():
         ["w", "loc"], 101 * 2**16
     )
     assert recommended(report).how == 'jaxmem.numpyro.shrink(predictive, "3MiB")'
-    assert inspect(shrink(with_guide(), "3MiB"), (X,)).peak_bytes == recommended(report).peak_bytes
+    cured = inspect(shrink(with_guide(), "3MiB"), (X,))
+    assert cured.confirmed.peak_bytes == recommended(report).peak_bytes
 
 
 @pytest.mark.parametrize(

@@ -321,14 +321,6 @@ def test_what_could_be_a_loss_gets_its_gradient_planned_if_one_is_taken():
         jax.eval_shape(jax.grad(lambda w: tight(w).sum()), W)
 
 
-def test_what_could_be_a_loss_and_fits_sees_changes_to_its_closure():
-    scale = [1.0]
-    small = jaxmem.shrink(lambda w: scale[0] * residuals(w), "1GiB")
-    before = small(W)
-    scale[0] = 2.0
-    assert_close(small(W), 2 * before)
-
-
 def curve(p):
     t = np.linspace(0, 1, 2000, dtype=np.float32)
     return jnp.sin(p[0] * t + p[1]) * jnp.exp(-p[2] * t)

@@ -88,7 +88,7 @@ def test_any_program_is_stopped_or_shrunk_to_the_same_result(run, call):
     assert (status, out, "stopped at träin.py" in err) == (3, "", True)
     status, out, err = run("--budget", "1.5MiB", "--shrink", script=script)
     assert (status, out) == run(prefix=[sys.executable], script=script)[:2]
-    assert ("shrunk to" in err, "not analysed" in err) == (True, False)
+    assert ("shrunk to" in err, "not judged" in err) == (True, False)
 
 
 @pytest.mark.parametrize("words", [(), ("--shrink", "--budget", "1MiB")])
@@ -116,6 +116,68 @@ def test_the_users_code_runs_as_often_and_sees_what_has_changed(run, words):
     status, out, err = run(*words, script=script)
     assert (status, out) == run(prefix=[sys.executable], script=script)[:2]
     assert ("shrunk to" in err, len(err.splitlines()) < 5) == (bool(words), not words)
+
+
+@pytest.mark.parametrize("words", [("--budget", "100MiB"), ("--shrink", "--budget", "3MiB")])
+def test_a_stored_metric_is_an_array_and_settings_inside_a_gradient_hold(run, words):
+    script = with_loss("""
+        import collections, types
+        log, state, Pair = {}, types.SimpleNamespace(), collections.namedtuple("Pair", "a b")
+        def objective(w):
+            value = jnp.tanh(w[:1000, None] * w[:1000]).sum() + loss(w)
+            metric = jax.lax.stop_gradient(value)
+            log["loss"], log["pair"], state.all = metric, Pair(metric + 1, 2), [metric * 2]
+            with jax.threefry_partitionable(False):
+                noise = jax.random.normal(jax.random.key(metric.astype(int) // 10**7), (4,))
+            return value * noise.sum()
+        print(f"{jax.grad(objective)(w).sum():.3e}")
+        for x in log["loss"], log["pair"].a, state.all[0]:
+            print(type(x), jax.device_put(x).sharding, f"{x:.3e}")
+    """)
+    assert run(*words, script=script)[:2] == run(prefix=[sys.executable], script=script)[:2]
+
+
+@pytest.mark.parametrize("call", ["step(rates)", "step.lower(rates).compile()(rates)"])
+def test_a_program_is_judged_with_its_compiler_options(run, call):
+    script = with_loss(f"""
+        total = lambda rates: sum(loss(w * rate) for rate in rates)
+        options = {{"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}}
+        rates = jnp.ones(6)
+        for step in jax.jit(jax.grad(total), compiler_options=options), jax.jit(jax.grad(total)):
+            print({call}.shape)
+    """)
+    assert run("--budget", "40MiB", script=script)[:2] == (3, "(6,)\n")
+
+
+@pytest.mark.parametrize("call", ["jax.grad(kept)(w)", "jax.jit(jax.grad(kept))(w)"])
+def test_jaxs_coming_form_of_checkpoint_is_stopped_or_shrunk_too(run, call):
+    script = with_loss(f"""
+        if "jax_remat3" in jax.config.values:
+            jax.config.update("jax_remat3", True)
+        step = jax.checkpoint(lambda u, _: (u + 0.01 * jnp.sin(u * w), None))
+        kept = lambda w: jax.lax.scan(step, w, length=400)[0].mean()
+        print(f"{{{call}.sum():.3e}}")
+    """)
+    assert run("--budget", "1.5MiB", script=script)[:2] == (3, "")
+    plain = run(prefix=[sys.executable], script=script)[:2]
+    assert run("--budget", "1.5MiB", "--shrink", script=script)[:2] == plain
+
+
+def test_a_program_that_cannot_be_judged_is_called_so_or_raises(run, monkeypatch):
+    script = with_loss("""
+        from jaxmem._src.planning import problem
+        problem.estimate = lambda *args: 1 / 0
+        print(jax.jit(jax.grad(loss))(w).shape)
+    """)
+    status, out, err = run("--budget", "1MiB", script=script)
+    assert (status, out, "ZeroDivisionError" in err) == (1, "", True)
+    monkeypatch.delenv("JAXMEM_STRICT")
+    status, out, err = run("--budget", "1MiB", script=script)
+    assert (status, out, "loss: not judged" in err.partition("summary")[2]) == (
+        0,
+        "(4096,)\n",
+        True,
+    )
 
 
 def test_a_shrunk_program_keeps_its_sharding_its_prints_and_its_refs(run):

@@ -71,3 +71,24 @@ def test_forward_over_reverse_of_one_result_of_a_rolled_loop_with_a_custom_vjp()
 
     small = shrunk(fn, (W,), ["roll-loop", "checkpoint-loop"], 0.8, has_aux=True)
     assert_close(derivatives(small), derivatives(fn))
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda fn: shrunk(lambda w: fn(w, lax.fori_loop), (W,), ["checkpoint-loop"]),
+        lambda fn: lambda w: fn(w, jaxmem.fori_loop),
+    ],
+    ids=["shrink", "our loop"],
+)
+def test_a_nonlinear_rule_that_would_get_its_cotangent_in_parts_is_refused(rewrite):
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (clipped(x), None), lambda _, ct: (jnp.clip(ct, -0.1, 0.1),))
+
+    def fn(w, loop):
+        return loop(0, 200, lambda i, u: jnp.sin(clipped(u) * w) + w, w).sum()
+
+    small = rewrite(fn)
+    assert_close(jax.grad(small)(W), jax.grad(fn)(W, lax.fori_loop))
+    with pytest.raises(jaxmem.JaxmemError, match="is not linear in its cotangent"):
+        curvature(small)

@@ -2,7 +2,6 @@ import functools
 import pickle
 
 import awkward
-import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -186,13 +185,12 @@ def test_it_is_a_decorator_with_or_without_arguments():
 
 
 def test_it_plans_once_for_each_shape():
-    chex.clear_trace_counter()
-    small = jaxmem.shrink(chex.assert_max_traces(lambda w: rollout(w), n=2), "2MiB")
+    small, plans = jaxmem.shrink(rollout, "2MiB"), []
     for w in W, 2 * W, W[:4000], W:
         assert_close(small(w), rollout(w))
         jax.jit(jax.grad(small))(w)
-    with pytest.raises(jaxmem.JaxmemError, match="traced > 2 times"):
-        small(W[:3000])
+        plans.append(small.plan(w))
+    assert [plan is plans[0] for plan in plans] == [True, True, False, True]
 
 
 def test_a_changed_static_argument_is_never_answered_from_the_cache():

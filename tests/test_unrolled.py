@@ -10,6 +10,8 @@ from helpers import MIB, W, assert_close, f32, gradient_peak, line_of, recommend
 from jax import lax
 
 import jaxmem
+from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import ValueAndGrad
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.rewrites.roll_loop.roller import Roller
 
@@ -101,7 +103,7 @@ def with_rules(scale_at):
 
 def rolled(fn):
     jaxpr = jax.make_jaxpr(fn)(P)
-    result = Roller(jaxpr, ["p"], 1).rolled()
+    result = Roller(Program.of_jaxpr("fn", jaxpr), ValueAndGrad((0,))).rolled()
     return (lambda p: jax.core.eval_jaxpr(result.jaxpr, result.consts, p)[0]), jaxpr, result
 
 
@@ -240,3 +242,33 @@ def test_segments_are_few_however_long_the_code():
     small = jaxmem.shrink(rows, 4 * MIB, remedies=["checkpoint-segments"])
     (change,) = small.plan(f32(20_000)).changes
     assert 2 <= int(change.split()[1]) <= 64
+
+
+def rooted(rates):
+    u = jnp.linspace(0, 1, 200)
+    for rate in rates:
+        u += jnp.sqrt(rate)
+        for _ in range(25):
+            u = jnp.sin(u) * 1.01
+    return u.sum()
+
+
+RATES = [jnp.float32(0.0 if i == 5 else 0.1) for i in range(42)]
+
+
+def by_rate(index, fn):
+    return lambda rate: fn([rate if i == index else each for i, each in enumerate(RATES)])
+
+
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.grad])
+def test_one_passes_parameter_is_differentiated_past_anothers_singular_point(derivative):
+    small = jaxmem.shrink(rooted)
+    assert "roll-loop" in small.plan(RATES).remedies
+    ours, plain = (derivative(by_rate(39, fn))(RATES[39]) for fn in (small, rooted))
+    assert_close(ours, plain)
+
+
+def test_a_second_derivative_by_only_one_passes_parameter_is_refused():
+    small = jaxmem.shrink(rooted)
+    with pytest.raises(jaxmem.JaxmemError, match="only some of its passes"):
+        jax.jacfwd(by_rate(20, jax.grad(small)))(RATES[20])

@@ -172,3 +172,22 @@ def test_a_custom_vjp_in_a_map(ours, plain):
         return jax.jit(jax.value_and_grad(lambda rows: jax.vmap(fn)(rows) @ WEIGHTS))(ROWS)
 
     assert_close(gradient(ours), gradient(plain))
+
+
+def test_an_element_that_takes_no_step_of_a_while_loop_adds_no_nan():
+    def run(rate, start):
+        return lax.while_loop(lambda u: u > 1, lambda u: rate * jnp.sqrt(u), start)
+
+    def in_python(rate, u):
+        while u > 1:
+            u = rate * jnp.sqrt(u)
+        return u
+
+    starts = jnp.array([9.0, -1.0, 30.0])
+
+    def loss(rate):
+        return jax.vmap(run, (None, 0))(rate, starts).sum()
+
+    small = jaxmem.shrink(loss, remedies=["checkpoint-loop"])
+    want = jax.grad(lambda rate: sum(in_python(rate, start) for start in starts))(0.5)
+    assert_close(jax.grad(small)(0.5), want)

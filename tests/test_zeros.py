@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from generator.prelude import fourth_root, root_by_matrix, with_halved_tangent
-from helpers import assert_close, shrunk
+from helpers import assert_close, gradient_peak, shrunk
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -127,16 +127,17 @@ odd_root = jax.custom_jvp(jnp.sqrt)
 odd_root.defjvp(lambda x, t: (jnp.sqrt(*x), scaled.bind(*t, 0.5 / jnp.sqrt(*x))))
 
 
-def test_shrink_takes_forward_mode_through_an_unknown_linear_primitive_only_if_it_must():
+def test_forward_mode_through_an_unknown_linear_primitive_falls_back_or_says_what_it_risks():
     def start(t):
         return jnp.zeros(256).at[0].set(t[0])
 
     fn = looped(lambda v, t: odd_root(v) + t[1], start, 2000)
     small = jaxmem.shrink(fn, "512KiB")
-    assert small.plan(T).remedies == ("checkpoint-loop",)
+    assert small.plan(T).remedies == ("forward-mode",)
     assert_close(jax.grad(small)(T), jax.grad(fn)(T))
-    plan = jaxmem.shrink(fn, "512KiB", remedies=["forward-mode"]).plan(T)
-    assert "gives NaN if scaled is singular" in str(plan)
+    budget = gradient_peak(jaxmem.forward_mode(fn), T) + 1024
+    plan = jaxmem.shrink(fn, budget, remedies=["forward-mode"]).plan(T)
+    assert "or if scaled is singular" in str(plan)
 
 
 W = jnp.asarray(np.random.default_rng(0).normal(size=64), jnp.float32)

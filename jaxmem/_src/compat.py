@@ -238,6 +238,11 @@ def file_that_calls(rule: Equation) -> str:
     return next((f for f in files if not (f.startswith(_JAX_FOLDER) or f.endswith(wrapper))), "")
 
 
+def is_equinox_side_channel(value: Any) -> bool:
+    """Whether a parameter only hands the structure of a primitive's results to its caller."""
+    return type(value).__module__ == "equinox.internal._primitive"
+
+
 def is_librarys_solver(eqn: Equation) -> bool:
     """Whether a custom rule is that of `odeint`, of Equinox's loops or of a library of solvers."""
     files = (code.co_filename for code, _ in code_locations(eqn.source_info.traceback))

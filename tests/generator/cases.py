@@ -14,17 +14,23 @@ STEPS = (
     | grammar.NONLINEAR
     | grammar.REFS
     | grammar.BALLAST
+    | grammar.STRETCHING
+    | grammar.SUMS_OVER_ROWS
+    | grammar.SUMS_IN_MAPS
+    | grammar.SUMS_OVER_STEPS
 )
 TABLE_STEPS = grammar.TABLE_STEPS | grammar.NONLINEAR_TABLE_STEPS
 REPLACEABLE = grammar.LOOPS | grammar.NONLINEAR_LOOPS | grammar.WHILE_LOOPS | grammar.MAPS
-BLOCKS = REPLACEABLE | grammar.PYTHON_LOOPS | grammar.CALLS
+BLOCKS = REPLACEABLE | grammar.PYTHON_LOOPS | grammar.LOOP_OVER_RATES | grammar.CALLS
 
 _SCRIPT = """\
 N = {size}
 DATA, KEY = jnp.asarray(np.arange(N) % 3 - 1.0), jax.random.key(0)
 P, S = jnp.array([0.5, -0.25, 0.5, 0.75]), 0.5
+ROWS, CLOSURE = many_rows(), dict(scale=2.0, shift=DATA)
 
-def program(loops):
+def program(loops, precision={precision!r}):
+    low = lambda x: x.astype(precision)
     def loss(p, s, extra):
         d, t, logs = {read}, 0.25, []
         w = p[np.arange(N) % 4] + np.arange(N) // 8 / 16
@@ -72,6 +78,8 @@ class Case:
       chunk: for `forward_mode`, which is not used if it is None.
       stack: the transformations, innermost first. If "whole" is among them, that is where `shrink`
         is applied, with `grad=False`.
+      saving: the budget of `shrink`, over the peak as written. It is raised to what can be reached.
+      precision: the type that `low` casts to.
     """
 
     body: tuple[Node, ...]
@@ -85,6 +93,8 @@ class Case:
     reading: str = "value"
     configuration: str = "default"
     is_eager: bool = False
+    saving: float = 0.7
+    precision: str = "float64"
 
     def script(self):
         extra, read, change, after = grammar.FORMS[self.form]
@@ -122,7 +132,7 @@ class Case:
         for i in range(len(self.stack)):
             if self.stack[i] != "whole":
                 yield dataclasses.replace(self, stack=self.stack[:i] + self.stack[i + 1 :])
-        for name in "start", "form", "reading", "configuration", "is_eager":
+        for name in "start", "form", "reading", "configuration", "is_eager", "precision":
             if getattr(self, name) != getattr(Case, name):
                 yield dataclasses.replace(self, **{name: getattr(Case, name)})
 
@@ -143,7 +153,7 @@ def _source(nodes, numbers):
 
 def _statement(node, numbers):
     if node.name in STEPS:
-        return STEPS[node.name]
+        return textwrap.dedent(STEPS[node.name]).strip()
     if node.name in TABLE_STEPS:
         return f"old, x = x, {TABLE_STEPS[node.name]}"
     name, inside = f"f{next(numbers)}", _source(node.inside, numbers)

@@ -14,11 +14,12 @@ from generator.cases import REPLACEABLE, Case
 from jaxmem._src import compat
 
 _TOLERANCE = 1e-7  # of the largest entry
-_SAVING = 0.7  # the budget, over the peak as written
+# In fewer bits: times the plain program's own error, and times the type's rounding error.
+_TIMES_PLAIN, _TIMES_EPSILON = 3, 2
 
 
 class Outcome(NamedTuple):
-    """`kind` is "agrees", "skipped", or what was found: "wrong", "not finite", "crash", ..."""
+    """`kind` is "agrees", "skipped", or what was found: "wrong", "inaccurate", "crash", ..."""
 
     kind: str
     detail: str = ""
@@ -99,6 +100,9 @@ def _compare(case, script):
     detail = f"plain JAX gives {want.ravel()[:8]}, and jaxmem {got.ravel()[:8]}"
     if not np.isfinite(got).all():
         return Outcome("not finite", detail)
+    if case.precision != "float64":
+        exact = script["transformed"](script["program"](prelude.reference_loops(), "float64"))
+        return _by_accuracy(case, got, want, np.asarray(exact(p, s)))
     nearby = (reference(p * (1 + nudge), s * (1 + nudge)) for nudge in (2**-48, -(2**-48)))
     if not all(_is_close(np.asarray(each), want) for each in nearby):
         return Outcome("skipped", "rounding decides plain JAX's result")
@@ -106,6 +110,15 @@ def _compare(case, script):
         if not _is_close(np.asarray(reference(p, s)), want):
             return Outcome("skipped", "plain JAX disagrees with itself")
     return Outcome("wrong", detail)
+
+
+def _by_accuracy(case, got, plain, exact):
+    ours, theirs = (np.abs(each - exact).max() / np.abs(exact).max() for each in (got, plain))
+    epsilon = float(jax.numpy.finfo(case.precision).eps)
+    # XLA adds up thousands of float32 numbers in an order that depends on their shape.
+    if ours <= _TIMES_PLAIN * theirs + max(_TIMES_EPSILON * epsilon, 1e-5):
+        return Outcome("agrees")
+    return Outcome("inaccurate", f"plain JAX is {theirs:.2%} off, and jaxmem {ours:.2%}")
 
 
 def _is_same_when_deferred(fn, p, s, want):
@@ -128,7 +141,7 @@ def _rewritten(case, script):
         loss = jaxmem.forward_mode(loss, has_aux=True, chunk=case.chunk)
     elif case.remedies:
         loss = _shrunk(case, loss, lambda: (*point, script["make_extra"](0.5)), has_aux=True)
-    elif case.names().isdisjoint(REPLACEABLE):
+    elif case.names().isdisjoint(REPLACEABLE | grammar.SUMS_IN_MAPS):
         raise _NotRewritten
     return transformed(loss)
 
@@ -144,7 +157,7 @@ def _shrunk(case, fn, args, **options):
         peak = 2**24  # it has no gradient as written, so any plan is a rewrite
     is_scored = "scan that is scored afterwards" in case.names()  # its outputs have to go too
     try:
-        small, plan = within(int(_SAVING ** (4 if is_scored else 1) * peak))
+        small, plan = within(max(int(case.saving ** (4 if is_scored else 1) * peak), 1))
     except jaxmem.BudgetError as error:
         if error.smallest_bytes > 0.95 * peak:
             raise _NotRewritten from None
@@ -158,6 +171,8 @@ def _may_refuse(case, error):
     """Whether the manual says that this is refused."""
     if isinstance(error, jaxmem.BudgetError):  # another transformation can make the call larger
         return "JAX raised" not in str(error)
+    if "a second derivative" in str(error).lower():
+        return sum(name.startswith(("grad", "jvp")) for name in case.stack) > 1
     if case.form == "ref" and "mutable ref" in str(error):
         return bool(case.chunk) or case.remedies == ("forward-mode",)
     return _has_while_in_rule(case) and "has no gradient" in str(error)

@@ -1,5 +1,6 @@
 """From a seed to a case. The program is given a shape that its rewrite can work on."""
 
+import dataclasses
 import random
 
 from generator import grammar
@@ -18,11 +19,9 @@ def draw(seed, only=""):
         stack = _around_whole(rng, stack, needs_gradient="tile" not in rewrite)
         derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
     has_vjps = "forward" not in rewrite and not any(n.startswith("jvp") for n in derivatives[:1])
-    # Reversed twice, any recomputed rule runs twice, as it does under `jax.checkpoint`.
-    is_reversed_twice = sum(name.startswith("grad") for name in derivatives) > 1
-    fields = REWRITES[rewrite][1](_Nodes(rng, has_vjps, has_vjps and not is_reversed_twice))
-    return Case(
-        **fields,
+    fields = REWRITES[rewrite][1](_Nodes(rng, has_vjps))
+    usual = Case(
+        body=(),
         size=rng.choice([62, 64, 96] if "remedies" in fields else [8, 10]),
         stack=stack,
         start=rng.choice([*grammar.STARTS]),
@@ -31,6 +30,7 @@ def draw(seed, only=""):
         configuration=_rarely(rng, grammar.CONFIGURATIONS, 0.35),
         is_eager=rng.random() < 0.05,
     )
+    return dataclasses.replace(usual, **fields)
 
 
 def _rarely(rng, table, chance):
@@ -60,10 +60,10 @@ def _around_whole(rng, stack, needs_gradient):
 
 
 class _Nodes:
-    def __init__(self, rng, has_vjps, is_nonlinear):
-        self.rng, self._is_nonlinear = rng, is_nonlinear
-        self.scans = grammar.LOOPS | (grammar.NONLINEAR_LOOPS if is_nonlinear else {})
-        self._weights = 5, 3, has_vjps, 2 * is_nonlinear
+    def __init__(self, rng, has_vjps):
+        self.rng, self._has_vjps = rng, has_vjps
+        self.scans = grammar.LOOPS | (grammar.NONLINEAR_LOOPS if has_vjps else {})
+        self._weights = 5, 3, has_vjps, 2 * has_vjps
 
     def pick(self, table):
         return self.rng.choice([*table])
@@ -105,7 +105,7 @@ class _Nodes:
 
     def table(self):
         def step():
-            is_vjp = self._is_nonlinear and self.rng.random() < 0.3
+            is_vjp = self._has_vjps and self.rng.random() < 0.3
             return Node(self.pick(grammar.NONLINEAR_TABLE_STEPS if is_vjp else grammar.TABLE_STEPS))
 
         nodes = tuple(step() for _ in range(self.rng.randint(1, 3)))
@@ -134,8 +134,29 @@ def _forward_mode(nodes):
     return {"body": (nodes.maybe_called(loop),), "loops": loops, "chunk": nodes.rng.choice([3, 32])}
 
 
-def _shrunk(body, *remedies):
-    return lambda nodes: {"body": body(nodes), "remedies": remedies}
+def _shrunk(body, *remedies, **fields):
+    return lambda nodes: {"body": body(nodes), "remedies": remedies} | fields
+
+
+def _sums(table, *remedies):
+    """In 16 bits, in float32 or in float64, and in hundreds of tiles or batches."""
+
+    def fields(nodes):
+        choice = nodes.rng.choice
+        sizes = ["count=1", "count=4", "count=7", "budget=2**21"]
+        how = {"remedies": remedies} if remedies else {"loops": f"our_loops({choice(sizes)})"}
+        return how | {
+            "body": (nodes.maybe_called(Node(nodes.pick(table))),),
+            "size": 64,
+            "saving": choice([1e-4, 1e-4, 0.05, 0.3]) if "forward-mode" not in remedies else 0.7,
+            "precision": choice(["bfloat16"] * 3 + ["float16"] * 2 + ["float32", "float64"]),
+        }
+
+    return fields
+
+
+def _one_of(table):
+    return lambda nodes: (nodes.maybe_called(Node(nodes.pick(table))),)
 
 
 # Each has a weight, and draws the fields of a case. A new rewrite joins here.
@@ -144,6 +165,26 @@ REWRITES = {
     "maps": (5, _maps),
     "forward_mode": (4, _forward_mode),
     "forward-mode": (1, _shrunk(lambda n: (n.maybe_called(n.long_loop()),), "forward-mode")),
+    # With a second remedy, it is `shrink` that chooses forward mode.
+    "forward by itself": (
+        1.5,
+        _shrunk(lambda n: (n.maybe_called(n.long_loop()),), "forward-mode", "roll-loop"),
+    ),
+    "forward, stretched": (1, _shrunk(_one_of(grammar.STRETCHING), "forward-mode", "roll-loop")),
+    "sums, forward": (0.5, _sums(grammar.SUMS_OVER_STEPS, "forward-mode", "checkpoint-loop")),
+    "sums in tiles": (2.5, _sums(grammar.SUMS_OVER_ROWS, "tile")),
+    "sums in maps": (2, _sums(grammar.SUMS_IN_MAPS)),
+    "sums along a loop": (0.5, _sums(grammar.SUMS_OVER_STEPS, "tile", "checkpoint-loop")),
+    "whole, sums in tiles": (1.5, _sums(grammar.SUMS_OVER_ROWS, "tile")),
+    "roll-loop over rates": (
+        1.5,
+        _shrunk(
+            lambda n: (n.block(grammar.LOOP_OVER_RATES, [0]),),
+            "roll-loop",
+            "checkpoint-loop",
+            form="a list of rates",
+        ),
+    ),
     "checkpoint-loop": (3, _shrunk(lambda n: n.around(n.long_loop()), "checkpoint-loop")),
     "tile": (5, _shrunk(lambda n: (*n.around(n.table()), Node("ballast")), "tile")),
     "segments": (

@@ -63,6 +63,48 @@ BALLAST = {
     "ballast": "u = jnp.tanh(jnp.exp(jnp.tanh(jnp.exp(jnp.tanh(jnp.outer(u, w)) - 1)) - 1)) @ w / N"
 }
 
+# A tangent overflows in these, and a cotangent does not.
+STRETCHING = {
+    "chaos that is forgotten": """
+        v = lax.fori_loop(0, 2000, lambda i, v: (3.9 + w / 20) * v * (1 - v), like(0.5 + jnp.sin(u) / 3, w))
+        u = lax.fori_loop(0, 2000, lambda i, v: 0.3 * v + w * jnp.cos(v) / 9, v)
+    """,
+    "an unstable rest": """
+        v = lax.fori_loop(0, 200, lambda i, v: 64 * v + w - lax.stop_gradient(w), like(0 * u, w))
+        u = lax.fori_loop(0, 200, lambda i, v: v / 512 + jnp.sin(u + w), v)
+    """,
+}
+
+# These may compute in 16 bits: `low` casts to the case's type, and `wide` back. `ROWS` has thousands
+# of rows, whose first column is -1 in the first half and 1 in the second, so that their parts cancel.
+SUMS_OVER_ROWS = {
+    "dense layer": "u = wide(jnp.mean(jnp.tanh(low(ROWS) @ low(w[:16].reshape(4, 4)) @ low(jnp.outer(w[:4], u + 1))), 0))",
+    "two layers": "u = u + jnp.mean(wide(jnp.tanh(low(ROWS) @ low(jnp.outer(w[:4], w))) @ low(1 + u**2)) ** 2) / N**2",
+    "parts that cancel": "u = u + wide(jnp.sin(low(ROWS[:, 0]) @ jnp.cos(low(ROWS[:, 1:]) @ low(jnp.outer(w[:3], w + u))) / 64))",
+    "shared bias": "u = jnp.mean(wide(jnp.exp(-jnp.square(low(ROWS[:, 1:2]) * low(w)[None] + low(u)[None]))), 0)",
+    "embedding": "u = u + jnp.mean(wide(jnp.tanh(low(jnp.outer(w[:8], w))[np.arange(len(ROWS)) % 8] * low(ROWS[:, 1:2]))), 0)",
+}
+SUMS_IN_MAPS = {
+    "sum_map of a layer": "W = low(jnp.outer(w[:4], w)); u = u + loops.sum_map(lambda x: wide(jnp.tanh(x @ W)), low(ROWS)) / len(ROWS)",
+    "map of a layer": "W = low(jnp.outer(w[:4], w)); u = u + wide(loops.map(lambda x: jnp.tanh(x @ W), low(ROWS))).mean(0)",
+    "cast in each row": "u = u + loops.sum_map(lambda x: wide(jnp.tanh(x @ low(jnp.outer(w[:4], w)))), low(ROWS)) / len(ROWS)",
+    "pairs of rows": "v = low(w[:4]); u = u + loops.pairwise_sum(lambda a, b: wide(jnp.exp(-jnp.square((a - b) @ v))), low(ROWS[::8] * s), pairs='all') / 256**2",
+}
+SUMS_OVER_STEPS = {
+    "rollout with a readout": """
+        us = lax.scan(lambda v, x: (jnp.sin(0.5 * v + w * x),) * 2, like(u, w), ROWS[:, 1])[1]
+        u = u + jnp.mean(wide(low(us) @ low(w + 1)) ** 2) / N**2
+    """,
+    "small increments": """
+        v = lax.fori_loop(0, 900, lambda i, v: v + low(w - lax.stop_gradient(w)), low(like(u, w)))
+        u = wide(v) / 900
+    """,
+    "large increments": """
+        v = lax.fori_loop(0, 900, lambda i, v: v + low(99 * (w - lax.stop_gradient(w))), low(like(u, w)))
+        u = wide(v) / 9000
+    """,
+}
+
 # From two square tables, `x` and the one before it, to the next.
 TABLE_STEPS = {
     "mix": "x * w[None] - old",
@@ -200,6 +242,13 @@ PYTHON_LOOPS = {
             older, u = u, {f}(0.75 * u + 0.25 * older, row, s, d, t)
     """,
 }
+# It needs the form "a list of rates".
+LOOP_OVER_RATES = {
+    "for over rates": """
+        for rate in extra:
+            u = {f}(u + jnp.sqrt(rate) * w, w, 0.5, d, t)
+    """,
+}
 CALLS = {
     "jit": "u = jax.jit({f})(u, w, s, d, t)",
     "checkpoint": "u = jax.checkpoint({f})(u, w, s, d, t)",
@@ -231,6 +280,19 @@ FORMS = {
         "",
         "extra.scale = 0.5; value = value + f(p, s, extra)[0]",
     ),
+    "closure that changes": (
+        "DATA",
+        "extra",
+        "u = u * CLOSURE['scale']",
+        "CLOSURE['scale'] = 0.5; value = value + f(p, s, extra)[0]; CLOSURE['scale'] = 2.0",
+    ),
+    "closed-over array that changes": (
+        "DATA",
+        "extra",
+        "u = u + CLOSURE['shift'] * u",
+        "CLOSURE['shift'] = -DATA; value = value + f(p, s, extra)[0]; CLOSURE['shift'] = DATA",
+    ),
+    "a list of rates": ("[0.1, 0.2, 0.3, 0.0, *[0.4] * 8, s, 0.6]", "DATA", "", ""),
     "entry replaced": (
         "dict(data=DATA, mean=0.0)",
         "extra['data']",
@@ -266,5 +328,7 @@ CONFIGURATIONS = {
     "other keys": "jax.threefry_partitionable(False)",
     "automatic mesh": "jax.set_mesh(mesh_of(1))",
     "explicit mesh": "jax.set_mesh(mesh_of(1, 'Explicit'))",
+    "new checkpoints": "flags('remat3')",
+    "new checkpoints and rules": "flags('remat3', 'custom_vjp3', 'custom_jvp3')",
     "a GPU's rules": "planning_for('a100-40gb')",
 }

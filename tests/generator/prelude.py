@@ -186,6 +186,33 @@ def like(x, model):
     return compat.as_varying_as(x, jax.typeof(model))
 
 
+@contextlib.contextmanager
+def flags(*names):
+    """Turn on those that this JAX has."""
+    known = [f"jax_{name}" for name in names if f"jax_{name}" in jax.config.values]
+    before = {name: jax.config.values[name] for name in known}
+    try:
+        for name in known:
+            jax.config.update(name, True)
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
+# Precision
+
+
+def many_rows():
+    rows = np.random.default_rng(0).normal(1, 1, (2048, 4))
+    rows[:, 0] = np.sign(np.arange(2048) - 1023.5)
+    return jnp.asarray(np.round(rows * 16) / 16)  # which 16 bits hold exactly
+
+
+def wide(x):
+    return x.astype("float64")
+
+
 # Arguments
 
 

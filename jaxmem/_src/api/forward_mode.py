@@ -34,8 +34,8 @@ def forward_mode(
     -3679
 
     Args:
-      fn: a function that `jax.jit` could trace. As there, it is traced once for each shape of
-        its arguments.
+      fn: a function that `jax.jit` could trace. It is traced on each call, so it sees what it
+        closes over as it is then.
       argnums: the arguments that hold the parameters.
       has_aux: whether `fn` returns `(value, aux)`. No Jacobian is computed for `aux`.
       chunk: how many parameters to differentiate in one pass. The default is 32.

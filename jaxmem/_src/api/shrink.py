@@ -86,9 +86,9 @@ def shrink(
     False
 
     Args:
-      fn: a function that `jax.jit` could trace. As there, once rewritten it is traced once for
-        each shape of its arguments, unless one of them is a mutable object that is no pytree. It
-        may change its arguments in place. An array that it returns counts as summed.
+      fn: a function that `jax.jit` could trace. A loss is traced on each call, and so sees what it
+        closes over as it is then. Any other program is traced as seldom as under `jax.jit`. It may
+        change its arguments in place. An array that a loss returns counts as summed.
       budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
         saving that costs little time, and stays within 80% of the device.
       argnums: the arguments that the gradient will be taken with respect to.

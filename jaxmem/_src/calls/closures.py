@@ -35,21 +35,25 @@ def reached_by(fn: Any, depth: int = _DEEPEST) -> list[Any]:
     return values + [value for each in inner if depth for value in reached_by(each, depth - 1)]
 
 
-def changed_numbers(before: Jaxpr, after: Jaxpr) -> set[Place] | None:
-    """The literals that differ between two traces. None if their equations differ too."""
+class Numbers:
+    """The literals of a trace, and the layout of its equations. It keeps no array alive."""
 
-    def layout(eqn: Equation) -> Any:
-        return eqn.primitive, *((type(atom), atom.aval) for atom in eqn.invars)
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._layout = [
+            (eqn.primitive, *((type(atom), atom.aval) for atom in eqn.invars)) for eqn in jaxpr.eqns
+        ]
+        self._values = {
+            (index, k): hashing.constant_key(atom.val)
+            for index, eqn in enumerate(jaxpr.eqns)
+            for k, atom in enumerate(eqn.invars)
+            if isinstance(atom, core.Literal) and isinstance(atom.val, compat.HOST_VALUES)
+        }
 
-    if [*map(layout, before.eqns)] != [*map(layout, after.eqns)]:
-        return None
-    return {
-        (index, k)
-        for index, pair in enumerate(zip(before.eqns, after.eqns, strict=True))
-        for k, (old, new) in enumerate(zip(*(eqn.invars for eqn in pair), strict=True))
-        if isinstance(new, core.Literal) and isinstance(new.val, compat.HOST_VALUES)
-        if hashing.constant_key(old.val) != hashing.constant_key(new.val)
-    }
+    def changed_since(self, before: "Numbers") -> set[Place] | None:
+        """None if the equations differ too."""
+        if self._layout != before._layout:
+            return None
+        return {at for at, value in self._values.items() if value != before._values.get(at)}
 
 
 def with_numbers_as_inputs(jaxpr: Jaxpr, places: Collection[Place]) -> tuple[Jaxpr, list[Any]]:

@@ -15,7 +15,7 @@ from jaxmem._src.calls import closures, objects, statics, tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.updates import Updates
-from jaxmem._src.compat import Array, FlatFunction, Jaxpr
+from jaxmem._src.compat import Array, FlatFunction
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import hashing
 
@@ -88,8 +88,8 @@ class _Variants:
     """What was prepared for a signature that is traced on each call."""
 
     as_written: Replacement | None = None  # the last of those that left the function alone
-    first: Jaxpr = None  # the first trace that was rewritten
-    changing: set[closures.Place] = dataclasses.field(default_factory=set)  # its numbers that do
+    first: closures.Numbers | None = None  # of the first trace that was rewritten
+    changing: set[closures.Place] = dataclasses.field(default_factory=set)  # those that have since
     by_outline: _Recent = dataclasses.field(default_factory=lambda: _Recent(_MOST_SIGNATURES))
     by_fingerprint: _Recent = dataclasses.field(default_factory=lambda: _Recent(_MOST_VARIANTS))
 
@@ -102,7 +102,7 @@ class _Variants:
 
     def with_changing_numbers(self, program: Program) -> Program:
         """So that a weight that is annealed does not cost a new plan in each step."""
-        changed = closures.changed_numbers(self.first, program.jaxpr) if self.first else None
+        changed = closures.Numbers(program.jaxpr).changed_since(self.first) if self.first else None
         if changed is None:
             return program
         self.changing |= changed
@@ -165,7 +165,7 @@ class PerSignature:
             key = (signature, call.ties) if program.updates.fields else signature
             self._settled.put(key, _for_trace(prepared, program))
         elif (fingerprint := _fingerprint(program)) is not None:
-            variants.first = variants.first or jaxpr
+            variants.first = variants.first or closures.Numbers(jaxpr)
             variants.by_fingerprint.put(fingerprint, prepared)
             self._variants.put(signature, variants)
         return _for_trace(prepared, program)

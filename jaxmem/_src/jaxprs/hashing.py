@@ -54,8 +54,9 @@ class StructuralHash:
         types = tuple(map(_type, (*eqn.invars, *eqn.outvars)))
         return self._number((eqn.source_info.traceback, types, self._operation(eqn, 0, skipped)))
 
-    def of_jaxpr(self, jaxpr: Jaxpr) -> int:
-        return self._jaxpr(jaxpr, 0)
+    def of_jaxpr(self, jaxpr: Jaxpr, depth: int = 0) -> int:
+        """`depth` counts the rules that it is inside."""
+        return self._jaxpr(jaxpr, depth)
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -74,7 +75,9 @@ class StructuralHash:
         if rules.is_solver(eqn):
             return self._untraceable_rule(eqn)
         try:
-            return self._jaxpr(rules.trace_rule(eqn, rules.differentiable_operands(eqn)), depth + 1)
+            return self.of_jaxpr(
+                rules.trace_rule(eqn, rules.differentiable_operands(eqn)), depth + 1
+            )
         except JaxmemError:  # what cannot be compared is like nothing else
             return self._untraceable_rule(eqn)
 
@@ -161,6 +164,10 @@ class _Exact(StructuralHash):
     def keys(self) -> list[Hashable]:
         return list(self._numbers)
 
+    def of_jaxpr(self, jaxpr: Jaxpr, depth: int = 0) -> int:
+        self.is_replayable &= not walk.holds_tracers(jaxpr)
+        return super().of_jaxpr(jaxpr, depth)
+
     def _value(self, value: Any, depth: int) -> Hashable:
         """Each trace makes its callbacks and policies anew, so those are compared by parts."""
         if isinstance(value, primitives.Derived) or any(value is each for each in self._entered):
@@ -183,8 +190,8 @@ class _Exact(StructuralHash):
 
     def _constant(self, value: Any) -> Hashable:
         if isinstance(value, jax.core.Tracer):
-            self.is_replayable = False
-        elif isinstance(value, compat.HOST_VALUES) or _is_small_and_at_hand(value):
+            return value.aval  # Equinox leaves some in a jaxpr, and passes their values as operands
+        if isinstance(value, compat.HOST_VALUES) or _is_small_and_at_hand(value):
             return digest(np.asarray(value))
         return Identity(value)
 
@@ -216,4 +223,4 @@ def _parts_of(value: Any) -> list[Any] | None:
         return sorted(value)
     if dataclasses.is_dataclass(value) and type(value).__dataclass_params__.frozen:  # type: ignore[union-attr]
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return compat.parameters_of_high_level(value)
+    return [] if compat.is_equinox_side_channel(value) else compat.parameters_of_high_level(value)

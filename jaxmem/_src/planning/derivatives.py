@@ -21,7 +21,7 @@ def for_any_derivative(
     solution: Solution, remedies: Sequence[Remedy], saves_anyway: bool
 ) -> FlatFunction:
     """The chosen rewrite, which is planned again if only some `stacked` inputs are perturbed."""
-    problem, rewrite = solution.problem, solution.chosen.rewrite
+    problem, rewrite = solution.problem.without_call(), solution.chosen.rewrite
     program, count = problem.program, len(problem.program.output_avals)
     if not rewrite.remedies:
         return rewrite.fn
@@ -60,7 +60,7 @@ def planned_gradient(
     problem: Problem, perturbed: Indices, remedies: Sequence[Remedy], saves_anyway: bool
 ) -> FlatFunction:
     """The budget was met for what was asked, so another derivative that misses it is no error."""
-    problem = dataclasses.replace(problem, transform=ValueAndGrad(perturbed), donated=(), call=None)
+    problem = dataclasses.replace(problem, transform=ValueAndGrad(perturbed), donated=())
     try:
         solution = solve(problem, remedies, saves_anyway)
     except BudgetError as error:

@@ -41,6 +41,7 @@ class Candidate:
       refusal: XLA's words, if it would not compile this for lack of memory.
       obstacle: why XLA could not be asked.
       shares: of the peak, by XLA's own buffers, once they have been read.
+      native: what XLA is to compile, if the user's own JAX would not trace it to `jaxpr`.
     """
 
     rewrite: Rewrite
@@ -50,6 +51,7 @@ class Candidate:
     refusal: str | None = None
     obstacle: str | None = None
     shares: list[Share] | None = None
+    native: Jaxpr | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -127,6 +129,10 @@ class Problem:
         """The same problem, with a rewrite as its program."""
         program = self.program.rewritten(candidate.rewrite.fn)
         return dataclasses.replace(self, program=program, call=None, previous=candidate)
+
+    def without_call(self) -> "Problem":
+        """For keeping: it holds neither the arguments nor what has been traced."""
+        return dataclasses.replace(self, call=None)
 
     def within(self, allowance: Allowance) -> "Problem":
         """The same problem with another allowance. What has been traced is kept."""
@@ -257,8 +263,9 @@ class Problem:
         program, confirm = self.program, self.confirmer or xla.confirm
         progress.announce(f"Compiling {program.name}, {candidate.rewrite.summary}".rstrip(", "))
         try:
+            jaxpr = candidate.native or candidate.jaxpr
             candidate.confirmed = confirm(
-                candidate.jaxpr, candidate.estimate, program.shardings, self.donated
+                jaxpr, candidate.estimate, program.shardings, self.donated
             )
         except xla.OutOfMemory as error:
             candidate.confirmed, candidate.refusal = error.confirmed, str(error)

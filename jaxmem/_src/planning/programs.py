@@ -31,7 +31,7 @@ def for_program(
       is_guess: whether the user did not say `grad=False`. A function that could be a loss then
         gets its gradient planned too, if one is taken.
     """
-    plan, chosen, problem = solution
+    plan, chosen, problem = solution.plan, solution.chosen, solution.problem.without_call()
     program = problem.program
     is_loss_like = reading.has_one_real_result(program) or reading.looks_like_loss_with_aux(program)
     may_be_loss = is_guess and is_loss_like

@@ -1,11 +1,16 @@
 """`jaxmem.inspect`: how much memory a gradient needs, who holds it, and what cures it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+
+from jaxmem._src import compat
 from jaxmem._src.calls import arguments, reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
+from jaxmem._src.compat import Array, Jaxpr
 from jaxmem._src.cost.device import Target, planning_for
 from jaxmem._src.cost.holders import scaled_to
 from jaxmem._src.errors import UsageError
@@ -162,6 +167,8 @@ def _inspect_as_it_is(
 
 
 def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool | None) -> Report:
+    if problem.call and compat.traces_opaquely() and confirm is not False:
+        problem.unchanged.native = _as_jax_traces_it(problem, problem.call)
     problem.confirm_as_asked(problem.unchanged, confirm)
     report, needs = assembly.assemble(problem, problem.unchanged, kind, notes), problem.needs
     if report.fits:
@@ -172,3 +179,14 @@ def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool | N
     size = format_size(needs.residual_bytes)
     note = f"Its jaxpr shows {size} of residuals, but XLA never stores them."
     return dataclasses.replace(report, notes=(*report.notes, note))
+
+
+def _as_jax_traces_it(problem: Problem, call: arguments.Call) -> Jaxpr:
+    """JAX's coming form of `checkpoint` keeps other arrays than the form that we read."""
+
+    def itself(*inputs: Array) -> list[Array]:
+        return call.on(inputs[: len(call.arrays)]).arrays
+
+    with compat.taking_compiler_options():
+        transformed = functools.partial(problem.transform, itself)
+        return jax.make_jaxpr(transformed)(*problem.program.input_avals)

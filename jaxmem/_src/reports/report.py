@@ -80,7 +80,7 @@ _FIELD_TYPES |= {"confirmed": Confirmed, "label": Label, "stack": Frame}
 def _load(kind: Any, data: Any) -> Any:
     if isinstance(data, list | tuple):
         return tuple(_load(kind, item) for item in data)
-    if kind is None or data is None:
+    if kind is None or data is None or isinstance(data, bool):
         return data
     if kind is Label:
         return Label(*data.split(": ", 1))

@@ -1,0 +1,63 @@
+"""Where `shrink` chooses forward mode by itself, the gradient is that of reverse mode."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import THETA, assert_close, few_parameters, gradient_peak
+from jax import lax
+
+import jaxmem
+
+
+def forgotten_chaos(rate):
+    """From a rate of about 3.6 the tangents overflow, and the second loop then damps them away."""
+    u = lax.fori_loop(0, 300, lambda i, u: rate * u * (1 - u), jnp.linspace(0.1, 0.9, 5000))
+    return lax.fori_loop(0, 300, lambda i, u: 0.3 * u + 0.01 * rate * jnp.cos(u), u).sum()
+
+
+def over_rates(transform):
+    return lambda fn: lambda rate: transform(fn)(jnp.array([rate, 2.0]))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        jax.grad,
+        over_rates(lambda fn: jax.vmap(jax.grad(fn))),
+        over_rates(lambda fn: jax.grad(lambda rates: jax.vmap(fn)(rates).sum())),
+    ],
+    ids=["grad", "vmap of grad", "grad of vmap"],
+)
+def test_a_tangent_that_overflows(transform):
+    small = jaxmem.shrink(forgotten_chaos, "2MiB", remedies=["forward-mode"])
+    assert jnp.isnan(jax.jacfwd(forgotten_chaos)(3.9))
+    ours, plain = (jax.jit(transform(fn)) for fn in (small, forgotten_chaos))
+    for rate in 2.5, 3.9:
+        assert_close(ours(rate), plain(rate))
+
+
+def test_the_fallback_is_within_the_budget():
+    small = jaxmem.shrink(forgotten_chaos, "2MiB", remedies=["forward-mode"])
+    assert gradient_peak(small, 3.9) <= 2 * 2**20 < gradient_peak(forgotten_chaos, 3.9)
+
+
+def test_a_second_derivative_is_reverse_modes_too():
+    small = jaxmem.shrink(few_parameters, "1MiB", remedies=["forward-mode"])
+    assert_close(jax.jit(jax.hessian(small))(THETA), jax.jit(jax.hessian(few_parameters))(THETA))
+
+
+def straight(rate):
+    u = jnp.linspace(0, 1, 20_000)
+    for i in range(30):
+        u = jnp.sort(jnp.sin(u * rate)) ** (1 + i % 7) if i % 3 else jnp.cumsum(u) * rate / 1e4
+    return u.sum()
+
+
+def test_with_nothing_to_fall_back_on_it_is_offered_and_not_chosen():
+    budget = gradient_peak(jaxmem.forward_mode(straight), 1.1) + 4096
+    named = jaxmem.shrink(straight, budget, remedies=["forward-mode"])
+    assert "gives NaN if a tangent overflows" in str(named.plan(1.1))
+    with pytest.raises(jaxmem.BudgetError, match=r'remedies=\["forward-mode"\] takes .* but'):
+        jaxmem.shrink(straight, budget, remedies=["forward-mode", "tile"]).plan(1.1)
+    advice = jaxmem.inspect(straight, (1.1,), budget=budget, confirm=False).options
+    assert "jaxmem.forward_mode(straight)" in [option.how for option in advice]
