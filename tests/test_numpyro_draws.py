@@ -238,7 +238,7 @@ def test_what_would_fail_after_the_warm_up_is_refused_before_it(tmp_path, monkey
 def test_a_run_that_has_failed_is_not_answered_with_the_one_before(tmp_path):
     small = shrink(mcmc_of(), "8MiB", draws=tmp_path)
     small.run(KEY)
-    with pytest.raises(TypeError):
+    with pytest.raises(jaxmem.JaxmemError, match="Cannot trace"):
         small.run(KEY, "no size")
     with pytest.raises(jaxmem.JaxmemError, match=r"run-2, has no draws.* name that: .*run-1"):
         load_draws(tmp_path)

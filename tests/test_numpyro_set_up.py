@@ -157,13 +157,18 @@ def test_a_deterministic_site_that_cannot_fit_is_counted_and_refused():
 
 
 @slow
-def test_invalid_models_still_fail(largest_array):
-    with pytest.raises(RuntimeError, match="Cannot find valid initial parameters"):
-        shrink(NUTS(network), "4MiB").init(KEY, 1, None, (DATA[0] * jnp.nan, DATA[1]), {})
-    svi = SVI(network, autoguide.AutoNormal(network), numpyro.optim.SGD(1e-3), Trace_ELBO())
-    with pytest.raises(RuntimeError, match="Cannot find valid initial parameters"):
-        shrink(svi, "4MiB").init(KEY, DATA[0] * jnp.nan, DATA[1])
+def test_an_invalid_model_fails_as_the_stock_one_without_its_large_arrays(largest_array):
+    def set_up(wrap):
+        data = DATA[0] * jnp.nan, DATA[1]
+        with pytest.raises(ValueError, match="invalid loc"):
+            wrap(NUTS(network)).init(KEY, 1, None, data, {})
+        svi = SVI(network, autoguide.AutoNormal(network), numpyro.optim.SGD(1e-3), Trace_ELBO())
+        with pytest.raises(ValueError, match="invalid loc"):
+            wrap(svi).init(KEY, *data)
+
+    set_up(lambda subject: shrink(subject, "4MiB"))
     assert largest_array() < 2 * MIB
+    set_up(lambda stock: stock)
 
 
 def test_whoever_runs_a_shrunk_kernels_model_makes_no_large_array(largest_array):

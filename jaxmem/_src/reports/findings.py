@@ -8,7 +8,7 @@ from jaxmem._src import compat
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import holders
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.cost.shares import Share, of_results
+from jaxmem._src.cost.shares import Share, at_peak, of_results
 from jaxmem._src.cost.xla import Confirmed
 from jaxmem._src.jaxprs import avals, scopes, walk
 from jaxmem._src.jaxprs.source import Stack, place
@@ -144,7 +144,10 @@ def _large_intermediates(case: _Case, explained: bool) -> Iterator[Finding]:
     size = format_size(largest.nbytes)
     sentences = (
         f"At {place(holder.stack)}, {holders.describe(largest)} takes {size}{others}.",
-        libraries.about(largest, loose, case.excess) or _origin_of_shape(largest, case.program),
+        libraries.about(largest, loose, case.excess)
+        # XLA may give a loop's carry to the line that made its first value.
+        or libraries.about(largest, at_peak(case.estimate), 0)
+        or _origin_of_shape(largest, case.program),
     )
     message = " ".join(filter(None, sentences))
     yield Finding("large-intermediate", message, alike * largest.nbytes, holder.stack)
