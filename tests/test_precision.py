@@ -89,13 +89,34 @@ def test_a_sum_over_pairs(dtype):
     assert_as_accurate(gradient(by_pairs), table, [0.7, RNG.normal(size=1500)], dtype)
 
 
-def test_a_stacked_output_that_is_reduced_inside_its_loop(dtype):
-    def scored(w, readout, xs):
-        states = lax.scan(lambda u, x: (jnp.tanh(0.5 * u + w * x),) * 2, w, xs)[1]
-        return ((states @ readout - 1) ** 2).astype("float32").sum() / 64
+def scored(w, readout, xs):
+    """Only the readout is in 16 bits, since JAX's own scan would add up `w` in those."""
+    w, xs = (x.astype(jnp.result_type(x, "float32")) for x in (w, xs))
+    states = lax.scan(lambda u, x: (jnp.tanh(0.5 * u + w * x),) * 2, w, xs)[1]
+    return ((states.astype(readout.dtype) @ readout - 1) ** 2).astype("float32").sum() / 64
 
-    args = [RNG.normal(size=256), RNG.normal(size=256) / 16, X[:2000, 0]]
-    assert_as_accurate(gradient(shrunk(scored, "200KiB")), scored, args, dtype)
+
+SCORED = RNG.normal(size=256), RNG.normal(size=256) / 16, X[:2000, 0]
+
+
+def test_a_stacked_output_that_is_reduced_inside_its_loop(dtype):
+    assert_as_accurate(gradient(shrunk(scored, "200KiB")), scored, SCORED, dtype)
+
+
+@pytest.mark.parametrize(
+    ("loss", "rewrite", "args"),
+    [
+        (network, lambda: shrunk(network, "200KiB"), [*LAYERS, X, np.full(ROWS, 2.0)]),
+        (network, lambda: summed_rows, [*LAYERS, X, np.full(ROWS, 2.0)]),
+        (scored, lambda: shrunk(scored, "200KiB"), SCORED),
+    ],
+    ids=["tiles", "sum_map", "along a loop"],
+)
+def test_reverse_mode_over_reverse_mode(loss, rewrite, args, dtype):
+    def slope(fn):
+        return lambda *args: jax.grad(fn, 1)(*args).astype("float32").sum() / 256
+
+    assert_as_accurate(gradient(slope(rewrite())), slope(loss), args, dtype)
 
 
 def test_forward_mode_is_never_chosen(dtype):

@@ -90,7 +90,7 @@ def pairwise_sum(
             def term(x: Arrays, y: Arrays, counts: Array) -> Arrays:
                 pair = zip((*x, *y), traced.jaxpr.invars, strict=True)
                 rows = (narrowed(row, var.aval) for row, var in pair)
-                return [*map(widened, traced.masked(consts(), counts)(*rows))]
+                return [*map(widened, traced.masked(consts(*x, *y), counts)(*rows))]
 
             # Each row is in many tiles, so its cotangent is a sum too.
             left = [*map(widened, args[first_x:first_y])]

@@ -20,7 +20,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.opaque import mapped_first
+from jaxmem._src.autodiff.opaque import mapped_first, tie
 from jaxmem._src.autodiff.recompute import recomputed
 from jaxmem._src.compat import (
     Array,
@@ -63,13 +63,14 @@ def has_narrow_floats(eqns: Iterable[Equation]) -> bool:
     return any(avals.is_narrow(x.aval) for eqn in inner for x in (*eqn.invars, *eqn.outvars))
 
 
-def shared_by_steps(values: Arrays) -> Callable[[], list[Array]]:
+def shared_by_steps(values: Arrays) -> FlatFunction:
     """A function that gives `values` to a loop's body. Call this outside the loop, and that inside.
 
-    Their cotangents are then added up over the steps in 32 bits.
+    Their cotangents are then added up over the steps in 32 bits. A checkpointed body passes it some
+    values of its own step, so that this holds for a second derivative too.
     """
     twins = _twins_of(values, range(len(values)))
-    return lambda: _via_twins(values, twins)
+    return lambda *own: _via_twins(values, _kept_in_loop(twins, own))
 
 
 def on_batches(fn: FlatFunction, args: Arrays, shared: Collection[int]) -> FlatFunction:
@@ -86,7 +87,7 @@ def on_batches(fn: FlatFunction, args: Arrays, shared: Collection[int]) -> FlatF
         return fn(*_via_twins(own, dict(zip(twins, others, strict=True))))
 
     def body(*own: Array) -> Arrays:
-        inputs = *own, *twins.values()
+        inputs = *own, *_kept_in_loop(twins, own).values()
         jaxpr = retrace(with_twins, avals.of(inputs))
         if compat.has_side_effects(jaxpr) or walk.holds_tracers(jaxpr):
             return evaluate(jaxpr, *inputs)
@@ -153,6 +154,12 @@ def _with_wide_result(eqn: Equation, parameter: str) -> Equation:
 def _twins_of(values: Arrays, shared: Iterable[int]) -> dict[int, Array]:
     narrow = (i for i in shared if avals.may_have_tangent(values[i]) and avals.is_narrow(values[i]))
     return {i: _twin.bind(values[i])[0] for i in narrow}
+
+
+def _kept_in_loop(twins: dict[int, Array], of_step: Arrays) -> dict[int, Array]:
+    """The first derivative would else hoist `_via_twin`, and leave the loop a 16-bit constant."""
+    tied = tie(*twins.values(), *of_step) if twins else ()
+    return dict(zip(twins, tied, strict=False))
 
 
 def _via_twins(values: Arrays, twins: dict[int, Array]) -> list[Array]:
