@@ -12,8 +12,8 @@ import jaxmem
 PACKAGE = Path(jaxmem.__file__).parent
 SOURCES = sorted((PACKAGE / "_src").rglob("*.py"))
 PARTS = """
-    errors sizes progress lazy hooks compat jaxprs calls autodiff cost rewrites planning reports api
-    numpyro watch cli
+    errors version sizes progress lazy hooks compat jaxprs calls autodiff cost rewrites planning
+    reports api numpyro watch cli
 """
 
 

@@ -1,5 +1,9 @@
 """The planner takes any program, any transform and any device."""
 
+import pickle
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -11,14 +15,16 @@ from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.calls import tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.transforms import Transform, ValueAndGrad
+from jaxmem._src.cost import xla
 from jaxmem._src.cost.device import CPU, GPU, default_device
 from jaxmem._src.cost.estimate import estimate
 from jaxmem._src.jaxprs.evaluate import as_function
+from jaxmem._src.planning import steps
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import solve
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.rewrites.registry import remedies_named
-from jaxmem._src.rewrites.remedy import Remedy, Rewrite, Sizes
+from jaxmem._src.rewrites.registry import REMEDIES, remedies_named
+from jaxmem._src.rewrites.remedy import Proposal, Remedy, Rewrite, Step
 
 
 def problem_of(fn, x, budget, device, transform):
@@ -33,10 +39,10 @@ def spread(x):
 
 def test_a_program_with_no_gradient_is_planned():
     x = W[:1024]
-    plan, chosen, _ = solve(problem_of(spread, x, MIB, default_device(), Transform()))
+    plan, rewrite, *_ = solve(problem_of(spread, x, MIB, default_device(), Transform()))
     assert (plan.remedies, plan.confirmed) == (("tile",), True)
-    assert xla_memory(chosen.rewrite.fn, x).temp_size_in_bytes < MIB < plan.plain_peak_bytes
-    assert_close(jax.jit(chosen.rewrite.fn)(x), [jax.jit(spread)(x)])
+    assert xla_memory(rewrite.fn, x).temp_size_in_bytes < MIB < plan.plain_peak_bytes
+    assert_close(jax.jit(rewrite.fn)(x), [jax.jit(spread)(x)])
 
 
 def test_a_device_that_is_not_here_is_planned_for_by_the_estimate():
@@ -62,26 +68,64 @@ def test_a_gpus_rules_give_the_same_gradient(remedy):
 
     problem = problem_of(loss, W[:256], 0, GPU, ValueAndGrad((0,)))
     budget = Allowance(int(0.8 * problem.needs.peak_bytes))
-    plan, chosen, _ = solve(problem.within(budget), remedies_named(remedy))
+    plan, rewrite, *_ = solve(problem.within(budget).allowing(remedies_named(remedy)))
     assert plan.remedies == (remedy,)
-    got = jax.jit(jax.grad(lambda x: chosen.rewrite.fn(x)[0]))(W[:256])
+    got = jax.jit(jax.grad(lambda x: rewrite.fn(x)[0]))(W[:256])
     assert_close(got, jax.jit(jax.grad(loss))(W[:256]))
 
 
-def test_a_new_remedy_gets_the_search_over_its_sizes():
-    def in_batches(size):
+def test_the_search_takes_a_remedy_that_it_has_never_heard_of():
+    def propose(start, budget):
+        for size in 512, 128, 32, 8:
+            yield Proposal((Step("batches", (size,)),))
+
+    def apply(start, steps):
+        (size,) = steps[0].params
+
         def fn(x):
-            rows = lax.map(lambda xi: jnp.sort(jnp.sin(xi * x)) @ x, x, batch_size=size)
-            return [rows.sum()]
+            return [lax.map(lambda xi: jnp.sort(jnp.sin(xi * x)) @ x, x, batch_size=size).sum()]
 
-        return Rewrite(fn, ("batches",), f"{size} rows")
+        return Rewrite(fn, f"{size} rows")
 
-    remedy = Remedy(
-        "batches", lambda start, budget, is_only_remedy: iter([Sizes(in_batches, 1, 512)])
-    )
-    problem = problem_of(spread, W[:1024], 256 * KIB, default_device(), Transform())
-    plan, chosen, _ = solve(problem, [remedy])
-    assert (plan.remedies, 8 <= chosen.rewrite.size <= 64) == (("batches",), True)
+    problem = problem_of(spread, W[:1024], 400 * KIB, default_device(), Transform())
+    remedy = Remedy("batches", "batches", propose, apply)
+    plan, rewrite, *_ = solve(problem.allowing([*REMEDIES[:2], remedy]))
+    assert (plan.remedies, rewrite.steps) == (("batches",), (Step("batches", (32,)),))
+
+
+def table_and_loop(w):
+    return rollout(w) + jnp.tanh(w[:, None] * w[:512]).mean()
+
+
+def test_a_plans_steps_are_data_from_which_the_same_program_is_made_again():
+    def problem():
+        return problem_of(table_and_loop, W, MIB, default_device(), ValueAndGrad((0,)))
+
+    plan, rewrite, *_ = solve(problem())
+    assert plan.remedies == ("tile", "checkpoint-loop")
+    sent = pickle.loads(pickle.dumps(rewrite.steps))
+    again = steps.cost(problem(), sent)
+    again.confirm()
+    assert (again.rewrite.details, again.peak_bytes) == (plan.changes, plan.peak_bytes)
+    assert steps.cost(problem(), sent[:1]).peak_bytes > 4 * MIB
+
+
+def test_no_file_of_the_planner_imports_a_remedy():
+    for path in Path(steps.__file__).parent.glob("*.py"):
+        imported = set(re.findall(r"from jaxmem._src.rewrites.(\w+)", path.read_text()))
+        assert imported <= {"remedy", "registry", "sizes"}, path
+
+
+def test_shrink_compiles_nothing_that_inspect_has_compiled(monkeypatch):
+    def loss(w):
+        return rollout(w, 417)
+
+    compiled, original = [], xla.compiled
+    monkeypatch.setattr(xla, "compiled", lambda *args: compiled.append(1) or original(*args))
+    jaxmem.inspect(loss, (W,), budget=MIB)
+    count = len(compiled)
+    assert jaxmem.shrink(loss, MIB).plan(W).confirmed
+    assert len(compiled) == count > 0
 
 
 def test_two_loops_from_one_call_site_get_their_own_schedules():

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxmem
 from jaxmem._src.cost import device
-from jaxmem._src.planning.problem import Candidate
+from jaxmem._src.planning.candidate import Candidate
 
 
 def nested(w):

@@ -17,6 +17,7 @@ import inspect
 import itertools
 import math
 import os
+import pathlib
 import re
 import sys
 import uuid
@@ -28,6 +29,7 @@ from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import jax
+import jaxlib
 import numpy as np
 from jax._src import (
     ad_util,
@@ -41,6 +43,7 @@ from jax._src import (
     literals,
     mesh,
     monitoring,
+    path,
     pjit,
     sharding_impls,
     source_info_util,
@@ -444,6 +447,32 @@ def static_arguments(fn: Callable[..., Any]) -> tuple[Sequence[int], Sequence[st
 def trace_settings() -> Hashable:
     """The flags and contexts that make `jax.jit` trace again when they change."""
     return config.trace_context()
+
+
+def settings_text() -> str:
+    """JAX's versions, and all the flags and contexts that could change a trace or a compile."""
+    flags = sorted(item for item in jax.config.values.items() if not _IDLE_FLAGS.search(item[0]))
+    around = (
+        jax.sharding.get_abstract_mesh(),
+        current_mesh(),
+        [*core.get_axis_env().axis_sizes.items()],
+    )
+    return repr((jax.__version__, jaxlib.__version__, os.environ.get("XLA_FLAGS"), flags, around))
+
+
+_IDLE_FLAGS = re.compile("cache|log|traceback|explain|dump|pprint")
+
+
+def full_text(jaxpr: Jaxpr) -> str:
+    """The usual way to print an equation leaves some of its parameters out."""
+    return jaxpr.pretty_print(custom_pp_eqn_rules=False, use_color=False)
+
+
+def cache_folder() -> pathlib.Path | None:
+    """That of the persistent compilation cache, if it is on. It may be a bucket, as for JAX."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    is_on = folder and jax.config.values["jax_enable_compilation_cache"]
+    return path.Path(folder) if is_on else None
 
 
 def current_mesh() -> Any:

@@ -11,8 +11,9 @@ from jaxmem._src.calls import arguments, tracing, trees
 from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
 from jaxmem._src.cost.device import Target, default_device, planning_for
 from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
-from jaxmem._src.planning import plan
-from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.planning import choice, refusal
+from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.threshold import MOST, Probe, largest_that_fits
 from jaxmem._src.reports.inspect import check_arguments
 from jaxmem._src.rewrites.registry import REMEDIES
@@ -110,14 +111,16 @@ class _Sizes:
 
     def refuse_smallest(self) -> NoReturn:
         problem = self._problem_at(1)
-        error = plan.over_budget(*plan.by_estimates(problem, REMEDIES if self._shrinks else ()))
+        error = refusal.over_budget(
+            *choice.by_estimates(problem if self._shrinks else problem.allowing(()))
+        )
         message = f"Not even size 1 fits. {error}"
         raise BudgetError(message, error.budget_bytes, error.smallest_bytes)
 
     def _estimated(self, size: int) -> Probe:
         problem = self._problem_at(size)
         if problem.is_runnable:
-            return Probe(problem.fits(problem.unchanged), problem.peak(problem.unchanged))
+            return Probe(problem.fits(problem.unchanged), problem.unchanged.peak_bytes)
         if self._shrinks:
             return Probe(False)
         raise JaxmemError(
@@ -131,19 +134,20 @@ class _Sizes:
         return self._estimated(size)
 
     def _estimated_shrunk(self, size: int) -> Probe:
-        least = plan.by_estimates(self._problem_at(size), REMEDIES)[1].peak_bytes
+        least = choice.by_estimates(self._problem_at(size))[1].peak_bytes
         return Probe(True) if least <= self.budget else Probe(False, least)
 
     def _shrunk(self, size: int) -> Probe:
+        problem = self._problem_at(size).allowing(REMEDIES, saves_anyway=not self._has_budget)
         try:
-            solution = plan.solve(self._problem_at(size), saves_anyway=not self._has_budget)
+            _, chosen = choice.confirmed(problem)
         except BudgetError as error:
             return Probe(False, error.smallest_bytes)
-        self._ask(size, solution.chosen)
-        return Probe(solution.problem.fits(solution.chosen))
+        self._ask(size, chosen)
+        return Probe(problem.fits(chosen))
 
     def _ask(self, size: int, candidate: Candidate) -> None:
-        self._problem_at(size).confirm(candidate, is_required=bool(self._confirm))
+        candidate.confirm(is_required=bool(self._confirm))
         self.doubts[size] = candidate.obstacle
 
 

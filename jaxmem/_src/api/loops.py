@@ -22,7 +22,7 @@ from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import float_operands
 from jaxmem._src.planning import sizing
 from jaxmem._src.rewrites.checkpoint_loop import reversal
-from jaxmem._src.rewrites.remedy import Rewrite, Sizes
+from jaxmem._src.rewrites.sizes import Sizes
 from jaxmem._src.sizes import Budget, plural
 
 Carry = TypeVar("Carry")
@@ -181,9 +181,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
         problem = sizing.part_of_program(
             caller, closed, perturbed, device.budget_bytes(budget), device
         )
-        return sizing.size_that_fits(
-            problem, Sizes(lambda _: Rewrite(run), 1, 1), "no step to drop"
-        )
+        return sizing.size_that_fits(problem, lambda _: run, Sizes(1, 1), "no step to drop")
 
     closed = retrace(run, avals.of(consts))
     results = sized_on_use(lambda _: run, check, consts, is_mapped_first=True)
@@ -204,14 +202,13 @@ def _slots_within(
     most = min(
         _MOST_WHILE_SLOTS if loop.length is None else loop.length - 1, useful, limit // carry
     )
-    sizes = Sizes(
-        lambda n: Rewrite(reversal.reversible(eqn, n)), least, max(most, least), bytes_each=carry
-    )
+    sizes = Sizes(least, max(most, least), bytes_each=carry)
 
     @functools.cache
     def slots(perturbed: Indices) -> int:
         problem = sizing.part_of_program(caller, jaxpr_of(eqn), perturbed, limit, device)
-        return sizing.size_that_fits(problem, sizes, plural(least, "checkpoint"))
+        build = functools.partial(reversal.reversible, eqn)
+        return sizing.size_that_fits(problem, build, sizes, plural(least, "checkpoint"))
 
     # The perturbed operands are known only under a derivative. A hopeless budget need not wait.
     if limit < (least + 1) * carry:

@@ -20,7 +20,7 @@ from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.planning import sizing
 from jaxmem._src.rewrites.maps.batches import even_size, stack_batches, sum_batches
 from jaxmem._src.rewrites.maps.row_function import RowFunction
-from jaxmem._src.rewrites.remedy import Rewrite, Sizes
+from jaxmem._src.rewrites.sizes import Sizes
 from jaxmem._src.sizes import Budget
 
 
@@ -127,11 +127,10 @@ def _over_rows(
         problem = sizing.part_of_program(
             caller, whole, perturbed, device.budget_bytes(budget), device
         )
-        sizes = Sizes(
-            lambda size: Rewrite(build(even_size(count, size))), most if rule else 1, most
-        )
+        sizes = Sizes(most if rule else 1, most)
         smallest = _at_once(rule) if rule else "one row at a time"
-        return even_size(count, sizing.batch_size(problem, sizes, smallest))
+        size = sizing.batch_size(problem, lambda n: build(even_size(count, n)), sizes, smallest)
+        return even_size(count, size)
 
     results = sized_on_use(build, size_for, args, traced.needs_mapping_first)
     return traced.unflatten(mapped_as_in(traced.jaxpr, args, results))

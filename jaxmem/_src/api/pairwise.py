@@ -22,7 +22,7 @@ from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.planning import sizing
 from jaxmem._src.rewrites.maps.pairs import over_rectangle, over_triangle
 from jaxmem._src.rewrites.maps.row_function import RowFunction
-from jaxmem._src.rewrites.remedy import Rewrite, Sizes
+from jaxmem._src.rewrites.sizes import Sizes
 from jaxmem._src.sizes import Budget
 
 Pairs = Literal["all", "i<=j", "i<j"]
@@ -105,8 +105,7 @@ def pairwise_sum(
 
     def area_for(perturbed: Indices) -> int:
         problem = sizing.part_of_program("jaxmem.pairwise_sum", tiled, perturbed, limit, device)
-        sizes = Sizes(lambda area: Rewrite(build(area)), _SMALLEST_AREA, most)
-        return sizing.batch_size(problem, sizes, "the smallest tile")
+        return sizing.batch_size(problem, build, Sizes(_SMALLEST_AREA, most), "the smallest tile")
 
     widest = device.widest_pair_tile or max(rows, columns)
     most = max(min(rows * columns, widest**2), _SMALLEST_AREA)

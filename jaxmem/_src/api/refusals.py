@@ -78,7 +78,7 @@ def _as_a_map(problem: Problem, call: Call, found: Coupling, name: str) -> Itera
     for size in 2 ** (guess.bit_length() - 1), 1:
         program = tracing.trace(dataclasses.replace(call, fn=functools.partial(by_rows, size)))
         mapped = dataclasses.replace(problem, program=program, call=None)
-        if mapped.is_runnable and mapped.fits_when_compiled(mapped.unchanged):
+        if mapped.is_runnable and mapped.unchanged.fits_when_compiled(mapped.budget):
             break
     else:
         return

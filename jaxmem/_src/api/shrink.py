@@ -127,14 +127,15 @@ def shrink(
 
     def prepare(call: Call, program: Program) -> wrapping.Replacement:
         problem, _ = Problem.of_call(call, program, budget, argnums, has_aux, grad, donate_argnums)
+        problem = problem.allowing(allowed, saves_anyway=budget is None)
         try:
-            solution = solve(problem, allowed, saves_anyway=budget is None)
+            solution = solve(problem)
         except BudgetError as error:
             spelling = Spelling(name, argnums, has_aux, None, donate_argnums, device)
             raise refusals.explained(error, problem, call, spelling, grad is None) from None
         if problem.transform.parameters:
-            return programs.for_loss(solution, allowed, budget is None)
-        return programs.for_program(solution, allowed, budget is None, is_guess=grad is None)
+            return programs.for_loss(solution)
+        return programs.for_program(solution, is_guess=grad is None)
 
     per_signature = wrapping.PerSignature(prepare)
 

@@ -11,7 +11,7 @@ accumulates in 32 bits and rounds once. A scan over tiles would lose that in two
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax

@@ -95,10 +95,13 @@ class _Variants:
 
     def matching(self, program: Program) -> Replacement | None:
         """What was prepared for an equal trace."""
-        known = self.first and self.by_fingerprint.get(fingerprint := _fingerprint(program))
+        known = (
+            self.by_fingerprint.get(fingerprint := _fingerprint(program)) if self.first else None
+        )
         # Its rules and NumPy constants still read the objects that it was traced with.
-        is_valid = known and _fingerprint(known.program) == fingerprint
-        return _for_trace(known, program) if is_valid else None
+        if known and _fingerprint(known.program) == fingerprint:
+            return _for_trace(known, program)
+        return None
 
     def with_changing_numbers(self, program: Program) -> Program:
         """So that a weight that is annealed does not cost a new plan in each step."""

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jaxmem._src.cost.device import jaxs_default
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.hooks import PerThread
-from jaxmem._src.jaxprs import avals, meshes, walk
+from jaxmem._src.jaxprs import avals, hashing, meshes, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals
 from jaxmem._src.sizes import format_size, parse_size
 
@@ -33,6 +32,9 @@ class Confirmed:
 
     peak_bytes: int
     temp_bytes: int
+
+
+_known: dict[Hashable, Confirmed] = {}
 
 
 class OutOfMemory(JaxmemError):
@@ -74,7 +76,21 @@ def obstacle(jaxpr: Jaxpr, needs: Estimate) -> str | None:
 def confirm(
     jaxpr: Jaxpr, needs: Estimate, shardings: Shardings = (), donated: Sequence[int] = ()
 ) -> Confirmed:
-    """On one device. `shardings` are those of its first inputs, where they are known."""
+    """The figures for one device. No program is compiled twice in a process to get them.
+
+    Args:
+      shardings: those of its first inputs, where they are known.
+    """
+    device, placement = needs.device, ([*shardings], [*donated], needs.constant_bytes)
+    key = hashing.portable(jaxpr, placement, device.name, device.compile_options), device.handle
+    if key not in _known:
+        _known[key] = _confirm(jaxpr, needs, shardings, donated)
+    return _known[key]
+
+
+def _confirm(
+    jaxpr: Jaxpr, needs: Estimate, shardings: Shardings, donated: Sequence[int]
+) -> Confirmed:
     memory = compiled(jaxpr, needs, shardings, donated).memory_analysis()
     if memory is None:
         raise JaxmemError("This backend does not report a program's memory.")
@@ -143,22 +159,3 @@ def _standing_alone(
             check_vma=compat.checks_varying_axes(),
         )
         yield mapped, [*map(avals.as_shape, inputs)]
-
-
-class Confirmer:
-    """`confirm`, for a caller that traces the same program again and again."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[bytes, int], Confirmed] = {}
-
-    def __call__(self, jaxpr: Jaxpr, needs: Estimate, *options: Sequence[Any]) -> Confirmed:
-        device = needs.device
-        key = (
-            hashlib.sha256(
-                f"{jaxpr}{options}{device.name}{device.compile_options}".encode()
-            ).digest(),
-            needs.constant_bytes,
-        )
-        if key not in self._known:
-            self._known[key] = confirm(jaxpr, needs, *options)
-        return self._known[key]

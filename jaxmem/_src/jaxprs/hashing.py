@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import re
 import types
 from collections.abc import Hashable
 from typing import Any
@@ -19,6 +20,7 @@ from jaxmem._src.jaxprs.source import UserCode
 
 _DEEPEST_RULE = 2  # a rule may call its own function
 _FEW_ELEMENTS = 64
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 class Identity:
@@ -143,6 +145,17 @@ def outline(jaxpr: Jaxpr) -> Hashable:
 
     number(jaxpr)
     return tuple(numbers)
+
+
+def portable(*parts: Any) -> str:
+    """A digest of jaxprs and plain values that is the same in every process.
+
+    It covers JAX's version and settings too. Of a constant array it covers only the type, and of a
+    custom rule only the name.
+    """
+    texts = (compat.full_text(part) if compat.is_jaxpr(part) else repr(part) for part in parts)
+    text = _ADDRESS.sub("", "\n".join([*texts, compat.settings_text()]))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def exact(jaxpr: Jaxpr, with_rules: bool = True) -> Hashable | None:

@@ -10,8 +10,13 @@ from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.jaxprs.python_loops import enclosing_loop
 
+MANY_EQUATIONS = 2000  # compiling takes seconds from here on
 MAX_EQUATIONS = 300_000
 _SAMPLE_EVERY = 97  # a prime, so that the samples do not keep step with a loop's body
+
+
+def is_long(jaxpr: Jaxpr) -> bool:
+    return walk.Tally()(jaxpr) >= MANY_EQUATIONS
 
 
 class _TooLong(BaseException):

@@ -11,6 +11,9 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Atom, Equation, Jaxpr, Traceback, Var
 from jaxmem._src.jaxprs import primitives, scopes, source
 
+# Leads to an equation by its index in `equations`. A second index leads on into its custom rule.
+Path = tuple[int, ...]
+
 
 class Located(NamedTuple):
     """An equation, and the call, loop or branch whose jaxpr it stands in."""

@@ -14,9 +14,11 @@ from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import ZERO_FILL
 from jaxmem._src.cost.holders import Holder, Label, Titles, find_holders
 from jaxmem._src.numpyro.fitter import Fitter
+from jaxmem._src.planning import steps
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.planning.plan import by_estimates, choose
-from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.choice import by_estimates, choose
+from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.ranking import saves_much
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports import options
@@ -25,8 +27,7 @@ from jaxmem._src.reports.contents import Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode
-from jaxmem._src.rewrites.forward_mode.remedy import alone, chunk_of
-from jaxmem._src.rewrites.registry import REMEDIES
+from jaxmem._src.rewrites.forward_mode.remedy import chunk_of, in_chunks
 from jaxmem._src.rewrites.remedy import Remedy, Rewrite
 from jaxmem._src.sizes import format_budget, format_size
 
@@ -85,18 +86,18 @@ class Case:
 
     @functools.cached_property
     def _search(self) -> Search:
-        return Search(self.problem, self.fitter.remedies if self.fitter else REMEDIES)
+        return Search(self.fitter.set_for(self.problem) if self.fitter else self.problem)
 
     @functools.cached_property
     def _as_run(self) -> Candidate | None:
         problem, program = self.problem, self.problem.program
         if not self.takes_gradient:
             return Candidate(
-                Rewrite(program, summary="the value"), program.jaxpr, problem.value_needs
+                program, Rewrite(program, "the value"), program.jaxpr, problem.value_needs
             )
         if self.fitter:
             passes = functools.partial(problem.fits_as_asked, confirm=self.confirm)
-            return choose(self._search, self.fitter.is_default, passes)
+            return choose(self._search, passes)
         if self.has_flag and (forwards := self._with_numpyros_flag()):
             return forwards
         return problem.unchanged if problem.is_runnable else None
@@ -104,7 +105,9 @@ class Case:
     def _with_numpyros_flag(self) -> Candidate | None:
         """It takes all the parameters in one pass."""
         mode = ForwardMode(self.problem.program, self.problem.transform)
-        return None if mode.obstacle() else self.problem.measure(alone(mode, mode.parameter_count))
+        return (
+            None if mode.obstacle() else steps.cost(self.problem, in_chunks(mode.parameter_count))
+        )
 
     def first_gradient(self) -> Eager | None:
         """What it needs outside `jax.jit`, if that is much more."""
@@ -221,11 +224,11 @@ def with_postprocessing(
     """A deterministic site can need more than the gradient, even when it is shrunk."""
     if not allowance.for_program:
         return allowance
-    problem = Problem(program, Transform(), default_device(), allowance)
-    if problem.fits(chosen := by_estimates(problem, remedies)[1]):
+    problem = Problem(program, Transform(), default_device(), allowance, remedies=remedies)
+    if problem.fits(chosen := by_estimates(problem)[1]):
         return allowance
     titles = TITLES._replace(results="the values of one draw")
-    held = find_holders(chosen.estimate, problem.shares(chosen), chosen.peak_bytes, program, titles)
+    held = find_holders(chosen.estimate, chosen.shares(), chosen.peak_bytes, program, titles)
     return allowance.or_at_another_time(allowance.holders(held))
 
 

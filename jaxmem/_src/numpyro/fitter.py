@@ -15,14 +15,13 @@ from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import FlatFunction, PyTree
-from jaxmem._src.cost import xla
 from jaxmem._src.cost.device import Target, default_device, planning_for
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.jaxprs.evaluate import restricted
 from jaxmem._src.jaxprs.rules import perturbed_among
 from jaxmem._src.numpyro.subjects import OfParameters, Subject
 from jaxmem._src.planning.allowance import Allowance
-from jaxmem._src.planning.plan import Plan, Solution, solve
+from jaxmem._src.planning.plan import Plan, solve
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.rewrites.remedy import Remedy
@@ -49,7 +48,6 @@ class Fitter:
     given_budget: Budget | None
     remedy_names: tuple[str, ...]  # and not the remedies, since a kernel can be pickled
     device: Target = None
-    _confirm: xla.Confirmer = dataclasses.field(default_factory=xla.Confirmer)
     _logged: set[Hashable] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
@@ -61,9 +59,9 @@ class Fitter:
     def remedies(self) -> tuple[Remedy, ...]:
         return remedies_named(self.remedy_names)
 
-    @property
-    def is_default(self) -> bool:
-        return self.given_budget is None
+    def set_for(self, problem: Problem) -> Problem:
+        """The problem, with the user's remedies. With no budget, any large saving is taken."""
+        return problem.allowing(self.remedies, saves_anyway=self.given_budget is None)
 
     def fit(
         self,
@@ -82,11 +80,12 @@ class Fitter:
         """
         with planning_for(self.device):
             problem = subject.problem(fn, params, is_loss, batch, allowance)
-            plan, chosen, _ = self.solve(problem)
-        rewrite, program = chosen.rewrite, problem.program
+            plan, rewrite, _, problem = solve(self.set_for(problem))
+        program = problem.program
         if not rewrite.remedies:
             fits_eagerly = (
-                is_loss or eagerly(chosen.jaxpr, problem.device).peak_bytes <= problem.budget
+                is_loss
+                or eagerly(problem.unchanged.jaxpr, problem.device).peak_bytes <= problem.budget
             )
             if fits_eagerly or not problem.is_rewritable:
                 return Fitted(plan, program, None)
@@ -103,18 +102,9 @@ class Fitter:
             problem = Problem(program, Transform(), default_device(), allowance)
             if batch * eagerly(program.jaxpr, problem.device).peak_bytes <= problem.budget:
                 return Fitted(None, program, None)
-            plan, chosen, _ = self.solve_within_budget(problem)
-        run = wrapping.jitted(program, chosen.rewrite.fn)
+            plan, rewrite, *_ = solve(problem.allowing(self.remedies))
+        run = wrapping.jitted(program, rewrite.fn)
         return Fitted(plan, program, sequential_vmap(run) if batch > 1 else run)
-
-    def solve(self, problem: Problem) -> Solution:
-        problem.confirmer = self._confirm  # NumPyro traces the same gradient many times
-        return solve(problem, self.remedies, saves_anyway=self.is_default)
-
-    def solve_within_budget(self, problem: Problem) -> Solution:
-        """With no saving beyond that."""
-        problem.confirmer = self._confirm
-        return solve(problem, self.remedies)
 
     def log(self, plan: Plan | None, *also: str) -> None:
         """Once, although NumPyro traces a model many times."""

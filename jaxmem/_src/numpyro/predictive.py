@@ -21,6 +21,7 @@ from jaxmem._src.numpyro import forwards, predictive_report, subjects
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.prediction import Batch, Prediction
 from jaxmem._src.numpyro.subjects import ShrunkMixin
+from jaxmem._src.planning.plan import solve
 from jaxmem._src.planning.problem import Problem
 
 
@@ -39,7 +40,7 @@ class ShrunkPredictive(ShrunkMixin):
                 return stock(rng_key, *args, **kwargs)
             batch = prediction.in_batches(_fits)
             try:
-                plan, chosen, _ = fitter.solve_within_budget(batch.problem)
+                plan, rewrite, *_ = solve(batch.problem.allowing(fitter.remedies))
             except BudgetError as error:
                 advice = [each.message for each in predictive_report.about_results(prediction)]
                 message = "\n".join([str(error), *advice])
@@ -51,15 +52,13 @@ class ShrunkPredictive(ShrunkMixin):
             dataclasses.replace(plan, plain_peak_bytes=plain),
             predictive_report.describe_batches(prediction, batch),
         )
-        return _predict(
-            prediction, batch, wrapping.jitted(batch.problem.program, chosen.rewrite.fn)
-        )
+        return _predict(prediction, batch, wrapping.jitted(batch.problem.program, rewrite.fn))
 
 
 def _fits(problem: Problem) -> bool:
-    is_near = problem.is_within_reach(problem.unchanged)
+    is_near = problem.unchanged.is_near(problem.budget)
     unless_sure = not problem.device.is_accelerator
-    return is_near and problem.fits_when_compiled(problem.unchanged, unless_sure)
+    return is_near and problem.unchanged.fits_when_compiled(problem.budget, unless_sure)
 
 
 def _first_draws(prediction: Prediction) -> Any:

@@ -16,8 +16,9 @@ from jaxmem._src.cost.holders import Titles
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.case import AlgorithmSpelling
 from jaxmem._src.numpyro.prediction import SAMPLES, Batch, Prediction, total
-from jaxmem._src.planning.plan import choose
-from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.choice import choose
+from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports.assembly import assemble
 from jaxmem._src.reports.contents import Finding, Option
@@ -69,7 +70,7 @@ def _shrunk(
 ) -> tuple[Batch, Problem, Candidate]:
     batch = prediction.in_batches(lambda each: each.fits_as_asked(each.unchanged, confirm))
     problem = batch.problem
-    chosen = choose(Search(problem, remedies), False, lambda c: problem.fits_as_asked(c, confirm))
+    chosen = choose(Search(problem.allowing(remedies)), lambda c: problem.fits_as_asked(c, confirm))
     return batch, problem, chosen or problem.unchanged
 
 

@@ -26,6 +26,7 @@ from jaxmem._src.numpyro.inspect import inspect
 from jaxmem._src.numpyro.kernels import first_chain, shrink_kernel
 from jaxmem._src.numpyro.run_costs import Draws
 from jaxmem._src.numpyro.subjects import ShrunkMixin
+from jaxmem._src.planning.plan import solve
 from jaxmem._src.sizes import format_size
 
 
@@ -158,7 +159,7 @@ class _Run:
             with planning_for(self._fitter.device):
                 for gradient in self._on_shapes().gradients:
                     allowance = potential.allowance(gradient.parameters)
-                    self._fitter.solve(gradient.problem.within(allowance))
+                    solve(self._fitter.set_for(gradient.problem.within(allowance)))
 
     @contextlib.contextmanager
     def _compiling_a_mapped_set_up(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
 
 from jaxmem._src.autodiff import second_order
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
@@ -14,14 +13,11 @@ from jaxmem._src.jaxprs.evaluate import retrace
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import Solution, solve
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.rewrites.remedy import Remedy
 
 
-def for_any_derivative(
-    solution: Solution, remedies: Sequence[Remedy], saves_anyway: bool
-) -> FlatFunction:
+def for_any_derivative(solution: Solution) -> FlatFunction:
     """The chosen rewrite, which is planned again if only some `stacked` inputs are perturbed."""
-    problem, rewrite = solution.problem.without_call(), solution.chosen.rewrite
+    problem, rewrite = solution.problem.without_call(), solution.rewrite
     program, count = problem.program, len(problem.program.output_avals)
     if not rewrite.remedies:
         return rewrite.fn
@@ -41,7 +37,7 @@ def for_any_derivative(
     def derivative(perturbed: Indices) -> FlatFunction:
         if not divides_a_stack(inputs := tuple(i - count for i in perturbed if i >= count)):
             return lambda *results_and_inputs: results_and_inputs[:count]
-        fn = planned_gradient(problem, inputs, remedies, saves_anyway)
+        fn = planned_gradient(problem, inputs)
         return lambda *results_and_inputs: fn(*results_and_inputs[count:])
 
     def run(*args: Array) -> Arrays:
@@ -56,17 +52,15 @@ def for_any_derivative(
     return run
 
 
-def planned_gradient(
-    problem: Problem, perturbed: Indices, remedies: Sequence[Remedy], saves_anyway: bool
-) -> FlatFunction:
+def planned_gradient(problem: Problem, perturbed: Indices) -> FlatFunction:
     """The budget was met for what was asked, so another derivative that misses it is no error."""
     problem = dataclasses.replace(problem, transform=ValueAndGrad(perturbed), donated=())
     try:
-        solution = solve(problem, remedies, saves_anyway)
+        solution = solve(problem)
     except BudgetError as error:
         message = f"jaxmem: {problem.program.name} is differentiated after all. {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-        solution = solve(problem.within(Allowance(error.smallest_bytes)), remedies)
+        solution = solve(problem.within(Allowance(error.smallest_bytes)).allowing(problem.remedies))
     except JaxmemError:  # JAX itself will raise, or it wants only forward mode
         return problem.program
-    return for_any_derivative(solution, remedies, saves_anyway)
+    return for_any_derivative(solution)

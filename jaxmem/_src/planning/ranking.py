@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from jaxmem._src.jaxprs import walk
-from jaxmem._src.planning.problem import Candidate, Problem
-from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS, ROLL_LOOP
+from jaxmem._src.jaxprs.limit import MANY_EQUATIONS
+from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.problem import Problem
 from jaxmem._src.sizes import MIB
 
 LARGE_SAVING = 2  # times less memory
 SMALLEST_SAVING = MIB
 _LITTLE_TIME = 2  # times that of the unchanged program
-_WORTH_ROLLING = 0.8  # of the equations: if more are left, others go first
+_MUCH_SHORTER = 0.8  # of the equations: if more are left, others go first
 _NEARLY_ALL = 20  # times less memory: beyond that, time matters more than the last few percent
 
 
@@ -18,35 +18,32 @@ def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
     """The fastest that fits. If the program fits already: a large saving that costs little."""
     fitting = [c for c in candidates if problem.fits(c)]
     if problem.unchanged_peak > problem.budget:
-        # A rolled candidate is preferred even if it runs slower, as it compiles much faster.
+        # One that compiles much faster is preferred, even if it runs slower.
         eligible = [c for c in fitting if saves_compiling(problem, c)] or fitting
     else:
         cheap = [c for c in fitting if c.estimate.seconds <= _LITTLE_TIME * problem.needs.seconds]
-        rolled = [c for c in cheap if saves_compiling(problem, c)]
-        saving = [c for c in rolled or cheap if saves_much(problem, c)] or rolled
-        least = min(map(problem.peak, saving), default=0)
+        short = [c for c in cheap if saves_compiling(problem, c)]
+        saving = [c for c in short or cheap if saves_much(problem, c)] or short
+        least = min((c.peak_bytes for c in saving), default=0)
         enough = max(LARGE_SAVING * least, problem.unchanged_peak / _NEARLY_ALL)
-        eligible = [c for c in saving if problem.peak(c) <= enough]
+        eligible = [c for c in saving if c.peak_bytes <= enough]
     return min(eligible, key=lambda candidate: candidate.estimate.seconds, default=None)
 
 
 def saves_much(problem: Problem, candidate: Candidate) -> bool:
-    before, after = problem.unchanged_peak, problem.peak(candidate)
+    before, after = problem.unchanged_peak, candidate.peak_bytes
     return before >= LARGE_SAVING * after and before - after >= SMALLEST_SAVING
 
 
 def saves_compiling(problem: Problem, candidate: Candidate) -> bool:
-    """Whether it rolls a long program into one of at most a quarter of the length."""
-    if not problem.is_runnable or ROLL_LOOP.name not in candidate.rewrite.remedies:
-        return False
-    before, after = map(walk.Tally(), (problem.unchanged.jaxpr, candidate.jaxpr))
-    return before >= max(2 * MANY_EQUATIONS, 4 * after)
+    """Whether it turns a long program into one of at most a quarter of the length."""
+    is_long = problem.is_runnable and problem.unchanged.length >= 2 * MANY_EQUATIONS
+    return is_long and problem.unchanged.length >= 4 * candidate.length
 
 
 def is_much_shorter(problem: Problem, candidate: Candidate) -> bool:
-    """Whether a rolled loop was a good part of the program."""
-    before, after = map(walk.Tally(), (problem.unchanged.jaxpr, candidate.jaxpr))
-    return after <= _WORTH_ROLLING * before
+    """Whether the code that it has shortened was a good part of the program."""
+    return candidate.length <= _MUCH_SHORTER * problem.unchanged.length
 
 
 def relative_time(problem: Problem, candidate: Candidate) -> float | None:

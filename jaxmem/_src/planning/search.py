@@ -1,29 +1,28 @@
-"""Gather candidates from the remedies, alone and one after another, until one is small enough."""
+"""Gather candidates from the remedies, alone and one after another, until one is small enough.
+
+Nothing here knows any remedy. It goes by the fields of `Remedy`, and by the order of the registry.
+"""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import LEAKY_RULE
 from jaxmem._src.errors import JaxmemError, describe_bug
-from jaxmem._src.jaxprs import source, walk
-from jaxmem._src.planning import ranking, sizing
-from jaxmem._src.planning.problem import Candidate, Problem
-from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
-from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE
-from jaxmem._src.rewrites.registry import CHAIN, REMEDIES
-from jaxmem._src.rewrites.remedy import Obstacle, Remedy, Rewrite, Sizes
-from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS, ROLL_LOOP
-from jaxmem._src.rewrites.tile.remedy import TILE, TILE_ALONG_LOOPS
+from jaxmem._src.jaxprs import limit, source
+from jaxmem._src.planning import ranking
+from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.planning.steps import Stage
+from jaxmem._src.rewrites.remedy import Obstacle, Remedy, Role
 
 _MOST_CANDIDATES = 16  # of one remedy: each costs a trace
 _MOST_STALLS = 3  # candidates in a row that save next to nothing
 _PROGRESS = 0.97  # of the peak before
 _WORTH_CHAINING = 0.9  # of the peak before: a remedy that leaves more is left out of a chain
 _ABOUT_AS_SMALL = 1.1
-# The others never make a program faster, so they cannot beat a fit that does.
-_ALWAYS_DRAWN = FORWARD_MODE, CHECKPOINT_LOOP, TILE
+_COMPARED_IN_A_CHAIN = 2
 
 
 @dataclasses.dataclass
@@ -31,7 +30,7 @@ class _Stream:
     """The candidates of a remedy or of a chain, each made only when it is asked for."""
 
     pending: Iterator[Candidate | Obstacle]
-    always_compared: int
+    always_compared: int = _COMPARED_IN_A_CHAIN
     found: list[Candidate] = dataclasses.field(default_factory=list)
 
 
@@ -42,58 +41,53 @@ class Search:
       risky: those that are left for the user to choose, and so are not among the `candidates`.
     """
 
-    def __init__(self, problem: Problem, remedies: Sequence[Remedy] = REMEDIES) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._start = problem, Stage.first(problem)
         self.candidates: list[Candidate] = []
         self.risky: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
-        self._has_one_remedy = len({remedy.name for remedy in remedies}) == 1
-        self._remedies = [r for r in remedies if not (r is ROLL_LOOP and problem.previous)]
-        self._rolls_first = ROLL_LOOP in self._remedies and is_long(problem.program)
-        start = problem.for_remedies()
+        remedies = [r for r in problem.remedies if r.name not in self._start.rewrite.remedies]
+        remedies.sort(key=lambda remedy: (not remedy.is_usual, remedy.role is Role.SHORTENS))
         self._alone = {
-            remedy: _Stream(self._with_loops_next(remedy, start), remedy.always_compared)
-            for remedy in self._remedies
+            r: _Stream(self._propose(r, self._start), r.always_compared) for r in remedies
         }
-        # Rolling alone saves no memory, so as many rewrites of its scan are drawn as of any loop.
-        compared = CHECKPOINT_LOOP.always_compared
-        self._after_rolling = _Stream(self._chain_after(ROLL_LOOP, CHAIN), compared)
-        self._after_fusing = _Stream(self._chain_after(TILE_ALONG_LOOPS, CHAIN[1:]), compared)
-        self._chained = _Stream(self._plain_chain(), compared)
+        self._following = {
+            remedy: _Stream(self._chains_after(remedy))
+            for remedy in remedies
+            if remedy.role in (Role.PREPARES, Role.SHORTENS)
+        }
+        self._chained = _Stream(self._chain_of_cures())
 
     def best(self) -> Candidate | None:
         return ranking.best(self.problem, self.candidates)
 
     def known(self) -> list[Candidate]:
         """The candidates, after the unchanged program if that can run."""
-        return (
-            [self.problem.unchanged, *self.candidates]
-            if self.problem.is_runnable
-            else self.candidates
-        )
+        return [*([self.problem.unchanged] if self.problem.is_runnable else []), *self.candidates]
 
     def extend(self) -> None:
-        """Ask each remedy for candidates until one is small enough or it has no more."""
+        """Ask the remedies for candidates until one is small enough or they have no more."""
         problem = self.problem
-        if self._rolls_first:
-            self._draw(self._alone[ROLL_LOOP])
-            if all(problem.peak(each) >= self._negligible for each in self.candidates):
-                self._draw(self._after_rolling)
-            if (best := self.best()) and ranking.saves_compiling(problem, best):
-                return  # the others would be slow to try, and lose to it
-        if problem.unchanged_peak < self._negligible:
+        negligible = min(ranking.SMALLEST_SAVING, problem.budget + 1)
+        for remedy, following in self._following.items():
+            if remedy.role is Role.SHORTENS and limit.is_long(problem.program.jaxpr):
+                self._draw(self._alone[remedy])
+                if all(each.peak_bytes >= negligible for each in self.candidates):
+                    self._draw(following)
+                if (best := self.best()) and ranking.saves_compiling(problem, best):
+                    return  # the others would be slow to try, and lose to it
+        if problem.unchanged_peak < negligible:
             return
         for remedy, stream in self._alone.items():
-            if remedy not in _ALWAYS_DRAWN and self._has_a_faster_fit():
-                continue
-            if self._has_one_remedy or remedy.is_promising(problem, self._goal()):
+            is_beaten = not remedy.is_usual and self._has_a_faster_fit()
+            if not is_beaten and (
+                self._start.is_only_remedy or self._promises(remedy, self._start)
+            ):
                 self._draw(stream)
-        if any(ranking.is_much_shorter(problem, each) for each in self._found_by(ROLL_LOOP)):
-            self._draw(self._after_rolling)
-        if self._found_by(TILE_ALONG_LOOPS) and not self._has_a_fit():
-            self._draw(self._after_fusing)
-        chains = self._after_rolling, self._after_fusing, self._chained
-        for stream in *self._alone.values(), *chains:
+        for remedy, following in reversed(self._following.items()):
+            if any(self._is_worth_following(remedy, each) for each in self._found_by(remedy)):
+                self._draw(following)
+        for stream in *self._alone.values(), *reversed(self._following.values()), self._chained:
             if not self._has_a_fit():
                 self._draw(stream)
 
@@ -104,24 +98,30 @@ class Search:
         best = self.best()
         return best is not None and (ranking.relative_time(self.problem, best) or 1) < 1
 
-    @property
-    def _negligible(self) -> int:
-        return min(ranking.SMALLEST_SAVING, self.problem.budget + 1)
+    def _promises(self, remedy: Remedy, start: Stage) -> bool:
+        return _applies(remedy, start) and remedy.is_promising(start, self._goal())
+
+    def _is_worth_following(self, remedy: Remedy, candidate: Candidate) -> bool:
+        if remedy.role is Role.SHORTENS:
+            return ranking.is_much_shorter(self.problem, candidate)
+        return not self._has_a_fit()
 
     def _found_by(self, remedy: Remedy) -> list[Candidate]:
-        found = self._alone[remedy].found if remedy in self._alone else []
-        return [each for each in found if each.rewrite.remedies[-1] == remedy.name]
+        found = self._alone[remedy].found
+        return [each for each in found if each.rewrite.steps[-1].action == remedy.action]
 
     def _draw(self, stream: _Stream) -> None:
-        found, peak = stream.found, self.problem.peak
-        while len(found) < stream.always_compared or min(map(peak, found)) > self._goal():
+        found = stream.found
+        while (
+            len(found) < stream.always_compared or min(c.peak_bytes for c in found) > self._goal()
+        ):
             if (proposal := next(stream.pending, None)) is None:
                 return
             if isinstance(proposal, Obstacle):
                 self.obstacles.append(proposal)
             else:
                 found.append(proposal)
-                is_risky = proposal.rewrite.risk and not self._has_one_remedy
+                is_risky = proposal.rewrite.risk and not self._start.is_only_remedy
                 (self.risky if is_risky else self.candidates).append(proposal)
 
     def _goal(self) -> int:
@@ -132,18 +132,37 @@ class Search:
         return min(max(int(peak) // ranking.LARGE_SAVING, ranking.SMALLEST_SAVING // 2), budget)
 
     def _estimated_goal(self) -> int:
-        """Remedies go by estimates, which are far off where only XLA knows."""
+        """Remedies go by estimates, so the goal is scaled where those are known to be far off."""
         problem = self.problem
-        if not (problem.is_runnable and problem.needs_compiler):
+        if not (problem.is_runnable and problem.unchanged.needs_compiler):
             return self._goal()
         return int(self._goal() * problem.needs.peak_bytes // problem.unchanged_peak)
 
-    def _propose(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
+    # One remedy
+
+    def _propose(
+        self, remedy: Remedy, start: Stage, is_in_chain: bool = False
+    ) -> Iterator[Candidate | Obstacle]:
         """A failure of the remedy becomes an obstacle, so that the others are still tried."""
+        peaks: list[int] = []
         try:
-            if not start.is_rewritable:
+            if not self.problem.is_rewritable:
                 raise JaxmemError(LEAKY_RULE)
-            yield from _while_improving(self._measured(remedy, start))
+            for each in (
+                remedy.propose(start, self._estimated_goal()) if _applies(remedy, start) else ()
+            ):
+                if isinstance(each, Obstacle):
+                    yield each
+                    continue
+                candidate = self.problem.cost((stage := start.after(each.steps)).rewrite)
+                candidate.weakness = each.weakness
+                yield candidate
+                if each.followed_by and not is_in_chain:
+                    yield from self._chain(
+                        candidate, [r for r in self._alone if r.name == each.followed_by]
+                    )
+                if _has_stalled(peaks := [*peaks, stage.needs.peak_bytes]):
+                    break
             return
         except JaxmemError as error:
             reason = str(error)
@@ -153,70 +172,59 @@ class Search:
             reason = describe_bug(error)
         yield Obstacle(remedy.name, remedy.name.replace("-", " "), reason)
 
-    def _with_loops_next(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
-        for proposal in self._propose(remedy, start):
-            yield proposal
-            if isinstance(proposal, Candidate) and proposal.rewrite.leaves_loops:
-                yield from self._chain(self.problem.after(proposal), [CHECKPOINT_LOOP])
+    # One remedy after another
 
-    def _measured(self, remedy: Remedy, start: Problem) -> Iterator[Candidate | Obstacle]:
-        for proposal in remedy.propose(start, self._estimated_goal(), self._has_one_remedy):
-            if isinstance(proposal, Sizes):
-                yield from sizing.descend(start, proposal, self._goal())
-            elif isinstance(proposal, Rewrite):
-                yield start.measure(proposal)
-            else:
-                yield proposal
+    def _cures_after(self, remedy: Remedy | None) -> list[Remedy]:
+        """Those that may follow this one. If it is None, all that may begin a chain."""
+        order = [*self.problem.remedies]
+        return [
+            r for r in order[order.index(remedy) + 1 if remedy else 0 :] if r.role is Role.CURES
+        ]
 
-    def _chain_after(self, remedy: Remedy, order: Sequence[Remedy]) -> Iterator[Candidate]:
-        """For a remedy that prepares the way for others, however little it saves by itself."""
+    def _chains_after(self, remedy: Remedy) -> Iterator[Candidate]:
         for prepared in self._found_by(remedy):
-            yield from self._chain(self.problem.after(prepared), order)
+            yield from self._chain(prepared, self._cures_after(remedy))
 
-    def _plain_chain(self) -> Iterator[Candidate]:
+    def _chain_of_cures(self) -> Iterator[Candidate]:
         """It starts from the first remedy that has helped by itself."""
-        order = list(CHAIN)
-        if not self.problem.is_runnable:  # there is no gradient to improve before its loop has one
-            order.sort(key=lambda remedy: remedy is not CHECKPOINT_LOOP)
+        # There is no gradient for the others to improve until its loops can be reversed.
+        order = sorted(self._cures_after(None), key=lambda r: not _applies(r, self._start))
         for index, remedy in enumerate(order):
-            if start := self._next_start(self.problem, self._found_by(remedy)):
-                yield from self._chain(start, order[index + 1 :])
+            if first := _next_in_chain(self.problem.unchanged_peak, self._found_by(remedy)):
+                yield from self._chain(first, order[index + 1 :])
                 return
 
-    def _chain(self, start: Problem, order: Sequence[Remedy]) -> Iterator[Candidate]:
+    def _chain(self, last: Candidate, order: Sequence[Remedy]) -> Iterator[Candidate]:
+        """Tries each remedy in turn, on the best that those before it have made of `last`."""
         for remedy in order:
-            is_futile = remedy is TILE and not remedy.is_promising(start, self._goal())
-            if remedy in self._remedies and not is_futile:
-                found = []
-                for proposal in self._propose(remedy, start):
-                    if isinstance(proposal, Candidate):
-                        found.append(proposal)
-                        yield proposal
-                    elif not self.problem.is_runnable:  # otherwise the remedy has said so alone
-                        self.obstacles.append(proposal)
-                start = self._next_start(start, found) or start
-
-    def _next_start(self, start: Problem, found: Sequence[Candidate]) -> Problem | None:
-        """The fastest of those that are about the smallest, unless they save next to nothing."""
-        peak = self.problem.peak
-        least = min(map(peak, found), default=math.inf)
-        if least >= _WORTH_CHAINING * start.unchanged_peak:
-            return None
-        close = [each for each in found if peak(each) <= _ABOUT_AS_SMALL * least]
-        return self.problem.after(min(close, key=lambda each: each.estimate.seconds))
+            start = self._start.after(last.rewrite.steps[len(self._start.rewrite.steps) :])
+            if remedy.is_slow_to_try and not self._promises(remedy, start):
+                continue
+            found = []
+            for proposal in self._propose(remedy, start, is_in_chain=True):
+                if isinstance(proposal, Candidate):
+                    found.append(proposal)
+                    yield proposal
+                elif not self.problem.is_runnable:  # otherwise the remedy has said so alone
+                    self.obstacles.append(proposal)
+            last = _next_in_chain(last.peak_bytes, found) or last
 
 
-def is_long(program: Program) -> bool:
-    return walk.Tally()(program.jaxpr) >= MANY_EQUATIONS
+def _applies(remedy: Remedy, start: Stage) -> bool:
+    return remedy.reverses_loops or not start.irreversible_loops
 
 
-def _while_improving(proposals: Iterator[Candidate | Obstacle]) -> Iterator[Candidate | Obstacle]:
-    peaks: list[int] = []
-    stalls = 0
-    for proposal in proposals:
-        yield proposal
-        if isinstance(proposal, Candidate):
-            peaks.append(proposal.estimate.peak_bytes)
-            stalls = stalls + 1 if len(peaks) > 1 and peaks[-1] >= _PROGRESS * peaks[-2] else 0
-            if stalls == _MOST_STALLS or len(peaks) == _MOST_CANDIDATES:
-                return
+def _next_in_chain(peak_before: float, found: Sequence[Candidate]) -> Candidate | None:
+    """The fastest of those that are about the smallest, unless they save next to nothing."""
+    least = min((each.peak_bytes for each in found), default=math.inf)
+    if least >= _WORTH_CHAINING * peak_before:
+        return None
+    close = [each for each in found if each.peak_bytes <= _ABOUT_AS_SMALL * least]
+    return min(close, key=lambda each: each.estimate.seconds)
+
+
+def _has_stalled(peaks: Sequence[int]) -> bool:
+    """Whether a remedy's candidates, which had these peaks, are too many or no longer shrink."""
+    recent = [*itertools.pairwise(peaks)][-_MOST_STALLS:]
+    is_flat = len(recent) == _MOST_STALLS and all(new >= _PROGRESS * old for old, new in recent)
+    return is_flat or len(peaks) == _MOST_CANDIDATES

@@ -8,8 +8,8 @@ from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.holders import Titles, find_holders
 from jaxmem._src.cost.timeline import timeline
 from jaxmem._src.jaxprs import meshes
-from jaxmem._src.planning.plan import caveat
-from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports import findings
 from jaxmem._src.reports.report import Report
 from jaxmem._src.sizes import format_size
@@ -42,13 +42,13 @@ def assemble(
     elif meshes.meshes_in(program.jaxpr):
         notes = [*notes, "The figures are for each device."]
     fits = peak <= allowance.total and not as_run.refusal
-    has_verdict = as_run.has_verdict or not problem.needs_compiler
+    has_verdict = as_run.has_verdict or not as_run.needs_compiler
     is_unsplit = program.automatic_devices > 1 and not has_verdict
     notes = [
         *notes,
-        *filter(None, [caveat(as_run), _shortage(problem.device, peak) if fits else None]),
+        *filter(None, [as_run.caveat(), _shortage(problem.device, peak) if fits else None]),
     ]
-    shares, decisive = problem.shares(as_run), confirmed or needs
+    shares, decisive = as_run.shares(), confirmed or needs
     holders = find_holders(needs, shares, decisive.peak_bytes, program, titles or Titles())
     # The shares under automatic axes are those of one device, so the budget is scaled to them.
     sharing = needs if figures is confirmed else decisive

@@ -99,7 +99,7 @@ def _module_of(file: str, name: str) -> types.ModuleType | None:
 def _with_another_scheduler(problem: Problem) -> Option | None:
     """XLA is asked only if the estimate, in the order that it would then take, comes near."""
     device, jaxpr = problem.device, problem.unchanged.jaxpr
-    if device.is_accelerator or device.schedules_for_memory or problem.needs_compiler:
+    if device.is_accelerator or device.schedules_for_memory or problem.unchanged.needs_compiler:
         return None
     needs = estimate(jaxpr, device.compiling_with((MEMORY_SCHEDULER,)), problem.donated)
     if needs.peak_bytes > min(2 * problem.budget, 0.8 * problem.needs.peak_bytes):

@@ -11,10 +11,10 @@ from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.shares import Share, at_peak, of_results
 from jaxmem._src.cost.xla import Confirmed
 from jaxmem._src.jaxprs import avals, scopes, walk
+from jaxmem._src.jaxprs.limit import MANY_EQUATIONS
 from jaxmem._src.jaxprs.source import Stack, place
 from jaxmem._src.reports import broadcasts, libraries, unrolled
 from jaxmem._src.reports.contents import Finding
-from jaxmem._src.rewrites.roll_loop.remedy import MANY_EQUATIONS
 from jaxmem._src.sizes import MIB, format_size, plural
 
 # The findings that a rewrite may cure.

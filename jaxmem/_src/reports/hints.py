@@ -8,7 +8,7 @@ from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.jaxprs import avals, walk
-from jaxmem._src.planning.plan import search_after_differentiation
+from jaxmem._src.planning.choice import search_after_differentiation
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports import options
 from jaxmem._src.reports.contents import Option
@@ -45,7 +45,7 @@ def about_no_jit(problem: Problem) -> list[str]:
         return []
     if (
         walk.Tally(avals.bytes_made)(jaxpr) + problem.needs.peak_bytes <= problem.budget
-        or problem.needs_compiler
+        or problem.unchanged.needs_compiler
     ):
         return []
     if (peak := eagerly(jaxpr, problem.device).peak_bytes) <= problem.budget:

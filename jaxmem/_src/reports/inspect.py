@@ -160,7 +160,7 @@ def _inspect_as_it_is(
         return report
     peak = decisive_bytes(report) or 0
     whole = peak if program.automatic_devices == 1 else needs.peak_bytes
-    shares = problem.shares(problem.unchanged)
+    shares = problem.unchanged.shares()
     roles = scaled_to(train_steps.split_peak(call, needs, shares, whole), peak)
     donation = train_steps.missing_donation(call, program, needs, problem.donated, problem.budget)
     return dataclasses.replace(report, roles=tuple(roles), findings=(*report.findings, *donation))

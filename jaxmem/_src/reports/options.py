@@ -3,19 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from jaxmem._src.planning import ranking
-from jaxmem._src.planning.problem import Candidate, Problem
+from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports.contents import Option
 from jaxmem._src.reports.spelling import Spelling
-from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
-from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE, chunk_of
-from jaxmem._src.rewrites.tile.remedy import TILE
+from jaxmem._src.rewrites.forward_mode.remedy import chunk_of
 from jaxmem._src.sizes import format_budget, parse_size
 
 _MARGIN = 1.2  # over an estimate, so that a budget that we suggest also holds by XLA's figure
 _A_LITTLE = 0.8  # of the peak as written: an option that leaves more does not help
-# People will wonder about these even where they do not help.
-_ASKED_ABOUT = [(remedy.name,) for remedy in (FORWARD_MODE, CHECKPOINT_LOOP, TILE)]
 
 
 def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> list[Option]:
@@ -26,9 +23,12 @@ def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> l
         search.extend()
     if best is None and confirm is not False and problem.unchanged_peak > problem.budget:
         # Before it is said that nothing fits, since the estimate may be at fault.
-        near = sorted(filter(problem.is_within_reach, search.candidates), key=problem.peak)
+        near = sorted(
+            (c for c in search.candidates if c.is_near(problem.budget)),
+            key=lambda each: each.peak_bytes,
+        )
         for candidate in near[:1]:
-            problem.confirm(candidate)
+            candidate.confirm()
         best = search.best()
     if best is None and problem.unchanged_peak > problem.budget:
         best = next((each for each in search.risky if holds(problem, each, confirm)), None)
@@ -48,7 +48,7 @@ def holds(problem: Problem, candidate: Candidate, confirm: bool | None) -> bool:
     is_on_card = problem.device.is_accelerator and problem.is_runnable
     is_needed = problem.unchanged_peak > problem.budget and confirm is not False
     if problem.fits(candidate) and (is_needed or (is_on_card and problem.unchanged.has_verdict)):
-        problem.confirm(candidate)
+        candidate.confirm()
     return problem.fits(candidate)
 
 
@@ -72,13 +72,14 @@ def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
     """Of each remedy: the obvious use, which people will ask about, and the smallest."""
     problem, shown = search.problem, {best}
     candidates = [*search.risky, *search.candidates]
+    usual = {(remedy.name,): remedy for remedy in problem.remedies if remedy.is_usual}
     for remedies in {each.rewrite.remedies for each in candidates}:
         own = [each for each in candidates if each.rewrite.remedies == remedies]
-        smallest = min(own, key=problem.peak)
+        smallest = min(own, key=lambda each: each.peak_bytes)
         is_notable = ranking.saves_much(problem, smallest) and (not best or problem.fits(smallest))
-        if is_notable or remedies in _ASKED_ABOUT:
+        if is_notable or remedies in usual:
             shown.add(best if best in own else smallest)
-        if remedies == (CHECKPOINT_LOOP.name,):
+        if remedies in usual and usual[remedies].always_compared > 1:
             shown.add(own[0])
     return [candidate for candidate in candidates if candidate in shown]
 
@@ -91,7 +92,7 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
     if not helps and not (was_over and fits):
         saves = peak < _A_LITTLE * problem.whole_peak(problem.unchanged)
         why_not = "saves little" if saves else "does not help"
-        why_not += f": {rewrite.weakness}" if rewrite.weakness else ""
+        why_not += f": {candidate.weakness}" if candidate.weakness else ""
     elif not fits:
         why_not = "still over the budget"
 

@@ -8,12 +8,11 @@ from jaxmem._src.rewrites.checkpoint_segments.remedy import CHECKPOINT_SEGMENTS
 from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE
 from jaxmem._src.rewrites.remedy import Remedy
 from jaxmem._src.rewrites.roll_loop.remedy import ROLL_LOOP
-from jaxmem._src.rewrites.tile.remedy import TILE, TILE_ALONG_LOOPS
+from jaxmem._src.rewrites.tile.own_axis import TILE_ALONG_LOOPS
+from jaxmem._src.rewrites.tile.remedy import TILE
 
-REMEDIES = FORWARD_MODE, CHECKPOINT_LOOP, TILE, TILE_ALONG_LOOPS, CHECKPOINT_SEGMENTS, ROLL_LOOP
-
-# Those that can be applied one after another, in this order.
-CHAIN = TILE, CHECKPOINT_LOOP, CHECKPOINT_SEGMENTS
+# Where remedies are combined, they are applied in this order.
+REMEDIES = FORWARD_MODE, ROLL_LOOP, TILE, TILE_ALONG_LOOPS, CHECKPOINT_LOOP, CHECKPOINT_SEGMENTS
 
 
 def remedies_named(names: Sequence[str] | str | None) -> tuple[Remedy, ...]:

@@ -1,8 +1,9 @@
-"""What a remedy is given, and what it proposes."""
+"""What a remedy is: one function that proposes steps, and one that applies them."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+import enum
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
@@ -12,73 +13,78 @@ from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.jaxprs import walk
 
+T = TypeVar("T")
+
+
+class Step(NamedTuple):
+    """One change to a program. It is plain data, and means the same in every process.
+
+    Attributes:
+      action: names the `Remedy` that applies it.
+      params: numbers, strings and tuples of them, which only that remedy reads.
+      where: the path to the equation that it changes, or empty for the whole program.
+    """
+
+    action: str
+    params: tuple[Any, ...] = ()
+    where: walk.Path = ()
+
+
+Steps = tuple[Step, ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class Rewrite:
-    """Another way to compute a program, with the same results and derivatives.
+    """A program with some steps applied. It has the same results and derivatives.
 
     Attributes:
-      remedies: the names of those that made it.
-      summary: a few words, for the table of options.
-      details: what was done, in the user's own lines.
-      weakness: the reason, should it turn out to save little.
-      risk: when its gradient is not that of reverse mode. It is then offered, but only chosen for a
-        user who names no other remedy.
-      leaves_loops: whether checkpointing its loops is to be tried before the next proposal.
-      by_hand: what to type for the same without jaxmem, if that is one line.
-      stacked: sets of inputs that have become the rows of one array. It is right only for a
-        derivative that perturbs all of a set or none of it.
-      size: which one it is of its `Sizes`, if it comes in sizes.
+      summary: a few words on what was done, for the table of options.
+      details: one line for each change, which names the user's own line.
+      risk: says when its gradient differs from that of reverse mode. Such a rewrite is offered, but
+        is only chosen for a user who names no other remedy.
+      by_hand: the line that does the same without jaxmem, if there is one.
+      stacked: sets of inputs that have become the rows of one array. The rewrite is right only for
+        a derivative that perturbs all of a set or none of it.
+      steps, remedies: the steps and their remedies' names. The planner fills these in.
     """
 
     fn: FlatFunction
-    remedies: tuple[str, ...] = ()
     summary: str = ""
     details: tuple[str, ...] = ()
-    weakness: str | None = None
     _: dataclasses.KW_ONLY
     risk: str | None = None
-    leaves_loops: bool = False
     by_hand: str | None = None
     stacked: tuple[frozenset[int], ...] = ()
-    size: int = 0
+    steps: Steps = ()
+    remedies: tuple[str, ...] = ()
 
     def then(self, later: "Rewrite") -> "Rewrite":
-        """`later`, which is a rewrite of this one, described as both together."""
-        return dataclasses.replace(
-            later,
-            summary=f"{self.summary}; {later.summary}",
-            details=self.details + later.details,
-            remedies=self.remedies + later.remedies,
+        """Returns `later`, which was made from this rewrite, with the steps and words of both."""
+        return Rewrite(
+            later.fn,
+            f"{self.summary}; {later.summary}",
+            self.details + later.details,
             risk=self.risk or later.risk,
             stacked=self.stacked + later.stacked,
-            by_hand=None,
+            steps=self.steps + later.steps,
+            remedies=self.remedies + later.remedies,
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class Sizes:
-    """A rewrite whose memory grows about linearly with a size or a count. The planner finds which.
+class Proposal(NamedTuple):
+    """Steps that are worth trying.
 
     Attributes:
-      fixed_bytes: about what the peak would be at a size of zero.
-      bytes_each: what each unit adds, if that is known exactly. `fixed_bytes` is then ignored.
+      weakness: the reason to give the user if they turn out to save little.
+      followed_by: the name of another remedy to try on the result, before the next proposal.
     """
 
-    build: Callable[[int], Rewrite]
-    least: int
-    most: int
-    fixed_bytes: int = 0
-    bytes_each: int | None = None
+    steps: Steps
+    weakness: str | None = None
+    followed_by: str | None = None
 
 
-def share_that_fits(peak: int, fixed: int, budget: int) -> float:
-    """How much of the part of a peak that is not fixed may remain."""
-    return max(budget - fixed, 0) / max(peak - fixed, 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Obstacle:
+class Obstacle(NamedTuple):
     """Why a remedy does not apply, to the program or to a part of it."""
 
     remedy: str
@@ -86,51 +92,81 @@ class Obstacle:
     reason: str
 
 
-Proposal = Rewrite | Sizes | Obstacle
+Proposals = Iterator[Proposal | Obstacle]
 
 
 class Start(Protocol):
-    """The part of a `planning.Problem` that a remedy may look at."""
+    """The program that a remedy starts from. Other remedies may have changed it already."""
 
-    program: Program
     transform: Transform
     device: Device
+    is_only_remedy: bool  # the user has named it alone, and so wants it however slow it is
+
+    @property
+    def program(self) -> Program: ...
 
     @property
     def irreversible_loops(self) -> Sequence[walk.Located]:
-        """The loops that stop reverse mode. `needs` must not be read unless there are none."""
+        """The loops that stop reverse mode. If there are any, `needs` must not be read."""
 
     @property
     def needs(self) -> Estimate:
-        """Of the transformed program, with no further rewrite."""
+        """The estimate for the program under its transform, before this remedy's steps."""
 
     @property
     def value_needs(self) -> Estimate:
-        """Of the program with no transform."""
+        """The estimate for the program with no transform."""
 
-    def estimate(self, rewrite: Rewrite) -> Estimate:
-        """Of the transformed rewrite."""
+    def estimate(self, steps: Steps) -> Estimate:
+        """The estimate for the program under its transform, after these steps."""
+
+    def estimate_of(self, fn: FlatFunction) -> Estimate:
+        """The estimate for a function that stands in for the program, under its transform."""
+
+    def once(self, make: Callable[..., T], *args: Hashable) -> T:
+        """Returns `make(self, *args)`, and keeps it. That is for work which is needed again."""
+
+
+class Role(enum.Enum):
+    """How a remedy combines with those that follow it in the registry."""
+
+    ALONE = "no other remedy follows it"
+    CURES = "others follow it if it saves memory by itself"
+    PREPARES = "it saves little by itself, and makes a program that others can work on"
+    SHORTENS = "it prepares, and makes the program shorter, so a long program gets it first"
 
 
 class Remedy(NamedTuple):
-    """A kind of rewrite.
+    """A kind of rewrite. The search knows a remedy only by these fields.
 
     Attributes:
-      propose: `propose(start, budget, is_only_remedy)` yields rewrites that need less and less, for
-        as long as the planner asks. The only remedy that a user names is wanted however slow it is.
+      name: what users call it. Two remedies may share a name.
+      action: what its steps call it, which is unique.
+      propose: `propose(start, budget)` yields proposals that need less and less memory, for as
+        long as the search asks.
+      apply: `apply(start, steps)` makes the rewrite. It must not ask `start` for an estimate, so
+        that a saved plan is applied without tracing the gradient.
       is_promising: `is_promising(start, budget)`. If not, it is tried only when nothing else fits.
-      always_compared: how many of its rewrites are worth comparing, even if the first one fits.
+      is_usual: whether it is among the first things that people try. It may make a program faster,
+        so it is tried even if another remedy fits, and a report shows it even if it does not help.
+      is_slow_to_try: whether to leave it out after another remedy, unless it is promising.
+      reverses_loops: whether it applies to a program that has no gradient as it is written.
+      always_compared: how many of its proposals are tried even if the first one fits.
     """
 
     name: str
-    propose: Callable[[Start, int, bool], Iterator[Proposal]]
+    action: str
+    propose: Callable[[Start, int], Proposals]
+    apply: Callable[[Start, Steps], Rewrite]
     is_promising: Callable[[Start, int], bool] = lambda start, budget: True
+    role: Role = Role.CURES
+    is_usual: bool = False
+    is_slow_to_try: bool = False
+    reverses_loops: bool = False
     always_compared: int = 1
 
 
 def is_held_outside_loops(start: Start, budget: int) -> bool:
     """Whether a quarter of the peak is in arrays that no loop saves for its steps."""
-    if start.irreversible_loops:
-        return False
     loose = sum(share.nbytes for share in shares.at_peak(start.needs) if share.saved_by is None)
     return loose >= start.needs.peak_bytes / 4

@@ -54,7 +54,7 @@ class Compiles:
             replacement = None
             if solution := self._guard.admit(task):
                 with self._guard.stopping_on_failure(task):
-                    rewritten = retrace(solution.chosen.rewrite.fn, input_avals(jaxpr))
+                    rewritten = retrace(solution.rewrite.fn, input_avals(jaxpr))
                     replacement = compat.ready_to_lower(rewritten, like=jaxpr)
             variants[key] = _Seen(
                 dataclasses.replace(task, jaxpr=None), task.all_bytes, replacement

@@ -110,15 +110,15 @@ class Task:
         problem = self._problem
         is_in_doubt = self.all_bytes * bound.margin(self.device) > room
         if is_in_doubt if confirm is None else confirm:
-            problem.confirm(problem.unchanged)
-        return problem.peak(problem.unchanged)
+            problem.unchanged.confirm()
+        return problem.unchanged.peak_bytes
 
     def report(
         self, budget: int, beside: Sequence[Holder] = (), with_advice: bool = False
     ) -> Report:
         problem, notes = self.problem(budget, beside), []
         if self.is_eager and with_advice:  # the advice may be to compile it
-            problem.confirm(problem.unchanged)
+            problem.unchanged.confirm()
         compiled, whole = problem.whole_peak(problem.unchanged), problem.allowance
         if self.is_eager:
             eager = problem.allowance.peak(self._uncompiled.peak_bytes)

@@ -172,8 +172,8 @@ class _Runner:
         if key is None or key not in self.plans or self.plans[key][0] > room:
             if (solution := self.guard.admit(self.task(jaxpr))) is None:
                 return core.jaxpr_as_fun(jaxpr)(*inputs)
-            _, chosen, problem = solution
-            self.plans[key] = chosen.peak_bytes, wrapping.jitted(problem.program, chosen.rewrite.fn)
+            _, rewrite, peak_bytes, problem = solution
+            self.plans[key] = peak_bytes, wrapping.jitted(problem.program, rewrite.fn)
             if len(self.plans) > _MOST_PLANS:
                 self.plans.popitem(last=False)
         with self.guard.unguarded():

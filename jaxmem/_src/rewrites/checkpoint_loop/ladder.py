@@ -11,10 +11,11 @@ from typing import NamedTuple, TypeVar
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, FlatFunction
-from jaxmem._src.jaxprs import scopes, source
+from jaxmem._src.jaxprs import scopes, source, walk
 from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, best_nesting
-from jaxmem._src.rewrites.remedy import Rewrite, share_that_fits
+from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Rewrite, Step, Steps
+from jaxmem._src.rewrites.sizes import share_that_fits
 from jaxmem._src.sizes import plural
 
 NAME = "checkpoint-loop"
@@ -42,6 +43,10 @@ class Ladder(NamedTuple):
     length: int | None
     carry_bytes: int
     step_bytes: int
+
+    def step(self, where: walk.Path, schedule: Schedule) -> Step:
+        """The step that gives a loop of these sizes this schedule. `read` is the inverse."""
+        return Step(NAME, (type(schedule).__name__, *dataclasses.astuple(schedule), *self), where)
 
     def below(self, now: Schedule | None, share: float) -> Schedule | None:
         """The next rung. Where there is a choice, it keeps this share of the bytes."""
@@ -74,6 +79,11 @@ class Ladder(NamedTuple):
         )
 
 
+def read(step: Step) -> tuple[Ladder, Schedule]:
+    kind, size, *sizes = step.params
+    return Ladder(*sizes), Binomial(size) if kind == Binomial.__name__ else Nesting(size)
+
+
 @functools.lru_cache(maxsize=1024)
 def _nestings(*sizes: int) -> tuple[Nesting, ...]:
     """The rungs before the binomial schedule. The first is always there, since people will ask."""
@@ -104,10 +114,21 @@ class Scheduled(NamedTuple):
     schedule: Schedule
 
 
-def described(
-    fn: FlatFunction, loops: Sequence[Scheduled], has_others: bool, kept_share: float
-) -> Rewrite:
-    """`kept_share` is the part of the rewrite's peak that these loops still hold."""
+def proposal(steps: Steps, kept_share: float) -> Proposal:
+    """`kept_share` is the part of the peak that these loops still hold after the steps."""
+    if kept_share < 1 / 2:
+        return Proposal(steps, "most of the memory is not in the steps of a loop")
+    is_each_step = all(read(step)[1] == EACH_STEP for step in steps)
+    return Proposal(steps, "the carry itself is what is kept" if is_each_step else None)
+
+
+def obstacle(loop: Equation, stack: source.Stack, reason: str) -> Obstacle:
+    subject = f"the {scopes.loop_name(loop)} at {source.place(stack)}"
+    return Obstacle(NAME, "checkpoint the loop", f"{subject} is left as it is: {reason}")
+
+
+def described(fn: FlatFunction, loops: Sequence[Scheduled], has_others: bool) -> Rewrite:
+    """`has_others` is whether the program has more than one loop."""
     summaries = [each.ladder.in_words(each.schedule) for each in loops]
     places = (f"{scopes.loop_name(each.loop)} at {source.place(each.stack)}" for each in loops)
     details = dict.fromkeys(f"{at}, {how}" for at, how in zip(places, summaries, strict=True))
@@ -117,14 +138,11 @@ def described(
         summary += f" of {len(loops)} loops"
     elif len(loops) == 1 and has_others and loops[0].stack:
         summary += f" (line {loops[0].stack[0].line})"
-    weakness = "the carry itself is what is kept" if is_each_step else None
-    if kept_share < 1 / 2:
-        weakness = "most of the memory is not in the steps of a loop"
     by_hand = None
     if is_each_step and len(loops) == 1 and _is_users_own(loops[0]):
         loop = f"{scopes.loop_name(loops[0].loop)} at {source.place(loops[0].stack)}"
         by_hand = f"jax.checkpoint(body)  # for the body of the {loop}"
-    return Rewrite(fn, (NAME,), summary, tuple(details), weakness, by_hand=by_hand)
+    return Rewrite(fn, summary, tuple(details), by_hand=by_hand)
 
 
 def _is_users_own(each: Scheduled) -> bool:

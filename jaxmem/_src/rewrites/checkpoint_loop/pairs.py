@@ -13,26 +13,25 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Arrays, Equation, FlatFunction, Jaxpr, Traceback, Var
-from jaxmem._src.jaxprs import avals, effects, scopes, source, walk
+from jaxmem._src.jaxprs import avals, effects, walk
 from jaxmem._src.jaxprs.evaluate import as_function, context_of, evaluate, group_equation
 from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.checkpoint_loop import ladder, paired_scans
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Ladder, Schedule, Scheduled
-from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Start
+from jaxmem._src.rewrites.remedy import Obstacle, Proposals, Rewrite, Start, Steps
 
-_Key = tuple[Traceback, Ladder]
+_Key = tuple[walk.Path, Ladder]
 # For an operand of a backward scan: the forward scan's result, and how each row is transposed.
 _Link = tuple[int, tuple[int, ...]]
 
 
-def propose(start: Start, budget: int) -> Iterator[Proposal]:
+def propose(start: Start, budget: int) -> Proposals:
     """Each round takes the loops that hold the most one rung further, and may find inner ones."""
-    program, peak = start.program, start.needs.peak_bytes
-    schedules: dict[_Key, Schedule] = {}
-    (rewriter := _PairRewriter(program.user, {})).jaxpr(program.jaxpr)
+    peak, schedules = start.needs.peak_bytes, dict[_Key, Schedule]()
+    _, rewriter = start.once(_rewritten, ())
     yield from rewriter.obstacles
     while rungs := ladder.next_round(
         rewriter.kept_bytes(),
@@ -41,30 +40,46 @@ def propose(start: Start, budget: int) -> Iterator[Proposal]:
         budget,
     ):
         schedules.update(rungs)
-        rewriter = _PairRewriter(program.user, dict(schedules))
-        fn = as_function(rewriter.jaxpr(program.jaxpr))
-        loops = [
-            Scheduled(eqn, program.user.stack(*tracebacks), key[1], schedules[key])
-            for key, (eqn, tracebacks) in rewriter.found.items()
-            if key in schedules
-        ]
-        describe = functools.partial(ladder.described, fn, loops, len(rewriter.found) > 1)
-        peak = start.estimate(describe(1)).peak_bytes
-        yield describe(sum(each.ladder.kept_bytes(each.schedule) for each in loops) / peak)
+        steps = tuple(sizes.step(where, how) for (where, sizes), how in schedules.items())
+        peak, (_, rewriter) = start.estimate(steps).peak_bytes, start.once(_rewritten, steps)
+        kept = (nbytes for key, nbytes in rewriter.kept_bytes().items() if key in schedules)
+        yield ladder.proposal(steps, sum(kept) / peak)
+
+
+def apply(start: Start, steps: Steps) -> Rewrite:
+    jaxpr, rewriter = start.once(_rewritten, steps)
+    loops = [
+        Scheduled(eqn, start.program.user.stack(*tracebacks), key[1], rewriter.schedules[key])
+        for key, (eqn, tracebacks) in rewriter.found.items()
+        if key in rewriter.schedules
+    ]
+    return ladder.described(as_function(jaxpr), loops, len(rewriter.found) > 1)
+
+
+def _rewritten(start: Start, steps: Steps) -> tuple[Jaxpr, "_PairRewriter"]:
+    rewriter = _PairRewriter(start.program, steps)
+    return rewriter.jaxpr(start.program.jaxpr), rewriter
 
 
 class _PairRewriter(Rewriter):
-    """Applies the schedules that it is given, and records in `found` every pair that it meets."""
+    """Applies the steps that it is given, and records in `found` every pair that it meets."""
 
-    def __init__(self, user: UserCode, schedules: Mapping[_Key, Schedule]) -> None:
+    def __init__(self, program: Program, steps: Steps) -> None:
         super().__init__()
         self.found: dict[_Key, tuple[Equation, list[Traceback]]] = {}
         self.obstacles: dict[Obstacle, None] = {}
-        self._user, self._schedules = user, schedules
+        self.schedules = {(s.where, sizes): how for s in steps for sizes, how in [ladder.read(s)]}
+        self._user = program.user
+        # A scan keeps its traceback when the code around it is rewritten.
+        self._paths = {
+            found.eqn.source_info.traceback: (index,)
+            for index, found in enumerate(walk.equations(program.jaxpr))
+            if found.eqn.primitive.name == "scan"
+        }
         self._scans = walk.Tally(lambda eqn: eqn.primitive.name == "scan")
 
     def kept_bytes(self) -> dict[_Key, int]:
-        return {key: key[1].kept_bytes(self._schedules.get(key)) for key in self.found}
+        return {key: key[1].kept_bytes(self.schedules.get(key)) for key in self.found}
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
         if self._scans(jaxpr) < 2:
@@ -85,15 +100,14 @@ class _PairRewriter(Rewriter):
         if not dropped or (loop.length or 0) < 2:
             return {}
         if effect := effects.describe_first(loop.body, self._user, but_prints=True):
-            where = source.place(self._user.stack(eqn.source_info.traceback))
-            subject = f"the {scopes.loop_name(eqn)} at {where}"
-            reason = f"{subject} is left as it is: {effect} would be repeated"
-            self.obstacles[Obstacle(ladder.NAME, "checkpoint the loop", reason)] = None
+            stack = self._user.stack(eqn.source_info.traceback)
+            self.obstacles[ladder.obstacle(eqn, stack, f"{effect} would be repeated")] = None
             return {}
         step_bytes = sum(avals.nbytes(loop.body.outvars[k].aval) for k in dropped)
-        key = eqn.source_info.traceback, Ladder(loop.length, max(loop.carry_bytes, 1), step_bytes)
+        sizes = Ladder(loop.length, max(loop.carry_bytes, 1), step_bytes)
+        key = self._paths.get(eqn.source_info.traceback, ()), sizes
         self.found[key] = eqn, walk.Located(eqn, None).tracebacks()
-        if (schedule := self._schedules.get(key)) is None:
+        if (schedule := self.schedules.get(key)) is None:
             return {}
 
         kept = [k for k in range(len(eqn.outvars)) if k not in dropped]

@@ -1,10 +1,10 @@
 """Find where to cut straight-line code: where little is live, and at even distances."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,7 @@ _FEWEST_FOR_TWO_LEVELS = 7  # cuts: with fewer, a second level has nothing to sa
 _MOST_CUTS = 64  # of one level, since each segment is traced and compiled on its own
 
 
-@dataclasses.dataclass(frozen=True)
-class Cutting:
+class Cutting(NamedTuple):
     """Where straight-line code is cut.
 
     Attributes:

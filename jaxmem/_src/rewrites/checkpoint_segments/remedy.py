@@ -1,8 +1,8 @@
 """Propose as few cuts as the budget allows, then those with the lowest peak, then two levels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from jaxmem._src.compat import Equation, FlatFunction
+from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
 from jaxmem._src.jaxprs import source
 from jaxmem._src.jaxprs.evaluate import as_function
 from jaxmem._src.jaxprs.inlining import inlined
@@ -10,7 +10,16 @@ from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting, Profile
 from jaxmem._src.rewrites.checkpoint_segments.differentiated import Recomputer
 from jaxmem._src.rewrites.checkpoint_segments.segments import segmented
-from jaxmem._src.rewrites.remedy import Proposal, Remedy, Rewrite, Start, is_held_outside_loops
+from jaxmem._src.rewrites.remedy import (
+    Proposal,
+    Proposals,
+    Remedy,
+    Rewrite,
+    Start,
+    Step,
+    Steps,
+    is_held_outside_loops,
+)
 from jaxmem._src.sizes import plural
 
 NAME = "checkpoint-segments"
@@ -19,41 +28,51 @@ _MOST_PLACES = 3  # that a plan names
 _MARGIN = 0.85  # the profile only apportions the estimate, so some room is left
 _NEGLIGIBLE = 1 / 8  # of the temporaries: code that keeps less is not cut
 
-
-def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
-    if start.irreversible_loops:
-        return
-    needs, batch = start.needs, start.transform.batch
-    room = _MARGIN * (budget - needs.peak_bytes + needs.temp_bytes) / batch
-    if not start.transform.parameters:
-        yield from _after_differentiation(start, room / max(needs.temp_bytes, 1))
-        return
-    jaxpr = inlined(start.program.jaxpr, start.program.user)
-    profile = Profile.of_function(jaxpr, start.transform.parameters, needs.temp_bytes // batch)
-    if profile.lowest.cuts and (is_only_remedy or profile.is_worth_cutting(profile.lowest)):
-        for cutting in dict.fromkeys([profile.within(room), profile.lowest, profile.two_levels()]):
-            fn, firsts = (
-                segmented(jaxpr, cutting, start.device),
-                [jaxpr.eqns[i] for i in cutting.cuts],
-            )
-            yield _described(fn, firsts, bool(cutting.groups), start.program.user)
+# Where to cut, given the share of the residuals that there is room for.
+_CHOICES = {
+    "fewest": lambda profile, share: profile.within(share * profile.residuals_before[-1]),
+    "lowest": lambda profile, share: profile.lowest,
+    "two levels": lambda profile, share: profile.two_levels(),
+}
 
 
-def _after_differentiation(start: Start, share: float) -> Iterator[Rewrite]:
-    """`share` is the part of the temporaries that there is room for."""
-    program, least, seen = start.program, int(_NEGLIGIBLE * start.needs.temp_bytes), set()
-    choices: list[Callable[[Profile], Cutting]] = [
-        lambda profile: profile.within(share * profile.residuals_before[-1]),
-        lambda profile: profile.lowest,
-        Profile.two_levels,
-    ]
-    for choose in choices:
-        rewriter = Recomputer(program.user, start.device, least, choose)
-        fn = as_function(rewriter.jaxpr(program.jaxpr))
-        rewrite = _described(fn, rewriter.done, rewriter.has_two_levels, program.user)
-        if rewriter.done and rewrite.details not in seen:
-            seen.add(rewrite.details)
-            yield rewrite
+def propose(start: Start, budget: int) -> Proposals:
+    needs, seen = start.needs, set()
+    share = _MARGIN * (budget - needs.peak_bytes + needs.temp_bytes) / max(needs.temp_bytes, 1)
+    for params in (_cuts if start.transform.parameters else _choices)(start, share):
+        details = start.once(apply, steps := (Step(NAME, params),)).details
+        if details and (key := params if start.transform.parameters else details) not in seen:
+            seen.add(key)
+            yield Proposal(steps, "too much is live at each cut")
+
+
+def _cuts(start: Start, share: float) -> Iterator[Cutting]:
+    """For a loss, a step lists the equations at which its inlined jaxpr is cut."""
+    kept_bytes = start.needs.temp_bytes // start.transform.batch
+    profile = Profile.of_function(start.once(_inlined), start.transform.parameters, kept_bytes)
+    if profile.lowest.cuts and (start.is_only_remedy or profile.is_worth_cutting(profile.lowest)):
+        yield from (choose(profile, share) for choose in _CHOICES.values())
+
+
+def _choices(start: Start, share: float) -> Iterator[tuple[str, float, int]]:
+    """A program can take many gradients, at any depth. So a step says how to cut each of them."""
+    return ((name, share, int(_NEGLIGIBLE * start.needs.temp_bytes)) for name in _CHOICES)
+
+
+def apply(start: Start, steps: Steps) -> Rewrite:
+    user, device = start.program.user, start.device
+    if start.transform.parameters:
+        jaxpr, cutting = start.once(_inlined), Cutting(*steps[0].params)
+        firsts = [jaxpr.eqns[i] for i in cutting.cuts]
+        return _described(segmented(jaxpr, cutting, device), firsts, bool(cutting.groups), user)
+    name, share, least_bytes = steps[0].params
+    rewriter = Recomputer(user, device, least_bytes, lambda profile: _CHOICES[name](profile, share))
+    fn = as_function(rewriter.jaxpr(start.program.jaxpr))
+    return _described(fn, rewriter.done, rewriter.has_two_levels, user)
+
+
+def _inlined(start: Start) -> Jaxpr:
+    return inlined(start.program.jaxpr, start.program.user)
 
 
 def _described(
@@ -62,9 +81,7 @@ def _described(
     places = [*dict.fromkeys(source.place(user.stack(eqn.source_info.traceback)) for eqn in cuts)]
     where = ", ".join(places[:_MOST_PLACES]) + (" and more" if places[_MOST_PLACES:] else "")
     summary = f"checkpoint {plural(len(cuts), 'segment')}" + ", in two levels" * has_two_levels
-    return Rewrite(
-        fn, (NAME,), summary, (f"{summary}, cut at {where}",), "too much is live at each cut"
-    )
+    return Rewrite(fn, summary, (f"{summary}, cut at {where}",) if cuts else ())
 
 
-CHECKPOINT_SEGMENTS = Remedy(NAME, propose, is_held_outside_loops)
+CHECKPOINT_SEGMENTS = Remedy(NAME, NAME, propose, apply, is_held_outside_loops)

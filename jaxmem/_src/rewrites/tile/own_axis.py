@@ -13,17 +13,52 @@ from jax import lax
 from jaxmem._src.autodiff.precision import shared_by_steps
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, FlatFunction, Jaxpr, PyTree, Var
-from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs import avals, scopes, source, walk
 from jaxmem._src.jaxprs.effects import has_effects
-from jaxmem._src.jaxprs.evaluate import context_of, evaluate
+from jaxmem._src.jaxprs.evaluate import as_function, context_of, evaluate
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.jaxprs.splits import FINAL
+from jaxmem._src.rewrites.remedy import (
+    Proposal,
+    Proposals,
+    Remedy,
+    Rewrite,
+    Role,
+    Start,
+    Step,
+    Steps,
+)
 from jaxmem._src.rewrites.tile import merging
 from jaxmem._src.rewrites.tile.calls import Key, Splitter, read
 from jaxmem._src.rewrites.tile.regions import Code, Region
 from jaxmem._src.rewrites.tile.tiler import flattened
 from jaxmem._src.rewrites.tile.window import Window
+from jaxmem._src.sizes import KIB
+
+_ACTION = "tile-along-loops"
+_SMALLEST = 2 * KIB  # of a stack that is worth doing without
+
+
+def propose(start: Start, budget: int) -> Proposals:
+    steps = (Step(_ACTION, (max(budget // start.transform.batch // 16, _SMALLEST),)),)
+    if start.once(apply, steps).details:
+        yield Proposal(steps, "the loop keeps its other values for every step")
+
+
+def apply(start: Start, steps: Steps) -> Rewrite:
+    user, (large_bytes,) = start.program.user, steps[0].params
+    fuser = RowReaderFuser(user, large_bytes, bool(start.transform.parameters))
+    fn = as_function(fuser.jaxpr(start.program.jaxpr))
+    details = tuple(
+        f"{scopes.loop_name(eqn)} at {source.place(user.stack(eqn.source_info.traceback))}"
+        f", its {avals.describe(aval)} read a row in each step"
+        for eqn, aval in fuser.done
+    )
+    return Rewrite(fn, "reduce inside the loop", details)
+
+
+TILE_ALONG_LOOPS = Remedy("tile", _ACTION, propose, apply, role=Role.PREPARES)
 
 
 class RowReaderFuser(Rewriter):

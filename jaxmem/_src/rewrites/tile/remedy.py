@@ -1,13 +1,22 @@
 """Propose tiles for the largest arrays, then for the whole batch, and then smaller tiles."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.jaxprs import avals, primitives, scopes, source, walk
-from jaxmem._src.jaxprs.evaluate import as_function
-from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Remedy, Rewrite, Start, share_that_fits
-from jaxmem._src.rewrites.tile.own_axis import RowReaderFuser
+from jaxmem._src.compat import FlatFunction
+from jaxmem._src.jaxprs import avals, primitives, source, walk
+from jaxmem._src.rewrites.remedy import (
+    Obstacle,
+    Proposal,
+    Proposals,
+    Remedy,
+    Rewrite,
+    Start,
+    Step,
+    Steps,
+)
+from jaxmem._src.rewrites.sizes import share_that_fits
 from jaxmem._src.rewrites.tile.tiler import Tiler, Tiling
 from jaxmem._src.sizes import KIB, plural
 
@@ -37,9 +46,9 @@ def is_promising(start: Start, budget: int) -> bool:
     return any(size * start.transform.batch > budget / 16 for size in _sizes(start.program)[:1])
 
 
-def propose(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
+def propose(start: Start, budget: int) -> Proposals:
     program, room = start.program, budget // start.transform.batch
-    if start.irreversible_loops or not (sizes := _sizes(program)):
+    if not (sizes := _sizes(program)):
         return
     # Arrays down to a third of a size go with it.
     thresholds = [sizes[0] // 3]
@@ -72,11 +81,11 @@ class _Choice(NamedTuple):
 
 
 class _Attempts:
-    """Makes rewrites. `last` has the latest of each choice, and the bytes of its largest tile."""
+    """Makes proposals. `last` has each choice's latest steps, and their largest tile's bytes."""
 
     def __init__(self, start: Start) -> None:
-        self.last: dict[_Choice, tuple[Rewrite, int]] = {}
-        self._start, self._seen = start, dict[Hashable, Rewrite]()
+        self.last: dict[_Choice, tuple[Steps, int]] = {}
+        self._start, self._seen = start, dict[Hashable, Steps]()
         self._is_first, self._has_left_loops = True, False
 
     def peak(self, choice: _Choice) -> int:
@@ -84,45 +93,56 @@ class _Attempts:
 
     def tile_bytes_for(self, choice: _Choice, budget: int) -> int:
         """The temporaries are taken to shrink with the tile. Some do not, so it aims lower."""
-        rewrite, tile_bytes = self.last[choice]
-        needs = self._start.estimate(rewrite)
+        steps, tile_bytes = self.last[choice]
+        needs = self._start.estimate(steps)
         share = share_that_fits(needs.peak_bytes, needs.peak_bytes - needs.temp_bytes, budget)
         return int(tile_bytes * min(_MARGIN * share, 1 / 2))
 
-    def proposals(self, choice: _Choice, most_tile_bytes: int) -> Iterator[Proposal]:
-        start, program, most = self._start, self._start.program, max(most_tile_bytes, _SMALLEST)
-        is_differentiated = bool(start.transform.parameters)
-        tiler = Tiler(
-            program.user,
-            choice.large_bytes,
-            min(most, start.device.working_set_bytes),
-            most,
-            program.automatic_devices,
-            is_differentiated,
-            max(start.needs.temp_bytes // start.transform.batch, 1),
-            choice.takes_widest,
-        )
-        fn = tiler.tiled(program.jaxpr, start.transform.parameters)
-        details = _describe(tiler, program.user)
+    def proposals(self, choice: _Choice, most_tile_bytes: int) -> Proposals:
+        start, program = self._start, self._start.program
+        temp_bytes = max(start.needs.temp_bytes // start.transform.batch, 1)
+        steps = (Step(NAME, (*choice, max(most_tile_bytes, _SMALLEST), temp_bytes)),)
+        _, tiler = start.once(_tiled, *steps[0].params)
         if self._is_first and (rule := _coupling_rule(tiler, program.user)):
             yield Obstacle(NAME, _TITLE, rule)
-        elif not details and choice.takes_widest:
-            yield Obstacle(NAME, _TITLE, _why_whole(program, is_differentiated))
+        elif not tiler.done and choice.takes_widest:
+            yield Obstacle(NAME, _TITLE, _why_whole(program, tiler.is_differentiated))
         self._is_first = False
-        if details:
-            kinds = {avals.describe(each.aval) for each in tiler.done}
-            summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
+        if tiles := [each.tile_bytes for each in tiler.done]:
+            known = self._seen.setdefault((*start.once(apply, steps).details, *tiles), steps)
+            self.last[choice] = known, max(tiles)
+            # If one row's loop is still too large, smaller tiles cannot help, but checkpoints can.
             leaves_loops = not self._has_left_loops and any(
                 each.is_one_row_of_a_loop for each in tiler.done
             )
             self._has_left_loops |= leaves_loops
-            weakness = "the rest is needed whole"
-            rewrite = Rewrite(fn, (NAME,), summary, details, weakness, leaves_loops=leaves_loops)
-            tiles = [each.tile_bytes for each in tiler.done]
-            known = self._seen.setdefault((*details, *tiles), rewrite)
-            self.last[choice] = known, max(tiles)
-            if known is rewrite:
-                yield rewrite
+            if known is steps:
+                follower = "checkpoint-loop" if leaves_loops else None
+                yield Proposal(steps, "the rest is needed whole", follower)
+
+
+def apply(start: Start, steps: Steps) -> Rewrite:
+    fn, tiler = start.once(_tiled, *steps[0].params)
+    kinds = {avals.describe(each.aval) for each in tiler.done}
+    summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
+    return Rewrite(fn, summary, _describe(tiler, start.program.user))
+
+
+def _tiled(
+    start: Start, large_bytes: int, takes_widest: bool, most_tile_bytes: int, temp_bytes: int
+) -> tuple[FlatFunction, Tiler]:
+    program, parameters = start.program, start.transform.parameters
+    tiler = Tiler(
+        program.user,
+        large_bytes,
+        min(most_tile_bytes, start.device.working_set_bytes),
+        most_tile_bytes,
+        program.automatic_devices,
+        bool(parameters),
+        temp_bytes,
+        takes_widest,
+    )
+    return tiler.tiled(program.jaxpr, parameters), tiler
 
 
 def _describe(tiler: Tiler, user: source.UserCode) -> tuple[str, ...]:
@@ -157,21 +177,4 @@ def _coupling_rule(tiler: Tiler, user: source.UserCode) -> str | None:
     return None
 
 
-def _propose_along_loops(start: Start, budget: int, is_only_remedy: bool) -> Iterator[Proposal]:
-    if start.irreversible_loops:
-        return
-    program, large = start.program, max(budget // start.transform.batch // 16, _SMALLEST)
-    fuser = RowReaderFuser(program.user, large, bool(start.transform.parameters))
-    jaxpr = fuser.jaxpr(program.jaxpr)
-    details = tuple(
-        f"{scopes.loop_name(eqn)} at {source.place(program.user.stack(eqn.source_info.traceback))}"
-        f", its {avals.describe(aval)} read a row in each step"
-        for eqn, aval in fuser.done
-    )
-    if details:
-        weakness = "the loop keeps its other values for every step"
-        yield Rewrite(as_function(jaxpr), (NAME,), "reduce inside the loop", details, weakness)
-
-
-TILE = Remedy(NAME, propose, is_promising)
-TILE_ALONG_LOOPS = Remedy(NAME, _propose_along_loops)
+TILE = Remedy(NAME, NAME, propose, apply, is_promising, is_usual=True, is_slow_to_try=True)

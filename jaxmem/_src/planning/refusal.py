@@ -1,0 +1,61 @@
+"""What to tell a user when no plan fits."""
+
+from collections.abc import Sequence
+
+from jaxmem._src.cost.holders import Titles, find_holders
+from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.jaxprs import source
+from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.search import Search
+from jaxmem._src.sizes import format_budget, format_size
+
+
+def obstacles(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
+    """One line for each obstacle to these remedies, or to any if none is given."""
+    return tuple(
+        f"{obstacle.summary}: {obstacle.reason}"
+        for obstacle in search.obstacles
+        if not remedies or obstacle.remedy in remedies
+    )
+
+
+def over_budget(search: Search, smallest: Candidate) -> BudgetError:
+    problem = search.problem
+    program, allowance, least = problem.program, problem.allowance, problem.whole_peak(smallest)
+    whole = allowance.subject or ("gradient" if problem.transform.parameters else None)
+    subject = f"The {whole} of" if whole else "One call of"
+    lines = [
+        f"{subject} {program.name} does not fit in {format_size(allowance.total)}. The least that "
+        f"it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), held by:"
+    ]
+    holders = find_holders(
+        smallest.estimate, smallest.shares(), smallest.peak_bytes, program, Titles()
+    )
+    for holder in allowance.holders(holders)[:3]:
+        place = f"{holder.stack[0]}  " if holder.stack else ""
+        site = f'site "{holder.site}"  ' if holder.site else ""
+        lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")
+    lines += [*obstacles(search), *filter(None, [smallest.caveat()])]
+    for each in search.risky[-1:]:
+        if problem.fits(each) and each.fits_when_compiled(problem.budget):
+            size, name = format_size(problem.whole_peak(each)), each.rewrite.remedies[-1]
+            lines.append(f'remedies=["{name}"] takes {size}, but {each.rewrite.risk}.')
+    if program.automatic_devices > 1 and not any(program.shardings):
+        lines.append(
+            "Under jax.jit, how automatic axes are sharded is hidden, so this is for one device "
+            "doing it all. Call .plan(*args) with the sharded arrays first."
+        )
+    lines.append(f'Raise the budget to "{format_budget(least)}", or make these smaller.')
+    return BudgetError("\n".join(lines), allowance.total, least)
+
+
+def no_gradient(search: Search) -> JaxmemError:
+    program = search.problem.program
+    loop = search.problem.irreversible_loops[0].stack(program.user)
+    lines = [
+        f"{program.name} has no gradient, because reverse mode cannot pass through this loop of "
+        f"unknown length:{source.quote(loop)}",
+        *obstacles(search),
+        "Write it as a jax.lax.scan or jax.lax.fori_loop with a fixed number of steps.",
+    ]
+    return JaxmemError("\n".join(lines))
