@@ -53,11 +53,19 @@ def straight(rate):
     return u.sum()
 
 
-def test_with_nothing_to_fall_back_on_it_is_offered_and_not_chosen():
-    budget = gradient_peak(jaxmem.forward_mode(straight), 1.1) + 4096
-    named = jaxmem.shrink(straight, budget, remedies=["forward-mode"])
-    assert "gives NaN if a tangent overflows" in str(named.plan(1.1))
-    with pytest.raises(jaxmem.BudgetError, match=r'remedies=\["forward-mode"\] takes .* but'):
-        jaxmem.shrink(straight, budget, remedies=["forward-mode", "tile"]).plan(1.1)
-    advice = jaxmem.inspect(straight, (1.1,), budget=budget, confirm=False).options
-    assert "jaxmem.forward_mode(straight)" in [option.how for option in advice]
+def test_with_no_room_to_fall_back_it_is_the_last_resort_and_raises_in_the_place_of_nan():
+    budget = gradient_peak(jaxmem.forward_mode(forgotten_chaos), 3.9) + 4096
+    small = jaxmem.shrink(forgotten_chaos, budget, remedies=["forward-mode", "checkpoint-loop"])
+    assert "a gradient that is not finite raises" in str(small.plan(3.9))
+    for gradient in jax.grad(small), lambda x: jax.vmap(jax.grad(small))(jnp.array([x, 2.0]))[0]:
+        assert_close(gradient(2.5), jax.grad(forgotten_chaos)(2.5))
+        with pytest.raises(Exception, match="Reverse mode might give a number"):
+            gradient(3.9).block_until_ready()
+    assert jnp.isnan(jax.grad(small)(5.0))  # so is the value, which needs no error
+
+    named = jaxmem.shrink(forgotten_chaos, budget, remedies=["forward-mode"])
+    assert "gives NaN if a tangent overflows" in str(named.plan(3.9))
+
+
+def test_without_loops_it_is_never_chosen_for_a_loss_that_fits():
+    assert "forward-mode" not in jaxmem.shrink(straight).plan(1.1).remedies

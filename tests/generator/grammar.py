@@ -88,7 +88,7 @@ SUMS_IN_MAPS = {
     "sum_map of a layer": "W = low(jnp.outer(w[:4], w)); u = u + loops.sum_map(lambda x: wide(jnp.tanh(x @ W)), low(ROWS)) / len(ROWS)",
     "map of a layer": "W = low(jnp.outer(w[:4], w)); u = u + wide(loops.map(lambda x: jnp.tanh(x @ W), low(ROWS))).mean(0)",
     "cast in each row": "u = u + loops.sum_map(lambda x: wide(jnp.tanh(x @ low(jnp.outer(w[:4], w)))), low(ROWS)) / len(ROWS)",
-    "pairs of rows": "v = low(w[:4]); u = u + loops.pairwise_sum(lambda a, b: wide(jnp.exp(-jnp.square((a - b) @ v))), low(ROWS[::8] * s), pairs='all') / 256**2",
+    "pairs of rows": "v = low(w[:4]); u = u + loops.pairwise_sum(lambda a, b: wide(jnp.exp(-jnp.square((a - b) @ v))), low(ROWS[::32] * s), pairs='all') / 64**2",
 }
 SUMS_OVER_STEPS = {
     "rollout with a readout": """

@@ -210,12 +210,11 @@ class Case:
         """It needs no jaxmem, so it takes the place of our own forward mode wherever it fits."""
         search, problem = self._search, self.problem
         search.extend()
-        ours = [c for c in (*search.candidates, *search.risky) if chunk_of(c.rewrite)]
+        ours = [c for c in search.candidates if chunk_of(c.rewrite)]
         if self.spelling.flag and any(map(problem.fits, ours)):
             whole = self._with_numpyros_flag()
             if whole and problem.fits(whole) and saves_much(problem, whole):
                 search.candidates = [whole, *(c for c in search.candidates if c not in ours)]
-                search.risky = []
 
 
 def with_postprocessing(

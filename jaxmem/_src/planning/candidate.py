@@ -26,7 +26,7 @@ class Candidate:
     Attributes:
       jaxpr: of the transformed rewrite.
       donated: the inputs whose memory the outputs may take over.
-      weakness: the reason to give the user if it saves little.
+      weakness, is_last_resort: as in the `Proposal` that it came from.
       confirmed: XLA's figures, once it has compiled this.
       refusal: XLA's words, if it would not compile this for lack of memory.
       obstacle: why XLA could not be asked.
@@ -39,6 +39,7 @@ class Candidate:
     estimate: Estimate
     donated: Sequence[int] = ()
     weakness: str | None = None
+    is_last_resort: bool = False
     confirmed: xla.Confirmed | None = None
     refusal: str | None = None
     obstacle: str | None = None

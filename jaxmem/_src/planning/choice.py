@@ -67,7 +67,7 @@ def choose(search: Search, passes: Check) -> Candidate | None:
 
 def _last_word(search: Search, passes: Check) -> Candidate | None:
     """XLA is asked about the close ones and the smallest, whatever their estimates say."""
-    known = sorted(search.known(), key=lambda candidate: candidate.estimate.seconds)
+    known = sorted(search.known(), key=lambda each: (each.is_last_resort, each.estimate.seconds))
     smallest = min(known, key=lambda candidate: candidate.estimate.peak_bytes, default=None)
     for candidate in known:
         if (candidate is smallest or candidate.is_near(search.problem.budget)) and passes(

@@ -16,8 +16,9 @@ _NEARLY_ALL = 20  # times less memory: beyond that, time matters more than the l
 
 def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
     """The fastest that fits. If the program fits already: a large saving that costs little."""
-    fitting = [c for c in candidates if problem.fits(c)]
+    fitting = [c for c in candidates if problem.fits(c) and not c.is_last_resort]
     if problem.unchanged_peak > problem.budget:
+        fitting = fitting or [c for c in candidates if problem.fits(c)]
         # One that compiles much faster is preferred, even if it runs slower.
         eligible = [c for c in fitting if saves_compiling(problem, c)] or fitting
     else:

@@ -36,10 +36,6 @@ def over_budget(search: Search, smallest: Candidate) -> BudgetError:
         site = f'site "{holder.site}"  ' if holder.site else ""
         lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")
     lines += [*obstacles(search), *filter(None, [smallest.caveat()])]
-    for each in search.risky[-1:]:
-        if problem.fits(each) and each.fits_when_compiled(problem.budget):
-            size, name = format_size(problem.whole_peak(each)), each.rewrite.remedies[-1]
-            lines.append(f'remedies=["{name}"] takes {size}, but {each.rewrite.risk}.')
     if program.automatic_devices > 1 and not any(program.shardings):
         lines.append(
             "Under jax.jit, how automatic axes are sharded is hidden, so this is for one device "

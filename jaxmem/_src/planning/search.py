@@ -35,16 +35,11 @@ class _Stream:
 
 
 class Search:
-    """The candidates found so far. A report and `shrink` both get theirs here.
-
-    Attributes:
-      risky: those that are left for the user to choose, and so are not among the `candidates`.
-    """
+    """The candidates found so far. A report and `shrink` both get theirs here."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self._start = problem, Stage.first(problem)
         self.candidates: list[Candidate] = []
-        self.risky: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
         remedies = [r for r in problem.remedies if r.name not in self._start.rewrite.remedies]
         remedies.sort(key=lambda remedy: (not remedy.is_usual, remedy.role is Role.SHORTENS))
@@ -92,7 +87,7 @@ class Search:
                 self._draw(stream)
 
     def _has_a_fit(self) -> bool:
-        return any(map(self.problem.fits, self.known()))
+        return any(self.problem.fits(each) and not each.is_last_resort for each in self.known())
 
     def _has_a_faster_fit(self) -> bool:
         best = self.best()
@@ -121,8 +116,7 @@ class Search:
                 self.obstacles.append(proposal)
             else:
                 found.append(proposal)
-                is_risky = proposal.rewrite.risk and not self._start.is_only_remedy
-                (self.risky if is_risky else self.candidates).append(proposal)
+                self.candidates.append(proposal)
 
     def _goal(self) -> int:
         """The budget, or if the program fits as it is, a saving that is worth having."""
@@ -155,7 +149,7 @@ class Search:
                     yield each
                     continue
                 candidate = self.problem.cost((stage := start.after(each.steps)).rewrite)
-                candidate.weakness = each.weakness
+                candidate.weakness, candidate.is_last_resort = each.weakness, each.is_last_resort
                 yield candidate
                 if each.followed_by and not is_in_chain:
                     yield from self._chain(

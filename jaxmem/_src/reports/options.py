@@ -30,8 +30,6 @@ def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> l
         for candidate in near[:1]:
             candidate.confirm()
         best = search.best()
-    if best is None and problem.unchanged_peak > problem.budget:
-        best = next((each for each in search.risky if holds(problem, each, confirm)), None)
     shown = _worth_showing(search, best)
     options = [_option(problem, each, each is best, spelling) for each in shown]
     options += [Option((o.remedy,), o.summary, why_not=o.reason) for o in search.obstacles]
@@ -71,17 +69,16 @@ def _by_hand(
 def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
     """Of each remedy: the obvious use, which people will ask about, and the smallest."""
     problem, shown = search.problem, {best}
-    candidates = [*search.risky, *search.candidates]
     usual = {(remedy.name,): remedy for remedy in problem.remedies if remedy.is_usual}
-    for remedies in {each.rewrite.remedies for each in candidates}:
-        own = [each for each in candidates if each.rewrite.remedies == remedies]
+    for remedies in {each.rewrite.remedies for each in search.candidates}:
+        own = [each for each in search.candidates if each.rewrite.remedies == remedies]
         smallest = min(own, key=lambda each: each.peak_bytes)
         is_notable = ranking.saves_much(problem, smallest) and (not best or problem.fits(smallest))
         if is_notable or remedies in usual:
             shown.add(best if best in own else smallest)
         if remedies in usual and usual[remedies].always_compared > 1:
             shown.add(own[0])
-    return [candidate for candidate in candidates if candidate in shown]
+    return [candidate for candidate in search.candidates if candidate in shown]
 
 
 def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spelling) -> Option:
@@ -97,9 +94,11 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
         why_not = "still over the budget"
 
     count, chunk = problem.transform.parameter_count(problem.program), chunk_of(rewrite)
-    if chunk and rewrite.risk and (own_way := spelling.forward_mode(chunk, count)):
+    # With no fallback it is plain forward mode, unless `shrink` has to take it and so checks it.
+    is_plain = rewrite.risk and not (is_best and candidate.is_last_resort)
+    if chunk and is_plain and (own_way := spelling.forward_mode(chunk, count)):
         how = own_way
-    elif is_best and not rewrite.risk:
+    elif is_best and not is_plain:
         budget = format_budget(problem.allowance.total, round_up=False)
         if parse_size(budget, lambda: 0) < peak:  # rounding it has made it too small
             budget = str(problem.allowance.total)

@@ -40,8 +40,7 @@ class Rewrite:
     Attributes:
       summary: a few words on what was done, for the table of options.
       details: one line for each change, which names the user's own line.
-      risk: says when its gradient differs from that of reverse mode. Such a rewrite is offered, but
-        is only chosen for a user who names no other remedy.
+      risk: says when it may not give the gradient of reverse mode, for the plan's notes.
       by_hand: the line that does the same without jaxmem, if there is one.
       stacked: sets of inputs that have become the rows of one array. The rewrite is right only for
         a derivative that perturbs all of a set or none of it.
@@ -77,11 +76,13 @@ class Proposal(NamedTuple):
     Attributes:
       weakness: the reason to give the user if they turn out to save little.
       followed_by: the name of another remedy to try on the result, before the next proposal.
+      is_last_resort: whether to choose them only if nothing else fits.
     """
 
     steps: Steps
     weakness: str | None = None
     followed_by: str | None = None
+    is_last_resort: bool = False
 
 
 class Obstacle(NamedTuple):

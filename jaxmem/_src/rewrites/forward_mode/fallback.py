@@ -9,10 +9,8 @@ Derivatives of a higher order, and those of anything but the parameters, always 
 import functools
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 
-from jaxmem._src.autodiff import batching
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
 from jaxmem._src.autodiff.recompute import as_differentiated
 from jaxmem._src.autodiff.transpose import custom_transpose
@@ -21,6 +19,7 @@ from jaxmem._src.jaxprs import avals, scopes
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, retrace
 from jaxmem._src.jaxprs.rules import pull_back
 from jaxmem._src.rewrites.checkpoint_loop.reversal import in_both_modes
+from jaxmem._src.rewrites.forward_mode import overflow
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode, along
 
 
@@ -58,7 +57,7 @@ def with_fallback(mode: ForwardMode, chunk: int, reversible: Jaxpr) -> FlatFunct
                 return pull_back(linear, inputs[:count], perturbed, seeds(inputs))
 
             def either(*inputs: Array) -> Arrays:
-                has_failed = _is_any_not_finite(inputs[count : len(known)])
+                has_failed = overflow.anywhere(overflow.is_not_finite(inputs[count : len(known)]))
                 branches = (functools.partial(f, *inputs) for f in (in_reverse, from_jacobians))
                 with scopes.seldom_dear():
                     return lax.cond(has_failed, *branches)
@@ -79,9 +78,3 @@ def _call(fn: FlatFunction, differentiated: FlatFunction, *args: Array) -> list[
     """`fn(*args)`, in whose place JAX differentiates the other function."""
     derivative = Derivative(for_inputs=lambda perturbed: differentiated)
     return call_opaquely(retrace(fn, avals.of(args)), derivative, *args)
-
-
-def _is_any_not_finite(arrays: Arrays) -> Array:
-    """The answer is one for all the elements of a `vmap`, which would else take both branches."""
-    count = sum(jnp.any(~jnp.isfinite(x)).astype(jnp.int32) for x in arrays)
-    return batching.max_over_devices(batching.max_over_batch(count)) > 0

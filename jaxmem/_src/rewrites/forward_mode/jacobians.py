@@ -26,6 +26,7 @@ from jaxmem._src.jaxprs import avals, dependence, effects, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
 from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among, with_zeros
 from jaxmem._src.rewrites.checkpoint_loop.reversal import in_both_modes
+from jaxmem._src.rewrites.forward_mode import overflow
 from jaxmem._src.rewrites.forward_mode.singularities import (
     guarded_jvp,
     pushforward,
@@ -53,7 +54,6 @@ class ForwardMode:
     def __init__(self, program: Program, transform: Transform, has_fallback: bool = False) -> None:
         self.program, self.transform = program, transform
         self.parameter_count = transform.parameter_count(program)
-        self._has_fallback = has_fallback
         self._pushforward = functools.cache(
             functools.partial(pushforward, program.jaxpr, is_guarded=not has_fallback)
         )
@@ -107,8 +107,12 @@ class ForwardMode:
         also = f", or if {unknown} is singular in a part that is constant" if unknown else ""
         return f"forward mode alone gives NaN if a tangent overflows{also}"
 
-    def function(self, chunk: int) -> FlatFunction:
-        """The program, differentiated `chunk` directions at a time."""
+    def function(self, chunk: int, stops: bool = False) -> FlatFunction:
+        """The program, differentiated `chunk` directions at a time.
+
+        Args:
+          stops: whether a gradient that is not finite raises an error when the program runs.
+        """
         program, types = self.program, self.program.output_avals
         floats = [k for k, aval in enumerate(types) if avals.is_inexact(aval)]
         wanted = [k for k in floats if k < self.transform.values]
@@ -118,7 +122,11 @@ class ForwardMode:
             chosen = self._choose(perturbed)
             terms: list[list[Array]] = [[] for _ in types]
             if chosen:
-                outputs, jacobians = self.jacobians(primals, chosen, wanted, chunk)
+                outputs, jacobians = self.jacobians(primals, chosen, wanted, chunk, stops)
+                if stops and jacobians:
+                    values, found = [outputs[k] for k in jacobians], [*jacobians.values()]
+                    checked = overflow.unless_failed(program.name, values, found)
+                    jacobians = dict(zip(jacobians, checked, strict=True))
                 for k, tangent in along(jacobians, [tangents[i] for i in chosen]).items():
                     terms[k].append(tangent)
             else:
@@ -152,16 +160,25 @@ class ForwardMode:
         return parameters if others and self._obstacle_for(tuple(perturbed)) else tuple(perturbed)
 
     def jacobians(
-        self, primals: Arrays, chosen: Indices, wanted: list[int], chunk: int
+        self,
+        primals: Arrays,
+        chosen: Indices,
+        wanted: list[int],
+        chunk: int,
+        is_checked: bool = True,
     ) -> tuple[list[Array], dict[int, Array]]:
-        """The outputs, and for the `wanted` ones their derivative along each direction."""
+        """The outputs, and for the `wanted` ones their derivative along each direction.
+
+        Args:
+          is_checked: whether the caller would notice an overflow, so that tangents can start large.
+        """
         pushed, results = self._pushforward(chosen), len(self.program.output_avals)
         wanted = [k for k in wanted if k in pushed.nonzero_outputs]
         count = sum(avals.real_numbers(primals[i]) for i in chosen)
         passes = math.ceil(count / chunk)
         width = math.ceil(count / passes)
         gives_outputs = passes == 1 and pushed.is_separable
-        is_scaled = self._has_fallback and not walk.find(pushed.jaxpr, *_SOLVERS)
+        is_scaled = is_checked and not walk.find(pushed.jaxpr, *_SOLVERS)
 
         def one_pass(first: Array, *primals: Array) -> list[Array]:
             def push(direction: Array) -> tuple[Arrays, list[Array]]:

@@ -23,8 +23,9 @@ from jaxmem._src.sizes import plural
 NAME = "forward-mode"
 _MOST_SLOWDOWN = 30  # predicted; beyond that, nobody would wait for the result
 
-# What happens if a tangent overflows. With `_ONLY_WAY`, reverse mode has no gradient to compare.
-_FALLS_BACK, _ALONE, _ONLY_WAY = "falls back", "alone", "only way"
+# What happens if a tangent overflows: the program turns to reverse mode, raises, or gives NaN.
+_FALLS_BACK, _STOPS, _ALONE = "falls back", "stops", "alone"
+_STOPPING = "there is no room for reverse mode, so a gradient that is not finite raises an error"
 
 
 def in_chunks(chunk: int, variant: str = _ALONE) -> Steps:
@@ -53,18 +54,17 @@ def propose(start: Start, budget: int) -> Proposals:
         for n in sizes.descending(
             lambda n: start.estimate(in_chunks(n, variant)).peak_bytes, budget
         ):
-            yield Proposal(
-                in_chunks(n, variant), "each parameter needs its own copy of the large arrays"
-            )
+            weakness = "each parameter needs its own copy of the large arrays"
+            yield Proposal(in_chunks(n, variant), weakness, is_last_resort=variant == _STOPS)
 
     backwards = start.once(_reversible)
     if start.irreversible_loops and start.transform.irreversible_loops(backwards):
-        yield from in_sizes(_ONLY_WAY)
+        yield from in_sizes(_ALONE)  # reverse mode has no gradient, from which this could differ
         return
     has_loops = backwards.jaxpr is not start.program.jaxpr
     if has_loops and start.estimate_of(backwards).peak_bytes <= budget:
         yield from in_sizes(_FALLS_BACK)
-    yield from in_sizes(_ALONE)
+    yield from in_sizes(_ALONE if start.is_only_remedy else _STOPS)
 
 
 def apply(start: Start, steps: Steps) -> Rewrite:
@@ -73,10 +73,11 @@ def apply(start: Start, steps: Steps) -> Rewrite:
     summary = f"forward mode, {plural(mode.parameter_count, 'parameter')}"
     summary += "" if chunk == mode.parameter_count else f", {chunk} at a time"
     if variant == _FALLS_BACK:
-        fn = with_fallback(mode, chunk, start.once(_reversible).jaxpr)
-    else:
-        fn = mode.function(chunk)
-    return Rewrite(fn, summary, (summary,), risk=mode.risk() if variant == _ALONE else None)
+        return Rewrite(
+            with_fallback(mode, chunk, start.once(_reversible).jaxpr), summary, (summary,)
+        )
+    risk = _STOPPING if variant == _STOPS else mode.risk()
+    return Rewrite(mode.function(chunk, variant == _STOPS), summary, (summary,), risk=risk)
 
 
 def _mode(start: Start, has_fallback: bool) -> ForwardMode:
