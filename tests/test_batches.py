@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from generator.prelude import in_64_bits
 from helpers import MIB, W, assert_close, f32, gradient_peak, line_of, shrunk
 from jax import lax
 from jax.scipy.special import logsumexp
 
 import jaxmem
-from jaxmem._src import compat
 from jaxmem._src.rewrites.tile import random as tiled_random
 
 ROWS = 67  # a prime
@@ -129,7 +129,7 @@ def test_a_tiled_draw_has_the_same_bits(name, axes):
         drawn = DRAWS[name](key, (ROWS, 5, 211)).astype("uint64")
         return jnp.sort(drawn * (drawn >> 3 | 1), axes[0]).cumsum(axes[0]).sum(axes)
 
-    with compat.enable_x64(True):
+    with in_64_bits():
         key = jax.random.key(3)
         np.testing.assert_array_equal(shrunk(checksum, (key,), ["tile"])(key), checksum(key))
 
@@ -185,7 +185,7 @@ def test_a_maximum_of_noise_keeps_its_gradient():
     def gradient(fn):
         return jax.grad(lambda ws: jax.vmap(fn)(ws).sum())(ws)  # with `jit`, JAX 0.10 gives NaN
 
-    with compat.enable_x64(True):
+    with in_64_bits():
         ws = jnp.sin(jnp.arange(8 * 62.0)).reshape(8, 62)
         assert_close(gradient(shrunk(loss, (ws[0],), ["tile"])), gradient(loss))
 

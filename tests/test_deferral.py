@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from generator.deferring import Runner, deferred
+from generator.prelude import in_64_bits
 from helpers import W, rollout
 from jax import lax
 
-from jaxmem._src import compat
 from jaxmem._src.jaxprs.deferral import Deferred
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def sharded(x):
 
 
 def in_double_precision(x):
-    with compat.enable_x64(True):
+    with in_64_bits():
         wide = lax.stop_gradient(x).astype("float64") / 3
         narrow = wide.astype("float32")
     return (narrow * x).sum()

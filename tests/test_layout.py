@@ -1,6 +1,7 @@
 """The import rules of docs/contributing.md."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,8 +42,10 @@ def test_a_part_imports_only_from_the_parts_above_it():
 
 
 def test_only_compat_knows_private_jax_names():
-    users = {path.name for path in SOURCES if "jax._src" in path.read_text()}
-    assert users == {"compat.py"}
+    users = {
+        part_of(path) for path in SOURCES if re.search(r"jax\._src|Private\(", path.read_text())
+    }
+    assert users == {"compat"}
 
 
 def test_only_the_device_asks_which_backend_this_is():

@@ -7,6 +7,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from generator.prelude import in_64_bits
 from helpers import KIB, MIB, W, assert_close, codes, f32, gradient_peak, line_of, seeded
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,6 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxmem
-from jaxmem._src import compat
 from jaxmem._src.rewrites.checkpoint_loop import binomial
 from jaxmem._src.rewrites.checkpoint_loop.nested import Nesting, nested_scan
 
@@ -117,7 +117,7 @@ def test_traced_bounds_and_loops_within_each_other(steps):
 
 
 def test_float64_and_no_jit():
-    with compat.enable_x64(True):
+    with in_64_bits():
         w = jnp.asarray(X, jnp.float64)
         for loss, ours, plain in (
             (wavy, jaxmem.scan, lax.scan),
@@ -256,7 +256,7 @@ def test_a_million_steps_reverse_in_thirty_carries():
     def loss(rate):
         return jaxmem.fori_loop(0, 10**6, lambda i, x: x - rate * x, 1.0, checkpoints=30)
 
-    with compat.enable_x64(True):
+    with in_64_bits():
         assert float(jax.grad(loss)(1e-6)) == pytest.approx(-1e6 * (1 - 1e-6) ** 999_999, rel=1e-9)
 
 

@@ -5,10 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from generator.prelude import in_64_bits
 from helpers import KIB, MIB, assert_close, f32, gradient_peak, use_device, xla_memory
 
 import jaxmem
-from jaxmem._src import compat
 
 RNG = np.random.default_rng(0)
 POINTS = jnp.asarray(RNG.normal(size=(23, 2)), jnp.float32)
@@ -133,7 +133,7 @@ def test_they_work_under_transformations_in_each_other_and_in_float64(transform)
 
     ours = functools.partial(jaxmem.pairwise_sum, pairs="i<j"), jaxmem.map, jaxmem.fori_loop
     plain = lambda f, xs: by_index(f, xs, xs, "i<j"), jax.lax.map, jax.lax.fori_loop
-    with compat.enable_x64(True):
+    with in_64_bits():
         got, want = (jax.jit(transform(functools.partial(loss, *each))) for each in (ours, plain))
         assert_close(got(jnp.array([0.9, 1.1])), want(jnp.array([0.9, 1.1])), 1e-10)
 

@@ -25,7 +25,7 @@ from numpyro.infer import (
 )
 
 import jaxmem
-from jaxmem._src import compat
+from jaxmem._src.compat import eager
 from jaxmem.numpyro import inspect, shrink
 
 KEY = jax.random.key(0)
@@ -118,13 +118,13 @@ def test_a_guide_is_set_up_and_a_loss_evaluated_without_them(model, guide, large
 
 @slow
 def test_a_jitted_part_with_a_small_result_is_not_run(monkeypatch):
-    run, evaluate = [], compat.evaluate_now
+    run, evaluate = [], eager.evaluate_now
 
     def spy(primitive, args, params):
         run.append(params.get("name"))
         return evaluate(primitive, args, params)
 
-    monkeypatch.setattr(compat, "evaluate_now", spy)
+    monkeypatch.setattr(eager, "evaluate_now", spy)
     shrink(NUTS(network), "4MiB").init(KEY, 1, None, DATA, {"layer": jax.jit(layer)})
     assert run and "layer" not in run
 

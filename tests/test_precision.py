@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from generator.prelude import in_64_bits
 from jax import lax
 
 import jaxmem
-from jaxmem._src import compat
 
 RNG = np.random.default_rng(0)
 ROWS = 8192
@@ -28,7 +28,7 @@ def shrunk(fn, budget):
 def assert_as_accurate(ours, loss, args, dtype):
     """The value and each gradient, against those of `loss` in float64."""
     args = [jnp.asarray(x, dtype) for x in args]
-    with compat.enable_x64(True):
+    with in_64_bits():
         exact = gradient(loss)(*(np.asarray(x).astype("float64") for x in args))
         exact = [*map(np.asarray, jax.tree.leaves(exact))]
 

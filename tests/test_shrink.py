@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from generator.prelude import in_64_bits
 from helpers import (
     KIB,
     MIB,
@@ -22,7 +23,6 @@ from helpers import (
 from jax import lax
 
 import jaxmem
-from jaxmem._src import compat
 from jaxmem._src.cost.estimate import Estimate
 
 REMEDIES = ["forward-mode", "checkpoint-loop"]
@@ -141,7 +141,7 @@ def test_an_equinox_module_is_an_argument_like_any_other():
 
 
 def test_it_works_in_float64():
-    with compat.enable_x64(True):
+    with in_64_bits():
         theta = jnp.array([0.7, 0.3])
         for remedy in REMEDIES:
             small = jaxmem.shrink(few_parameters, "4MiB", remedies=[remedy])

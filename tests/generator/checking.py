@@ -11,7 +11,7 @@ import numpy as np
 import jaxmem
 from generator import deferring, grammar, prelude
 from generator.cases import REPLACEABLE, Case
-from jaxmem._src import compat
+from generator.prelude import in_64_bits
 
 _TOLERANCE = 1e-7  # of the largest entry
 # In fewer bits: times the plain program's own error, and times the type's rounding error.
@@ -39,7 +39,7 @@ def check(case):
     )
     if shares_s and "cond by lane" in case.names():
         return Outcome("skipped", "plain JAX would wait for ever at a psum in a branch")
-    with compat.enable_x64(True), warnings.catch_warnings():
+    with in_64_bits(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         script = _load(case)
         with script["configuration"]():

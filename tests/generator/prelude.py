@@ -203,6 +203,10 @@ def flags(*names):
 # Precision
 
 
+def in_64_bits():
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
+
+
 def many_rows():
     rows = np.random.default_rng(0).normal(1, 1, (2048, 4))
     rows[:, 0] = np.sign(np.arange(2048) - 1023.5)

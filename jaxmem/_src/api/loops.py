@@ -152,8 +152,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     """JAX traces the loop, so that every rule about carries and types is its own."""
     check_choice("checkpoints", checkpoints, budget)
     caller, device = f"jaxmem.{name}", default_device()
-    with jax.disable_jit(False):
-        jaxpr, shapes = jax.make_jaxpr(lambda: plain(), return_shape=True)()
+    jaxpr, shapes = compat.make_jaxpr(plain)
     effects.refuse_unrepeatable(jaxpr, caller, f"jax.lax.{name}")
     here = source_info_util.current().traceback
 

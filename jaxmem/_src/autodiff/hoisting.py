@@ -33,7 +33,7 @@ def keeping_rules(body: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The body of a scan, with a shield around each call that its rules make."""
 
     def kept(*args: PyTree) -> PyTree:
-        jaxpr, shapes = jax.make_jaxpr(lambda *args: body(*args), return_shape=True)(*args)
+        jaxpr, shapes = compat.make_jaxpr(body, *args)
         results = _InBody().replacing_targets(jaxpr)(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

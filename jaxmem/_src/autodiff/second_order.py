@@ -87,10 +87,9 @@ def _jvp(primals: Arrays, tangents: Arrays, *, state: _State) -> Pushed:
 
 
 def _without_unused(used: list[bool], eqn: Equation) -> tuple[list[bool], Any]:
-    invars, outvars, places = (
-        [*itertools.compress(each, used)]
-        for each in (eqn.invars, eqn.outvars, eqn.params["state"].places)
-    )
+    invars: list[Any] = [*itertools.compress(eqn.invars, used)]
+    outvars: list[Any] = [*itertools.compress(eqn.outvars, used)]
+    places = [*itertools.compress(eqn.params["state"].places, used)]
     params = {"state": dataclasses.replace(eqn.params["state"], places=tuple(places))}
     return used, eqn.replace(invars=invars, outvars=outvars, params=params) if places else None
 

@@ -58,7 +58,9 @@ class Numbers:
 
 def with_numbers_as_inputs(jaxpr: Jaxpr, places: Collection[Place]) -> tuple[Jaxpr, list[Any]]:
     """The jaxpr with a further input for each of these literals, and their values."""
-    literals = {(id(jaxpr.eqns[i]), k): jaxpr.eqns[i].invars[k] for i, k in sorted(places)}
+    literals: dict[Place, Any] = {
+        (id(jaxpr.eqns[i]), k): jaxpr.eqns[i].invars[k] for i, k in sorted(places)
+    }
     own = len(jaxpr.invars)
 
     def lifted(*inputs: Array) -> list[Array]:

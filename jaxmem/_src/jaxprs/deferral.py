@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Arrays, Aval, Equation, Jaxpr, Var
+from jaxmem._src.compat import Array, Arrays, Aval, Equation, Jaxpr, Var, eager
 from jaxmem._src.jaxprs import avals, walk
 
 EARLY = 1 / 8  # of the room: what is run at once, if room has to be left for a rewrite
@@ -33,7 +33,7 @@ class Runner(Protocol):
     def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays: ...
 
 
-class Deferred(compat.BaseTracer):
+class Deferred(eager.BaseTracer):
     """An array that is computed when its value is needed, and that then acts as that array."""
 
     __slots__ = "array", "variable"
@@ -56,7 +56,7 @@ class Deferred(compat.BaseTracer):
         return self if self.array is None else self.array
 
     def __repr__(self) -> str:
-        return "Deferred" if compat.is_naming_a_function() else repr(self.full_lower())
+        return "Deferred" if eager.is_naming_a_function() else repr(self.full_lower())
 
     def _short_repr(self) -> str:
         return str(self)
@@ -80,7 +80,7 @@ for _name in """
     setattr(Deferred, _name, property(lambda x, name=_name: getattr(x.full_lower(), name)))  # type: ignore[misc]
 
 
-class Deferral(compat.BaseTrace):
+class Deferral(eager.BaseTrace):
     """For one call.
 
     Args:
@@ -92,7 +92,7 @@ class Deferral(compat.BaseTrace):
         self, runner: Runner, arguments: Iterable[Any], records: bool, eager_share: float = EARLY
     ) -> None:
         super().__init__()
-        self._runner, self.records, self._settings = runner, records, compat.RunSettings.now()
+        self._runner, self.records, self._settings = runner, records, eager.RunSettings.now()
         self._room = runner.room()
         self._spare = self._eager_room = eager_share * self._room
         # Arrays are known by their ids, so that none is kept alive. An id that is used again can
@@ -108,7 +108,7 @@ class Deferral(compat.BaseTrace):
         args = [x.array if type(x) is Deferred and x.array is not None else x for x in args]
         is_held_up = any(type(x) is Deferred for x in args)
         is_derived = is_held_up or not self._derived.isdisjoint(map(id, args))
-        types = compat.pure_results(primitive, args, params)
+        types = eager.pure_results(primitive, args, params)
         if (
             types is not None
             and (is_held_up | self._is_too_much(self.bytes_made(types, params), is_derived))
@@ -119,13 +119,13 @@ class Deferral(compat.BaseTrace):
 
         if any(params.get("donated_invars", ())):  # a pending operation may read what it donates
             self.compute([*self._deferred.values()])
-        result = compat.evaluate_now(primitive, args, params)
+        result = eager.evaluate_now(primitive, args, params)
         results = result if primitive.multiple_results else [result]
         if is_derived:
             self._derived.update(map(id, results))
         if self.records:
             operands = [x.variable if type(x) is Deferred else self._var_of(x) for x in args]
-            eqn = compat.new_equation(primitive, operands, avals.of(results), params)
+            eqn = eager.new_equation(primitive, operands, avals.of(results), params)
             self._all.append(eqn)
             self._vars.update(zip(map(id, results), eqn.outvars, strict=True))
         return result
@@ -146,12 +146,12 @@ class Deferral(compat.BaseTrace):
 
     def _can_wait(self, args: Arrays) -> bool:
         is_foreign = any(type(x) is Deferred and x._trace is not self for x in args)
-        return not is_foreign and compat.RunSettings.now() == self._settings
+        return not is_foreign and eager.RunSettings.now() == self._settings
 
     def _defer(
         self, primitive: Any, args: Arrays, params: dict[str, Any], types: Sequence[Aval]
     ) -> list[Deferred]:
-        eqn = compat.new_equation(primitive, [*map(self._operand, args)], types, params)
+        eqn = eager.new_equation(primitive, [*map(self._operand, args)], types, params)
         self._pending.append(eqn)
         self._all += [eqn] * self.records
         results = [Deferred(self, var) for var in eqn.outvars]
@@ -165,13 +165,13 @@ class Deferral(compat.BaseTrace):
             x = np.array(x)
         var = self._var_of(x)
         if self._operands.setdefault(var, x) is not x:
-            self._operands[var := compat.new_var(jax.typeof(x))] = x
+            self._operands[var := eager.new_var(jax.typeof(x))] = x
         return var
 
     def _var_of(self, x: Array) -> Var:
         aval, var = jax.typeof(x), self._vars.get(id(x))
         if var is None or var.aval != aval:
-            var = self._vars[id(x)] = compat.new_var(aval)
+            var = self._vars[id(x)] = eager.new_var(aval)
         return var
 
     def compute(self, needed: Sequence[Deferred]) -> None:
@@ -194,7 +194,7 @@ class Deferral(compat.BaseTrace):
     def _pending_for(self, wanted: Sequence[Deferred]) -> tuple[Jaxpr, Arrays]:
         outputs = [each.variable for each in wanted]
         unknown = [eqn for eqn in self._pending if not self._operands.keys() >= {*eqn.outvars}]
-        jaxpr = compat.new_jaxpr(walk.live_equations(unknown, outputs), outputs)
+        jaxpr = eager.new_jaxpr(walk.live_equations(unknown, outputs), outputs)
         return jaxpr, [self._operands[var] for var in jaxpr.invars]
 
     def finish(self, result: Any) -> Any:
@@ -217,9 +217,9 @@ class Deferral(compat.BaseTrace):
         """All that the call has done for these, and the ids of the arrays that it has made."""
         made = {var for eqn in self._all for var in eqn.outvars}
         ids = {key for key, var in self._vars.items() if var in made}
-        return compat.new_jaxpr(walk.live_equations(self._all, outputs), outputs), ids
+        return eager.new_jaxpr(walk.live_equations(self._all, outputs), outputs), ids
 
     def whole(self) -> Jaxpr:
         """All that the call did, to look at and not to run. It can be had once."""
         eqns, self._all = self._all, []
-        return compat.new_jaxpr(eqns, walk.unread_results(eqns))
+        return eager.new_jaxpr(eqns, walk.unread_results(eqns))

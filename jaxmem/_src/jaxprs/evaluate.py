@@ -42,7 +42,7 @@ def interpret(
     eqns: Iterable[Equation],
     values: dict[Any, Any],
     apply: Callable[..., Sequence[Any]],
-    read: Callable[[Atom], Any] | None = None,
+    read: Callable[[Any], Any] | None = None,
 ) -> None:
     """Add the results of each equation to `values`, which need not be arrays."""
     read = read or functools.partial(value_of, values)
@@ -86,7 +86,7 @@ GROUP = core.Primitive("jaxmem_group")  # it is never traced: `bind` calls its f
 
 
 def group_equation(
-    fn: FlatFunction, invars: Iterable[Var], outvars: Iterable[Var], like: Equation
+    fn: FlatFunction, invars: Iterable[Any], outvars: Iterable[Any], like: Equation
 ) -> Equation:
     """An equation that stands for several, and that `bind` computes as `fn(*operands)`.
 
@@ -119,9 +119,8 @@ def jaxpr_of(eqn: Equation) -> Jaxpr:
 
 
 def retrace(fn: FlatFunction, avals: Sequence[Aval]) -> Jaxpr:
-    # The fresh closure keeps `fn` and its jaxpr out of JAX's cache.
-    with jax.disable_jit(False), compat.tracing_openly():
-        return jax.make_jaxpr(lambda *args: list(fn(*args)))(*avals)
+    with compat.tracing_openly():
+        return compat.make_jaxpr(lambda *args: list(fn(*args)), *avals)[0]
 
 
 def in_place_of(model: Jaxpr, new: Jaxpr) -> Jaxpr:
@@ -139,7 +138,9 @@ def with_jaxprs(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
     """The equation, with `change` applied to each jaxpr among its parameters."""
     if eqn.primitive.name == "shard_map":
         return _shard_map_with(eqn, change)
-    changes = {key: change(value) for key, value in eqn.params.items() if compat.is_jaxpr(value)}
+    changes: dict[str, Any] = {
+        key: change(value) for key, value in eqn.params.items() if compat.is_jaxpr(value)
+    }
     if "branches" in eqn.params:
         changes["branches"] = tuple(map(change, eqn.params["branches"]))
     return eqn.replace(params=eqn.params | changes)

@@ -36,7 +36,9 @@ class Loop:
         params = eqn.params
         if eqn.primitive.name == "scan":
             layout = compat.scan_layout(eqn)
-            return cls(params["jaxpr"], *layout, *map(params.get, ("length", "reverse", "unroll")))
+            return cls(
+                params["jaxpr"], *layout, params["length"], params["reverse"], params["unroll"]
+            )
         consts = params["cond_nconsts"] + params["body_nconsts"]
         test = {"test": params["cond_jaxpr"], "test_consts": params["cond_nconsts"]}
         return cls(params["body_jaxpr"], consts, len(eqn.outvars), **test)

@@ -50,5 +50,5 @@ def under_differentiated_extremes(jaxpr: Jaxpr) -> set[Var]:
         if (eqn.effects or has_cotangent) and eqn.primitive.name != "stop_gradient":
             reached.update(walk.variables(eqn.invars))
             if eqn.primitive.name in ("reduce_max", "reduce_min") and eqn.outvars[0] in has_tangent:
-                found.add(eqn.invars[0])
+                found.update(walk.variables(eqn.invars[:1]))
     return found

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 from jax.extend import core
@@ -73,6 +73,10 @@ def equations_of(eqn: Equation) -> Iterator[Located]:
 
 def find(jaxpr: Jaxpr, *primitives: str) -> list[Located]:
     return [found for found in equations(jaxpr) if found.eqn.primitive.name in primitives]
+
+
+def is_variable(atom: Atom) -> TypeGuard[Var]:
+    return not isinstance(atom, core.Literal)
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:

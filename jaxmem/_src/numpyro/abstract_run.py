@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer import MCMC, SVI
 
-from jaxmem._src import compat
 from jaxmem._src.calls import tracing
 from jaxmem._src.calls.arguments import Args, Kwargs
-from jaxmem._src.compat import Equation, Jaxpr, PyTree
+from jaxmem._src.compat import Equation, Jaxpr, PyTree, eager
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals, source, walk
 from jaxmem._src.jaxprs.scopes import Site, marks_of
@@ -194,7 +193,7 @@ def _marked_runs(jaxpr: Jaxpr) -> list[Jaxpr]:
     for eqn in jaxpr.eqns:
         for mark in marks_of(eqn, _Run):
             runs[id(mark)].append(eqn)
-    return [compat.new_jaxpr(eqns, walk.unread_results(eqns)) for eqns in runs.values()]
+    return [eager.new_jaxpr(eqns, walk.unread_results(eqns)) for eqns in runs.values()]
 
 
 def _as_shape(leaf: Any) -> jax.ShapeDtypeStruct:

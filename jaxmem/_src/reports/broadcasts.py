@@ -46,7 +46,7 @@ class _Finder:
         makers: dict[Var, Equation] = {}
 
         def is_widened(atom: Atom) -> bool:
-            return elements(atom.aval) == 1 or not widened.isdisjoint(walk.variables([atom]))
+            return elements(atom.aval) == 1 or (walk.is_variable(atom) and atom in widened)
 
         for eqn in jaxpr.eqns:
             name, flags = eqn.primitive.name, [is_widened(atom) for atom in eqn.invars]
@@ -101,7 +101,7 @@ def _as_passed(var: Var, eqn: Equation, makers: dict[Var, Equation]) -> Any:
     return var
 
 
-def _viewed(var: Var, makers: dict[Var, Equation]) -> Any:
-    while not isinstance(var, core.Literal) and var in makers:
+def _viewed(var: Atom, makers: dict[Var, Equation]) -> Any:
+    while walk.is_variable(var) and var in makers:
         var = makers[var].invars[0]
     return var

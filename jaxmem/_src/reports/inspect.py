@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments, reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
@@ -189,4 +187,4 @@ def _as_jax_traces_it(problem: Problem, call: arguments.Call) -> Jaxpr:
 
     with compat.taking_compiler_options():
         transformed = functools.partial(problem.transform, itself)
-        return jax.make_jaxpr(transformed)(*problem.program.input_avals)
+        return compat.make_jaxpr(transformed, *problem.program.input_avals)[0]

@@ -59,7 +59,9 @@ def _compared(jacobian: compat.JacobianCall, problem: Problem) -> Finding | None
     )
     if many < _MUCH_SMALLER * few:
         return None
-    jaxprs = [jax.make_jaxpr(getattr(jax, each)(value))(point) for each in (mode, _OTHER[mode])]
+    jaxprs = [
+        compat.make_jaxpr(getattr(jax, each)(value), point)[0] for each in (mode, _OTHER[mode])
+    ]
     if walk.find(jaxprs[1], "custom_lin"):  # a `custom_vjp` has no forward mode
         return None
     own, other = (estimate(jaxpr, problem.device).peak_bytes for jaxpr in jaxprs)

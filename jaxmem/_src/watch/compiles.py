@@ -29,12 +29,12 @@ class Compiles:
         self._records: dict[tuple[Stack, str], _Record] = collections.defaultdict(_Record)
 
     def listen(self, event: str, duration_secs: float, **details: str | int) -> None:
-        if event not in compat.COMPILE_EVENTS:
+        if event not in compat.compile_events():
             return
         name = re.sub(r"^jit\((.*)\)$|^jit_(.*)$", r"\1\2", str(details.get("fun_name", "")))
         record = self._records[self._user.current_stack()[:1], name]
         record.seconds += duration_secs
-        if event == compat.COMPILE_EVENTS[-1]:
+        if event == compat.compile_events()[-1]:
             record.compiles += 1
             record.steps += record.last_step != self.step
             record.last_step = self.step

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jaxmem._src import compat
 from jaxmem._src.cli import output
@@ -12,6 +12,7 @@ from jaxmem._src.cli.guard import live
 from jaxmem._src.cli.guard.guard import Entry, Guard, say
 from jaxmem._src.cli.guard.task import Task
 from jaxmem._src.compat import Jaxpr
+from jaxmem._src.compat.lowering import Lowering, intercept_lowering, ready_to_lower
 from jaxmem._src.cost import xla
 from jaxmem._src.cost.device import default_device, of_handle
 from jaxmem._src.hooks import PerThread
@@ -38,9 +39,9 @@ class Compiles:
         # A program with effects comes by at each call.
         self._seen: weakref.WeakKeyDictionary[Jaxpr, dict[object, _Seen]]
         self._seen = weakref.WeakKeyDictionary()
-        compat.intercept_lowering(self._to_lower, may_wait=not guard.shrinks)
+        intercept_lowering(self._to_lower, may_wait=not guard.shrinks)
 
-    def _to_lower(self, lowering: compat.Lowering) -> Jaxpr:
+    def _to_lower(self, lowering: Lowering) -> Jaxpr:
         jaxpr = lowering.jaxpr
         if self._guard.is_at_work or xla.is_being_asked():
             return jaxpr
@@ -55,13 +56,13 @@ class Compiles:
             if solution := self._guard.admit(task):
                 with self._guard.stopping_on_failure(task):
                     rewritten = retrace(solution.rewrite.fn, input_avals(jaxpr))
-                    replacement = compat.ready_to_lower(rewritten, like=jaxpr)
+                    replacement = ready_to_lower(rewritten, like=jaxpr)
             variants[key] = _Seen(
-                dataclasses.replace(task, jaxpr=None), task.all_bytes, replacement
+                dataclasses.replace(task, jaxpr=cast(Jaxpr, None)), task.all_bytes, replacement
             )
         return variants[key].replacement or jaxpr
 
-    def _task(self, lowering: compat.Lowering) -> Task:
+    def _task(self, lowering: Lowering) -> Task:
         user, handle = self._guard.user, lowering.device
         # In a backward pass, JAX knows the line of the operation that is being transposed.
         stack = user.stack(compat.current_traceback()) or user.current_stack()

@@ -9,7 +9,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from jaxmem._src.cli.guard.task import Task
 from jaxmem._src.compat import Arrays, FlatFunction, Jaxpr
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError
-from jaxmem._src.jaxprs import hashing, source
+from jaxmem._src.jaxprs import hashing, source, walk
 from jaxmem._src.jaxprs.deferral import EARLY, Deferral
 from jaxmem._src.reports.inspect import inspect
 
@@ -88,7 +88,8 @@ class _Calls:
         self._seen.add(key)
         # Only a rewrite needs room to be left. Without one, no stand-in is made until it is over.
         deferral = Deferral(runner, leaves, is_new, EARLY if guard.shrinks else 1)
-        runner.deferral = weakref.proxy(deferral)  # a cycle would keep its arrays alive
+        # A cycle would keep its arrays alive.
+        runner.deferral = cast(Deferral, weakref.proxy(deferral))
         with compat.set_current_trace(deferral):
             result = plain(*args, **kwargs)
         result = deferral.finish(result)
@@ -135,7 +136,7 @@ class _Runner:
     deferral: Deferral = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        self._judged: tuple[Jaxpr, bool] = None, True
+        self._judged: tuple[Jaxpr | None, bool] = None, True
         self._device = default_device()
         self._budget = self.guard.budget_on(self._device)
 
@@ -165,7 +166,7 @@ class _Runner:
         if self.fits(jaxpr):
             return core.jaxpr_as_fun(jaxpr)(*inputs)
         if self.deferral.records and not self.guard.shrinks:  # the report is on the whole call
-            whole, made = self.deferral.leading_to(jaxpr.outvars)
+            whole, made = self.deferral.leading_to(walk.variables(jaxpr.outvars))
             self.guard.stop_if_over(dataclasses.replace(self.task(whole), made=made))
         self.has_fitted, key = False, hashing.exact(jaxpr, with_rules=False)
         room = self._budget - live.total(live.on(self._device, but_for=jaxpr))

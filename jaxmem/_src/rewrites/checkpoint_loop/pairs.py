@@ -139,7 +139,7 @@ def _readers(jaxpr: Jaxpr) -> dict[Var, list[tuple[Equation | None, int]]]:
     found: dict[Var, list[tuple[Equation | None, int]]] = collections.defaultdict(list)
     for eqn, atoms in (*((eqn, eqn.invars) for eqn in jaxpr.eqns), (None, jaxpr.outvars)):
         for index, atom in enumerate(atoms):
-            if walk.variables([atom]):
+            if walk.is_variable(atom):
                 found[atom].append((eqn, index))
     return found
 

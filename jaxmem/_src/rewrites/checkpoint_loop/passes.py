@@ -49,11 +49,11 @@ class Passes:
         """
         loop = self.loop
         consts, init, xs = loop.split(args)
-        if loop.length is None:
+        if (test := loop.test) is not None:
             # On the same mesh as the test, and varying between the same devices.
-            zero = compat.zeros_like_aval(loop.test.outvars[0].aval)  # type: ignore[union-attr]
+            zero = compat.zeros_like_aval(test.outvars[0].aval)
             length, carry = lax.while_loop(
-                lambda state: evaluate(loop.test, *consts[: loop.test_consts], *state[1])[0],
+                lambda state: evaluate(test, *consts[: loop.test_consts], *state[1])[0],
                 lambda state: (state[0] + 1, self._step(consts, state[1], [])),
                 (lax.convert_element_type(zero, np.int32), init),
             )

@@ -140,7 +140,7 @@ def _schedule_of(planned: Mapping[LoopKey, Scheduled], eqn: Equation) -> Schedul
     if known is None or length in (0, 1) or known.loop.primitive is not eqn.primitive:
         return None
     is_in_blocks = isinstance(known.schedule, Nesting) and known.schedule != EACH_STEP
-    if is_in_blocks and length != known.ladder.length:
+    if is_in_blocks and length and length != known.ladder.length:
         return best_nesting(length, Loop.of(eqn).carry_bytes, known.ladder.step_bytes)
     return known.schedule
 

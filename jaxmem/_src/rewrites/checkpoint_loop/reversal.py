@@ -104,7 +104,7 @@ def _with_batched_test(eqn: Equation, slots: Any) -> FlatFunction:
         consts, init, _ = loop.split(args)
 
         def test(carry: Arrays) -> PyTree:
-            return evaluate(loop.test, *consts[: loop.test_consts], *carry)[0]
+            return evaluate(eqn.params["cond_jaxpr"], *consts[: loop.test_consts], *carry)[0]
 
         safe_consts, safe_init, _ = loop.split(_as_if_all_started(eqn, args, test(init)))
 

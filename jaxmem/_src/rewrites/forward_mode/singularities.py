@@ -213,6 +213,6 @@ def _unless_nan(x: Array, where: Array = None) -> Array:
 
 
 def _is_ordinary_number(atom: Atom, primitive: str) -> bool:
-    is_number = isinstance(atom, core.Literal) and np.ndim(atom.val) == 0
-    is_finite = is_number and avals.is_inexact(atom.aval) and bool(np.isfinite(atom.val))
-    return is_finite and (primitive != "div" or atom.val != 0)
+    if not isinstance(atom, core.Literal) or np.ndim(atom.val) or not avals.is_inexact(atom.aval):
+        return False
+    return bool(np.isfinite(atom.val)) and (primitive != "div" or atom.val != 0)

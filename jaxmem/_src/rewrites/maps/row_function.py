@@ -34,8 +34,7 @@ class RowFunction:
     def trace(cls, f: Callable[..., Any], trees: Sequence[PyTree], name: str) -> "RowFunction":
         arguments.check_callable(f, name)
         rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), trees)
-        with jax.disable_jit(False):
-            jaxpr, shapes = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*rows)
+        jaxpr, shapes = compat.make_jaxpr(f, *rows)
         effects.refuse_unrepeatable(jaxpr, f"jaxmem.{name}", "jax.lax.map")
         jaxpr = with_features_last(jaxpr) if default_device().wants_features_last else jaxpr
         return cls(jaxpr, jax.tree.structure(shapes))

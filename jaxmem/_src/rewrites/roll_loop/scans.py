@@ -90,7 +90,7 @@ class Scan:
         atoms = (w.atoms[0] for w in wires if isinstance(w, Outside) and not _rows_key(w))
         shared = {_identity(atom): atom for atom in atoms}
         constants = {key: a.val for key, a in shared.items() if isinstance(a, core.Literal)}
-        consts = {key: rows.array(read(key)) for key in shared if key not in constants}
+        consts = {key: rows.array(read(a)) for key, a in shared.items() if key not in constants}
 
         def step(*args: Array) -> list[Array]:
             given, groups = iter(args), (carries, names, consts)
@@ -104,7 +104,7 @@ class Scan:
         types += [compat.row_aval(jax.typeof(x)) for x in xs.values()]
         types += avals.of([*consts.values()])
         kept = [body[p].outvars[k] for p, k, *_ in (*carries, *stacks)]
-        origins = [*kept[: len(carries)], *map(self._origin, names), *consts]
+        origins: list[Any] = [*kept[: len(carries)], *map(self._origin, names), *consts]
         marks = self.flow.sources(origins), self.flow.sinks(kept)
         inner = self.roll(Flow(self.flow.dependence, retrace(step, types), *marks))
         for_steps = shared_by_steps([*consts.values()])
@@ -150,7 +150,7 @@ class Scan:
         if column[0].primitive.name == "slice":
             starts = [eqn.params["start_indices"] for eqn in column]
         elif column[0].primitive.name == "dynamic_slice":
-            indices = [eqn.invars[1:] for eqn in column]
+            indices: list[list[Any]] = [eqn.invars[1:] for eqn in column]
             if not all(isinstance(atom, core.Literal) for each in indices for atom in each):
                 return None
             starts = [tuple(int(atom.val) for atom in each) for each in indices]

@@ -42,7 +42,7 @@ def cut_axes(eqn: Equation, split: Split) -> list[tuple[Var, int]]:
     return [
         (atom, axis)
         for atom, axis in pairs
-        if axis not in (None, SUMMED) and walk.variables([atom])
+        if axis is not None and axis != SUMMED and walk.is_variable(atom)
     ]
 
 
@@ -65,8 +65,10 @@ def guesses(
     slots: dict[tuple[int, int], int] = {}  # the length of each axis
     for jaxpr, inputs, outputs in wiring.bodies:
         for atom, port in zip((*jaxpr.invars, *jaxpr.outvars), (*inputs, *outputs), strict=True):
-            for d in range(len(getattr(atom.aval, "shape", ())) if walk.variables([atom]) else 0):
-                slots[key := (port.slot, d + port.is_stacked)] = atom.aval.shape[d]
+            if not walk.is_variable(atom):
+                continue
+            for d, length in enumerate(getattr(atom.aval, "shape", ())):
+                slots[key := (port.slot, d + port.is_stacked)] = length
                 same.join([key, (atom, d)])
     if eqn.primitive.name == "while":  # a batched test masks the leading axes of every carry
         test, _, (going_on,) = wiring.bodies[0]

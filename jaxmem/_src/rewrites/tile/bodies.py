@@ -72,7 +72,7 @@ def wiring_of(eqn: Equation) -> Wiring | None:
         loop, going_on = Loop.of(eqn), Port(count)
         consts, results, _ = loop.split(operands)
         bodies = [
-            Body(loop.test, consts[: loop.test_consts] + results, [going_on]),
+            Body(eqn.params["cond_jaxpr"], consts[: loop.test_consts] + results, [going_on]),
             Body(loop.body, consts[loop.test_consts :] + results, results),
         ]
     elif name == "custom_linear_solve" and count - sum(eqn.params["const_lengths"]) == len(results):

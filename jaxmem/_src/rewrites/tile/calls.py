@@ -29,7 +29,7 @@ from jaxmem._src.rewrites.tile.window import Window
 
 _FEW_RESULTS = 4  # among more, a guess by lengths is seldom right
 
-Key = tuple[Atom, Axis]  # a variable, and the axis that it is cut along
+Key = tuple[Var, Axis]  # a variable, and the axis that it is cut along
 
 
 class Tiled(NamedTuple):

@@ -38,7 +38,7 @@ def recipe_for(
 
     def want(atoms: Sequence[Atom], axes: Sequence[Axis]) -> None:
         for atom, axis in zip(atoms, axes, strict=True):
-            if walk.variables([atom]):
+            if walk.is_variable(atom):
                 wanted[atom].add(axis)
 
     @functools.cache
@@ -99,7 +99,7 @@ def _may_be_local(eqn: Equation) -> bool:
 def _linear_split(eqn: Equation, partial: set[Var]) -> Split | None:
     """For an equation that is linear in its operands that are sums."""
     name, floats = eqn.primitive.name, [avals.is_inexact(atom.aval) for atom in eqn.invars]
-    sums = [bool(partial.intersection(walk.variables([atom]))) for atom in eqn.invars]
+    sums = [walk.is_variable(atom) and atom in partial for atom in eqn.invars]
     if name in _COMMUTE_WITH_SUMS or name in ("select_n", "dynamic_update_slice", "dynamic_slice"):
         sums = floats
     elif not ((name == "mul" and sum(sums) == 1) or (name == "div" and sums == [True, False])):

@@ -15,7 +15,7 @@ from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import holds_custom_vjp
 from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.jaxprs.splits import FINAL, SUMMED, Axis, Split
-from jaxmem._src.jaxprs.walk import live_equations, variables
+from jaxmem._src.jaxprs.walk import is_variable, live_equations, variables
 from jaxmem._src.rewrites.tile import merging
 from jaxmem._src.rewrites.tile.calls import Key, Splitter, read
 from jaxmem._src.rewrites.tile.recipes import SplitEquation, lengths
@@ -133,8 +133,12 @@ class Code:
             for var in variables(eqn.invars):
                 self.readers.setdefault(var, []).append(index)
 
+    def made_by(self, var: Var) -> Equation:
+        return self.eqns[self.place[var]]
+
     def maker(self, var: Var) -> Equation | None:
-        eqn = self.eqns[self.place[var]] if var in self.place else None
+        """None for an input, and for a result of code that has been tiled already."""
+        eqn = self.made_by(var) if var in self.place else None
         return None if eqn is None or eqn.primitive is GROUP else eqn
 
     def seeds(self) -> Iterator[Var]:
@@ -203,7 +207,7 @@ class _Growth:
         self.earlier: tuple[Var, int] | None = None  # a solver that it can include only from there
 
     def along(self, axis: int) -> Region | None:
-        split = self._code.splitter.giving(self._code.maker(self._first), self._first, axis)
+        split = self._code.splitter.giving(self._code.made_by(self._first), self._first, axis)
         return split and self.from_split(split)
 
     def from_split(self, split: Split) -> Region | None:
@@ -250,10 +254,10 @@ class _Growth:
         added: dict[Key, SplitEquation] = {}
         pending = list(zip(eqn.invars, split.operands, strict=True))
         for var, axis in pending:
-            known = variables([var]) and self._steps.get((var, axis))
+            known = is_variable(var) and self._steps.get((var, axis))
             if known and axis == SUMMED and known[1].merge not in (None, "sum"):
                 return False
-            if not variables([var]) or (var, axis) in self._steps or (var, axis) in added:
+            if not is_variable(var) or (var, axis) in self._steps or (var, axis) in added:
                 continue
             if axis is not None and (var, None) in self._steps:
                 continue
@@ -331,7 +335,7 @@ class _Growth:
             return False
         if self._axes[var] in (SUMMED, None) or var in code.computed_once:
             return False
-        if not _may_run_twice(code.maker(var)):
+        if not _may_run_twice(code.made_by(var)):
             return False
         readers = (code.eqns[index] for index in code.readers[var] if index not in inside)
         cuts = ((s.operands[e.invars.index(var)] for s in code.splitter.splits(e)) for e in readers)
@@ -346,13 +350,13 @@ class _Growth:
                 continue
             eqn, split = step
             steps[self._code.place[key[0]], split] = eqn, split
-            for operand in zip(eqn.invars, split.operands, strict=True):
-                if variables(operand[:1]) and operand not in seen:
+            for atom, axis in zip(eqn.invars, split.operands, strict=True):
+                if is_variable(atom) and (operand := (atom, axis)) not in seen:
                     seen.add(operand)
                     pending.append(operand)
         ordered = [steps[key] for key in sorted(steps, key=lambda key: key[0])]
         units = math.gcd(*(n for step in ordered for n in lengths(*step)))
-        seed = self._code.maker(self._first)
+        seed = self._code.made_by(self._first)
         return (
             Region(seed, ordered, [*dict.fromkeys(inputs)], outputs, units, deferred)
             if units > 1

@@ -1,0 +1,106 @@
+"""Define a primitive of our own, and register its rules."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+
+from jaxmem._src.compat.aliases import (
+    Array,
+    Arrays,
+    Aval,
+    BatchAxes,
+    FlatFunction,
+    Jaxpr,
+)
+from jaxmem._src.compat.private import MissingName, Private
+from jaxmem._src.compat.tracing import tracing_openly
+
+batching = Private("interpreters.batching")
+checkify = Private("checkify")
+core = Private("core")
+mlir = Private("interpreters.mlir")
+partial_eval = Private("interpreters.partial_eval")
+
+
+def new_primitive(
+    name: str, abstract_eval: Callable[..., Any], expand: FlatFunction, batched: Callable[..., Any]
+) -> Primitive:
+    """A primitive with several results.
+
+    Args:
+      abstract_eval: returns the results' avals. The effects are those of the parameter `jaxpr` or
+        `linear`, if it has one.
+      expand: the JAX function as which it is run, compiled and checkified.
+      batched: `batched(args, axes, axis, **params)` returns the results and their batch axes.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def with_effects(*avals: Aval, **params: Any) -> tuple[list[Aval], Any]:
+        code = params.get("jaxpr", params.get("linear"))
+        return [*abstract_eval(*avals, **params)], core.no_effects if code is None else code.effects
+
+    primitive.def_effectful_abstract_eval(with_effects)
+    _register_expansion(primitive, expand)
+    _register_batching(primitive, batched)
+    return primitive
+
+
+def _register_expansion(primitive: Primitive, expand: Callable[..., Any]) -> None:
+    expand = tracing_openly()(expand)
+    primitive.def_impl(expand)
+    mlir.register_lowering(primitive, mlir.lower_fun(expand))
+    # From 0.12, a jaxpr that holds `searchsorted` or the like has to be expanded before that.
+    primitive.to_lojax = expand  # type: ignore[method-assign]
+
+    def check(*args: Any, **params: Any) -> Any:
+        at = next(i for i, arg in enumerate(args) if isinstance(arg, checkify.Error))
+        context, (error, checks, *operands) = args[:at], args[at:]
+        jaxpr = jax.make_jaxpr(lambda *operands: list(expand(*operands, **params)))(*operands)
+        return checkify.checkify_jaxpr(*context, jaxpr, checks, error, *operands)
+
+    with contextlib.suppress(MissingName):  # `checkify` would then refuse the primitive
+        checkify.error_checks[primitive] = check
+
+
+def register_dce(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(used_outputs, eqn)` returns which inputs are used, and what is left of the equation."""
+    partial_eval.dce_rules[primitive] = lambda used, *args: rule(used, args[-1])
+
+
+class BatchAxis(NamedTuple):
+    """The axis of the `vmap` that a batching rule serves."""
+
+    name: Hashable
+    size: int
+    data: Any
+
+
+def batched_aval(aval: Aval, axis: BatchAxis) -> Aval:
+    return core.unmapped_aval(axis.size, 0, aval, axis.data.explicit_mesh_axis)
+
+
+def batch_axis_first(x: Array, place: int | None, axis: BatchAxis) -> Array:
+    """Moved or broadcast there, and sharded as the axis of the `vmap` is."""
+    return batching.bdim_at_front(x, place, axis.size, axis.data.explicit_mesh_axis)
+
+
+def batch_jaxpr(jaxpr: Jaxpr, axes: BatchAxes, axis: BatchAxis) -> tuple[Jaxpr, list[Any]]:
+    """`jaxpr` under a `vmap`, and the batch axis of each output: None if it is not mapped."""
+    mapped, out_axes = batching.batch_jaxpr2(jaxpr, axis.data, tuple(axes))
+    return mapped, list(out_axes)
+
+
+def _register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
+
+    def adapted(data: Any, args: Arrays, axes: BatchAxes, **params: Any) -> Any:
+        name = None if data.name is core.no_axis_name else data.name
+        if name is None and all(axis is None for axis in axes):
+            results = primitive.bind(*args, **params)
+            return results, [None] * len(results)
+        return rule(args, axes, BatchAxis(name, data.size, data), **params)
+
+    batching.fancy_primitive_batchers[primitive] = adapted

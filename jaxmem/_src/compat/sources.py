@@ -1,0 +1,65 @@
+"""Where an equation comes from: its traceback, and its stack of scopes and transformations."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from jaxmem._src.compat.aliases import Equation, Traceback
+from jaxmem._src.compat.private import JAX_FOLDER, VERSION, Private
+
+source_info_util = Private("source_info_util")
+
+
+_KEEPS_OUTER_FRAMES = VERSION < (0, 10)
+
+
+def code_locations(traceback: Traceback) -> Iterator[tuple[Any, int]]:
+    """The code object and line number of each frame, innermost first, up to its trace's start."""
+    if traceback is not None:
+        for code, offset in zip(*traceback.raw_frames(), strict=True):
+            if _KEEPS_OUTER_FRAMES and code.co_name == "trace_to_jaxpr_dynamic":
+                return
+            yield code, traceback.code_addr2line(code, offset)
+
+
+def call_site(traceback: Traceback) -> Hashable:
+    """The very instruction, outside JAX, that called into JAX. Finer than a line."""
+    frames = zip(*traceback.raw_frames(), strict=True) if traceback is not None else ()
+    return next((at for at in frames if not at[0].co_filename.startswith(JAX_FOLDER)), None)
+
+
+def calling_line(traceback: Traceback) -> Any:
+    """The line, outside JAX, that called into JAX."""
+    places = code_locations(traceback)
+    return next((at for at in places if not at[0].co_filename.startswith(JAX_FOLDER)), None)
+
+
+def current_traceback() -> Traceback:
+    return source_info_util.current().traceback
+
+
+def empty_name_stack() -> Any:
+    return source_info_util.new_name_stack()
+
+
+def is_backward(name_stack: Any) -> bool | None:
+    """Whether the outermost derivative in a name stack is transposed. None where there is none."""
+    for entry in name_stack.stack:
+        if isinstance(entry, source_info_util.Transform) and entry.name in ("transpose", "jvp"):
+            return entry.name == "transpose"
+    return None
+
+
+def is_transposed(name_stack: Any) -> bool:
+    """Whether any derivative in a name stack is, as the inner one of a Hessian."""
+    transforms = (e for e in name_stack.stack if isinstance(e, source_info_util.Transform))
+    return any(entry.name == "transpose" for entry in transforms)
+
+
+def is_vmapped(eqns: Iterable[Equation]) -> bool:
+    entries = (entry for eqn in eqns for entry in eqn.source_info.name_stack.stack)
+    return any(isinstance(e, source_info_util.Transform) and e.name == "vmap" for e in entries)
+
+
+def scope_names(name_stack: Any) -> list[str]:
+    """The very objects that were given to `jax.named_scope`, outermost first."""
+    return [entry.name for entry in name_stack.stack if isinstance(entry, source_info_util.Scope)]
