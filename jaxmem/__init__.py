@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from jaxmem._src.version import VERSION as __version__  # noqa: F401
+
 if TYPE_CHECKING:
     from jaxmem import numpyro as numpyro
     from jaxmem import testing as testing

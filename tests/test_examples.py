@@ -1,6 +1,7 @@
 """Each example runs, here on smaller data, and its report names what its docstring promises."""
 
 import importlib
+import re
 
 import pytest
 from helpers import recommended
@@ -11,17 +12,19 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"),
+    ("name", "sizes", "count"),
     [
-        ("numpyro_long_loop", {"steps": 400, "width": 8000}),
-        ("numpyro_state_space", {"days": 400, "cells": 8000}),
-        ("numpyro_svi", {"updates": 2, "points": 2000, "steps": 400}),
+        ("numpyro_long_loop", {"steps": 400, "width": 8000}, 8),
+        ("numpyro_state_space", {"days": 400, "cells": 8000}, 1),
+        ("numpyro_svi", {"updates": 2, "points": 2000, "steps": 400}, 2),
     ],
 )
-def test_the_numpyro_examples_are_shrunk_and_run(name, sizes, capsys, caplog):
+def test_the_numpyro_examples_are_shrunk_and_run(name, sizes, count, capsys, caplog):
     importlib.import_module(name).main(**sizes)
     assert "down from" in caplog.text
-    assert "nan" not in capsys.readouterr().out
+    # Each prints estimates of positive quantities.
+    estimates = re.findall(r"-?\d\.\d+(?:e[-+]\d+)?|nan|inf", capsys.readouterr().out)
+    assert len(estimates) == count and all(0 < float(each) < 100 for each in estimates)
 
 
 def test_forward_mode_is_not_advised_for_thousands_of_latents():

@@ -1,7 +1,6 @@
 """Parse the command line, and turn errors into one message and an exit status."""
 
 import argparse
-import importlib.metadata
 import io
 import os
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 
 from jaxmem._src.cli import report, run
 from jaxmem._src.errors import JaxmemError
+from jaxmem._src.version import VERSION
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
@@ -54,15 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Find out why a JAX gradient needs so much memory, and how to make it fit.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"jaxmem {_version()}")
+    parser.add_argument("--version", action="version", version=f"jaxmem {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     report.register(commands)
     run.register(commands)
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("jaxmem")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

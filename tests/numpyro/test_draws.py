@@ -199,7 +199,8 @@ def test_a_run_that_is_cut_short_keeps_its_stretches_and_counts_them(
 KILLED = """
 import os, signal, sys, jax, jaxmem
 from jaxmem._src.numpyro.folder import Writer
-from test_numpyro_draws import KEY, mcmc_of
+sys.path.append("..")
+from test_draws import KEY, mcmc_of
 write = Writer.write
 def write_and_die(self, chain, start, stretch):
     write(self, chain, start, stretch)
@@ -274,7 +275,7 @@ def test_a_wrong_folder_or_subject_is_named(tmp_path):
 
 def test_a_folder_of_version_1_opens():
     """Those files were written by the first release of the format. Never write them anew."""
-    folder = Path(__file__).parent / "data" / "draws_version_1"
+    folder = Path(__file__).parents[1] / "data" / "draws_version_1"
     assert json.loads((folder / "run-1" / "draws.json").read_text())["version"] == 1
     stored = load_draws(folder)
     draws = stored.get_samples(group_by_chain=True)

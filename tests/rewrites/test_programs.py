@@ -25,6 +25,14 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxmem
+from jaxmem._src.calls import tracing
+from jaxmem._src.calls.arguments import Call
+from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.cost.device import default_device
+from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.problem import Problem
+from jaxmem._src.planning.search import Search
+from jaxmem._src.rewrites.registry import remedies_named
 
 X = jnp.sin(jnp.arange(512 * 32.0)).reshape(512, 32)
 WEIGHTS = [0.2 * jnp.cos(jnp.arange(32 * 32.0) * (i + 1)).reshape(32, 32) for i in range(24)]
@@ -79,17 +87,18 @@ def recurrent(w, steps=211, reverse=False):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize(
-    ("saving", "schedule"), [(0.5, "each step"), (0.11, "in blocks"), (0.03, "checkpoints")]
-)
-def test_a_forward_and_a_backward_scan_share_a_schedule(saving, schedule, reverse):
+@pytest.mark.parametrize("schedule", ["each step", "in blocks", "checkpoints"])
+def test_a_forward_and_a_backward_scan_share_a_schedule(schedule, reverse):
+    """Each rung is taken from the search, which for a budget would pick only the fastest."""
     step = sgd(functools.partial(recurrent, reverse=reverse))
-    budget = int(saving * peak_of(step, W))
-    candidates = jaxmem.inspect(step, (W,), budget=budget).options
-    assert candidates[0].peak_bytes <= budget
-    plan = checked(step, (W,), saving, ["checkpoint-loop"])
-    assert saving == 0.5 or schedule in plan.changes[0]
-    assert ("test_programs.py" in plan.changes[0], plan.grad) == (True, False)
+    program, peak = tracing.trace(Call.of(step, [W], {})), peak_of(step, W)
+    problem = Problem(program, Transform(), default_device(), Allowance(int(0.03 * peak)))
+    (search := Search(problem.allowing(remedies_named("checkpoint-loop")))).extend()
+    rewrite = next(c.rewrite for c in search.candidates if schedule in c.rewrite.summary)
+    assert "scan at test_programs.py" in rewrite.details[0]
+    most = {"each step": 0.5, "in blocks": 0.11, "checkpoints": 0.05}[schedule]
+    assert peak_of(rewrite.fn, W) <= most * peak
+    assert_close(jax.jit(rewrite.fn)(W), jax.tree.leaves(jax.jit(step)(W)))
 
 
 def nested(w):

@@ -145,7 +145,7 @@ def test_a_report_survives_json(report):
 
 
 def test_a_stored_report_of_schema_1_opens_whole():
-    data = json.loads((Path(__file__).parent / "data" / "report_schema_1.json").read_text())
+    data = json.loads((Path(__file__).parents[1] / "data" / "report_schema_1.json").read_text())
     reports = [*map(jaxmem.Report.from_dict, data["reports"])]
     added = {"device": None, "unconfirmed_bytes": 0}
     for stored in data["reports"]:

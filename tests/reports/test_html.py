@@ -70,7 +70,7 @@ def test_names_and_source_stay_text(report, tmp_path):
 
 
 def test_every_kind_of_report_has_a_page():
-    stored = json.loads((Path(__file__).parent / "data" / "report_schema_1.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "data" / "report_schema_1.json").read_text())
     bare = [jaxmem.Report("bare", kind) for kind in ("gradient", "watch", "mcmc")]
     for report in *map(jaxmem.Report.from_dict, stored["reports"]), *bare:
         assert report.name in Page(report.to_html()).text

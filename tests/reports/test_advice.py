@@ -36,7 +36,7 @@ def test_the_recommended_line_gives_its_figure(path):
     fn, args = workload.build(1.0) if is_loss else workload.build()
     budget = workload.BUDGET_MIB * MIB
     report = jaxmem.inspect(fn, args, budget=budget, grad=is_loss)
-    if not any(option.recommended for option in report.options):
+    if path.stem == "diffrax_dense_output":  # its table is inside the library's own rule
         assert "None of these makes it fit." in str(report)
         with pytest.raises(jaxmem.BudgetError):
             jaxmem.shrink(fn, budget, grad=is_loss).plan(*args)

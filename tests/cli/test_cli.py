@@ -11,7 +11,7 @@ from jaxmem._src import progress
 from jaxmem._src.cli import activity
 from jaxmem._src.cli.main import main
 
-EXAMPLE = str(Path(__file__).parents[1] / "examples" / "long_loop.py")
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "long_loop.py")
 MODEL = """
 import jax
 import jax.numpy as jnp

@@ -138,7 +138,8 @@ def test_writers_at_once_leave_one_whole_entry(folder):
 
 
 SCRIPT = """
-import json, jax, jax.numpy as jnp, diffrax, jaxmem
+import json, sys, diffrax, jaxmem
+sys.path.append("..")
 from test_saved_plans import PROGRAMS, W, table
 def solved(w):
     term = diffrax.ODETerm(lambda t, y, k: -k * y)
