@@ -1,4 +1,4 @@
-"""The shares of the peak by XLA's own schedule and buffers, for where the estimate is far off.
+"""Split the peak into shares by XLA's own schedule and buffers, when the estimate is far off.
 
 Each equation is given a number as a named scope, and the program is compiled again. XLA keeps those
 scopes in the names of its instructions, which leads from each buffer back to its equation.
@@ -34,7 +34,10 @@ class _Number(str):
 def at_peak(
     jaxpr: Jaxpr, needs: Estimate, shardings: xla.Shardings, donated: Sequence[int]
 ) -> list[Share] | None:
-    """None where XLA does not tell."""
+    """Returns a share for each temporary that is live at XLA's peak.
+
+    Returns None if XLA's dump lacks the files that list its buffers.
+    """
     eqns: list[Equation] = []
     numbered = _numbered(jaxpr, eqns, {})
     with tempfile.TemporaryDirectory(prefix="jaxmem-") as folder:
@@ -47,7 +50,10 @@ def at_peak(
 
 
 def _numbered(jaxpr: Jaxpr, eqns: list[Equation], known: dict[int, Jaxpr]) -> Jaxpr:
-    """Each equation's number is its place in `eqns`, to which it is added."""
+    """Returns the jaxpr with each equation, at any depth, in a named scope that gives its number.
+
+    The equations are appended to `eqns`, and an equation's number is its index there.
+    """
 
     def number(eqn: Equation) -> Equation:
         eqn = with_jaxprs(eqn, lambda inner: _numbered(inner, eqns, known))
@@ -61,12 +67,12 @@ def _numbered(jaxpr: Jaxpr, eqns: list[Equation], known: dict[int, Jaxpr]) -> Ja
 
 
 def _numbers(where: walk.Located) -> tuple[str, ...]:
-    """Of an equation and of the calls around it, innermost first."""
+    """Returns the numbers of an equation and of the calls around it, innermost first."""
     return tuple(mark for eqn in where.outwards() for mark in scopes.marks_of(eqn, _Number)[:1])
 
 
 class _Finder:
-    """Finds each buffer among the values of the estimate's graphs, stored there or not."""
+    """Matches each of XLA's buffers to a value in the estimate's graphs, even a fused one."""
 
     def __init__(self, eqns: list[Equation], main: Computation) -> None:
         self._eqns, self._main = eqns, main
@@ -92,7 +98,7 @@ class _Finder:
         return Share(buffer.nbytes, Value(aval, buffer.nbytes, node), trail)
 
     def _places(self, op_name: str) -> list[_Place]:
-        """The node of this name, and then the loops and branches around it."""
+        """Returns the node that `op_name` leads to, and then the loops and branches around it."""
         return [*self._down_to(op_name.partition(";")[0])][::-1]
 
     def _down_to(self, op_name: str) -> Iterator[_Place]:
@@ -111,7 +117,10 @@ class _Finder:
             yield Node("copy", [], [], Origin(where, backward)), computations[0], trail
 
     def _nodes_of(self, computation: Computation) -> dict[tuple[str, ...], Node]:
-        """Of the nodes that serve one equation, the last has its result."""
+        """Returns the nodes of a computation, keyed by the numbers of their equations.
+
+        Where one equation became several nodes, the last is kept, since it makes the result.
+        """
         if id(computation) not in self._nodes:
             nodes = computation.graph.nodes
             self._nodes[id(computation)] = {_numbers(node.origin.where): node for node in nodes}
@@ -124,6 +133,9 @@ def _aval_of(buffer: buffers.Buffer) -> Aval:
 
 
 def _is_like(aval: Aval, other: Aval) -> bool:
-    """XLA may have merged the axes of an array, or put them in another order."""
+    """Whether the two have the same dtype and number of elements.
+
+    Shapes are not compared, because XLA may have merged or reordered the axes of an array.
+    """
     is_same_type = getattr(aval, "dtype", None) == other.dtype
     return is_same_type and avals.elements(aval) == avals.elements(other)

@@ -1,4 +1,4 @@
-"""A bound on a program's memory that needs no model of XLA, and so no compile to back it."""
+"""An upper bound on a program's memory. It uses no model of XLA, so no compile has to check it."""
 
 import math
 
@@ -12,7 +12,10 @@ _HIDING_CODE = primitives.names("call_hi_primitive linear_solve linear_call jaxm
 
 
 def all_bytes(jaxpr: Jaxpr) -> float:
-    """Of all its arrays together, as if none were fused or freed. Infinite if some are hidden."""
+    """Returns the bytes of all the jaxpr's arrays together, as if none were fused or freed.
+
+    Returns infinity if an equation expands to code whose arrays the jaxpr does not show.
+    """
 
     def made_by(eqn: Equation) -> float:
         if eqn.primitive.name in _HIDING_CODE:
@@ -27,7 +30,7 @@ def all_bytes(jaxpr: Jaxpr) -> float:
 
 
 def margin(device: Device) -> int:
-    """By how much `all_bytes` is multiplied to be sure.
+    """Returns the factor by which to multiply `all_bytes` to get a safe bound on this device.
 
     XLA adds copies and scratch space, and widens 16-bit floats on a CPU. A TPU pads to 8 x 128.
     """

@@ -9,7 +9,7 @@ from jaxmem._src import compat
 from jaxmem._src.jaxprs import source, walk
 
 T = TypeVar("T")
-Steps = tuple[str, ...]  # from the outermost
+Steps = tuple[str, ...]  # a path of scopes or of frames, outermost first
 
 _NEARLY_ALL = 0.8
 
@@ -17,7 +17,11 @@ _NEARLY_ALL = 0.8
 def by_place(
     items: Sequence[tuple[walk.Located, int, T]], user: source.UserCode
 ) -> dict[str, list[T]]:
-    """Each item has its equation and its bytes. Empty if there is nothing to call them by."""
+    """Groups items by named scope, or by library frame unless most of the bytes are in a scope.
+
+    Each item is given as (equation, bytes, item). The result is empty if there are neither such
+    scopes nor any library frames to name the groups by.
+    """
     scopes = [(_scopes(where), nbytes, item) for where, nbytes, item in items]
     if 2 * sum(nbytes for path, nbytes, _ in scopes if path) > sum(each[1] for each in items):
         return _split(scopes, lambda path: "/".join(path) or "in no scope")
@@ -29,7 +33,11 @@ def by_place(
 def _split(
     items: Sequence[tuple[Steps, int, T]], name: Callable[[Steps], str]
 ) -> dict[str, list[T]]:
-    """Go down into a branch for as long as it holds nearly all."""
+    """Groups items by the step at which their paths part.
+
+    We follow the paths down for as long as one branch holds nearly all the bytes. So equal items
+    under "net/a" and "net/b" make two groups, and not the one group "net".
+    """
     total, trunk = sum(nbytes for _, nbytes, _ in items), Steps()
     while True:
         sizes = collections.Counter[Steps]()
@@ -47,14 +55,18 @@ def _split(
 
 
 def _scopes(where: walk.Located) -> Steps:
-    """jaxmem's own marks are of subclasses of `str`, and an `einsum` is named by its formula."""
+    """Returns the named scopes around an equation, outermost first.
+
+    It leaves out jaxmem's own marks, which are instances of subclasses of `str`, and the scope that
+    `einsum` opens, which is named by its formula.
+    """
     stacks = [eqn.source_info.name_stack for eqn in where.outwards()][::-1]
     names = (name for stack in stacks for name in compat.scope_names(stack))
     return tuple(name for name in names if type(name) is str and "->" not in name)
 
 
 def _library_frames(where: walk.Located, user: source.UserCode) -> Steps:
-    """Those between the user's innermost frame and JAX."""
+    """Returns the library frames between the user's innermost frame and JAX, outermost first."""
     frames: list[str] = []
     for eqn in where.outwards():
         for code, line in compat.code_locations(eqn.source_info.traceback):

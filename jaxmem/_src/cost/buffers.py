@@ -17,14 +17,14 @@ _INSTRUCTION = re.compile(r" +(?:ROOT )?%([\w.-]+) = .*?[]})] ([\w-]+)\((.*)")
 _REFERENCE = re.compile(r"%([\w.-]+)")
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
 _HOST_MEMORY = "color 5"
-_MOST_SEARCHED = 50  # instructions, for one with a name
+_MOST_SEARCHED = 50  # instructions to look through for one that has an `op_name`
 
 
 class Buffer(NamedTuple):
     """An array in the memory for temporaries.
 
     Attributes:
-      type: in XLA's words, such as "f32".
+      type: the element type as XLA writes it, such as "f32".
       op_names: the name stack of the instruction that made it, and then those of its neighbours.
         XLA gives none to some of the instructions that it adds, such as copies.
     """
@@ -42,7 +42,10 @@ class _Span(NamedTuple):
 
 
 def at_peak(folder: Path) -> list[Buffer] | None:
-    """None if the dump lacks the files that tell."""
+    """Returns the temporary buffers that are live at the peak, from XLA's dump in `folder`.
+
+    Returns None if the dump lacks the buffer assignment, the live ranges or the optimised module.
+    """
     endings = "-buffer-assignment.txt", "-live-range.txt", ".txt"
     # The program is the last module: XLA may compile others on its way.
     paths = [max(folder.glob(f"*after_optimizations{end}"), default=None) for end in endings]
@@ -75,7 +78,7 @@ def at_peak(folder: Path) -> list[Buffer] | None:
 
 
 def _slots(assignment: str, ranges: str) -> dict[tuple[int, int, int], list[_Span]]:
-    """What each stretch of memory holds in turn, by its allocation, offset and size."""
+    """Returns the values that each slot holds in turn. A slot is (allocation, offset, size)."""
     times = {name: (int(a), int(b)) for name, a, b in _LIVE_RANGE.findall(ranges)}
     slots = collections.defaultdict(list)
     for number, allocation in enumerate(assignment.split("\nallocation ")):
@@ -89,7 +92,7 @@ def _slots(assignment: str, ranges: str) -> dict[tuple[int, int, int], list[_Spa
 
 
 class _Instructions:
-    """Those of a module, each with what it refers to and what refers to it."""
+    """The instructions of an HLO module, each with its operands and its users."""
 
     def __init__(self, module: str) -> None:
         self._op_names: dict[str, str] = {}
@@ -112,7 +115,10 @@ class _Instructions:
                     self._operands[computation].append(name)
 
     def op_names_near(self, name: str) -> Iterator[str]:
-        """Its own or its nearest producer's, and then its own or its nearest user's."""
+        """Yields up to two `op_name`s for an instruction: its nearest producer's and user's.
+
+        If the instruction has an `op_name` of its own, that is yielded both times.
+        """
         for neighbours in self._operands, self._users:
             queue = [name]
             for each in itertools.islice(queue, _MOST_SEARCHED):

@@ -1,4 +1,4 @@
-"""The GPUs that can be named, and XLA's compiler for one that is not there."""
+"""The GPUs that a user can name, and how to compile for one that this machine does not have."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ from jaxmem._src.sizes import KIB, MIB
 
 _DRIVERS_SHARE = 0.015  # of a card's memory
 _INLINE_ECC = 1 / 16  # of GDDR memory, where error correction is on
-_JAXS_SHARE = 0.75  # of what is left, unless one of these says otherwise
+_JAXS_SHARE = 0.75  # of what is left, unless one of the environment variables below is set
 _SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 # By compute capability, from the CUDA programming guide: the threads of one multiprocessor, its
@@ -26,7 +26,7 @@ _MULTIPROCESSORS = {
 
 
 class Card(NamedTuple):
-    """From NVIDIA's data sheets. The A100 and the H100 are the SXM models."""
+    """A GPU's figures, from NVIDIA's data sheets. The A100 and the H100 are the SXM models."""
 
     kind: str  # as in `jax.Device.device_kind`
     capability: tuple[int, int]
@@ -40,7 +40,7 @@ class Card(NamedTuple):
 
     @property
     def memory_bytes(self) -> int:
-        """As CUDA sees it."""
+        """The memory that CUDA sees, after the driver and error correction take their parts."""
         left = (1 - _DRIVERS_SHARE) * (1 - _INLINE_ECC * self.has_inline_ecc)
         return int(left * self.memory_gib * 1024) * MIB
 
@@ -60,20 +60,26 @@ CARDS = {
 
 
 def listed_as(name: str) -> str | None:
-    """The name in `CARDS`, whatever the letter case, spaces and hyphens."""
+    """Returns the key of `CARDS` that matches `name`, or None.
+
+    Letter case, spaces, underscores and hyphens are ignored.
+    """
     plain = functools.partial(re.sub, r"[\s_-]", "")
     return next((known for known in CARDS if plain(known) == plain(name.lower())), None)
 
 
 def jaxs_share_of(memory_bytes: int) -> int:
-    """What JAX's allocator takes of a card, and beyond which it does not grow."""
+    """Returns the most bytes that JAX's allocator will take of a card with this much memory."""
     given = next(filter(None, map(os.environ.get, _SHARE_VARIABLES)), _JAXS_SHARE)
     return int(float(given) * memory_bytes)
 
 
 @functools.cache
 def compile_only_device(card: Card) -> jax.Device | None:
-    """None without XLA's CUDA plugin."""
+    """Returns a device that compiles for the card but cannot run programs.
+
+    Returns None if XLA's CUDA plugin is not installed.
+    """
     threads, shared_kib, block_kib = _MULTIPROCESSORS[card.capability]
     # The text form of XLA's GpuTargetConfigProto.
     return compat.compile_only_gpu(f"""

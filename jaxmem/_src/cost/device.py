@@ -26,7 +26,7 @@ Target: TypeAlias = str | jax.Device | None  # how a user names a device
 
 
 class Speeds(NamedTuple):
-    """The seconds that each of these takes."""
+    """The seconds that a device takes for one kernel launch, one operation, one byte and so on."""
 
     kernel: float
     operation: float
@@ -43,16 +43,16 @@ class Device:
     Attributes:
       platforms: the names under which `lax.platform_dependent` knows it.
       working_set_bytes: how much work at once is enough to keep it busy.
-      widest_pair_tile: the most rows for a side of a tile of `pairwise_sum`, if there is a limit.
+      widest_pair_tile: the longest side, in rows, of a tile of `pairwise_sum`. None if unlimited.
       shares_host_memory: whether all devices of this kind keep their arrays in the process's RAM.
-      is_modelled: whether the rules below are its own. If not, they are borrowed from a GPU.
+      is_modelled: whether the rules below were written for it. If not, they are those of a GPU.
       fuses_by_time: whether XLA fuses what saves time by its cost model, and not by fixed rules.
       schedules_for_memory: whether XLA orders kernels for the least memory, and not breadth first.
       has_triton: whether XLA generates matrix products, and so can fuse their operands into them.
       overwrites_beside_reductions: whether a kernel that also reduces can write over its operand.
-      blas_workspace_bytes: what a call of its library for linear algebra is lent.
-      wants_features_last: whether a convolution's operands are copied into that order, which XLA
-        itself does only outside loops and branches.
+      blas_workspace_bytes: the scratch memory that XLA gives to a call of the BLAS library.
+      wants_features_last: whether a convolution's operands are copied so that the feature axis is
+        last. XLA itself does this only outside loops and branches.
       unpools_by_index: whether the gradient of max pooling stores the index of each maximum.
       keeps_checkpoint_barriers: whether what `jax.checkpoint` recomputes stays apart from the
         original, outside loops too.
@@ -90,7 +90,7 @@ class Device:
         return "cpu" not in self.platforms
 
     def compiling_with(self, options: compat.CompilerOptions) -> "Device":
-        """This device, for a program that is given these `compiler_options`."""
+        """Returns this device as it compiles a program that is given these `compiler_options`."""
         if not options:
             return self
         return dataclasses.replace(
@@ -103,7 +103,7 @@ class Device:
         return sizes.parse_size(DEFAULT_BUDGET if budget is None else budget, self.capacity)
 
     def capacity(self) -> int:
-        """What JAX may use of it."""
+        """Returns the bytes of this device's memory that JAX may use."""
         if limit := self._known_limit():
             return limit
         if self.shares_host_memory:
@@ -123,7 +123,10 @@ class Device:
         return host.free_bytes() if self.shares_host_memory else sizes.UNLIMITED
 
     def _known_limit(self) -> int | None:
-        """Some of a GPU's allocators report no limit, or one of zero."""
+        """Returns the allocator's limit, or else JAX's share of the card's memory, if known.
+
+        Some GPU allocators report no limit, or a limit of zero.
+        """
         of_card = self.memory_bytes and cards.jaxs_share_of(self.memory_bytes)
         return self._memory_stats().get("bytes_limit") or of_card
 
@@ -144,7 +147,7 @@ CPU = Device(
     unpools_by_index=True,
     keeps_checkpoint_barriers=compat.cpu_keeps_checkpoint_barriers(),
     recomputes_in_branches=True,
-    # Buffers are assigned before the machine code is polished.
+    # XLA assigns buffers before it optimises the machine code, so that work can be skipped.
     compile_options=(
         ("xla_backend_optimization_level", 0),
         ("xla_llvm_disable_expensive_passes", True),
@@ -178,7 +181,10 @@ _planned_for = PerThread()
 
 
 def default_device() -> Device:
-    """The one that is being planned for, or else JAX's own. Asking starts JAX's backend."""
+    """Returns the device that `planning_for` has set, or else JAX's default device.
+
+    Asking for JAX's default device starts its backend.
+    """
     return _planned_for.value or of_handle(jaxs_default())
 
 
@@ -191,7 +197,10 @@ def jaxs_default() -> jax.Device:
 
 @contextlib.contextmanager
 def planning_for(target: Target) -> Iterator[None]:
-    """Make this the default device, also for jaxmem's loops and maps in what is traced."""
+    """Makes `target` jaxmem's default device in this block. None changes nothing.
+
+    jaxmem's loops and maps that are traced in the block plan for it too.
+    """
     if target is None:
         yield
         return
@@ -203,7 +212,10 @@ def planning_for(target: Target) -> Iterator[None]:
 
 @functools.cache
 def _key_of_traces() -> Any:
-    """So that `jax.jit` does not reuse, on one device, a batch size that was chosen for another."""
+    """Returns a context whose value is part of the key under which `jax.jit` caches a trace.
+
+    It holds the device's name, so a batch size chosen for one device is not reused on another.
+    """
     return jax.make_user_context()
 
 
@@ -249,7 +261,7 @@ def _listed_name(target: str) -> str:
 
 
 def check_target(target: object) -> None:
-    """Raise if it names no device, without starting any."""
+    """Raises `UsageError` if `target` is not a valid device. It starts no backend."""
     if isinstance(target, str):
         _listed_name(target)
     elif not isinstance(target, jax.Device | None):
@@ -257,6 +269,6 @@ def check_target(target: object) -> None:
 
 
 def check_budget(budget: sizes.Budget | None) -> None:
-    """Raise if it is no size, without asking the device."""
+    """Raises if `budget` is not a valid size. It does not ask the device for its capacity."""
     if budget is not None:
         sizes.parse_size(budget, lambda: sys.maxsize)

@@ -36,7 +36,11 @@ class Eager(NamedTuple):
 
 
 def eagerly(gradient: Jaxpr, device: Device, holds_variables: bool = True) -> Eager:
-    """Without `holds_variables`, each array is freed after its last use, as in `eval_jaxpr`."""
+    """Returns the memory at the peak of running `gradient` one operation at a time.
+
+    With `holds_variables`, arrays stay for as long as Python's variables and the residuals would
+    hold them. Without it, each array is freed after its last use, as in `eval_jaxpr`.
+    """
     eqns = gradient.eqns
     ends = _lifetimes(gradient) if holds_variables else walk.last_reads(eqns, gradient.outvars)
     changes = [0] * (len(eqns) + 2)
@@ -62,7 +66,7 @@ def eagerly(gradient: Jaxpr, device: Device, holds_variables: bool = True) -> Ea
 
 
 def _lifetimes(jaxpr: Jaxpr) -> dict[Var, int]:
-    """The last moment at which each variable is held."""
+    """Returns, for each variable, the index of the last equation during which it is held."""
     eqns = jaxpr.eqns
     backward = [bool(compat.is_backward(eqn.source_info.name_stack)) for eqn in eqns]
     turn = backward.index(True) if True in backward else len(eqns)
@@ -74,7 +78,7 @@ def _lifetimes(jaxpr: Jaxpr) -> dict[Var, int]:
             end = now
             if made[var] < turn <= now:
                 end = len(eqns)
-            elif now < turn and line(made[var]) != line(now):  # so it has a name
+            elif now < turn and line(made[var]) != line(now):  # a Python variable holds it
                 end = turn - 1
             ends[var] = max(ends.get(var, 0), end)
     return ends | dict.fromkeys(walk.variables(jaxpr.outvars), len(eqns))

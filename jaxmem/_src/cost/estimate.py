@@ -22,7 +22,7 @@ class Computation:
     graph: Graph
     peak: liveness.Peak
     durations: list[tuple[Node, float]]  # the predicted seconds of each kernel, in their order
-    inner: "dict[Node, list[Computation]]"  # of each loop and branch; a loop's body comes first
+    inner: "dict[Node, list[Computation]]"  # each loop's body and test, or a cond's branches
 
     @functools.cached_property
     def seconds(self) -> float:
@@ -35,7 +35,7 @@ class Estimate:
 
     main: Computation
     constants: list[Value]
-    overwrites: Mapping[int, Value]  # the donated input that each of these outputs takes over
+    overwrites: Mapping[int, Value]  # from an output's index to the donated input that it reuses
     device: Device
 
     @property
@@ -44,7 +44,7 @@ class Estimate:
 
     @property
     def arguments(self) -> list[Value]:
-        """Those that the program reads: `jax.jit` drops the others."""
+        """The inputs that the program reads or returns. `jax.jit` drops the others."""
         return [value for value in self.main.graph.inputs if value.users or value.is_output]
 
     @property
@@ -70,7 +70,7 @@ class Estimate:
 
     @property
     def residual_bytes(self) -> int:
-        """What the forward pass makes and the backward pass reads, before any fusion."""
+        """The bytes that the forward pass makes and the backward pass reads, before any fusion."""
         return sum(
             value.nbytes
             for node in self.main.graph.nodes
@@ -86,7 +86,7 @@ def is_residual(value: Value) -> bool:
 
 
 def estimate(jaxpr: Jaxpr, device: Device, donated: Collection[int] = ()) -> Estimate:
-    """The needs of a closed jaxpr, whose inputs at the indices `donated` may be overwritten."""
+    """Estimates a closed jaxpr's memory and time. `donated` has the indices of donated inputs."""
     graph = lower(compat.without_dead_code(jaxpr), device)
     overwrites = _pair_donations(graph, donated)
     analysis = _Analysis(device)

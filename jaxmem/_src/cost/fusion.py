@@ -19,8 +19,8 @@ class Kernel:
 
     root: Node
     members: list[Node]
-    # True where each element is read only to compute the same element of the result, which
-    # can then overwrite it.
+    # The values that the kernel reads. True marks one of which each element is read only to compute
+    # the same element of the result, so that the result can overwrite it.
     reads: dict[Value, bool]
 
 
@@ -81,7 +81,7 @@ def _consumers(
     if costly or copies > _MOST_COPIES:
         return {}, True
     # XLA repeats an operation on several large operands only where it can fuse every path from
-    # it to its users. That test is quadratic; these two stand in for it.
+    # it to its users. That test takes quadratic time, so two cheaper ones stand in for it here.
     if operations.reads_more_than_it_writes(node):
         is_behind = any(depths[user] > depths[node] for user in value.users)
         is_shared = len(value.users) > 1
@@ -107,7 +107,7 @@ def _absorbs(user: Node, value: Value) -> bool:
 
 
 def _depths(graph: Graph, library: dict[Node, Node]) -> dict[Node, int]:
-    """The most unfusible steps on any path to each node."""
+    """Returns, for each node, the largest number of unfusible nodes on any path to it."""
     depths: dict[Node, int] = {}
     after: dict[Node | None, int] = {None: 0}
     for node in graph.nodes:

@@ -34,7 +34,7 @@ class Value:
     node: "Node | None" = None  # None for an input or a constant
     users: "list[Node]" = dataclasses.field(default_factory=list)
     is_output: bool = False
-    scalar: Any = None  # of a constant that is compiled into the code, and so takes no memory
+    scalar: Any = None  # a scalar constant's value: it is compiled in, and so takes no memory
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -46,7 +46,7 @@ class Node:
 
     @property
     def is_implied(self) -> bool:
-        """Whether XLA adds it, as opposed to the program asking for it."""
+        """Whether XLA adds this node, so that its operation is not its equation's primitive."""
         return self.op != self.origin.eqn.primitive.name
 
 
@@ -69,7 +69,7 @@ class Builder:
         self._merged: dict[Hashable, list[Value]] = {}
 
     def nbytes(self, aval: Aval) -> int:
-        """What has been offloaded to the host takes none of an accelerator's memory."""
+        """Returns an array's bytes on the device: 0 on an accelerator if it is in host memory."""
         return 0 if self.device.is_accelerator and compat.is_on_host(aval) else nbytes(aval)
 
     def constant(self, array: Array, aval: Aval) -> Value:
@@ -105,7 +105,7 @@ class Builder:
         return self.add(op, args, [aval], origin, details)[0]
 
     def finish(self, inputs: list[Value], outputs: list[Value]) -> Graph:
-        """Drop what nothing needs, and tell each value who reads it."""
+        """Returns the graph without its dead nodes, and with each value's `users` filled in."""
         for value in outputs:
             value.is_output = True
         needed = []

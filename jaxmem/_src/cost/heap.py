@@ -28,7 +28,11 @@ def freed_bytes() -> int:
 
 
 def give_back() -> None:
-    """Between the stages of a run, since what the compiler has freed is in other threads' heaps."""
+    """Asks glibc to return its freed memory to the operating system.
+
+    It is called between the stages of a run. What the compiler has freed lies in the heaps of other
+    threads, where the next stage would not reuse it.
+    """
     if trim := _in_libc("malloc_trim", ctypes.c_int):
         trim(0)
 

@@ -16,7 +16,7 @@ from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.sizes import format_size, plural
 
 _MOST_PRODUCERS_SEARCHED = 200  # keeps the search linear in long library code
-_WORTH_SPLITTING = 1 / 3  # of what is held
+_WORTH_SPLITTING = 1 / 3  # a line with more than this share of its group's bytes is broken down
 _MOST_RESULTS = 10
 _UNNAMED = "XLA's other buffers, and the gaps between buffers"
 
@@ -69,7 +69,11 @@ class Holder:
 def find_holders(
     estimate: Estimate, shares: Sequence[Share], peak: int, program: Program, titles: Titles
 ) -> list[Holder]:
-    """They add up to `peak`, which may be XLA's figure and so differ from the shares."""
+    """Returns the holders of the peak, largest first.
+
+    They add up to `peak`, which may be XLA's figure. So they are scaled down if the estimate comes
+    to more, and an unnamed holder takes the rest if it comes to less.
+    """
     temporaries, fixed = group(shares, program.user), _inputs_and_outputs(estimate, program, titles)
     room = peak - sum(holder.bytes for holder in fixed)
     if program.automatic_devices > 1 or room < 0:
@@ -103,7 +107,10 @@ def group(shares: Sequence[Share], user: UserCode, depth: int = 0) -> list[Holde
 
 
 def _loops_around(share: Share) -> list[tuple[Node, tuple[Node, ...]]]:
-    """Each loop that a share is in or comes out of, with what that loop is in."""
+    """Returns the loops that a share is made in or by, outermost first.
+
+    Each comes with its trail: the loops and branches around that loop.
+    """
     maker = share.value.node
     path = share.trail
     if maker is not None and (maker.op in primitives.LOOPS or maker.op == ZERO_FILL):
@@ -118,7 +125,7 @@ def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Hold
     stacks = [(share, loop) for share, loop in placed if loop in share.stacked_by]
     if kept := [(share, loop) for share, loop in stacks if share.for_backward]:
         stacks = kept
-    # JAX and libraries can split a small scan off the user's. That is no copy of it.
+    # JAX and libraries can split a small scan off the user's. It is not counted as a copy.
     filled: collections.Counter[Node] = collections.Counter()
     for share, loop in stacks:
         filled[loop] += share.nbytes
@@ -183,7 +190,7 @@ def _total(shares: Sequence[Share]) -> int:
 
 
 def _site(shares: Sequence[Share], user: UserCode) -> str | None:
-    """The site that most of these bytes serve."""
+    """Returns the NumPyro site that more than half of these bytes serve, or None."""
     served: collections.Counter[str | None] = collections.Counter()
     for share in shares:
         maker = _nearest_of_user(share.value.node, share.trail, user)[0]
@@ -197,7 +204,7 @@ def _site(shares: Sequence[Share], user: UserCode) -> str | None:
 
 
 def stack_of(node: Node | None, trail: Sequence[Node], user: UserCode) -> Stack:
-    """The user's frames for a node. Where it has none: those of its nearest producer that has."""
+    """Returns the user's frames for a node, or else those of its nearest producer that has any."""
     return _nearest_of_user(node, trail, user)[1]
 
 
@@ -214,7 +221,7 @@ def _nearest_of_user(
 
 
 def _producers(node: Node) -> Iterator[Node]:
-    """The node itself, and then those before it, nearest first."""
+    """Yields the node itself, and then the nodes that it depends on, nearest first."""
     queue, seen = [node], {node}
     for each in queue:
         yield each
@@ -251,7 +258,7 @@ def _inputs_and_outputs(estimate: Estimate, program: Program, titles: Titles) ->
 def _results(estimate: Estimate, program: Program, title: str) -> Holder:
     count = len(estimate.main.graph.outputs)
     whole = Holder(estimate.output_bytes, Label(title), count=count)
-    if count != len(program.output_avals):  # they are those of its gradient
+    if count != len(program.output_avals):  # the estimate's outputs are those of the gradient
         return whole
     largest = sorted(of_results(estimate).items(), key=lambda item: -item[1].nbytes)
     paths = program.result_paths() if largest[1:] else {}

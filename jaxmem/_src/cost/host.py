@@ -34,7 +34,10 @@ _process = functools.cache(psutil.Process)
 
 
 def _limit_files() -> Iterator[Path]:
-    """A limit on any ancestor binds too. In a container, the root is the container's own."""
+    """Yields the files that may hold a memory limit for this process's cgroup or its ancestors.
+
+    A limit on any ancestor applies too. In a container, the root cgroup is the container's own.
+    """
     groups: dict[str, str] = {}
     with contextlib.suppress(OSError):
         for line in _MEMBERSHIPS.read_text(errors="surrogateescape").splitlines():

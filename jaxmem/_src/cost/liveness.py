@@ -40,8 +40,8 @@ class Peak(NamedTuple):
     nbytes: int  # of temporaries: neither inputs nor outputs
     values: list[Value]  # the temporaries that are live then
     running: Node | None
-    course: Sequence[int] = ()  # of temporaries, while each kernel runs
-    stacks: Sequence[tuple[int, int, Value]] = ()  # with their first and last moments
+    course: Sequence[int] = ()  # the bytes of temporaries while each kernel runs
+    stacks: Sequence[tuple[int, int, Value]] = ()  # scans' stacks: (first, last moment, value)
 
 
 def find_peak(
@@ -51,16 +51,16 @@ def find_peak(
     inner_bytes: Callable[[Kernel], int],
     device: Device,
 ) -> Peak:
-    """The most that temporaries hold at once.
+    """Finds the moment at which the temporaries hold the most, if the kernels run in `order`.
 
     Args:
       overwrites: for the index of an output, the input whose memory it has to end up in: a
         loop's carry, or a donated argument.
-      inner_bytes: what a kernel needs while it runs.
+      inner_bytes: gives the bytes that a kernel needs inside, such as a loop body's temporaries.
     """
     if not order:
         return Peak(0, [], None)
-    # Breadth first, the kernels that allocate a scan's stacks run first: they have no operands.
+    # A breadth-first schedule allocates scans' stacks first, since those kernels have no operands.
     allocates_stacks_first = not device.schedules_for_memory
     buffers, last_reads = _assign(graph, order, set(overwrites.values()), allocates_stacks_first)
     spare = []  # outputs, whose memory is free until they are written
@@ -154,7 +154,10 @@ def is_stack(node: Node, index: int) -> bool:
 
 
 def _zero_fills(order: list[Kernel]) -> list[_Buffer]:
-    """Where several scans stack outputs of one shape, XLA copies one buffer of zeros for each."""
+    """Returns a buffer of zeros for each shape and dtype that more than one scan stacks.
+
+    XLA fills one such buffer, and copies it to start each of those scans' outputs.
+    """
     fillers: dict[tuple[object, ...], dict[int, Value]] = collections.defaultdict(dict)
     for now, kernel in enumerate(order):
         for index, value in enumerate(kernel.root.outputs):

@@ -87,7 +87,7 @@ def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list
         and type(args[0].scalar) is bool
         and not eqn.invars[0].aval.shape
     ):
-        aval = eqn.outvars[0].aval  # that of a `cond`'s index
+        aval = eqn.outvars[0].aval  # a constant predicate is cast like this to a `cond`'s index
         return [builder.constant(np.asarray(args[0].scalar, aval.dtype), aval)]
     if _is_view(eqn) and not (builder.device.is_accelerator and _is_offload(eqn)):
         return args[: len(eqn.outvars)]
@@ -100,7 +100,10 @@ def _has_barrier(eqn: Equation) -> bool:
 
 
 def _branch_for(device: Device, eqn: Equation) -> Jaxpr | None:
-    """The one that `lax.platform_dependent` takes. None for an ordinary `cond`."""
+    """Returns the branch that `lax.platform_dependent` takes on this device.
+
+    Returns None for an ordinary `cond`.
+    """
     here = device.platforms
     choices = zip(eqn.params.get("branches_platforms") or (), eqn.params["branches"], strict=False)
     return next((branch for names, branch in choices if names is None or here & {*names}), None)

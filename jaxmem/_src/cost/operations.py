@@ -10,7 +10,7 @@ from jaxmem._src.cost.graph import Node
 from jaxmem._src.jaxprs.avals import elements
 from jaxmem._src.jaxprs.primitives import ARITHMETIC, FILLERS, REDUCTIONS, TRANSCENDENTAL, names
 
-# These are views too, where they leave the size, and so the order, of the elements as it is.
+# Each of these is only a view if its result has as many elements as its one operand.
 RESHAPING = names("broadcast_in_dim broadcast_to slice concatenate stack pad tile")
 
 REARRANGING = names("""
@@ -71,7 +71,7 @@ def reads_more_than_it_writes(node: Node) -> bool:
 
 
 def work(node: Node) -> float:
-    """The arithmetic of a node, in elementwise multiplications."""
+    """Returns how much arithmetic a node does, in units of one elementwise multiplication."""
     op, eqn = node.op, node.origin.eqn
     size = elements(node.outputs[0].aval) if node.outputs else 0
     if op == "dot_general":
@@ -94,8 +94,8 @@ def work(node: Node) -> float:
 
 
 def scratch_bytes(node: Node, device: Device) -> int:
-    """What a node needs while it runs, beside its operands and results."""
-    if device.fuses_by_time:  # what has scratch arrays on CPU is one kernel there
+    """Returns the bytes that a node needs while it runs, beside its operands and results."""
+    if device.fuses_by_time:  # on a GPU, the operations below are single kernels with no scratch
         calls_blas = node.op == "dot_general" and not is_triton_product(node, device)
         return device.blas_workspace_bytes * calls_blas
     if node.op in _SCRATCH_COPIES:

@@ -40,8 +40,9 @@ _PRODUCERS = operations.FUSIBLE | primitives.REDUCTIONS | operations.RANDOM_BITS
 _CONSUMERS = _PRODUCERS | primitives.SCATTERS | {"dynamic_update_slice", "stack_row"}
 _PARTIAL_READS = primitives.names("slice dynamic_slice gather broadcast_in_dim")
 
-# An indexing is the way from a kernel's root to what it reads or computes, as a hash. What is
-# reached twice by the same indexing is read or computed once.
+# An indexing stands for how an element of a kernel's root maps to the elements of a value that it
+# reads or computes. It is a hash of the operations between them that are not elementwise. A value
+# that is reached twice by the same indexing is read or computed once.
 _ELEMENTWISE = 0
 _Uses = dict[tuple[T, int], float]
 
@@ -50,7 +51,7 @@ _Uses = dict[tuple[T, int], float]
 class _Body:
     root: Node
     members: _Uses[Node]  # the cycles that each takes
-    reads: _Uses[Value]  # the share of each that is read, which a broadcast takes above one
+    reads: _Uses[Value]  # the fraction of each value that is read: above 1 under a broadcast
     reduces: bool
     normalises: bool
 
@@ -80,7 +81,7 @@ class _Body:
 
     @functools.cached_property
     def operands(self) -> dict[Value, list[int]]:
-        """The indexings by which each is read."""
+        """The values that the kernel reads, each with the indexings by which it is read."""
         indexings = collections.defaultdict(list)
         for value, indexing in self.reads:
             indexings[value].append(indexing)
@@ -118,7 +119,10 @@ def _reduces_rows(node: Node) -> bool:
 
 
 def _reduced_axes(node: Node) -> list[int]:
-    """Counted from the last. XLA's own reductions, of a product with a vector, are along that."""
+    """Returns the axes that a node reduces, as negative indices.
+
+    A reduction that XLA adds, for a product with a vector, is taken to be along the last axis.
+    """
     eqn = node.origin.eqn
     axes = eqn.params.get("axes", eqn.params.get("dimensions"))
     return [-1] if axes is None else [axis - eqn.invars[0].aval.ndim for axis in axes]
@@ -143,7 +147,7 @@ def fuse(graph: Graph, device: Device) -> list[Kernel]:
 class _Fuser:
     def __init__(self, bodies: dict[Node, _Body]) -> None:
         self.bodies = bodies  # by their roots
-        self.beside_reductions: set[Node] = set()  # those that XLA runs as one with a reduction
+        self.beside_reductions: set[Node] = set()  # kernels that XLA merges with a reduction
         self._places = {root: place for place, root in enumerate(bodies)}
         self._readers: dict[Node, dict[Node, None]] = {root: {} for root in bodies}
         for root, body in bodies.items():
@@ -168,7 +172,10 @@ class _Fuser:
                     rank(changed)
 
     def fuse_into_siblings(self) -> None:
-        """Kernels that go through one array alike become one, which need not store that array."""
+        """Fuses a kernel into its readers if they are independent and traverse its result alike.
+
+        XLA runs such readers as one kernel, which then need not store that result.
+        """
         for root in reversed([*self.bodies]):
             readers = self._absorbing_readers(root)
             if (
@@ -190,14 +197,14 @@ class _Fuser:
         return producer
 
     def _absorbing_readers(self, root: Node) -> list[_Body]:
-        """All of its readers, or none if one of them cannot compute it."""
+        """Returns the readers of the kernel at `root` if it can be fused into all, and else []."""
         if root.op not in _PRODUCERS or len(root.outputs) != 1 or root.outputs[0].is_output:
             return []
         readers = [self.bodies[reader] for reader in self._readers[root]]
         return readers if all(_absorbs(reader, self.bodies[root]) for reader in readers) else []
 
     def _saving(self, root: Node) -> float:
-        """The time that is saved by computing it in each of its readers."""
+        """Returns the time saved by computing the kernel at `root` inside each of its readers."""
         if not (readers := self._absorbing_readers(root)):
             return 0
         producer = self.bodies[root]
@@ -225,7 +232,11 @@ class _Fuser:
 
 
 def _go_alike(readers: list[_Body], value: Value) -> bool:
-    """Whether each reads it in order, and none reduces its rows while another does its columns."""
+    """Whether all the readers go through `value` in the same way.
+
+    Each must read it elementwise or reduce it, and they must not mix reductions that include the
+    last axis with reductions that do not.
+    """
     along_rows = set()
     for reader in readers:
         reductions = {id(n): n for n, _ in reader.members if n.op in primitives.REDUCTIONS}
@@ -242,7 +253,11 @@ def _makers(body: _Body) -> dict[Node, None]:
 
 
 def _with_matrix_products_fused(graph: Graph, device: Device) -> dict[Node, _Body]:
-    """Triton's matrix products come first, and take in whatever does not make them read more."""
+    """Returns the kernels that fusion starts from, keyed by their roots.
+
+    Each is one node, except that a Triton matrix product takes in those of its producers that do
+    not make it read more.
+    """
     bodies: dict[Node, _Body] = {}
     read: set[Value] = set()
     for node in reversed(graph.nodes):

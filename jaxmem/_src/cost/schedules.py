@@ -9,7 +9,7 @@ from jaxmem._src.cost.graph import Value
 
 
 def tried_on(device: Device, kernels: list[Kernel]) -> list[list[Kernel]]:
-    """XLA takes the one with the lowest peak."""
+    """Returns the orders that XLA tries on this device. It keeps the one with the lowest peak."""
     if device.schedules_for_memory:
         return [_freeing_first(kernels), _depth_first(kernels), kernels]
     return [_breadth_first(kernels)]
@@ -75,7 +75,7 @@ def _freeing_first(kernels: list[Kernel]) -> list[Kernel]:
 
 
 def _depth_first(kernels: list[Kernel]) -> list[Kernel]:
-    """Each kernel starts as late as it can: when a result is next to need it."""
+    """Each kernel starts as late as it can: only when the result being computed needs it."""
     makers = {kernel.root: kernel for kernel in kernels}
     order: dict[Kernel, None] = {}
     entered: set[Kernel] = set()

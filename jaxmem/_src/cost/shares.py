@@ -17,7 +17,7 @@ class Share:
     Attributes:
       value: the array, or one step's row of it if it is a stack.
       trail: the loops and branches that `value` is made in, outermost first.
-      stacked_by: those of them that keep one such value for each of their steps.
+      stacked_by: the scans in `trail` that keep one such value for each of their steps.
       for_backward: whether only the backward pass has a use for it.
       readers: the operations that read the whole array.
     """
@@ -56,7 +56,7 @@ def at_peak(estimate: Estimate) -> list[Share]:
 
 
 def of_results(estimate: Estimate) -> dict[int, Share]:
-    """By the index of the output, but for those that take over a donated input."""
+    """Returns a share for each output, by its index. Those that reuse a donated input have none."""
 
     def made(value: Value) -> Value:  # under `vmap`, a stack is transposed afterwards
         return made(value.node.inputs[0]) if value.node and value.node.op == "transpose" else value

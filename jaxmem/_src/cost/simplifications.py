@@ -58,7 +58,11 @@ def _widened(builder: Builder, args: list[Value], origin: Origin) -> list[Value]
 def _elementwise(
     builder: Builder, op: str, args: list[Value], origin: Origin, details: Hashable = ()
 ) -> Value:
-    """Arithmetic on a broadcast array and scalars is done before the broadcast."""
+    """Adds an elementwise node, moved before the broadcast of its operands where possible.
+
+    So `broadcast(x) * 2` becomes `broadcast(x * 2)`. This needs every operand to be a broadcast,
+    and at most one of them to come from more than one element.
+    """
     result = origin.eqn.outvars[0].aval
     if all(map(_is_broadcast, args)):
         sources = {value: value.node.inputs[0] for value in args}  # type: ignore[union-attr]
@@ -129,7 +133,11 @@ def _power(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
 
 
 def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
-    """The gradient of indexing or slicing writes into zeros, and adds that. XLA updates the sum."""
+    """Adds the nodes for a sum. An update of zeros that is added to an array updates that array.
+
+    The gradient of indexing or slicing makes such sums. XLA turns `y + zeros.at[i].add(u)` into
+    `y.at[i].add(u)`.
+    """
     x, y = _widened(builder, args, origin)
     aval = origin.eqn.outvars[0].aval
     for term, other in (x, y), (y, x):
@@ -156,14 +164,14 @@ def _add(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
 
 
 def _is_overwritten(value: Value) -> bool:
-    """Whether it is another array, with a part set to zero."""
+    """Whether `value` is made by setting part of another array to zero, as `x.at[i].set(0)` is."""
     if (node := value.node) is None or node.op not in ("scatter", "dynamic_update_slice"):
         return False
     return _uniform(node.inputs[2 if node.op == "scatter" else 1]) == 0
 
 
 def _transpose(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
-    """A product that is transposed is made with its operands swapped."""
+    """XLA computes the transpose of a matrix product by swapping the product's operands."""
     node, eqn = args[0].node, origin.eqn
     if node and node.op == "dot_general" and args[0].aval.shape == eqn.invars[0].aval.shape:
         (summed, _), (batch, _) = node.origin.eqn.params["dimension_numbers"]
@@ -189,7 +197,11 @@ def _in_order(builder: Builder, x: Value, aval: Aval, axes: Sequence[int], origi
 
 
 def _dot(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
-    """Matrices are multiplied as they lie. Arrays with more axes are first copied into order."""
+    """Adds the nodes for a `dot_general`.
+
+    XLA multiplies matrices in place, even transposed ones. An operand with more axes may first be
+    copied, to put its batch, free and contracted axes in order.
+    """
     contracted, batch = origin.eqn.params["dimension_numbers"]
     if builder.device.fuses_by_time and (product := _thin_product(builder, args, origin)):
         return [product]
@@ -207,7 +219,10 @@ def _dot(builder: Builder, args: list[Value], origin: Origin) -> list[Value]:
 
 
 def _thin_product(builder: Builder, args: list[Value], origin: Origin) -> Value | None:
-    """An outer product, or one with a vector, is a multiplication and a sum, which can be fused."""
+    """Adds an outer product, or a product with a vector, as a multiplication and any sum.
+
+    Those can be fused. Returns None, and adds nothing, for any other `dot_general`.
+    """
     eqn = origin.eqn
     (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
     left, right, result = (atom.aval for atom in (*eqn.invars, *eqn.outvars))

@@ -14,9 +14,9 @@ class Moment:
     """The memory at one point of a program.
 
     Attributes:
-      position: from 0 to 1, by predicted time.
-      bytes: what is set aside then.
-      filled_bytes: what is in use. A loop's stacks are set aside before it starts to fill them.
+      position: the fraction of the predicted run time that has passed, from 0 to 1.
+      bytes: the memory that is allocated then.
+      filled_bytes: the part that is in use. A loop's stacks are allocated before it fills them.
     """
 
     position: float
@@ -31,7 +31,8 @@ def timeline(needs: Estimate) -> tuple[Moment, ...]:
         return ()
     nodes = [node for node, _ in main.durations]
     place: dict[Node | None, int] = {node: now for now, node in enumerate(nodes)}
-    # What is set aside and still empty, or already spent, at the start and the end of each kernel.
+    # The changes, at each kernel's start and end, in the bytes of stacks that are allocated but
+    # not yet filled, or already read by the backward pass.
     idle = [0] * (2 * len(nodes) + 1)
     for first, last, value in main.peak.stacks:
         made = place.get(value.node, last + 1)  # a buffer of zeros is only copied
@@ -60,7 +61,7 @@ def timeline(needs: Estimate) -> tuple[Moment, ...]:
 
 
 def _thinned(moments: list[Moment]) -> list[Moment]:
-    """Of those that would be drawn in one place: the first, the highest and the last."""
+    """Of the moments that would be drawn in one place, keeps the first, highest and last."""
     kept: list[Moment] = []
     for _, group in itertools.groupby(moments, lambda m: int(m.position * _MOST_MOMENTS / 2)):
         near = [*group]

@@ -76,10 +76,10 @@ def obstacle(jaxpr: Jaxpr, needs: Estimate) -> str | None:
 def confirm(
     jaxpr: Jaxpr, needs: Estimate, shardings: Shardings = (), donated: Sequence[int] = ()
 ) -> Confirmed:
-    """The figures for one device. No program is compiled twice in a process to get them.
+    """Returns XLA's figures for one device. They are cached, so a program is compiled only once.
 
     Args:
-      shardings: those of its first inputs, where they are known.
+      shardings: the shardings of the jaxpr's first inputs, with None where one is not known.
     """
     device, placement = needs.device, ([*shardings], [*donated], needs.constant_bytes)
     key = hashing.portable(jaxpr, placement, device.name, device.compile_options), device.handle
@@ -111,7 +111,7 @@ def compiled(
     donated: Sequence[int],
     dump_to: str | None = None,
 ) -> jax.stages.Compiled:
-    """For the device of `needs`. It is not to be run."""
+    """Compiles the jaxpr for the device of `needs`. The result is to be inspected, not run."""
     device = needs.device
     options = dict(device.compile_options) | ({"xla_dump_to": dump_to} if dump_to else {})
     is_usual = device.is_present and not dump_to
@@ -137,7 +137,11 @@ def compiled(
 def _standing_alone(
     jaxpr: Jaxpr, shardings: Shardings
 ) -> Iterator[tuple[FlatFunction, list[Array]]]:
-    """What was traced for one device, under `shard_map` or `pmap`, only compiles under another."""
+    """Yields a function that evaluates the jaxpr, and the abstract inputs to compile it for.
+
+    A jaxpr that was traced under `shard_map` or `pmap` compiles only under a `shard_map`, so the
+    function then wraps it in one.
+    """
     mesh, inputs = jax.sharding.get_abstract_mesh(), input_avals(jaxpr)
     if not mesh.manual_axes:
         yield as_function(jaxpr), meshes.placed_inputs(jaxpr, shardings)

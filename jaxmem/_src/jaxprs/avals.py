@@ -25,7 +25,7 @@ def elements(aval: Aval) -> int:
 
 
 def nbytes(aval: Aval) -> int:
-    """On one device, as far as its type says how it is sharded."""
+    """Returns an array's bytes on one device: those of one shard, if its type is sharded."""
     dtype = getattr(aval, "dtype", None)  # a token has none
     if dtype is None:
         return 0
@@ -53,7 +53,7 @@ def is_narrow(value: Any) -> bool:
 
 
 def real_numbers(value: Any) -> int:
-    """How many directions an inexact array can move in."""
+    """Returns how many real numbers an inexact array holds. A complex element counts as two."""
     dtype = getattr(value, "dtype", type(value))
     return elements(value) * (2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1)
 
@@ -63,7 +63,7 @@ def bytes_made(eqn: Equation) -> int:
 
 
 def describe(aval: Aval, stacked: Sequence[int] = ()) -> str:
-    """As JAX prints it, with any `stacked` axes in front: "f32[2500,22000]"."""
+    """Returns the type as JAX prints it, with any `stacked` axes in front: "f32[2500,22000]"."""
     name = str(getattr(aval, "dtype", "token"))
     for long, short in _SHORT_NAMES.items():
         name = name.replace(long, short)

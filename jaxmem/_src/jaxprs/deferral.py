@@ -1,11 +1,12 @@
 """Run an eager transformation as JAX would, but hold back its operations once it grows large.
 
 Outside `jax.jit`, a gradient is many small programs, none of which shows what all of them need.
-Tracing it first would call the user's code twice, or hide the values that it branches on. So a
-trace lies beneath JAX's own, where it would evaluate. It runs each operation at once until the
-arrays that they have made reach a share of the room. From then on it only writes down those that
-depend on the arguments, and hands out a `Deferred` for each result. What has been written down is
-a jaxpr, which is judged as a whole when a value is needed.
+Tracing it first would call the user's code twice, or hide the values that it branches on. So we
+put a trace beneath JAX's own, in place of the one that evaluates. It runs each operation at once,
+until the results take a set share of the room, which is the unused part of the budget. From then on
+it only records the operations that are large or depend on the arguments, and returns a `Deferred`
+for each result. The recorded operations form a jaxpr, whose memory is checked as a whole when a
+value is needed.
 """
 
 import weakref
@@ -19,8 +20,8 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Aval, Equation, Jaxpr, Var, eager
 from jaxmem._src.jaxprs import avals, walk
 
-EARLY = 1 / 8  # of the room: what is run at once, if room has to be left for a rewrite
-_SMALL_SHARE = 1 / 64  # of the room: an array that is not worth holding back for its own size
+EARLY = 1 / 8  # the share of the room to use before deferring, which leaves the rest for a rewrite
+_SMALL_SHARE = 1 / 64  # of the room: a smaller array is not deferred for its size alone
 
 
 class Runner(Protocol):
@@ -28,7 +29,7 @@ class Runner(Protocol):
         """The bytes of the budget that no array takes now."""
 
     def fits(self, jaxpr: Jaxpr) -> bool:
-        """Whether it can be run as it is."""
+        """Whether the jaxpr can be run as it is. If not, only the needed values are computed."""
 
     def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays: ...
 
@@ -52,7 +53,10 @@ class Deferred(eager.BaseTracer):
         return self.array
 
     def to_concrete_value(self) -> Array:
-        """JAX asks at every cast, and mostly only whether there is one. So nothing is computed."""
+        """Returns the array if it has been computed, and else this tracer. It computes nothing.
+
+        JAX calls this at every cast, mostly only to learn whether there is a concrete value.
+        """
         return self if self.array is None else self.array
 
     def __repr__(self) -> str:
@@ -81,7 +85,7 @@ for _name in """
 
 
 class Deferral(eager.BaseTrace):
-    """For one call.
+    """The trace that runs or defers each operation of one call.
 
     Args:
       records: whether to write down the operations that are run at once too, for `whole`.
@@ -101,7 +105,7 @@ class Deferral(eager.BaseTrace):
         self._vars: dict[int, Var] = {}
         self._all: list[Equation] = []
         self._pending: list[Equation] = []
-        self._operands: dict[Var, Array] = {}  # of those that are pending
+        self._operands: dict[Var, Array] = {}  # the arrays that the pending equations may read
         self._deferred: weakref.WeakValueDictionary[Var, Deferred] = weakref.WeakValueDictionary()
 
     def process_primitive(self, primitive: Any, args: Arrays, params: dict[str, Any], /) -> Any:
@@ -131,16 +135,16 @@ class Deferral(eager.BaseTrace):
         return result
 
     def bytes_made(self, types: Sequence[Aval], params: dict[str, Any]) -> int:
-        """What an operation with results of these types counts for."""
+        """Returns the bytes to count for an operation whose results have these types."""
         return sum(map(avals.nbytes, types))
 
     def _is_too_much(self, nbytes: int, is_derived: bool) -> bool:
         if self._spare >= 0:
             self._spare -= nbytes
-            if self._spare < 0:  # some of what was made has been freed
+            if self._spare < 0:  # measure, since some of what was made may have been freed
                 used = self._room - self._runner.room() + nbytes
                 self._spare = self._eager_room - used
-                # With little to spare, it would be counting arrays at every operation.
+                # With little to spare, give up: we would have to measure at every operation.
                 self._spare = self._spare if self._spare > _SMALL_SHARE * self._room else -1
         return self._spare < 0 and (is_derived or nbytes > _SMALL_SHARE * self._room)
 
@@ -175,7 +179,7 @@ class Deferral(eager.BaseTrace):
         return var
 
     def compute(self, needed: Sequence[Deferred]) -> None:
-        """Give these their values, and all the others too if there is room for that."""
+        """Computes the `needed` arrays, and all the other deferred ones too if they fit."""
         everything = [each for each in self._deferred.values() if each.array is None]
         if not everything:
             return
@@ -198,7 +202,11 @@ class Deferral(eager.BaseTrace):
         return jaxpr, [self._operands[var] for var in jaxpr.invars]
 
     def finish(self, result: Any) -> Any:
-        """`result` with arrays in it. What else has got out, such as a metric, gets its value."""
+        """Returns `result`, with each `Deferred` replaced by its array.
+
+        A small `Deferred` that has escaped in another way, such as a logged metric, is computed
+        too.
+        """
         self._derived.clear()
         returned = [x for x in compat.leaves_of(result) if type(x) is Deferred]
         escaped = self._deferred.values()
@@ -210,16 +218,22 @@ class Deferral(eager.BaseTrace):
         return jax.tree.map(lambda x: x.array if type(x) is Deferred else x, result)
 
     def escaped(self) -> list[Deferred]:
-        """The stand-ins that have their values, and that something still holds."""
+        """Returns each `Deferred` that has been computed and that something still refers to."""
         return [each for each in self._deferred.values() if each.array is not None]
 
     def leading_to(self, outputs: Sequence[Var]) -> tuple[Jaxpr, set[int]]:
-        """All that the call has done for these, and the ids of the arrays that it has made."""
+        """Returns a jaxpr of the recorded operations that `outputs` depend on, and a set of ids.
+
+        The ids are those of the arrays that any recorded operation has made.
+        """
         made = {var for eqn in self._all for var in eqn.outvars}
         ids = {key for key, var in self._vars.items() if var in made}
         return eager.new_jaxpr(walk.live_equations(self._all, outputs), outputs), ids
 
     def whole(self) -> Jaxpr:
-        """All that the call did, to look at and not to run. It can be had once."""
+        """Returns a jaxpr of all the recorded operations, and clears the record.
+
+        The jaxpr is to be inspected, not run.
+        """
         eqns, self._all = self._all, []
         return eager.new_jaxpr(eqns, walk.unread_results(eqns))

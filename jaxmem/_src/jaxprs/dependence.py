@@ -25,13 +25,15 @@ def marks_at(indices: Collection[int], count: int) -> Marks:
 
 
 def perturbed_variables(jaxpr: Jaxpr, inputs: Collection[int]) -> set[Var]:
-    """Those that may have a nonzero tangent, if these inputs have one."""
+    """Returns the variables that may have a nonzero tangent if the inputs at these indices do."""
     marks = Dependence().variables(jaxpr, marks_at(inputs, len(jaxpr.invars)))
     return {var for var, mark in marks.items() if mark and avals.is_inexact(var.aval)}
 
 
 class Dependence:
-    """Where it cannot tell, as for a custom rule or a ref, it errs towards dependence.
+    """Works out the marks of a jaxpr's variables from the marks of its inputs.
+
+    Where it cannot tell, as for a custom rule or a ref, it assumes that there is a dependence.
 
     Args:
       of_values: follow the values, as `vmap` does. The default is to follow the tangents, which
@@ -43,7 +45,7 @@ class Dependence:
         self._known: dict[tuple[int, Marks], tuple[Jaxpr, dict[Var, int]]] = {}
 
     def variables(self, jaxpr: Jaxpr, inputs: Marks) -> dict[Var, int]:
-        """`inputs` may begin with the marks of the jaxpr's constants."""
+        """Returns each variable's mark. `inputs` may begin with marks for the jaxpr's constants."""
         if (id(jaxpr), inputs) not in self._known:
             marks = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], inputs[::-1], strict=False))
             for eqn in jaxpr.eqns:
@@ -78,7 +80,7 @@ class Dependence:
         return tuple(mark * avals.is_inexact(var.aval) for mark, var in pairs)
 
     def reached_by(self, jaxpr: Jaxpr, outputs: Marks) -> dict[Var, int]:
-        """The other way: for each variable, the marks of the outputs that it reaches."""
+        """Goes backwards: returns, for each variable, the marks of the outputs that it reaches."""
         marks: dict[Var, int] = {}
 
         def add(atoms: Sequence[Atom], more: Marks) -> None:
@@ -123,7 +125,7 @@ class Dependence:
                     pending += self.inner(eqn, operands)
 
     def _settled(self, loop: Loop, operands: Marks) -> Marks:
-        """A loop's operands, with all that its carries pick up over any number of steps."""
+        """Returns the marks of a loop's operands, once those of its carries reach a fixed point."""
         while True:
             consts, carries, xs = loop.split(operands)
             after = self.outputs(loop.body, operands[loop.test_consts :])

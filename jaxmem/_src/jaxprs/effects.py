@@ -25,7 +25,10 @@ _DESCRIPTIONS = {
 
 
 def describe_first(jaxpr: Jaxpr, user: source.UserCode, but_prints: bool = False) -> str | None:
-    """The first side effect and its place, as the subject of a sentence. None if it has none."""
+    """Describes the first side effect, as in "the debug print at model.py:12", or returns None.
+
+    With `but_prints`, prints are not counted.
+    """
     for found in walk.equations(jaxpr):
         eqn = found.eqn
         name = eqn.primitive.name
@@ -39,13 +42,19 @@ def describe_first(jaxpr: Jaxpr, user: source.UserCode, but_prints: bool = False
 
 
 def has_effects(eqn: Equation) -> bool:
-    """Whether running it again would show. JAX gives `rng_uniform` no effect, but it has state."""
+    """Whether an equation has a side effect at any depth, so that repeating it would be noticed.
+
+    `rng_uniform` counts too: JAX gives it no effect, but it has state.
+    """
     inner = (found.eqn for found in walk.equations_of(eqn))
     return compat.has_side_effects(eqn) or any(e.primitive.name == "rng_uniform" for e in inner)
 
 
 def refuse_unrepeatable(jaxpr: Jaxpr, caller: str, instead: str) -> None:
-    """Prints may be repeated, as under `jax.checkpoint`. Other effects would change the result."""
+    """Raises if the jaxpr has a side effect that must not be repeated.
+
+    Prints may be repeated, as under `jax.checkpoint`. Other effects would change the result.
+    """
     if effect := describe_first(jaxpr, source.UserCode(), but_prints=True):
         raise JaxmemError(
             f"{caller} computes its function again for the gradient, so {effect} would be "
@@ -54,7 +63,7 @@ def refuse_unrepeatable(jaxpr: Jaxpr, caller: str, instead: str) -> None:
 
 
 def without_prints(jaxpr: Jaxpr) -> Jaxpr:
-    """Without its calls of `jax.debug`, at any depth."""
+    """Returns the jaxpr without its debug prints and debug callbacks, at any depth."""
     if not compat.has_side_effects(jaxpr):
         return jaxpr
 

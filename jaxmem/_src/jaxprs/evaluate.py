@@ -55,7 +55,7 @@ def value_of(values: dict[Var, Array], atom: Atom) -> Array:
 
 
 def in_context(apply: FlatFunction = bind) -> FlatFunction:
-    """`apply`, with what it traces placed at the equation that it is given."""
+    """Wraps `apply(eqn, *args)` so that it runs in `context_of(eqn)`."""
 
     def placed(eqn: Equation, *args: Array) -> Arrays:
         with context_of(eqn):
@@ -90,7 +90,7 @@ def group_equation(
 ) -> Equation:
     """An equation that stands for several, and that `bind` computes as `fn(*operands)`.
 
-    It has the source line and the mesh of `like`. Those that it stands for keep their own scopes.
+    It has the source line and the mesh of `like`. The equations in the group keep their own scopes.
     """
     return like.replace(
         primitive=GROUP,
@@ -113,7 +113,7 @@ def restricted(fn: Callable[..., T], inputs: Arrays, indices: Sequence[int]) -> 
 
 
 def jaxpr_of(eqn: Equation) -> Jaxpr:
-    """The equation alone, with its operands as inputs."""
+    """Returns a jaxpr of this one equation, with its operands as inputs."""
     with source_info_util.user_context(eqn.source_info.traceback):
         return retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
 
@@ -124,7 +124,10 @@ def retrace(fn: FlatFunction, avals: Sequence[Aval]) -> Jaxpr:
 
 
 def in_place_of(model: Jaxpr, new: Jaxpr) -> Jaxpr:
-    """`new`, fit to stand where `model` does in an equation, which may allow it no constants."""
+    """Returns `new` in a form that can replace `model` as a parameter of an equation.
+
+    If `model` has no constants, the equation may allow none, so those of `new` go into a `jit`.
+    """
     if new.constvars and not model.constvars:
         new = retrace(jax.jit(as_function(new)), input_avals(new))
     return compat.in_form_of(model, new)
@@ -147,7 +150,11 @@ def with_jaxprs(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
 
 
 def _shard_map_with(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
-    """Its body can only be traced in a `shard_map`. A `jit` around that holds new constants."""
+    """Returns a `shard_map` equation with `change` applied to its body.
+
+    The body can only be traced inside a `shard_map`. A changed one is wrapped in a `jit`, which
+    holds any new constants.
+    """
     body, changed = eqn.params["jaxpr"], []
 
     def on_each_device(*args: Array) -> tuple[Any, ...]:

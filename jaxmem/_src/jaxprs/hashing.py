@@ -24,7 +24,7 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 class Identity:
-    """Equal only for one and the same object, which it keeps so that its id is not used again."""
+    """Wraps an object to compare it by identity. It holds the object, so no id is reused."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -41,10 +41,10 @@ def digest(array: np.ndarray) -> Hashable:
 
 
 class StructuralHash:
-    """Numbers equations. Two get one number if they differ only in operands and slice bounds."""
+    """Numbers equations. Two get the same number if only their operands and slice bounds differ."""
 
     def __init__(self, with_rules: bool) -> None:
-        """Rules are slow to trace, so a first look leaves them out."""
+        """`with_rules` says whether to compare custom derivative rules, which are slow to trace."""
         self._with_rules = with_rules
         self._numbers: dict[Hashable, int] = {}
         self._jaxprs: dict[tuple[int, int], tuple[Jaxpr, int]] = {}
@@ -57,7 +57,7 @@ class StructuralHash:
         return self._number((eqn.source_info.traceback, types, self._operation(eqn, 0, skipped)))
 
     def of_jaxpr(self, jaxpr: Jaxpr, depth: int = 0) -> int:
-        """`depth` counts the rules that it is inside."""
+        """Returns the jaxpr's number. `depth` is how many custom rules the jaxpr is nested in."""
         return self._jaxpr(jaxpr, depth)
 
     def _number(self, key: Hashable) -> int:
@@ -71,7 +71,10 @@ class StructuralHash:
         return eqn.primitive, *params
 
     def _rule(self, eqn: Equation, depth: int) -> Hashable:
-        """The same function can have another rule in each pass, through a closure."""
+        """Returns a key for a custom call's derivative rule, or None if the rule is not compared.
+
+        The function alone is not enough: its rule may close over other values at each call.
+        """
         if not self._with_rules or depth == _DEEPEST_RULE or compat.is_jaxs_own_rule(eqn):
             return None
         if rules.is_solver(eqn):
@@ -80,7 +83,7 @@ class StructuralHash:
             return self.of_jaxpr(
                 rules.trace_rule(eqn, rules.differentiable_operands(eqn)), depth + 1
             )
-        except JaxmemError:  # what cannot be compared is like nothing else
+        except JaxmemError:  # a rule that cannot be traced cannot be compared
             return self._untraceable_rule(eqn)
 
     def _untraceable_rule(self, eqn: Equation) -> Hashable:
@@ -121,7 +124,7 @@ def _type(atom: Atom) -> Hashable:
 
 
 def constant_key(value: Any) -> Hashable:
-    """Small constants count as the same if they are equal, and large ones if they are one."""
+    """Returns a key that compares small host constants by value, and all others by identity."""
     if isinstance(value, compat.HOST_VALUES) and np.size(value) <= _FEW_ELEMENTS:
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
@@ -129,7 +132,10 @@ def constant_key(value: Any) -> Hashable:
 
 
 def outline(jaxpr: Jaxpr) -> Hashable:
-    """Its primitives, shapes and lengths, which decide its memory, but none of its values."""
+    """Returns a key made of a jaxpr's primitives, types and loop lengths, which decide its memory.
+
+    The values of its constants and literals are left out.
+    """
     numbers: dict[Hashable, int] = {}
     known: dict[int, int] = {}
 
@@ -159,7 +165,11 @@ def portable(*parts: Any) -> str:
 
 
 def exact(jaxpr: Jaxpr, with_rules: bool = True) -> Hashable | None:
-    """All that decides its values and derivatives, or None if a custom rule cannot be replayed."""
+    """Returns a key made of all that decides a jaxpr's values and derivatives.
+
+    Returns None if the jaxpr holds tracers, or has a custom rule of the user's that cannot be
+    traced for the comparison.
+    """
     hashes = _Exact(with_rules)
     hashes.of_jaxpr(jaxpr)
     types = (atom.aval for atom in (*jaxpr.invars, *jaxpr.outvars))  # with their weak types
@@ -167,7 +177,7 @@ def exact(jaxpr: Jaxpr, with_rules: bool = True) -> Hashable | None:
 
 
 class _Exact(StructuralHash):
-    """Its keys stay true after the jaxpr is gone, and after NumPy arrays have changed in place."""
+    """A hash whose keys stay valid after the jaxpr is freed or a NumPy array changes in place."""
 
     def __init__(self, with_rules: bool) -> None:
         super().__init__(with_rules)
@@ -182,7 +192,10 @@ class _Exact(StructuralHash):
         return super().of_jaxpr(jaxpr, depth)
 
     def _value(self, value: Any, depth: int) -> Hashable:
-        """Each trace makes its callbacks and policies anew, so those are compared by parts."""
+        """Returns a key for the value of a parameter.
+
+        Each trace makes its callbacks and policies anew, so those are compared by their parts.
+        """
         if isinstance(value, primitives.Derived) or any(value is each for each in self._entered):
             return None
         if isinstance(value, list | dict) and not all(map(_is_jaxs, self._entered[-1:])):
@@ -197,7 +210,7 @@ class _Exact(StructuralHash):
         return key
 
     def _rule(self, eqn: Equation, depth: int) -> Hashable:
-        """Our own rules and those of solvers follow from the function, which is compared."""
+        """Skips jaxmem's rules and those of libraries' solvers: the function determines them."""
         is_ours = compat.function_name(eqn.params["call_jaxpr"]).startswith("jaxmem_")
         return None if is_ours or compat.is_librarys_solver(eqn) else super()._rule(eqn, depth)
 
@@ -209,13 +222,19 @@ class _Exact(StructuralHash):
         return Identity(value)
 
     def _untraceable_rule(self, eqn: Equation) -> Hashable:
-        """A library's own rule reads nothing of the user's that could change."""
+        """Marks the jaxpr as not replayable if the user's code calls this untraceable rule.
+
+        A library's own rule reads nothing of the user's that could change.
+        """
         self.is_replayable &= not UserCode().owns(compat.file_that_calls(eqn))
         return None
 
 
 def _is_small_and_at_hand(value: Any) -> bool:
-    """Libraries make such constants anew in each trace."""
+    """Whether `value` is a small JAX array that this process can read, to compare it by value.
+
+    Libraries make such constants anew in each trace, so their identity says nothing.
+    """
     is_plain = isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
     return is_plain and value.size <= _FEW_ELEMENTS and value.is_fully_addressable
 

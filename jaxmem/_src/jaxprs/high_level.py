@@ -1,4 +1,4 @@
-"""Look into JAX's high-level primitives, as which it traces `searchsorted` or `custom_root`."""
+"""Expand the high-level primitives that JAX uses for `searchsorted`, `custom_root` and others."""
 
 import functools
 
@@ -18,7 +18,11 @@ ELEMENTWISE: dict[str | None, FlatFunction] = {
 
 
 def expansion(eqn: Equation) -> Jaxpr | None:
-    """The code that XLA gets in its place. None for any other equation."""
+    """Returns the jaxpr that a high-level primitive expands to before XLA compiles it.
+
+    Returns None for any other equation, and for one with effects or with operands that vary over
+    the axes of a `shard_map`.
+    """
     types = [atom.aval for atom in eqn.invars]
     if not compat.high_level_name(eqn) or eqn.effects or any(map(compat.varying_axes, types)):
         return None
@@ -27,7 +31,10 @@ def expansion(eqn: Equation) -> Jaxpr | None:
 
 
 def as_call(eqn: Equation) -> Equation:
-    """An ordinary call with the same results and derivatives if there is one, and else `eqn`."""
+    """Returns a high-level equation as an ordinary call with the same results and derivatives.
+
+    Returns `eqn` itself if there is no such call.
+    """
     name = compat.high_level_name(eqn)
     if name not in ("SearchSorted", "CustomRoot", "_RootLinearMap") or not (body := expansion(eqn)):
         return eqn

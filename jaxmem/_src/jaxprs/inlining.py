@@ -14,7 +14,7 @@ from jaxmem._src.jaxprs.source import UserCode
 def inlined(
     jaxpr: Jaxpr, user: UserCode, opens: Callable[[Equation], bool] = lambda eqn: False
 ) -> Jaxpr:
-    """Without dead code and plain calls.
+    """Returns the jaxpr with its plain calls inlined and its dead code removed.
 
     Args:
       opens: which of the other calls are inlined too. By default custom rules, checkpoints and
@@ -37,7 +37,7 @@ def inlined(
         return evaluate(inner, *args, eqns=eqns, apply=within)
 
     def has_own_place(eqn: Equation) -> bool:
-        # A loop's traceback is part of its identity.
+        # A loop keeps its own traceback, because that is how it is told from other loops.
         return primitives.is_loop(eqn) or bool(user.stack(eqn.source_info.traceback))
 
     flat = retrace(lambda *args: evaluate(jaxpr, *args, apply=apply), input_avals(jaxpr))
@@ -46,7 +46,7 @@ def inlined(
 
 def is_only_for_derivatives(eqn: Equation) -> bool:
     """Whether it is a call that can be inlined in a program that nobody will differentiate."""
-    if eqn.primitive.name == "remat2":  # one that has been differentiated keeps XLA from merging
+    if eqn.primitive.name == "remat2":  # once differentiated, it is a barrier to XLA's CSE
         return not eqn.params["differentiated"]
     return (
         eqn.primitive.name in primitives.CUSTOM_CALLS
@@ -55,7 +55,10 @@ def is_only_for_derivatives(eqn: Equation) -> bool:
 
 
 def straight_line(jaxpr: Jaxpr, user: UserCode) -> Jaxpr:
-    """For a rewrite that plans anew what is computed twice, and so drops the user's checkpoints."""
+    """Returns the jaxpr with its checkpoints, custom rules and opaque calls inlined too.
+
+    This is for a rewrite that decides for itself what to compute twice.
+    """
     return inlined(
         jaxpr, user, lambda eqn: eqn.primitive.name == "remat2" or is_only_for_derivatives(eqn)
     )

@@ -45,7 +45,11 @@ def limiting_equations(name: str, user: source.UserCode) -> Iterator[None]:
 
 
 def check_inlined_length(jaxpr: Jaxpr, name: str, user: source.UserCode) -> None:
-    """A jitted step is traced once, but is compiled once for each call."""
+    """Raises if the jaxpr would have too many equations with all its calls inlined.
+
+    `limiting_equations` misses this case: a jitted step is traced once, but is compiled once for
+    each call.
+    """
     tally = walk.Tally()
     if tally(jaxpr) <= MAX_EQUATIONS:
         return

@@ -15,11 +15,13 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """Its operands are constants, carries and `xs`. Its results are carries and `ys`.
+    """The parts of a loop. Its operands are constants, carries and `xs`, in that order.
+
+    Its results are the carries and then the `ys`.
 
     Attributes:
       test: the condition of a `while`, which takes the first `test_consts` constants.
-      length: None for a `while`.
+      length: the number of steps of a `scan`. None for a `while`.
     """
 
     body: Jaxpr
@@ -52,7 +54,7 @@ class Loop:
         return sum(avals.nbytes(atom.aval) for atom in self.body.outvars[: self.carries])
 
     def reaching(self, results: Sequence[int]) -> set[int]:
-        """The operands that these results depend on, over any number of steps."""
+        """Returns the indices of the operands that these results depend on, over all the steps."""
         wanted = set(results)
         while True:
             used = {self.test_consts + i for i in compat.inputs_used_for(self.body, wanted)}

@@ -13,7 +13,10 @@ from jaxmem._src.jaxprs import avals, walk
 
 
 def sharding_of(value: Any) -> NamedSharding | None:
-    """Of an array or a shape on several devices. A tracer does not tell."""
+    """Returns the sharding of an array or `ShapeDtypeStruct` that is on several devices.
+
+    Returns None if it is on one device, or is a tracer, whose devices are not known.
+    """
     return (
         None if isinstance(value, jax.core.Tracer) else if_spread(getattr(value, "sharding", None))
     )
@@ -25,7 +28,10 @@ def if_spread(sharding: Any) -> NamedSharding | None:
 
 
 def on_mesh_of(x: Array, other: Array) -> Array:
-    """A constant is typed as being on no mesh, which some primitives refuse beside one that is."""
+    """Returns `x` replicated over the mesh of `other`, if that is explicit and `x` has no mesh.
+
+    A constant's type has no mesh, and some primitives refuse it beside an operand that has one.
+    """
     mesh = jax.typeof(other).sharding.mesh
     if mesh.empty:  # the next operation on `other` would put it on the current one
         mesh = jax.sharding.get_abstract_mesh()
@@ -35,7 +41,7 @@ def on_mesh_of(x: Array, other: Array) -> Array:
 
 
 def whole_along(x: Array, axis: int) -> Array:
-    """`x`, with this axis on every device if it was explicitly sharded."""
+    """Returns `x`, resharded so that each device has all of `axis` if it was explicitly sharded."""
     sharding = jax.typeof(x).sharding
     if not sharding.spec[axis]:
         return x
@@ -44,7 +50,7 @@ def whole_along(x: Array, axis: int) -> Array:
 
 
 def meshes_in(jaxpr: Jaxpr) -> list[Any]:
-    """Those of several devices that its inputs are on or that its equations name."""
+    """Returns the meshes of several devices that a jaxpr's inputs are on or its equations name."""
     named = [getattr(var.aval, "sharding", None) for var in (*jaxpr.invars, *jaxpr.constvars)]
     for eqn, _ in walk.equations(jaxpr):
         if eqn.primitive.name in ("shard_map", "sharding_constraint", "device_put", "jit"):
@@ -56,13 +62,13 @@ def meshes_in(jaxpr: Jaxpr) -> list[Any]:
 
 
 def automatic_devices(jaxpr: Jaxpr) -> int:
-    """Over how many devices the compiler is free to spread it."""
+    """Returns the number of devices over which the compiler may shard the jaxpr automatically."""
     sizes = (np.prod([mesh.shape[axis] for axis in mesh.auto_axes]) for mesh in meshes_in(jaxpr))
     return int(max(sizes, default=1))
 
 
 def placed_inputs(jaxpr: Jaxpr, shardings: Sequence[NamedSharding | None]) -> list[Any]:
-    """Shapes that it can be compiled for, on real devices."""
+    """Returns abstract inputs to compile the jaxpr for, with their shardings on real devices."""
     real = [each.mesh for each in shardings if each] + meshes_in(jaxpr) + [compat.current_mesh()]
 
     def placed(aval: Aval, sharding: NamedSharding | None) -> Any:

@@ -12,7 +12,10 @@ def names(text: str) -> frozenset[str]:
 
 
 class Derived:
-    """A parameter of one of our primitives that says nothing which the program around does not."""
+    """The base class for parameters of jaxmem's primitives that follow from the rest of the jaxpr.
+
+    They add no information, so `hashing.exact` ignores them.
+    """
 
 
 OPAQUE_CALL = "jaxmem_opaque_call"
@@ -24,7 +27,7 @@ CONTROL_FLOW = LOOPS | {"cond"}
 PLAIN_CALLS = names("jit closed_call core_call eval_jaxpr remat2")
 # These run their one jaxpr too, but their derivative comes from a rule.
 CUSTOM_CALLS = names("custom_jvp_call custom_vjp_call")
-# All that run one jaxpr, once.
+# These are all the primitives that run one jaxpr exactly once.
 CALLS = PLAIN_CALLS | CUSTOM_CALLS | {OPAQUE_CALL, "custom_vmap_call", "composite", "shard_map"}
 # These do nothing but run their jaxprs, so an equivalent jaxpr can take the place of each.
 TRANSPARENT = PLAIN_CALLS | CONTROL_FLOW | {"shard_map"}
@@ -54,7 +57,7 @@ REDUCTIONS = names("""
 """)
 
 SCATTERS = names("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-# Of each matrix in the last two axes of the first operand.
+# These work on each matrix in the last two axes of their first operand.
 FACTORISATIONS = names("""
     cholesky lu qr geqrf geqp3 householder_product ormqr eig eigh svd schur hessenberg tridiagonal
     symmetric_product
@@ -62,7 +65,7 @@ FACTORISATIONS = names("""
 # Equinox's reductions over the axis of a `vmap`.
 OVER_THE_BATCH = names("unvmap_any unvmap_all unvmap_max")
 
-# Linear in all their floating operands together, and so with no slope that could be infinite.
+# These are linear in all their floating operands together, so no derivative of theirs is infinite.
 ADDITIVE = names("""
     add add_any sub select_n concatenate stack pad dynamic_update_slice scatter scatter-add
     scatter-sub complex
@@ -86,6 +89,6 @@ def is_loop(eqn: Equation) -> bool:
 
 
 def is_plain_call(eqn: Equation) -> bool:
-    """Whether its jaxpr has the same results and derivatives if it is run in its place."""
+    """Whether the equation is a call that can be inlined with the same results and derivatives."""
     name = eqn.primitive.name
     return name in PLAIN_CALLS and (name != "jit" or not compat.sets_shardings(eqn))

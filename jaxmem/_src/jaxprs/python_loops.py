@@ -43,7 +43,7 @@ def _is_pairing(head: Any) -> bool:
 
 
 def _only_adds_up(loop: ast.AST) -> bool:
-    """Whether no pass reads what an earlier one assigned, other than to add to it."""
+    """Whether no iteration reads a variable that an earlier one assigned, except to add to it."""
     statements = [node for node in ast.walk(loop) if isinstance(node, ast.Assign | ast.AugAssign)]
     statements.sort(key=lambda node: node.lineno)
     for index, statement in enumerate(statements):
@@ -67,7 +67,7 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _loops_around(stack: Stack) -> Iterator[tuple[Frame, _Loop]]:
-    """Outermost first."""
+    """Yields each Python loop that a frame of `stack` is in, with that frame, outermost first."""
     for frame in reversed(stack):
         for loop in _loops("".join(linecache.getlines(frame.file))):
             # Before Python 3.12 a comprehension is a function, whose caller is on the same lines.

@@ -19,7 +19,10 @@ Jvp = Callable[[Jaxpr, Indices], tuple[Jaxpr, Indices]]
 
 
 class RuleFailed(JaxmemError):
-    """The user's rule raised. Some do for a tangent of an operand that is never perturbed."""
+    """A custom derivative rule raised an error while jaxmem traced it.
+
+    Some rules do so when given a tangent for an operand that the program never perturbs.
+    """
 
 
 def perturbed_among(tangents: Arrays) -> Indices:
@@ -62,12 +65,12 @@ def float_results(eqn: Equation) -> tuple[int, ...]:
 
 
 def trace_rule(eqn: Equation, perturbed: Sequence[int], unused: Indices = ()) -> Jaxpr:
-    """The rule of a custom call, as one jaxpr.
+    """Returns the derivative rule of a custom call, traced to one jaxpr.
 
-    That of a `custom_jvp` takes the operands and the perturbed ones' tangents, and gives the
-    results and the floating ones' tangents. That of a `custom_vjp` takes the operands and the
-    floating results' cotangents, and gives the results and the perturbed operands' cotangents. It
-    ignores the cotangents of the `unused` results.
+    For a `custom_jvp`, it maps the operands and the tangents of the perturbed operands to the
+    results and the tangents of the floating results. For a `custom_vjp`, it maps the operands and
+    the cotangents of the floating results to the results and the cotangents of the perturbed
+    operands, and it ignores the cotangents of the `unused` results.
     """
     count, floats = len(eqn.invars), float_results(eqn)
     call, types = functools.partial(bind, eqn), [atom.aval for atom in eqn.invars]
@@ -110,10 +113,11 @@ def holds_custom_vjp(eqn: Equation) -> bool:
 
 
 def is_solver(eqn: Equation) -> bool:
-    """Whether it is a `custom_vjp` around a `while_loop` whose rule asks what is perturbed.
+    """Whether it is a `custom_vjp` with `symbolic_zeros=True` around a `while_loop`.
 
-    Such a rule must not be traced on trial. JAX remembers only the last structure of its residuals,
-    so a trace for other operands would break the user's own gradient afterwards.
+    Such a rule sees which operands are perturbed, and must not be traced just to look at it. JAX
+    remembers only the last structure of its residuals, so a trace with other operands perturbed
+    would break the user's own gradient afterwards.
     """
     asks = eqn.primitive.name == "custom_vjp_call" and eqn.params["symbolic_zeros"]
     return bool(asks and walk.find(eqn.params["call_jaxpr"], "while"))
@@ -122,8 +126,8 @@ def is_solver(eqn: Equation) -> bool:
 def may_be_nonlinear(eqn: Equation) -> bool:
     """Whether it is a `custom_vjp` that may give another gradient if its cotangent comes in parts.
 
-    A rule that clips or normalises does. That of a library's solver is linear up to its tolerance.
-    Any other that cannot be seen to be linear is taken not to be.
+    A rule that clips or normalises its cotangent does. The rule of a library's solver is linear up
+    to its tolerance. Any other rule is taken to be nonlinear unless its jaxpr is plainly linear.
     """
     if eqn.primitive.name != "custom_vjp_call" or compat.is_librarys_solver(eqn):
         return False
@@ -139,7 +143,7 @@ def may_be_nonlinear(eqn: Equation) -> bool:
 
 
 def differentiable_operands(eqn: Equation) -> Indices:
-    """Not those that a custom rule's function closes over."""
+    """Returns the indices of the floating operands, except those that a custom call closes over."""
     closed_over = eqn.params["num_consts"] if eqn.primitive.name in primitives.CUSTOM_CALLS else 0
     return tuple(i for i in float_operands(eqn) if i >= closed_over)
 

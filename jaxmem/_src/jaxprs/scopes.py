@@ -20,7 +20,10 @@ def marks_of(eqn: Equation, kind: type[Mark]) -> list[Mark]:
 
 
 class Site(str):
-    """The name of a statement that is in no traceback, because a library does its work later."""
+    """A scope that names a NumPyro site and remembers the statement that declared it.
+
+    The library does the site's work later, so that statement is not in the equations' tracebacks.
+    """
 
     tracebacks: tuple[Traceback, ...] = ()  # of the statement, innermost first
     is_deterministic = False
@@ -39,7 +42,7 @@ def in_schedule(steps: float, checkpoints: int = 0) -> AbstractContextManager[No
     """Mark the loops that are traced in this block as parts of a checkpoint schedule.
 
     Args:
-      steps: how many they take on average.
+      steps: how many steps each of the loops takes on average.
       checkpoints: how many carries they keep.
     """
     mark = _Schedule("schedule")
@@ -70,7 +73,10 @@ def is_seldom_dear(cond: Equation) -> bool:
 
 
 def loop_name(loop: Equation) -> str:
-    """What the user called: a `fori_loop` and a `map` leave the same equation as a `scan`."""
+    """Returns the name by which the user knows a loop, such as "scan" or "fori_loop".
+
+    A `fori_loop` and a `map` can trace to the same equation as a `scan`, so the traceback decides.
+    """
     if marks_of(loop, _Schedule):
         return "checkpointed loop"
     name = "while_loop" if loop.primitive.name == "while" else "scan"

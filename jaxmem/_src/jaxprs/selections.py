@@ -42,7 +42,10 @@ def compared_with_own_elements(eqns: Sequence[Equation]) -> set[Var]:
 
 
 def under_differentiated_extremes(jaxpr: Jaxpr) -> set[Var]:
-    """The arrays whose maximum or minimum has a derivative, for which JAX will compare them so."""
+    """Returns the arrays whose maximum or minimum will be differentiated.
+
+    JAX's derivative compares each of them with that extreme, as in `x == x.max()`.
+    """
     has_tangent = perturbed_variables(jaxpr, range(len(jaxpr.invars)))
     reached, found = {*walk.variables(jaxpr.outvars)}, set()
     for eqn in reversed(jaxpr.eqns):

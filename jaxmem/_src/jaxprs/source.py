@@ -20,7 +20,7 @@ _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # PyTensor, and so PyMC, runs the code that it generates from temporary files with no suffix.
 _GENERATED = re.compile(re.escape(os.path.join(tempfile.gettempdir(), "tmp")) + r"\w{8}")
-_PLUMBING = "jax", "jaxlib", "jaxtyping", "numpyro"  # NumPyro's code goes by its sites
+_PLUMBING = "jax", "jaxlib", "jaxtyping", "numpyro"  # NumPyro's work is named by site instead
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 # Never the user's, even when checked out from source or when the inspected function is theirs.
 _FRAMEWORKS = frozenset(
@@ -51,7 +51,7 @@ class UserCode:
     Installed packages are libraries, but for the one that the inspected function comes from.
 
     Args:
-      otherwise: the frames for code that has none of the user's.
+      otherwise: the stack to return for tracebacks that have none of the user's frames.
     """
 
     def __init__(self, module: str = "", otherwise: Stack = ()) -> None:
@@ -99,7 +99,7 @@ class UserCode:
         return tuple(
             Frame(code.co_filename, line, code.co_name)
             for code, line in locations
-            # The methods that `dataclasses` writes have the file of `python -c`.
+            # Methods that `dataclasses` generates have the file "<string>", as `python -c` does.
             if self.owns(code.co_filename) and not code.co_qualname.startswith("__create_fn__")
         )
 
@@ -146,7 +146,7 @@ def summarise(error: BaseException) -> str:
 
 
 def place(stack: Stack) -> str:
-    """Where to look, for use in a sentence."""
+    """Returns the innermost frame's file and line, such as "model.py:12", for use in a sentence."""
     return str(stack[0]) if stack else "a line of library code"
 
 

@@ -1,4 +1,4 @@
-"""The axes along which each primitive can be computed in pieces. One not listed has none."""
+"""The axes along which each primitive can be computed in tiles. An unlisted primitive has none."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,12 +17,15 @@ FINAL = -2  # in place of an axis: a scan's last carry, which is known only afte
 
 
 class Split(NamedTuple):
-    """A tile of these axes of the operands gives the same tile of these axes of the results.
+    """One way to compute an equation in tiles: the axis to cut in each operand and each result.
+
+    For `x @ y`, `Split((0, None), (0,))` says that some rows of `x` and all of `y` give those rows
+    of the result. `Split((1, 0), (None,), "sum")` cuts the contracted axis, and adds the tiles up.
 
     Attributes:
-      merge: if the result has no such axis, how the tiles' results make up the whole.
-      inner_units: for a call, into how many equal parts the axes inside it can all be cut.
-      is_local: whether its whole results, such as a count of steps, hold for this tile only.
+      merge: if the result lacks the cut axis, how to combine the tiles' results, such as "sum".
+      inner_units: for a call, the greatest common divisor of the lengths of the axes cut inside it.
+      is_local: whether its uncut results, such as a count of steps, hold for one tile only.
     """
 
     operands: tuple[Axis, ...]
@@ -33,7 +36,7 @@ class Split(NamedTuple):
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        """Those of the results, with `SUMMED` for any kind of merge."""
+        """The axes of the results, which are all `SUMMED` if there is a `merge` of any kind."""
         return (SUMMED,) * len(self.results) if self.merge else self.results
 
 
@@ -64,14 +67,14 @@ def _elementwise(eqn: Equation) -> Iterator[Split]:
 
 
 def _alike(eqn: Equation, axes: Iterable[int]) -> Iterator[Split]:
-    """The same axis of every array, but for scalars."""
+    """Yields, for each of `axes`, the split that cuts it in every array that is not a scalar."""
     for d in axes:
         operands = tuple(d if _shape(atom) else None for atom in eqn.invars)
         yield Split(operands, (d,) * len(eqn.outvars))
 
 
 def _but(busy: Callable[[Equation], Iterable[int]]) -> Callable[[Equation], Iterator[Split]]:
-    """For a primitive that works along some axes and leaves the others alone."""
+    """Returns a rule that splits along every axis except those that `busy(eqn)` lists."""
 
     def rule(eqn: Equation) -> Iterator[Split]:
         rank = len(_shape(eqn.invars[0]))
@@ -135,7 +138,10 @@ def _broadcast(eqn: Equation) -> Iterator[Split]:
 
 
 def _reshape(eqn: Equation) -> Iterator[Split]:
-    """Two axes match if as much comes before each. One may then be a multiple of the other."""
+    """Matches an operand's axis with a result's if the axes before each have the same total size.
+
+    Their lengths need only share a factor. From (6, 4) to (24,), axis 0 matches axis 0.
+    """
     before, after = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
     starts = {math.prod(after[:k]): k for k, length in enumerate(after) if length > 1}
     for d, length in enumerate(before if eqn.params["dimensions"] is None else ()):
@@ -166,7 +172,7 @@ def _gather(eqn: Equation) -> Iterator[Split]:
 
 
 def _paired(of_indices: Sequence[int], numbers: Any) -> dict[int, int]:
-    """From each batch axis of the indices to that of the operand."""
+    """Maps each batch axis of the indices to the matching batch axis of the operand."""
     return dict(zip(of_indices, numbers.operand_batching_dims, strict=True))
 
 
@@ -189,7 +195,7 @@ def _scatter(eqn: Equation) -> Iterator[Split]:
     for d, k in zip(kept, numbers.update_window_dims, strict=True):
         if updates[k] == table[d] and d not in numbers.scatter_dims_to_operand_dims:
             yield Split((d, None, int(k)), (d,))
-    if 16 * math.prod(updates) <= math.prod(table):  # each tile looks through all of them
+    if 16 * math.prod(updates) <= math.prod(table):  # each tile goes through all the updates
         indexed = {*numbers.scatter_dims_to_operand_dims} & {*numbers.inserted_window_dims}
         yield from (Split((d, None, None), (d,)) for d in sorted(indexed))
 
@@ -223,7 +229,10 @@ def _is_partitionable(eqn: Equation) -> bool:
 
 
 def _for_each_key(eqn: Equation) -> Iterator[Split]:
-    """Other generators than threefry draw for all the keys from the first one."""
+    """Yields the splits of a random primitive, which has some only if its keys are threefry's.
+
+    Other generators draw for a whole batch of keys from the first one, so a tile would differ.
+    """
     keys = eqn.invars[0].aval
     if not _is_threefry(eqn.invars[0]):
         return
@@ -233,13 +242,16 @@ def _for_each_key(eqn: Equation) -> Iterator[Split]:
 
 
 def _leading(eqn: Equation) -> Iterator[Split]:
-    """The axes that all its arrays have in front."""
+    """Yields a split for each leading axis that all the operands and results have."""
     ranks = [atom.aval.ndim for atom in (*eqn.invars, *eqn.outvars)]
     return _alike(eqn, range(min(ranks)))
 
 
 def _passed_on(eqn: Equation) -> Iterator[Split]:
-    """Each result is its operand. Those with an axis of one length are taken to share it."""
+    """Yields the splits of a primitive that returns its operands unchanged.
+
+    Operands that have an axis of the same length are cut along it together.
+    """
     shapes = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
     for d, length in dict.fromkeys(pair for shape in shapes for pair in enumerate(shape)):
         axes = tuple(axis_of(shape, length, d) for shape in shapes)
@@ -258,15 +270,16 @@ def _reduce_together(eqn: Equation) -> Iterator[Split]:
 
 
 def _along_vmap(eqn: Equation) -> Iterator[Split]:
-    """Equinox keeps a `vmap` around one of its primitives as a primitive."""
+    """Yields the split along the batch axis of `vprim`, Equinox's primitive for a `vmap`."""
     yield Split(tuple(eqn.params["__batch_axes"]), (0,) * len(eqn.outvars))
 
 
 def _over_the_batch(eqn: Equation) -> Iterator[Split]:
-    """With these, a solver asks whether any element of a `vmap` has more to do.
+    """Yields the splits of Equinox's reductions over the axis of a `vmap`, such as `unvmap_any`.
 
-    The solvers give each element the result that it would have alone, so a tile may ask for itself.
-    Other code may mean to couple the batch.
+    A solver uses them to ask whether any element has more to do. It gives each element the result
+    that it would have alone, so each tile may reduce only its own elements. Other code may mean to
+    couple the batch, and gets no split.
     """
     if compat.is_called_by_solver(eqn):
         for d in range(eqn.invars[0].aval.ndim):

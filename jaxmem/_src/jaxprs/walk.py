@@ -11,7 +11,8 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Atom, Equation, Jaxpr, Traceback, Var
 from jaxmem._src.jaxprs import primitives, scopes, source
 
-# Leads to an equation by its index in `equations`. A second index leads on into its custom rule.
+# The address of an equation: its index in `equations(jaxpr)`. Each further index picks an equation
+# within the custom rule of the one before.
 Path = tuple[int, ...]
 
 
@@ -28,7 +29,10 @@ class Located(NamedTuple):
             here = here.parent
 
     def tracebacks(self) -> list[Traceback]:
-        """For `UserCode.stack`. A site stands for the tracebacks of its statement."""
+        """Returns the tracebacks of the equation and its callers, to pass to `UserCode.stack`.
+
+        The list also has their `Site`s, each of which stands for the tracebacks of its statement.
+        """
         pairs = ((eqn.source_info.traceback, scopes.site_of(eqn)) for eqn in self.outwards())
         return [each for pair in pairs for each in pair if each is not None]
 
@@ -80,7 +84,7 @@ def is_variable(atom: Atom) -> TypeGuard[Var]:
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
-    """Those that are no literals. Only they can be hashed."""
+    """Returns the atoms that are variables and not literals. Only variables can be hashed."""
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
@@ -90,7 +94,7 @@ def unread_results(eqns: Sequence[Equation]) -> list[Var]:
 
 
 def live_equations(eqns: Sequence[Equation], outputs: Iterable[Atom]) -> list[Equation]:
-    """Those that have effects or that the outputs need, as they stand."""
+    """Returns the equations that have effects or that `outputs` need, unchanged and in order."""
     needed, live = {*variables(outputs)}, []
     for eqn in reversed(eqns):
         if eqn.effects or needed.intersection(eqn.outvars):
@@ -148,7 +152,7 @@ def longest_stretch(jaxpr: Jaxpr) -> int:
 
 
 def can_stand_alone(jaxpr: Jaxpr) -> bool:
-    """Whether it makes sense apart from any transformation that is under way."""
+    """Whether the jaxpr can be compiled outside the transformation that it was traced in."""
     return not holds_tracers(jaxpr) and not uses_outer_axis(jaxpr)
 
 
@@ -158,7 +162,10 @@ def uses_outer_axis(jaxpr: Jaxpr) -> bool:
 
 
 def outer_collective(jaxpr: Jaxpr) -> Located | None:
-    """The first that passes values along such an axis. Not every one has an effect that tells."""
+    """Returns the first collective over an axis of an enclosing `vmap` or `shard_map`, or None.
+
+    The jaxpr's effects are not enough to find it, because not every collective has one.
+    """
     outer = compat.outer_axes()
     found = equations(jaxpr) if outer else ()
     return next((each for each in found if outer & compat.axes_crossed(each.eqn)), None)
