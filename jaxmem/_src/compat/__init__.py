@@ -6,11 +6,12 @@ needs it. `eager` and `lowering` serve one feature each, which imports them itse
 Tested with JAX 0.7.2, 0.10, 0.11 and 0.12. What differs between them:
 
 - Before 0.9, a primitive takes its functions as operands, and a tracer finds its own aval.
-- Before 0.8, `pmap` is a primitive of its own, and no `shard_map`.
-- Before 0.10, an aval's varying axes are its `vma`, and a traceback goes on past its trace.
+- Before 0.8, `pmap` is a primitive of its own, and is not built on `shard_map`.
+- Before 0.10, an aval's varying axes are its `vma`, and an equation's traceback includes the
+  frames outside the function that is being traced.
 - `ClosedJaxpr` is a class of its own up to 0.10. Later, a `Jaxpr` carries its constants itself.
 - `scan` has `num_consts` and `num_carry` up to 0.10, and `ft_in` from 0.11.
-- From 0.12, `checkify`'s rules take a context, and those for dead code the live inputs.
+- From 0.12, `checkify`'s rules take a context, and dead-code rules take the live inputs.
 - From 0.12, JAX passes closed-over constants to XLA as arguments, so that XLA counts them.
 """
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jax.extend import core
 
 if TYPE_CHECKING:
-    # JAX's own classes, but for `aval`. JAX declares that as its base class, which has no shape.
+    # JAX's classes with `aval` as a `ShapedArray`. JAX says `AbstractValue`, which has no shape.
     from jax.core import ShapedArray
 
     class Var(core.Var):
@@ -34,11 +34,11 @@ Aval = Any  # an abstract value, or a `jax.ShapeDtypeStruct` or an array that st
 Traceback = Any
 Array = Any  # what a variable holds: an array, a tracer, or one of NumPy's or Python's numbers
 PyTree = Any
-Indices = tuple[int, ...]  # of inputs or outputs
+Indices = tuple[int, ...]  # positions among the inputs or the outputs
 Arrays = Sequence[Array]
-Cotangents = dict[int, Array]  # by the index of their output; a symbolic zero is left out
+Cotangents = dict[int, Array]  # keyed by the output's index; symbolic zeros are left out
 Pushed = tuple[Arrays, Arrays]  # what a JVP rule returns: the outputs and their tangents
-BatchAxes = Sequence[Any]  # of each operand: an int, or None if it is not mapped
+BatchAxes = Sequence[Any]  # each operand's batch axis, or None if it is not mapped
 Batched = tuple[Arrays, BatchAxes]  # what a batching rule returns
 CompilerOptions = tuple[tuple[str, Any], ...]  # as given to `jax.jit`
 FlatFunction = Callable[..., Arrays]  # from a jaxpr's inputs to its outputs

@@ -39,7 +39,7 @@ def row_aval(aval: Aval) -> Aval:
 
 
 def zeros_like_aval(aval: Aval) -> Array:
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):  # JAX's would be a key's tangent
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):  # JAX would return a key's tangent
         return as_varying_as(jax.numpy.zeros(aval.shape, aval.dtype), aval)
     return ad_util.zeros_like_aval(aval)
 
@@ -60,7 +60,7 @@ def as_varying_as(value: Array, aval: Aval) -> Array:
 
 
 def vmapped_size(value: Array) -> int:
-    """How many values this one stands for, under the `vmap`s that directly surround it."""
+    """Returns the product of the sizes of the `vmap`s that directly batch `value`, or 1."""
     if not isinstance(value, batching.BatchTracer):
         return 1
     size = value.val.shape[value.batch_dim] if isinstance(value.batch_dim, int) else 1

@@ -23,7 +23,10 @@ _jax = Private("lib:_jax")
 
 
 def compile_only_gpu(target_config: str) -> jax.Device | None:
-    """A device for XLA's description of a card. None without the CUDA plugin."""
+    """Returns a compile-only device for the GPU that XLA's `target_config` describes.
+
+    Returns None if the CUDA plugin is missing or does not load.
+    """
     jax.devices()  # this loads the plugins, each of which gives up if it finds no driver
     for name in "jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12":
         if "cuda" not in xla_bridge._topology_factories and (plugin := sys.modules.get(name)):
@@ -31,7 +34,7 @@ def compile_only_gpu(target_config: str) -> jax.Device | None:
             try:
                 with unchecked:
                     plugin.initialize()
-            except Exception as error:  # as a plugin of another version does
+            except Exception as error:  # a plugin for another version of JAX fails here
                 warnings.warn(
                     f"jaxmem: {name} does not load: {error}", RuntimeWarning, stacklevel=1
                 )
@@ -53,7 +56,7 @@ _compiling = Hook(compiler, "compile_or_get_cached")
 
 @contextlib.contextmanager
 def compiling_for_figures() -> Iterator[None]:
-    """What this thread compiles is never run, and bypasses the persistent cache.
+    """Makes this thread compile without the persistent cache, for programs that are never run.
 
     A host callback then compiles for a device that is not there, to the same opaque call as on a
     real one. JAX would look for that device's backend, and try to hand it the Python function.
@@ -72,14 +75,14 @@ def compiling_for_figures() -> Iterator[None]:
 
 
 def cache_folder() -> pathlib.Path | None:
-    """That of the persistent compilation cache, if it is on. It may be a bucket, as for JAX."""
+    """Returns the persistent compilation cache's folder or cloud bucket, or None if it is off."""
     folder = jax.config.values["jax_compilation_cache_dir"]
     is_on = folder and jax.config.values["jax_enable_compilation_cache"]
     return path.Path(folder) if is_on else None
 
 
 def xla_counts_constants() -> bool:
-    """From 0.12.2 it always does, and the flag is gone."""
+    """Whether XLA's figures include closed-over constants. From JAX 0.12.2 they always do."""
     return bool(jax.config.values.get("jax_use_simplified_jaxpr_constants", True))
 
 
@@ -89,12 +92,12 @@ def cpu_keeps_checkpoint_barriers() -> bool:
 
 
 def erf_inv_scratch_copies() -> int:
-    """The arrays that XLA stores along the way when it draws from a normal distribution."""
+    """Returns how many temporary arrays XLA stores for `erf_inv`, which normal draws use."""
     return 6 if VERSION >= (0, 12) else 0
 
 
 def compile_events() -> tuple[str, ...]:
-    """Tracing, lowering and compiling, as `jax.monitoring` names them."""
+    """Returns the names of the `jax.monitoring` events for tracing, lowering and compiling."""
     return (
         dispatch.JAXPR_TRACE_EVENT,
         dispatch.JAXPR_TO_MLIR_MODULE_EVENT,
@@ -103,7 +106,7 @@ def compile_events() -> tuple[str, ...]:
 
 
 def stop_listening(listener: Callable[..., None]) -> None:
-    """To the durations of `jax.monitoring`."""
+    """Unregisters a listener for the event durations of `jax.monitoring`."""
     if hasattr(monitoring, "unregister_event_duration_listener"):
         monitoring.unregister_event_duration_listener(listener)
     else:

@@ -1,4 +1,4 @@
-"""Stand where JAX evaluates one operation at a time, and write those operations down."""
+"""Intercept the operations that JAX runs eagerly, and record them as equations."""
 
 import contextlib
 import inspect
@@ -31,7 +31,10 @@ _TRACERS_TAKE_AVALS = "aval" in inspect.signature(core.Tracer.__init__).paramete
 
 
 def is_naming_a_function() -> bool:
-    """JAX looks for the name of a pullback in its text, which shows all its residuals."""
+    """Whether JAX is working out a function's name for its debug information.
+
+    For a pullback it does so from the function's `str`, which prints all its residuals.
+    """
     frames = walk_stack(sys._getframe())
     return any(frame.f_code.co_name == "fun_sourceinfo" for frame, _ in frames)
 
@@ -48,7 +51,11 @@ class BaseTracer(jax.core.Tracer):
 
 
 class BaseTrace(core.EvalTrace):  # type: ignore[name-defined]
-    """Lies where JAX evaluates. All that it does goes through a subclass's `process_primitive`."""
+    """A trace that takes the place of JAX's `EvalTrace`.
+
+    It inlines calls and custom rules, so that their operations reach the `process_primitive` of a
+    subclass. A `shard_map` is run at once.
+    """
 
     def _inline(self, fun: Any, args: Arrays) -> Arrays:
         with core.set_current_trace(self):
@@ -113,8 +120,11 @@ def evaluate_now(primitive: Primitive, args: Arrays, params: dict[str, Any]) -> 
 
 
 def pure_results(primitive: Primitive, args: Arrays, params: Any) -> list[Aval] | None:
-    """The types of an operation's results. None if it has effects, or is more than arrays."""
-    # A jaxpr in the cache would keep its constants alive, and has its types at hand anyway.
+    """Returns the avals of an operation's results.
+
+    Returns None if it is impure, takes or returns anything but arrays, or fails `abstract_eval`.
+    """
+    # An operation that holds a jaxpr is not cached, as the cache would keep its constants alive.
     has_jaxpr = "branches" in params or any(map(is_jaxpr, params.values()))
     find = _pure_results if has_jaxpr else _known_pure_results
     try:
@@ -141,13 +151,13 @@ def new_var(aval: Aval) -> Var:
 def new_equation(
     primitive: Primitive, operands: Sequence[Var], results: Sequence[Aval], params: Any
 ) -> Equation:
-    """Placed at the line and in the scopes that are being run."""
+    """Returns an equation with new output variables, and the current traceback and name stack."""
     outputs, here = [*map(new_var, results)], source_info_util.current()
     return core.new_jaxpr_eqn([*operands], outputs, primitive, params, core.no_effects, here)
 
 
 def new_jaxpr(eqns: Sequence[Equation], outputs: Sequence[Var]) -> Jaxpr:
-    """Closed. Its inputs are the variables that it reads and does not make."""
+    """Returns a closed jaxpr, whose inputs are the variables that it reads and does not define."""
     made = {var for eqn in eqns for var in eqn.outvars}
     read = [*(x for eqn in eqns for x in eqn.invars if isinstance(x, core.Var)), *outputs]
     inputs = [var for var in dict.fromkeys(read) if var not in made]

@@ -38,7 +38,7 @@ def has_own_refs(jaxpr: Jaxpr) -> bool:
 
 
 def without_own_refs(closed: Jaxpr) -> Jaxpr:
-    """With arrays in the place of the refs that it makes itself. That drops its custom rules."""
+    """Discharges the refs that the jaxpr makes itself into arrays. That drops its custom rules."""
     return pxla._discharge_internal_refs(closed) if has_own_refs(closed) else closed
 
 
@@ -51,7 +51,10 @@ def without_axis(effects: Any, name: Hashable) -> Any:
 
 
 def axes_crossed(eqn: Equation) -> set[Hashable]:
-    """Those along which a collective passes values. Not every one has an effect that tells."""
+    """Returns the named axes along which a collective passes values.
+
+    They are read from its parameters, because not every collective has a `NamedAxisEffect`.
+    """
     if eqn.primitive.name in ("axis_index", "pvary"):
         return set()
     axes = eqn.params.get("axis_name", eqn.params.get("axes", ()))

@@ -36,7 +36,10 @@ def static_arguments(fn: Callable[..., Any]) -> tuple[Sequence[int], Sequence[st
 
 
 def transformation_of(fn: Callable[..., Any]) -> tuple[str, dict[str, Any]] | None:
-    """For what `jax.grad`, `jax.vmap` or the like has returned: that name, and its arguments."""
+    """Returns the name and the arguments of the transformation that made `fn`, or None.
+
+    It knows `jax.grad`, `value_and_grad`, `jacfwd`, `jacrev` and `vmap`.
+    """
     while (code := getattr(fn, "__code__", None)) and code.co_filename.startswith(JAX_FOLDER):
         name, closure = code.co_qualname.partition(".")[0], inspect.getclosurevars(fn).nonlocals
         if name == "grad":
@@ -59,7 +62,7 @@ def is_part_of_jacobian(eqn: Equation) -> bool:
 
 
 class JacobianCall(NamedTuple):
-    """A call of the function that `jax.jacrev` or `jax.jacfwd`, its `mode`, has returned."""
+    """A call of a function made by `jax.jacrev` or `jax.jacfwd`. `mode` says which of the two."""
 
     mode: str
     fun: Callable[..., Any]
@@ -82,6 +85,6 @@ def observing_jacobians(observer: Callable[[JacobianCall], None]) -> Iterator[No
             observer(JacobianCall(mode, *map(caller.f_locals.get, JacobianCall._fields[1:])))  # type: ignore[arg-type]
         return original(tree)
 
-    # This metadata is part of the key of every cache of traces.
+    # XLA metadata is in the key of JAX's tracing caches, so a new value makes `jit` trace again.
     with if_there(_making_basis.around(basis)), set_xla_metadata(jaxmem=uuid.uuid4().hex):
         yield

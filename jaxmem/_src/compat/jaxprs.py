@@ -20,7 +20,7 @@ partial_eval = Private("interpreters.partial_eval")
 sharding_impls = Private("sharding_impls")
 
 
-# What a literal or a constant on the host can be. JAX's own class was no `np.ndarray` at first.
+# JAX's own class for array literals. In older versions it is not a subclass of `np.ndarray`.
 _LITERAL_ARRAY = getattr(literals, "TypedNdArray", None) or getattr(
     literals, "LiteralArray", np.ndarray
 )
@@ -80,7 +80,7 @@ def inputs_used_for(jaxpr: Jaxpr, outputs: Collection[int]) -> list[int]:
 
 
 def jvp_jaxpr(jaxpr: Jaxpr, perturbed: Collection[int]) -> tuple[Jaxpr, tuple[int, ...]]:
-    """The JVP for tangents of these inputs, and the outputs whose tangents it returns."""
+    """Returns the JVP jaxpr for the `perturbed` inputs, and the outputs that get tangents."""
     is_perturbed = [i in perturbed for i in range(len(jaxpr.invars))]
     pushed, nonzero_outputs = ad.jvp_jaxpr(jaxpr, is_perturbed, False)
     return pushed, tuple(k for k, is_nonzero in enumerate(nonzero_outputs) if is_nonzero)
@@ -98,18 +98,18 @@ NAMELESS = "arrays"  # in the place of an argument's name
 
 
 def argument_names(jaxpr: Jaxpr) -> list[str]:
-    """For each input, the argument that it is a leaf of."""
+    """Returns, for each input, the name of the argument that it is a leaf of."""
     paths = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.invars))
     return [re.split(r"[.[]", path)[0] or NAMELESS for path in paths]
 
 
 def arrays_in(closed: Jaxpr) -> list[Array]:
-    """Those that it closes over. From 0.12 they are literals, at any depth."""
+    """Returns the arrays that a jaxpr closes over. From 0.12 they are literals, at any depth."""
     return [*consts_of(closed), *(array for array, _ in core.jaxpr_const_args(closed.jaxpr))]
 
 
 def full_text(jaxpr: Jaxpr) -> str:
-    """The usual way to print an equation leaves some of its parameters out."""
+    """Prints a jaxpr with all its equations' parameters, some of which `str` leaves out."""
     return jaxpr.pretty_print(custom_pp_eqn_rules=False, use_color=False)
 
 
@@ -136,17 +136,23 @@ def shard_map_options(eqn: Equation) -> dict[str, Any]:
 
 
 def high_level_name(eqn: Equation) -> str | None:
-    """From 0.12, some of JAX's functions are one opaque primitive, such as "CustomRoot"."""
+    """Returns the name of the equation's high-level primitive, such as "CustomRoot", or None.
+
+    From 0.12, some of JAX's own functions are traced to one such opaque primitive.
+    """
     kind = type(eqn.params.get("_prim"))
     return kind.__name__ if kind.__module__.startswith("jax.") else None
 
 
 def parameters_of_high_level(value: Any) -> list[Any] | None:
-    """If it is such a primitive. Two of them are equal only if their jaxprs are one object."""
+    """Returns the parameters of `value` if it is one of JAX's high-level primitives, or None.
+
+    Compare these, since two such primitives are equal only if their jaxprs are the same object.
+    """
     is_one = type(value).__module__.startswith("jax.") and hasattr(value, "in_avals_flat")
     return [*value.params.items()] if is_one else None
 
 
 def expand(eqn: Equation, *args: Array) -> Arrays:
-    """Compute such a primitive with ordinary ones. That loses its derivative rule."""
+    """Computes a high-level primitive with ordinary ones. That loses its derivative rule."""
     return eqn.primitive.to_lojax(*args, **eqn.params)

@@ -1,4 +1,4 @@
-"""Stand where JAX lowers a program, for `jaxmem run`."""
+"""Intercept each program that JAX lowers, for `jaxmem run`."""
 
 import functools
 import sys
@@ -32,8 +32,8 @@ def intercept_lowering(replace: Callable[[Lowering], Jaxpr], may_wait: bool) -> 
     """From now on, in every thread, JAX compiles the jaxpr that `replace` returns.
 
     Args:
-      may_wait: whether `replace` only looks. After an explicit `.lower()`, it is then called by
-        `.compile()`, which can bring more options.
+      may_wait: whether `replace` only inspects the program, and so can be called late. After an
+        explicit `.lower()` it is then called from `.compile()`, which can add compiler options.
     """
     original = pjit._pjit_lower
 
@@ -63,7 +63,7 @@ def intercept_lowering(replace: Callable[[Lowering], Jaxpr], may_wait: bool) -> 
 
 
 def ready_to_lower(closed: Jaxpr, like: Jaxpr) -> Jaxpr:
-    """With no high-level primitive left, and with the names of the other's inputs and outputs."""
+    """Returns `closed` with high-level primitives expanded, and with the debug names of `like`."""
     lower: Any = getattr(partial_eval, "lower_jaxpr2", partial_eval.lower_jaxpr)
     closed = lower(closed) if closed.is_high else closed
     named = closed.jaxpr.replace(debug_info=like.jaxpr.debug_info)

@@ -28,12 +28,12 @@ partial_eval = Private("interpreters.partial_eval")
 def new_primitive(
     name: str, abstract_eval: Callable[..., Any], expand: FlatFunction, batched: Callable[..., Any]
 ) -> Primitive:
-    """A primitive with several results.
+    """Defines a primitive with multiple results, and registers the rules that are given.
 
     Args:
       abstract_eval: returns the results' avals. The effects are those of the parameter `jaxpr` or
         `linear`, if it has one.
-      expand: the JAX function as which it is run, compiled and checkified.
+      expand: a JAX function that implements it. Evaluation, lowering and `checkify` use this.
       batched: `batched(args, axes, axis, **params)` returns the results and their batch axes.
     """
     primitive = Primitive(name)
@@ -53,7 +53,7 @@ def _register_expansion(primitive: Primitive, expand: Callable[..., Any]) -> Non
     expand = tracing_openly()(expand)
     primitive.def_impl(expand)
     mlir.register_lowering(primitive, mlir.lower_fun(expand))
-    # From 0.12, a jaxpr that holds `searchsorted` or the like has to be expanded before that.
+    # From 0.12, a jaxpr with a high-level primitive (`searchsorted`) is expanded before lowering.
     primitive.to_lojax = expand  # type: ignore[method-assign]
 
     def check(*args: Any, **params: Any) -> Any:
@@ -84,7 +84,10 @@ def batched_aval(aval: Aval, axis: BatchAxis) -> Aval:
 
 
 def batch_axis_first(x: Array, place: int | None, axis: BatchAxis) -> Array:
-    """Moved or broadcast there, and sharded as the axis of the `vmap` is."""
+    """Moves the batch axis of `x` from `place` to the front, or broadcasts one if it has none.
+
+    A new axis is sharded as the axis of the `vmap` is.
+    """
     return batching.bdim_at_front(x, place, axis.size, axis.data.explicit_mesh_axis)
 
 

@@ -16,7 +16,7 @@ VERSION: tuple[int, ...] = jax.__version_info__[:2]
 
 
 class MissingName(JaxmemError, AttributeError):
-    """This JAX lacks a private name. As an `AttributeError`, it lets `hasattr` answer no."""
+    """This JAX lacks a private name. It is an `AttributeError`, so `hasattr` returns False."""
 
 
 class Private:

@@ -22,7 +22,7 @@ def is_jaxs_own_rule(eqn: Equation) -> bool:
 def is_rule_of_smooth_function(eqn: Equation) -> bool:
     """Whether it is a rule of JAX's that agrees everywhere with its function's own derivative.
 
-    That of `relu` does not at zero, nor that of `logaddexp` where its operands are equal.
+    The rule of `relu` differs at zero, and that of `logaddexp` where its operands are equal.
     """
     smooth = "_softmax", "logit"
     return is_jaxs_own_rule(eqn) and function_name(eqn.params["call_jaxpr"]) in smooth
@@ -51,7 +51,7 @@ def is_called_by_solver(eqn: Equation) -> bool:
 
 
 def file_that_calls(rule: Equation) -> str:
-    """The file whose code calls a custom rule, past JAX's and Equinox's wrappers for such rules."""
+    """Returns the file that calls a custom rule's function, skipping JAX and Equinox's wrapper."""
     files = (code.co_filename for code, _ in code_locations(rule.source_info.traceback))
     wrapper = os.path.join("equinox", "_ad.py")
     return next((f for f in files if not (f.startswith(JAX_FOLDER) or f.endswith(wrapper))), "")

@@ -13,7 +13,7 @@ _KEEPS_OUTER_FRAMES = VERSION < (0, 10)
 
 
 def code_locations(traceback: Traceback) -> Iterator[tuple[Any, int]]:
-    """The code object and line number of each frame, innermost first, up to its trace's start."""
+    """Yields each frame's code object and line, from the innermost to where its trace began."""
     if traceback is not None:
         for code, offset in zip(*traceback.raw_frames(), strict=True):
             if _KEEPS_OUTER_FRAMES and code.co_name == "trace_to_jaxpr_dynamic":
@@ -22,13 +22,13 @@ def code_locations(traceback: Traceback) -> Iterator[tuple[Any, int]]:
 
 
 def call_site(traceback: Traceback) -> Hashable:
-    """The very instruction, outside JAX, that called into JAX. Finer than a line."""
+    """Returns the bytecode instruction that called into JAX. It tells calls on one line apart."""
     frames = zip(*traceback.raw_frames(), strict=True) if traceback is not None else ()
     return next((at for at in frames if not at[0].co_filename.startswith(JAX_FOLDER)), None)
 
 
 def calling_line(traceback: Traceback) -> Any:
-    """The line, outside JAX, that called into JAX."""
+    """Returns the code object and line number of the innermost frame outside JAX, or None."""
     places = code_locations(traceback)
     return next((at for at in places if not at[0].co_filename.startswith(JAX_FOLDER)), None)
 
@@ -50,7 +50,7 @@ def is_backward(name_stack: Any) -> bool | None:
 
 
 def is_transposed(name_stack: Any) -> bool:
-    """Whether any derivative in a name stack is, as the inner one of a Hessian."""
+    """Whether any derivative in a name stack is transposed, such as the inner one of a Hessian."""
     transforms = (e for e in name_stack.stack if isinstance(e, source_info_util.Transform))
     return any(entry.name == "transpose" for entry in transforms)
 
@@ -61,5 +61,5 @@ def is_vmapped(eqns: Iterable[Equation]) -> bool:
 
 
 def scope_names(name_stack: Any) -> list[str]:
-    """The very objects that were given to `jax.named_scope`, outermost first."""
+    """Returns the names given to `jax.named_scope`, outermost first, as the original objects."""
     return [entry.name for entry in name_stack.stack if isinstance(entry, source_info_util.Scope)]

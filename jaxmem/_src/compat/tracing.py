@@ -59,7 +59,7 @@ def has_escaped(tracer: Any) -> bool:
 
 
 def evaluating() -> AbstractContextManager[Any]:
-    """Outside any transformation that is under way."""
+    """Returns a context in which operations run eagerly, outside any current transformation."""
     return core.eval_context()
 
 
@@ -74,13 +74,13 @@ def outer_axes() -> set[Hashable]:
 
 
 def devices_of_old_pmap() -> int:
-    """Of those around what is being traced, where `pmap` has no mesh."""
+    """Returns the number of devices of the enclosing unnamed `pmap`s. From JAX 0.8 it is 1."""
     sizes = core.get_axis_env().axis_sizes.items() if OPAQUE_PMAP else ()
     return math.prod(size for name, size in sizes if type(name).__name__ == "_TempAxisName")
 
 
 def current_mesh() -> Any:
-    """The one given to `jax.set_mesh`, also under `jax.jit`."""
+    """Returns the concrete mesh that was given to `jax.set_mesh`, even under `jax.jit`."""
     return mesh.get_concrete_mesh()
 
 
@@ -117,7 +117,7 @@ def traces_opaquely() -> bool:
 
 @contextlib.contextmanager
 def tracing_openly() -> Iterator[None]:
-    """Turn those flags off. JAX then traces the same functions to equations that we can read."""
+    """Turns off the flags in `_OPAQUE_FORMS`, so that JAX traces to equations that we can read."""
     with contextlib.ExitStack() as stack:
         for flag in _OPAQUE_FORMS:
             if flag.value:
@@ -132,7 +132,10 @@ def _staging_jit() -> Hook:
 
 @contextlib.contextmanager
 def taking_compiler_options() -> Iterator[dict[str, Any]]:
-    """Yields those of the jitted functions that are traced, for which JAX would raise."""
+    """Takes the `compiler_options` off each `jax.jit` that is traced, and yields a dict of them.
+
+    JAX would otherwise raise, because only an outermost `jit` may have compiler options.
+    """
     taken: dict[str, Any] = {}
 
     def stage(original: Callable[..., Any], *args: Any, **params: Any) -> Any:
@@ -162,7 +165,7 @@ def observing_equations(observer: Callable[[Traceback], None]) -> AbstractContex
 
 
 def leaves_of(tree: PyTree) -> list[Any]:
-    """Empty for a tree that JAX cannot flatten, so that the error comes from JAX's own call."""
+    """Returns the leaves, or [] if JAX cannot flatten the tree. JAX's own call raises later."""
     try:
         return jax.tree.leaves(tree)
     except (TypeError, ValueError):

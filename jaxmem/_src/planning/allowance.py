@@ -1,4 +1,4 @@
-"""A budget that a program has to share."""
+"""A memory budget that a program shares with other arrays, or with copies of itself."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ class Allowance:
 
     Attributes:
       copies: how many copies of the program run at once.
-      beside: what is held while they run.
-      at_another_time: what is held when the program does not run.
+      beside: the other arrays that are held while those copies run.
+      at_another_time: the arrays held at the fullest moment at which the program is not running.
       subject: what the budget is for, if that is more than the program.
     """
 
@@ -30,16 +30,16 @@ class Allowance:
         return max(self.total - _total(self.beside), 0) // self.copies
 
     def or_at_another_time(self, held: Sequence[Holder]) -> "Allowance":
-        """With one more moment, which counts if it holds the most."""
+        """Returns a copy with `held` as its `at_another_time`, if `held` takes more bytes."""
         largest = max(self.at_another_time, tuple(held), key=_total)
         return dataclasses.replace(self, at_another_time=largest)
 
     def peak(self, program_bytes: int) -> int:
-        """Of the whole, with a program of this size."""
+        """Returns the peak of all that shares the budget, if one run needs `program_bytes`."""
         return max(self.copies * program_bytes + _total(self.beside), _total(self.at_another_time))
 
     def holders(self, of_program: list[Holder]) -> list[Holder]:
-        """Of the whole, largest first."""
+        """Returns what holds memory at the peak of all that shares the budget, largest first."""
         during = [*(holder.times(self.copies) for holder in of_program), *self.beside]
         at_peak = max(during, self.at_another_time, key=_total)
         return sorted((holder for holder in at_peak if holder.bytes), key=lambda h: -h.bytes)

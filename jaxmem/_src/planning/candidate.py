@@ -16,7 +16,7 @@ from jaxmem._src.rewrites.remedy import Rewrite
 
 # On library code the estimate has been from 0.5 to 1.5 times XLA's figure.
 _NEAR_MISS = 1.5
-_FAR_OFF = 0.25  # an estimate that misses XLA's figure by more does not name the holders
+_FAR_OFF = 0.25  # if the estimate is off by more, XLA's buffers say what holds the memory
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,13 +24,14 @@ class Candidate:
     """A rewrite of a program under its transform, and the memory and the time that it needs.
 
     Attributes:
-      jaxpr: of the transformed rewrite.
+      jaxpr: the rewritten program under its transform, such as its value and gradient.
       donated: the inputs whose memory the outputs may take over.
       weakness, is_last_resort: as in the `Proposal` that it came from.
       confirmed: XLA's figures, once it has compiled this.
-      refusal: XLA's words, if it would not compile this for lack of memory.
+      refusal: XLA's error message, if it would not compile this for lack of memory.
       obstacle: why XLA could not be asked.
-      native: what XLA is to compile, if the user's own JAX would not trace it to `jaxpr`.
+      native: the jaxpr that XLA compiles in place of `jaxpr`, if JAX traces the function
+        differently without jaxmem.
     """
 
     program: Program
@@ -47,12 +48,12 @@ class Candidate:
 
     @property
     def needs_compiler(self) -> bool:
-        """Whether only XLA knows: how automatic axes are split, or the rules of this device."""
+        """Whether only XLA can give a figure, as for automatic sharding or an unmodelled device."""
         return self.program.automatic_devices > 1 or not self.estimate.device.is_modelled
 
     @property
     def peak_bytes(self) -> int:
-        """XLA's figure if it has given one or is the only one to know, and else the estimate."""
+        """XLA's peak if it is known, and else the estimate. It compiles if `needs_compiler`."""
         if self.needs_compiler:
             self.confirm()
         if self.refusal and not self.confirmed:
@@ -75,7 +76,7 @@ class Candidate:
         return walk.Tally()(self.jaxpr)
 
     def fits(self, budget: int) -> bool:
-        """Whether it fits by the best figure so far."""
+        """Whether it fits, by XLA's figure if that is known and otherwise by the estimate."""
         return self.peak_bytes <= budget and not self.refusal
 
     def is_near(self, budget: int) -> bool:
@@ -83,7 +84,7 @@ class Candidate:
         return self.estimate.peak_bytes <= _NEAR_MISS * budget or self.fits(budget)
 
     def surely_fits(self, budget: int) -> bool:
-        """Whether it would fit with nothing fused or freed."""
+        """Whether it would fit, with a margin, even if XLA fused nothing and freed no array."""
         at_most = bound.all_bytes(self.jaxpr) * bound.margin(self.estimate.device)
         return at_most <= budget and self.fits(budget)
 
@@ -101,7 +102,11 @@ class Candidate:
             raise UsageError(f"{self.program.name} cannot be compiled: {self.obstacle}.")
 
     def _compile(self) -> str | None:
-        """Returns the reason, if it fails to compile through no fault of a rewrite."""
+        """Compiles it, and records XLA's figures or its refusal for lack of memory.
+
+        Returns the reason for any other failure. That failure is raised instead if steps have been
+        applied and the device is present, since the rewrite may then be at fault.
+        """
         program, jaxpr = self.program, self.native or self.jaxpr
         progress.announce(f"Compiling {program.name}, {self.rewrite.summary}".rstrip(", "))
         try:
@@ -119,7 +124,7 @@ class Candidate:
         return None
 
     def shares(self) -> list[Share]:
-        """Its temporaries at the peak. They are XLA's own if the estimate has proved far off."""
+        """Returns the temporaries at the peak, from XLA's buffers if the estimate was far off."""
         is_off = self.confirmed and not self.refusal and self.is_misjudged
         own = self._xlas_shares if is_off and self.program.automatic_devices == 1 else None
         return at_peak(self.estimate) if own is None else own
@@ -130,7 +135,10 @@ class Candidate:
         return attribution.at_peak(self.jaxpr, self.estimate, self.program.shardings, self.donated)
 
     def caveat(self) -> str | None:
-        """Why its figure is not XLA's, if it had to be or if the device is an accelerator."""
+        """Returns a note for the user if XLA refused to compile it, or its peak is an estimate.
+
+        On a CPU an estimate gets a note only if there was an obstacle to asking XLA.
+        """
         device = self.estimate.device
         if self.refusal:
             return f"XLA refuses to compile it, for lack of memory: {self.refusal}"

@@ -1,4 +1,4 @@
-"""Choose the candidate with which a program fits, and hold the choice against XLA's figure."""
+"""Choose the candidate with which a program fits, and check the choice against XLA's figure."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,8 +18,11 @@ Check = Callable[[Candidate], bool]  # whether a candidate fits; it may compile 
 
 
 def confirmed(problem: Problem) -> tuple[Search, Candidate]:
-    """The best candidate that fits by XLA's figure. Raises BudgetError if there is none."""
-    # A user who gave no budget need not wait on CPU for a compile of what surely fits.
+    """Returns the search and its best candidate that fits, by XLA's figure where that is needed.
+
+    Raises BudgetError if no candidate fits.
+    """
+    # On a CPU, a user who gave no budget is spared the compile of a candidate that surely fits.
     unless_sure = problem.saves_anyway and not problem.device.is_accelerator
 
     def passes(candidate: Candidate) -> bool:
@@ -41,7 +44,10 @@ def confirmed(problem: Problem) -> tuple[Search, Candidate]:
 
 
 def by_estimates(problem: Problem) -> tuple[Search, Candidate]:
-    """A candidate that seems to fit, or else the smallest. Nothing is compiled for it."""
+    """Returns the search, and a candidate that fits by its estimate or else the smallest.
+
+    It compiles only where there is no usable estimate: see `Candidate.needs_compiler`.
+    """
     search = Search(_shortened(problem))
     if (chosen := choose(search, problem.fits)) is None:
         raise refusal.no_gradient(search)
@@ -49,7 +55,7 @@ def by_estimates(problem: Problem) -> tuple[Search, Candidate]:
 
 
 def choose(search: Search, passes: Check) -> Candidate | None:
-    """The best that `passes`, or else the smallest. None if nothing can run at all."""
+    """Returns the best candidate that `passes`, or else the smallest. None if none can run."""
     problem = search.problem
     fits_as_it_is = (
         problem.is_runnable
@@ -66,7 +72,11 @@ def choose(search: Search, passes: Check) -> Candidate | None:
 
 
 def _last_word(search: Search, passes: Check) -> Candidate | None:
-    """XLA is asked about the close ones and the smallest, whatever their estimates say."""
+    """Gives the near misses and the smallest candidate a last check, as an estimate can be high.
+
+    Returns the fastest of them that `passes`, with the last resorts tried last. If none passes, it
+    returns the smallest that XLA has judged, or the smallest of all if XLA has judged none.
+    """
     known = sorted(search.known(), key=lambda each: (each.is_last_resort, each.estimate.seconds))
     smallest = min(known, key=lambda candidate: candidate.estimate.peak_bytes, default=None)
     for candidate in known:
@@ -79,14 +89,15 @@ def _last_word(search: Search, passes: Check) -> Candidate | None:
 
 
 def _for_the_least(problem: Problem) -> Search:
-    """A search that is the same for every budget, so that the budget which a refusal names is met.
+    """Searches for the least memory, with the size of the arguments as its budget.
 
-    Remedies cut to the budget, so another budget's search may never come to the same rewrite.
+    Remedies size their proposals to the budget, so each budget leads to other rewrites. This search
+    is the same for all of them, so a user who passes the budget that a refusal names gets a plan.
     """
     program = problem.program
     arguments = sum(map(avals.nbytes, program.input_avals)) // program.automatic_devices
     lowest = _shortened(problem.within(Allowance(arguments)).allowing(problem.remedies))
-    if lowest.is_runnable:  # savings are judged against it, and some budgets have compiled it
+    if lowest.is_runnable:  # use XLA's figure for it always, not only after some budgets' searches
         lowest.unchanged.confirm()
     search = Search(lowest)
     search.extend()
@@ -95,7 +106,10 @@ def _for_the_least(problem: Problem) -> Search:
 
 
 def _shortened(problem: Problem) -> Problem:
-    """Shortens a long program now if any plan would, since its own gradient is slow to trace."""
+    """Returns the problem with a long program shortened, if any plan would have to shorten it.
+
+    That saves tracing the gradient of the long program, which is slow.
+    """
     for remedy in problem.remedies:
         if remedy.role is not Role.SHORTENS or not limit.is_long(problem.program.jaxpr):
             continue
@@ -112,7 +126,10 @@ def _shortened(problem: Problem) -> Problem:
 
 
 def search_after_differentiation(problem: Problem) -> Search | None:
-    """For a loss with a `custom_vjp`: the search on its gradient, where the rule is plain code."""
+    """Searches the gradient's jaxpr, in which the rule of a `custom_vjp` is ordinary equations.
+
+    Returns None if the loss has no `custom_vjp` or no gradient, or if no rewrite is worth having.
+    """
     program = problem.program
     if not (problem.is_runnable and walk.find(program.jaxpr, "custom_vjp_call")):
         return None

@@ -16,7 +16,10 @@ from jaxmem._src.planning.problem import Problem
 
 
 def for_any_derivative(solution: Solution) -> FlatFunction:
-    """The chosen rewrite, which is planned again if only some `stacked` inputs are perturbed."""
+    """Returns the chosen rewrite as a function that can be differentiated by any of its inputs.
+
+    A derivative that perturbs only a part of a set in `Rewrite.stacked` gets a plan of its own.
+    """
     problem, rewrite = solution.problem.without_call(), solution.rewrite
     program, count = problem.program, len(problem.program.output_avals)
     if not rewrite.remedies:
@@ -44,7 +47,7 @@ def for_any_derivative(solution: Solution) -> FlatFunction:
         inputs = second_order.with_whole_cotangents(program.jaxpr, args)
         if not rewrite.stacked:
             return rewrite.fn(*inputs)
-        # The rewrite stays in the open, so that its own gradient is the one that XLA has confirmed.
+        # The rewrite runs outside the opaque call, so its gradient is the one that XLA confirmed.
         results = rewrite.fn(*second_order.checked(inputs, check))
         passed_on = retrace(lambda *xs: xs[:count], program.output_avals + program.input_avals)
         return call_opaquely(passed_on, Derivative(for_inputs=derivative), *results, *args)
@@ -53,7 +56,11 @@ def for_any_derivative(solution: Solution) -> FlatFunction:
 
 
 def planned_gradient(problem: Problem, perturbed: Indices) -> FlatFunction:
-    """The budget was met for what was asked, so another derivative that misses it is no error."""
+    """Returns the program, planned again for its gradient with respect to the `perturbed` inputs.
+
+    The budget was not given for this gradient. So if it does not fit, we warn and take the smallest
+    plan.
+    """
     problem = dataclasses.replace(problem, transform=ValueAndGrad(perturbed), donated=())
     try:
         solution = solve(problem)
@@ -61,6 +68,6 @@ def planned_gradient(problem: Problem, perturbed: Indices) -> FlatFunction:
         message = f"jaxmem: {problem.program.name} is differentiated after all. {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         solution = solve(problem.within(Allowance(error.smallest_bytes)).allowing(problem.remedies))
-    except JaxmemError:  # JAX itself will raise, or it wants only forward mode
+    except JaxmemError:  # no reverse mode: JAX will raise, unless only forward mode is used
         return problem.program
     return for_any_derivative(solution)

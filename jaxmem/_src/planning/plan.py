@@ -14,15 +14,16 @@ class Plan:
     """What `shrink` does to a function for one shape of its arguments. Print it.
 
     Attributes:
-      name: the function's.
-      remedies: the names of those applied. Empty if the function is unchanged.
+      name: the name of the function.
+      remedies: the names of the remedies applied. Empty if the function is unchanged.
       peak_bytes: the peak under this plan.
       confirmed: whether `peak_bytes` is XLA's own figure, and not an estimate.
       budget_bytes: the budget that it fits.
-      plain_peak_bytes: the peak as written, or None if that has no gradient or was too long to
-        look at.
-      relative_time: the predicted time, over the time as written, or None as above.
-      changes: what was done, in the user's own lines.
+      plain_peak_bytes: the peak of the function as written. None if that has no gradient, or was
+        too long to analyse.
+      relative_time: the predicted time, divided by that of the function as written. None in the
+        same cases.
+      changes: one line for each change, which names the user's source line if there is one.
       notes: what could not be done, and why.
       grad: whether the figures are for the function's gradient, and not for one call of it.
       cached: whether it was taken from JAX's persistent compilation cache, with no search.
@@ -53,7 +54,10 @@ class Plan:
 
 
 class Solution(NamedTuple):
-    """A plan, and the rewrite that it describes. `peak_bytes` is for one run of that alone."""
+    """A plan, and the rewrite that it describes.
+
+    `peak_bytes` is for one run of the rewrite. The plan's own peak counts all of the `Allowance`.
+    """
 
     plan: Plan
     rewrite: Rewrite
@@ -62,7 +66,7 @@ class Solution(NamedTuple):
 
 
 def solve(problem: Problem) -> Solution:
-    """Raises BudgetError if nothing fits."""
+    """Loads the saved plan, or searches for one and saves it. Raises BudgetError if none fits."""
     entry = saved.Entry(problem)
     result, rewrite = (known := entry.load()) or _search(problem)
     if not known:

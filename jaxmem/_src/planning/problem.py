@@ -23,7 +23,7 @@ from jaxmem._src.rewrites.registry import REMEDIES
 from jaxmem._src.rewrites.remedy import Remedy, Rewrite
 from jaxmem._src.sizes import Budget
 
-_MOST_TO_WAIT_FOR = 20_000  # equations in one stretch: XLA's time grows faster than their number
+_MOST_TO_WAIT_FOR = 20_000  # unrolled equations: compile time grows faster than their number
 AS_WRITTEN = "as written"
 
 
@@ -40,7 +40,7 @@ class Problem:
     Attributes:
       donated: the inputs whose memory the outputs may take over.
       call: what the program was traced from. It is traced again to explain a failure.
-      remedies: those that may be used, in the order of the registry.
+      remedies: the remedies that may be used, in the order of the registry.
       saves_anyway: whether to take any large saving that costs little time, also if the program
         fits. That is for a user who gave no budget.
       previous: the rewrite that gave this program, if it is not the user's own.
@@ -71,7 +71,10 @@ class Problem:
         grad: bool | None,
         donate_argnums: Argnums,
     ) -> tuple["Problem", bool]:
-        """From the options that `inspect` and `shrink` share. Also whether `grad` is the guess."""
+        """Builds the problem from the options that `inspect` and `shrink` share.
+
+        Also returns whether `grad` is None, or agrees with what jaxmem would have guessed.
+        """
         device, donated = default_device(), call.arrays_of(donate_argnums, "donate_argnums")
         guess, transform = (
             reading.is_to_be_differentiated(call, program, argnums, has_aux),
@@ -90,7 +93,7 @@ class Problem:
         return dataclasses.replace(self, program=program, call=None, previous=candidate)
 
     def without_call(self) -> "Problem":
-        """A copy for keeping: it holds neither the arguments nor what has been traced."""
+        """Returns a copy that is cheap to keep: it drops the call's arguments and cached traces."""
         return dataclasses.replace(self, call=None)
 
     def within(self, allowance: Allowance) -> "Problem":
@@ -128,7 +131,7 @@ class Problem:
 
     @property
     def unchanged(self) -> Candidate:
-        """The program with no further rewrite. It has to be runnable."""
+        """The candidate for the program with no further rewrite. Read it only if `is_runnable`."""
         assert self._traced.candidate is not None
         return self._traced.candidate
 
@@ -145,7 +148,7 @@ class Problem:
         return estimate(self.program.jaxpr, self.device)
 
     def trace_now(self) -> "Problem":
-        """For a caller whose function will not be traceable later."""
+        """Traces the program under its transform now, in case it cannot be traced later."""
         _ = self._traced
         return self
 
@@ -190,7 +193,10 @@ class Problem:
     # What a rewrite of it costs
 
     def cost(self, rewrite: Rewrite) -> Candidate:
-        """Traces and estimates a rewrite as it does the original, so that advice and fix agree."""
+        """Traces a rewrite under the transform and estimates it, in the same way as the original.
+
+        Reports and `shrink` both get their figures here, so that they agree.
+        """
         if rewrite.fn not in self._measured:
             if rewrite.summary:
                 progress.announce(f"Trying: {rewrite.summary}")
@@ -199,15 +205,18 @@ class Problem:
         return Candidate(self.program, rewrite, *self._measured[rewrite.fn], self.donated)
 
     def whole_peak(self, candidate: Candidate) -> int:
-        """The candidate's peak, with all else that shares the budget."""
+        """Returns the candidate's peak together with everything else that shares the budget."""
         return self.allowance.peak(candidate.peak_bytes)
 
     def fits(self, candidate: Candidate) -> bool:
-        """Whether the candidate fits by the best figure so far."""
+        """Whether the candidate fits, by XLA's figure if that is known and else by the estimate."""
         return candidate.fits(self.budget)
 
     def confirm_as_asked(self, candidate: Candidate, confirm: bool | None) -> None:
-        """Follows the option of `inspect`. The default is to compile wherever that could matter."""
+        """Compiles the candidate or not, as the `confirm` option of `inspect` says.
+
+        With None it compiles, unless the candidate surely fits on a CPU or is very long.
+        """
         if confirm is None and not (candidate.has_verdict or candidate.needs_compiler):
             if candidate.surely_fits(self.budget) and not self.device.is_accelerator:
                 return
@@ -220,7 +229,7 @@ class Problem:
             candidate.confirm(is_required=bool(confirm))
 
     def fits_as_asked(self, candidate: Candidate, confirm: bool | None) -> bool:
-        """Whether it fits. If the estimate says so, XLA is asked as `confirm` has it."""
+        """Whether the candidate fits. A fit is first checked with XLA, as `confirm` allows."""
         if self.fits(candidate):
             self.confirm_as_asked(candidate, confirm)
         return self.fits(candidate)

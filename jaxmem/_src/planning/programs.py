@@ -18,11 +18,13 @@ def for_loss(solution: Solution) -> wrapping.Replacement:
 
 
 def for_program(solution: Solution, is_guess: bool) -> wrapping.Replacement:
-    """It is jitted even if nothing is rewritten, because the budget holds only under `jit`.
+    """Returns the replacement for a function whose budget is for one call, not for its gradient.
+
+    It is jitted even if nothing is rewritten, because the budget holds only under `jit`.
 
     Args:
-      is_guess: whether the user did not say `grad=False`. A function that could be a loss then
-        gets its gradient planned too, if one is taken.
+      is_guess: whether jaxmem only guessed that no gradient is taken. A function that could be a
+        loss then gets its gradient planned too, if one is taken after all.
     """
     plan, problem = solution.plan, solution.problem.without_call()
     program = problem.program

@@ -7,15 +7,19 @@ from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.sizes import MIB
 
-LARGE_SAVING = 2  # times less memory
+LARGE_SAVING = 2  # a saving is large if it divides the peak by at least this
 SMALLEST_SAVING = MIB
-_LITTLE_TIME = 2  # times that of the unchanged program
-_MUCH_SHORTER = 0.8  # of the equations: if more are left, others go first
-_NEARLY_ALL = 20  # times less memory: beyond that, time matters more than the last few percent
+_LITTLE_TIME = 2  # a rewrite is cheap if it takes at most this many times as long
+_MUCH_SHORTER = 0.8  # a program is much shorter if at most this share of its equations is left
+_NEARLY_ALL = 20  # once the peak is this many times smaller, speed matters more than memory
 
 
 def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
-    """The fastest that fits. If the program fits already: a large saving that costs little."""
+    """Returns the fastest candidate that fits, or None. A last resort wins only if no other fits.
+
+    If the program fits already, a candidate has to cost little time, and to save much memory or
+    much compiling.
+    """
     fitting = [c for c in candidates if problem.fits(c) and not c.is_last_resort]
     if problem.unchanged_peak > problem.budget:
         fitting = fitting or [c for c in candidates if problem.fits(c)]
@@ -48,7 +52,7 @@ def is_much_shorter(problem: Problem, candidate: Candidate) -> bool:
 
 
 def relative_time(problem: Problem, candidate: Candidate) -> float | None:
-    """Predicted, over the time of the unchanged program."""
+    """Returns the candidate's predicted time, divided by that of the unchanged program."""
     if not problem.is_runnable:
         return None
     # XLA may leave nothing of a function such as `x * 1`.

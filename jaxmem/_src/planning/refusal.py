@@ -11,7 +11,7 @@ from jaxmem._src.sizes import format_budget, format_size
 
 
 def obstacles(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
-    """One line for each obstacle to these remedies, or to any if none is given."""
+    """Returns a line for each obstacle that these remedies met. With none given, all count."""
     return tuple(
         f"{obstacle.summary}: {obstacle.reason}"
         for obstacle in search.obstacles

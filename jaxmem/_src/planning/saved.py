@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 
 class Entry:
-    """The place of one problem's plan. If the cache is off, it holds and keeps nothing."""
+    """The cache file for one problem's plan. If the cache is off, nothing is loaded or saved."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, folder = problem, compat.cache_folder()
@@ -51,7 +51,7 @@ class Entry:
         return None
 
     def save(self, result: Result, rewrite: Rewrite) -> None:
-        """The file appears in one step, so another writer or a reader never sees a part of it."""
+        """Writes a draft and renames it, so that no other process sees a half-written file."""
         if self._file is None:
             return
         draft = self._file.with_suffix(f".{uuid.uuid4().hex}")
@@ -73,7 +73,11 @@ class Entry:
 
 
 def _key(problem: Problem) -> str | None:
-    """None if the program holds something that no digest can cover."""
+    """Returns the digest that names the problem's entry.
+
+    Where an equation hides its derivative, the gradient's jaxpr is digested too. If there is then
+    no gradient to trace, the result is None and the plan is not saved.
+    """
     program, device = problem.program, problem.device
     jaxprs = [program.jaxpr]
     found = walk.equations(program.jaxpr) if problem.transform.parameters else ()

@@ -17,10 +17,10 @@ from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.steps import Stage
 from jaxmem._src.rewrites.remedy import Obstacle, Remedy, Role
 
-_MOST_CANDIDATES = 16  # of one remedy: each costs a trace
-_MOST_STALLS = 3  # candidates in a row that save next to nothing
-_PROGRESS = 0.97  # of the peak before
-_WORTH_CHAINING = 0.9  # of the peak before: a remedy that leaves more is left out of a chain
+_MOST_CANDIDATES = 16  # the most that one remedy may propose, since each costs a trace
+_MOST_STALLS = 3  # a remedy is stopped after this many candidates in a row that make no progress
+_PROGRESS = 0.97  # a candidate makes progress if it needs less than this share of the last peak
+_WORTH_CHAINING = 0.9  # a chain builds on a remedy only if it leaves less than this share
 _ABOUT_AS_SMALL = 1.1
 _COMPARED_IN_A_CHAIN = 2
 
@@ -57,7 +57,7 @@ class Search:
         return ranking.best(self.problem, self.candidates)
 
     def known(self) -> list[Candidate]:
-        """The candidates, after the unchanged program if that can run."""
+        """Returns the unchanged program, if it can run, followed by the candidates found so far."""
         return [*([self.problem.unchanged] if self.problem.is_runnable else []), *self.candidates]
 
     def extend(self) -> None:
@@ -70,7 +70,7 @@ class Search:
                 if all(each.peak_bytes >= negligible for each in self.candidates):
                     self._draw(following)
                 if (best := self.best()) and ranking.saves_compiling(problem, best):
-                    return  # the others would be slow to try, and lose to it
+                    return  # other remedies are slow to try on a long program, and would rank lower
         if problem.unchanged_peak < negligible:
             return
         for remedy, stream in self._alone.items():
@@ -119,14 +119,18 @@ class Search:
                 self.candidates.append(proposal)
 
     def _goal(self) -> int:
-        """The budget, or if the program fits as it is, a saving that is worth having."""
+        """Returns the peak to aim for: the budget, or a large saving if the program fits."""
         budget, peak = self.problem.budget, self.problem.unchanged_peak
         if peak > budget:
             return budget
         return min(max(int(peak) // ranking.LARGE_SAVING, ranking.SMALLEST_SAVING // 2), budget)
 
     def _estimated_goal(self) -> int:
-        """Remedies go by estimates, so the goal is scaled where those are known to be far off."""
+        """Returns the goal to give the remedies, which compare it with estimates.
+
+        If only XLA's figures can be trusted, the goal is scaled by the ratio of the unchanged
+        program's estimate to XLA's figure for it.
+        """
         problem = self.problem
         if not (problem.is_runnable and problem.unchanged.needs_compiler):
             return self._goal()
@@ -137,7 +141,7 @@ class Search:
     def _propose(
         self, remedy: Remedy, start: Stage, is_in_chain: bool = False
     ) -> Iterator[Candidate | Obstacle]:
-        """A failure of the remedy becomes an obstacle, so that the others are still tried."""
+        """Yields a remedy's candidates. A failure becomes an obstacle, so the search goes on."""
         peaks: list[int] = []
         try:
             if not self.problem.is_rewritable:
@@ -169,7 +173,7 @@ class Search:
     # One remedy after another
 
     def _cures_after(self, remedy: Remedy | None) -> list[Remedy]:
-        """Those that may follow this one. If it is None, all that may begin a chain."""
+        """Returns the `CURES` remedies that come after `remedy`, or all of them if it is None."""
         order = [*self.problem.remedies]
         return [
             r for r in order[order.index(remedy) + 1 if remedy else 0 :] if r.role is Role.CURES
@@ -180,8 +184,8 @@ class Search:
             yield from self._chain(prepared, self._cures_after(remedy))
 
     def _chain_of_cures(self) -> Iterator[Candidate]:
-        """It starts from the first remedy that has helped by itself."""
-        # There is no gradient for the others to improve until its loops can be reversed.
+        """Yields candidates that apply later remedies on top of the first that helped by itself."""
+        # If a loop stops reverse mode, a remedy that reverses it goes first: the others need that.
         order = sorted(self._cures_after(None), key=lambda r: not _applies(r, self._start))
         for index, remedy in enumerate(order):
             if first := _next_in_chain(self.problem.unchanged_peak, self._found_by(remedy)):
@@ -189,7 +193,7 @@ class Search:
                 return
 
     def _chain(self, last: Candidate, order: Sequence[Remedy]) -> Iterator[Candidate]:
-        """Tries each remedy in turn, on the best that those before it have made of `last`."""
+        """Tries each remedy in turn, starting from `last`, on the best candidate so far."""
         for remedy in order:
             start = self._start.after(last.rewrite.steps[len(self._start.rewrite.steps) :])
             if remedy.is_slow_to_try and not self._promises(remedy, start):
@@ -199,7 +203,7 @@ class Search:
                 if isinstance(proposal, Candidate):
                     found.append(proposal)
                     yield proposal
-                elif not self.problem.is_runnable:  # otherwise the remedy has said so alone
+                elif not self.problem.is_runnable:  # else it is reported when tried by itself
                     self.obstacles.append(proposal)
             last = _next_in_chain(last.peak_bytes, found) or last
 
@@ -209,7 +213,7 @@ def _applies(remedy: Remedy, start: Stage) -> bool:
 
 
 def _next_in_chain(peak_before: float, found: Sequence[Candidate]) -> Candidate | None:
-    """The fastest of those that are about the smallest, unless they save next to nothing."""
+    """Returns the fastest of the nearly smallest candidates, or None if they save too little."""
     least = min((each.peak_bytes for each in found), default=math.inf)
     if least >= _WORTH_CHAINING * peak_before:
         return None

@@ -20,11 +20,11 @@ Build = Callable[[int], FlatFunction]  # from a size to the function that has it
 def size_that_fits(
     problem: Problem, build: Build, sizes: Sizes, smallest: str, aim: int | None = None
 ) -> int:
-    """The first size on the way down that needs at most `aim` bytes.
+    """Tries ever smaller sizes, and returns the first that needs at most `aim` bytes and fits.
 
     Args:
-      smallest: the least size in words, for the `BudgetError`.
-      aim: the default is the budget. The least size only has to fit the budget.
+      smallest: a description of the least size, for the message of the `BudgetError`.
+      aim: the peak to aim for, by default the budget. The least size only has to fit the budget.
     """
     aim = problem.budget if aim is None else aim
     at = functools.cache(lambda size: problem.cost(Rewrite(build(size))))
@@ -43,7 +43,7 @@ def size_that_fits(
 
 
 def batch_size(problem: Problem, build: Build, sizes: Sizes, smallest: str) -> int:
-    """A size that keeps the device busy, and takes at most half of the room that there is."""
+    """Returns a size that keeps the device busy, and uses at most half of the spare budget."""
     build = functools.cache(build)
     floor = problem.cost(Rewrite(build(sizes.least))).estimate.peak_bytes
     room = min(max(problem.budget - floor, 0) // 2, problem.device.working_set_bytes)
@@ -53,6 +53,6 @@ def batch_size(problem: Problem, build: Build, sizes: Sizes, smallest: str) -> i
 def part_of_program(
     name: str, jaxpr: Jaxpr, perturbed: Indices, budget: int, device: Device
 ) -> Problem:
-    """The problem of a loop or a map, whose results may all get cotangents."""
+    """Returns the problem for a loop or a map in a larger program. All results get cotangents."""
     transform = Vjp(perturbed) if perturbed else Transform()
     return Problem(Program.of_jaxpr(name, jaxpr), transform, device, Allowance(budget))

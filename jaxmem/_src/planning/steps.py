@@ -25,7 +25,7 @@ def apply(problem: Problem, steps: Steps) -> Rewrite:
 
 
 def cost(problem: Problem, steps: Steps) -> Candidate:
-    """The same, traced under the problem's transform and estimated."""
+    """Applies the steps, traces the result under the problem's transform, and estimates it."""
     return problem.cost(apply(problem, steps))
 
 

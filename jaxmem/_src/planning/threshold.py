@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 MOST = 2**31 - 1  # JAX counts steps and indices in 32 bits
-_WIDEST_STRIDE = 16  # times the last size, before any is known to be too large
-_MOST_MISSES = 3  # of the line through two probes, after which it bisects once
+_WIDEST_STRIDE = 16  # until the answer is bracketed, the factor by which a search jumps
+_MOST_MISSES = 3  # after this many guesses by interpolation, the search bisects once
 
 
 class Probe(NamedTuple):
-    """What a size needs. A shrunk program that fits is cut to the budget, and so has no `peak`."""
+    """Whether the program fits at one size, and its peak there if that helps to extrapolate.
+
+    A shrunk program that fits has no `peak`, since its rewrite was sized to the budget.
+    """
 
     fits: bool
     peak: int | None = None
@@ -19,9 +22,9 @@ class Probe(NamedTuple):
 def largest_that_fits(
     probe: Callable[[int], Probe], budget: int, start: int, tolerance: float, most: int = MOST
 ) -> int:
-    """A size that fits, while one that is larger by the share `tolerance` does not.
+    """Returns the largest size that fits, to within the relative `tolerance`.
 
-    It is 0 if size 1 does not fit, and `most` if that does.
+    The result is 0 if size 1 does not fit, and `most` if size `most` fits.
     """
     low, high, size, steps = 0, most + 1, start, 0
     peaks: dict[int, int] = {}
@@ -46,7 +49,7 @@ def largest_that_fits(
 
 
 def _extrapolated(peaks: dict[int, int], budget: int) -> float:
-    """Where the line through the two peaks that are nearest the budget meets it."""
+    """Returns the size at which a line through the two peaks nearest the budget reaches it."""
     nearest = sorted(peaks.items(), key=lambda item: abs(math.log(max(item[1], 1) / budget)))
     (size, peak), (other, its_peak) = [*nearest, (0, 0), (0, 0)][:2]
     slope = (peak - its_peak) / (size - other) if size else 0
