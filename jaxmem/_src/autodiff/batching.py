@@ -15,21 +15,22 @@ from jaxmem._src.compat import Array
 
 
 def max_over_batch(count: Array) -> Array:
-    """`count`, or under `vmap` its maximum over the batch axis."""
+    """Returns `count`, or under `vmap` its maximum over the batch axis."""
     return _batch_max.bind(count)[0]
 
 
 def max_over_devices(count: Array, but: frozenset[Hashable] = frozenset()) -> Array:
-    """The largest under a `shard_map`, along all its axes but these.
+    """Returns the maximum of `count` over the axes of a `shard_map`, except for those in `but`.
 
-    The devices have to go backwards in step, because they sum the gradient of what they share.
+    The devices have to reverse a loop in step, because each step sums the gradient of the values
+    that they share.
     """
     axes = compat.varying_axes(jax.typeof(count)) - but
     return lax.pmax(count, tuple(axes)) if axes else count
 
 
 def true_unless_vmapped(flag: Array) -> Array:
-    """`flag` if a `vmap` maps it, and otherwise a constant True, which XLA folds away."""
+    """Returns `flag` if a `vmap` maps it, and otherwise a constant True, which XLA folds away."""
     return _true.bind(flag)[0]
 
 

@@ -18,12 +18,16 @@ from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, Pus
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import evaluate, restricted, retrace
 
-# Input times output features. Up to here XLA's plain loop is the faster, by up to four times.
+# If input features times output features is at most this, XLA's plain loop is up to four times
+# faster than its fast kernels.
 _FEW_FEATURES = 4
 
 
 def with_features_last(jaxpr: Jaxpr) -> Jaxpr:
-    """The same jaxpr if it has no convolution that gains."""
+    """Returns `jaxpr` with our convolution in place of JAX's, wherever that is faster.
+
+    If no convolution would gain, it returns the same object.
+    """
     return _Replacer().jaxpr(jaxpr)
 
 
@@ -90,7 +94,7 @@ def _types(*operands: compat.Aval, **params: Any) -> list[compat.Aval]:
     return [lax.conv_general_dilated_p.abstract_eval(*operands, **params)[0]]
 
 
-# It has the name of JAX's own, so that all that jaxmem knows of that holds for it too.
+# This primitive has the same name as JAX's, so all of jaxmem's rules for that name apply to it.
 _convolve = compat.new_primitive(lax.conv_general_dilated_p.name, _types, _expand, _batched)
 ad.primitive_jvps[_convolve] = _jvp
 ad.primitive_transposes[_convolve] = _transpose

@@ -27,14 +27,16 @@ Rule = Callable[[Arrays, Arrays], Pushed]
 def custom_jvp(
     fn: FlatFunction, rule: Rule, *, maps_integers: bool = False, keeps_axes: bool = False
 ) -> FlatFunction:
-    """`fn`, with a rule that takes symbolic zeros.
+    """Returns `fn` as a `jax.custom_jvp` function whose rule is `rule`, with symbolic zeros.
 
-    Under a `vmap` that maps an input or has a name, every result that can have a tangent is mapped,
-    along its first axis.
+    Under a `vmap` that maps an input or has an axis name, every result that can have a tangent is
+    mapped along its first axis.
 
     Args:
-      maps_integers: the other results too. Needed if the rule may map one that `fn` does not.
-      keeps_axes: along whichever axis it is, which saves a copy. Only if the rule calls `fn`.
+      maps_integers: whether to map the results that have no tangent too. That is needed if the
+        rule may map such a result where `fn` does not.
+      keeps_axes: whether to leave each mapped axis where it is, which saves a copy. That is safe
+        only if the rule gets its results by calling `fn`.
     """
 
     def aligned(results: Arrays, inputs: Arrays) -> list[Array]:
@@ -56,10 +58,11 @@ def custom_jvp(
 
 
 def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Arrays, results: Arrays) -> list[Array]:
-    """The results of such a function, mapped by a `vmap` only where those of `jaxpr` would be.
+    """Returns `results`, mapped by a `vmap` only where the outputs of `jaxpr` would be.
 
-    Otherwise `out_axes=None` would fail, and a `custom_vjp` that reads an unmapped result would see
-    each cotangent of the batch alone, and not their sum.
+    `custom_jvp` above maps every floating result. If that were not undone, `out_axes=None` would
+    fail, and a `custom_vjp` that reads an unmapped result would see each cotangent of the batch
+    alone, and not their sum.
     """
     if walk.uses_outer_axis(jaxpr):
         return list(results)
@@ -98,7 +101,8 @@ def _no_tangent(primals: Arrays, tangents: Arrays) -> Pushed:
     return [witness], [ad.Zero(jax.typeof(witness).to_tangent_aval())]
 
 
-# A dummy that is mapped if any operand is, or if the `vmap` has a name. `_aligned` reads that.
+# Returns a dummy value that is mapped if any operand is, or if the `vmap` has an axis name. That
+# tells `_aligned` whether to map a result.
 _witness = compat.new_primitive(
     "jaxmem_witness",
     abstract_eval=lambda *args: [jax.typeof(np.True_)],
@@ -127,5 +131,7 @@ def _identity(name: str, batched: Callable[..., Any]) -> core.Primitive:
     return primitive
 
 
-_aligned = _identity("jaxmem_aligned", _aligned_batched)  # mapped if it or a witness is
-_shared = _identity("jaxmem_shared", _shared_batched)  # not mapped unless one of its sources is
+# The result of `_aligned` is mapped if its first operand or the witness is. The result of `_shared`
+# is mapped only if one of its sources, the other operands, is.
+_aligned = _identity("jaxmem_aligned", _aligned_batched)
+_shared = _identity("jaxmem_shared", _shared_batched)

@@ -17,11 +17,11 @@ def sized_on_use(
     args: Arrays,
     is_mapped_first: bool,
 ) -> Arrays:
-    """`build(size)(*args)`, where `size_for` gives the size for the inputs that are perturbed.
+    """Returns `build(size)(*args)`, with `size = size_for(indices of the perturbed inputs)`.
 
     Args:
-      is_mapped_first: whether a `vmap` has to be applied before the derivative, as it must be to a
-        `custom_vjp`. `shrink` then cannot reach what is inside.
+      is_mapped_first: whether a `vmap` has to be applied before the derivative, as it does for a
+        `custom_vjp`. The call is then opaque, and `shrink` cannot rewrite the code inside it.
     """
     size_for = functools.cache(size_for)
     if is_mapped_first:

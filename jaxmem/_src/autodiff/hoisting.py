@@ -1,8 +1,9 @@
 """Keep custom rules for a second derivative, on versions of JAX whose `scan` would drop them.
 
-To move constant work out of a differentiated scan, those inline each `custom_jvp` call in its body,
-also the one with which a rule computes its primal output. A second derivative then goes through the
-function and not its rule. The user's own scans do that too, but the scans that we add must not.
+To hoist constant work out of a differentiated scan, those versions inline each `custom_jvp` call in
+its body, even the call with which a rule computes its primal output. A second derivative then goes
+through the function and not its rule. That happens in the user's own scans too, but it must not
+happen in the scans that we add.
 """
 
 import functools
@@ -20,7 +21,7 @@ from jaxmem._src.jaxprs.evaluate import as_function, bind, evaluate, retrace
 
 
 def shielded(fn: FlatFunction, *args: Array) -> Arrays:
-    """`fn(*args)`, as a call that a scan around it cannot inline."""
+    """Returns `fn(*args)`, computed in a call that an enclosing scan cannot inline."""
     if not compat.hoisting_drops_custom_jvp():
         return fn(*args)
     jaxpr = retrace(fn, avals.of(args))
@@ -30,7 +31,7 @@ def shielded(fn: FlatFunction, *args: Array) -> Arrays:
 
 
 def keeping_rules(body: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """The body of a scan, with a shield around each call that its rules make."""
+    """Returns a scan body in which the `custom_jvp` calls inside JVP rules are `shielded`."""
 
     def kept(*args: PyTree) -> PyTree:
         jaxpr, shapes = compat.make_jaxpr(body, *args)

@@ -28,12 +28,15 @@ from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Derivative(primitives.Derived):
-    """What JAX is to differentiate in the place of an opaque call. One of the first two is given.
+    """The function that JAX differentiates in place of an opaque call.
+
+    Either `of_jaxpr` or `for_inputs` is given.
 
     Attributes:
-      of_jaxpr: makes it from the call's jaxpr, as any `vmap` has left that.
-      for_inputs: makes it for the inputs that are perturbed. Any `vmap` is applied afterwards.
-      finish: is applied to either, after any `vmap`.
+      of_jaxpr: makes the function from the call's jaxpr, after any `vmap` has mapped that jaxpr.
+      for_inputs: makes the function from the indices of the perturbed inputs. Any `vmap` is
+        applied to the function afterwards.
+      finish: transforms the function last of all, after any `vmap`.
     """
 
     of_jaxpr: Callable[[Jaxpr], FlatFunction] | None = None
@@ -45,12 +48,12 @@ class Derivative(primitives.Derived):
 
 
 def call_opaquely(jaxpr: Jaxpr, derivative: Derivative, *args: Array) -> list[Array]:
-    """Run a jaxpr that uses no ref and holds no tracer."""
+    """Runs `jaxpr` as a single primitive. The jaxpr must use no ref and hold no tracer."""
     return list(_opaque_call.bind(*args, jaxpr=jaxpr, derivative=derivative))
 
 
 def _jvp(primals: Arrays, tangents: Arrays, *, jaxpr: Jaxpr, derivative: Any) -> Pushed:
-    """It is traced in the open, so that reverse mode can split it as usual."""
+    """The JVP rule. It emits ordinary equations, so reverse mode can linearise them as usual."""
     make = derivative.for_inputs
     fn = make(perturbed_among(tangents)) if make else derivative.of_jaxpr(jaxpr)
     return jvp_of(derivative.finish(fn) if derivative.finish else fn, primals, tangents, ad.Zero)
@@ -101,10 +104,10 @@ ad.primitive_transposes[_opaque_call] = _transpose
 
 
 def mapped_first(jaxpr: Jaxpr, rewrite: Callable[[Jaxpr], FlatFunction]) -> FlatFunction:
-    """`rewrite(jaxpr)`, made after any `vmap` has been applied where the order matters.
+    """Returns `rewrite(jaxpr)`. Where the order matters, any `vmap` maps the jaxpr first.
 
-    It matters to a `custom_vjp`, and on an explicit mesh, over which JAX cannot map the cotangent
-    of a Python scalar.
+    The order matters if the jaxpr holds a `custom_vjp`. It also matters on a mesh with explicit
+    axes, over which JAX cannot map the cotangent of a Python scalar.
     """
     is_explicit = bool(jax.sharding.get_abstract_mesh().explicit_axes)
     if not (is_explicit or walk.find(jaxpr, "custom_vjp_call")):
@@ -113,7 +116,7 @@ def mapped_first(jaxpr: Jaxpr, rewrite: Callable[[Jaxpr], FlatFunction]) -> Flat
 
 
 def tie(*args: Array) -> tuple[Array, ...]:
-    """The same values, none of which JAX takes to be constant in a loop unless all are."""
+    """Returns `args` unchanged, but so that JAX hoists either all or none of them out of a loop."""
     return tuple(_tie.bind(*args))
 
 
@@ -130,7 +133,7 @@ ad.primitive_transposes[_tie] = lambda cotangents, *args: [
 
 
 def stored(x: Array) -> Array:
-    """The same array, which XLA computes once, and does not fuse into each kernel that reads it."""
+    """Returns `x`, in a form that XLA computes once and does not fuse into its readers."""
     return _stored.bind(x)[0]
 
 

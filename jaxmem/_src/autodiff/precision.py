@@ -44,7 +44,7 @@ from jaxmem._src.jaxprs.source import UserCode
 _FLOAT32 = jnp.dtype("float32")
 _PRODUCTS = primitives.names("dot_general conv_general_dilated")
 _SUMS = _PRODUCTS | primitives.names("reduce_sum scatter-add")
-# What may stand between a sum over a tile's rows and the part that the tile hands on.
+# The primitives that may come between a sum over a tile's rows and the tile's output.
 _AFTER_A_SUM = primitives.names("""
     add add_any sub neg mul div convert_element_type transpose reshape squeeze broadcast_in_dim rev
     pad concatenate
@@ -52,33 +52,34 @@ _AFTER_A_SUM = primitives.names("""
 
 
 def widened(x: Array) -> Array:
-    """`x`, in float32 if it has fewer bits."""
+    """Returns `x` as float32 if it is a float with fewer than 32 bits, and otherwise as it is."""
     x = jnp.asarray(x)
     return x.astype(_FLOAT32) if avals.is_narrow(x) else x
 
 
 def has_narrow_floats(eqns: Iterable[Equation]) -> bool:
-    """Whether any of these equations, or one inside them, reads or makes such floats."""
+    """Whether these equations, or any inside them, read or make a float of under 32 bits."""
     inner = (found.eqn for eqn in eqns for found in walk.equations_of(eqn))
     return any(avals.is_narrow(x.aval) for eqn in inner for x in (*eqn.invars, *eqn.outvars))
 
 
 def shared_by_steps(values: Arrays) -> FlatFunction:
-    """A function that gives `values` to a loop's body. Call this outside the loop, and that inside.
+    """Returns a function through which a loop's body reads `values`, which all steps share.
 
-    Their cotangents are then added up over the steps in 32 bits. A checkpointed body passes it some
-    values of its own step, so that this holds for a second derivative too.
+    Call `shared_by_steps` outside the loop, and its result inside. The cotangents of `values` are
+    then summed over the steps in 32 bits. A checkpointed body should pass the function some values
+    of its own step, so that this holds for a second derivative too.
     """
     twins = _twins_of(values, range(len(values)))
     return lambda *own: _via_twins(values, _kept_in_loop(twins, own))
 
 
 def on_batches(fn: FlatFunction, args: Arrays, shared: Collection[int]) -> FlatFunction:
-    """`fn` as a loop's body, in which each step takes a batch of rows.
+    """Returns `fn` as the body of a loop in which each step takes a batch of rows.
 
-    Call this outside the loop with any `args` of the right types, and its result inside. The
-    arguments at `shared` have to be the same in both calls. Their cotangents are summed in 32 bits,
-    within a batch and over the batches.
+    Call this outside the loop with any `args` of the right types, and call its result inside. The
+    arguments at the indices `shared` have to be the same in both calls. Their cotangents are summed
+    in 32 bits, within a batch and over the batches.
     """
     twins = _twins_of(args, shared)
 
@@ -103,7 +104,7 @@ def _with_wide_cotangents(summed: Collection[int], jaxpr: Jaxpr) -> FlatFunction
             seeds = dict(zip(cotangents, inputs[len(args) :], strict=True))
             return pull_back(as_function(jaxpr), inputs[: len(args)], wanted, seeds)
 
-        # Of a 16-bit value, only the twin gets a cotangent.
+        # A shared 16-bit value gets no cotangent of its own. Its float32 twin gets that.
         wanted = tuple(i for i in perturbed if not (i in summed and avals.is_narrow(args[i])))
         places = [k for k, i in enumerate(wanted) if i in summed]
         pulled = with_wide_sums(pull, places)(*args, *cotangents.values())
@@ -113,7 +114,7 @@ def _with_wide_cotangents(summed: Collection[int], jaxpr: Jaxpr) -> FlatFunction
 
 
 def with_wide_sums(fn: FlatFunction, outputs: Collection[int]) -> FlatFunction:
-    """`fn`, with no rounding to 16 bits between its last sums and these outputs."""
+    """Returns `fn`, changed so that its last sums reach `outputs` with no rounding to 16 bits."""
 
     def run(*args: Array) -> Arrays:
         jaxpr = inlined(retrace(fn, avals.of(args)), UserCode())
@@ -141,7 +142,7 @@ def with_wide_sums(fn: FlatFunction, outputs: Collection[int]) -> FlatFunction:
 
 
 def narrowed(x: Array, aval: compat.Aval) -> Array:
-    """The inverse of `widened`, for a value that had this type."""
+    """Undoes `widened`: casts `x` back to the dtype of `aval`, if that has under 32 bits."""
     return jax.lax.convert_element_type(x, aval.dtype) if avals.is_narrow(aval) else x
 
 
@@ -157,7 +158,11 @@ def _twins_of(values: Arrays, shared: Iterable[int]) -> dict[int, Array]:
 
 
 def _kept_in_loop(twins: dict[int, Array], of_step: Arrays) -> dict[int, Array]:
-    """The first derivative would else hoist `_via_twin`, and leave the loop a 16-bit constant."""
+    """Ties the twins to values of the step, so that JAX cannot hoist `_via_twin` out of the loop.
+
+    The first derivative would otherwise do so. The loop would then have a 16-bit constant, whose
+    cotangent a second derivative would sum in 16 bits.
+    """
     tied = tie(*twins.values(), *of_step) if twins else ()
     return dict(zip(twins, tied, strict=False))
 

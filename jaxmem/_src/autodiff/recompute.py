@@ -16,7 +16,8 @@ from jaxmem._src.compat import Array, Arrays, Cotangents, FlatFunction, Indices,
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.evaluate import as_function, input_avals, restricted, retrace
 
-# From the inputs, the perturbed ones' indices and the nonzero cotangents, to those inputs' own.
+# Takes the inputs, the indices of the perturbed inputs, and the outputs' nonzero cotangents.
+# Returns the cotangents of the perturbed inputs.
 Pullback = Callable[[Arrays, Indices, Cotangents], Arrays]
 
 
@@ -27,10 +28,11 @@ def recomputed(
     primal: Callable[[Indices], FlatFunction] | None = None,
     **options: Any,
 ) -> FlatFunction:
-    """The function of `jaxpr`, which saves only its inputs and has `pullback` as its backward pass.
+    """Returns `jaxpr` as a function that saves only its inputs, with `pullback` as backward pass.
 
     Args:
-      primal: for the perturbed inputs, its forward pass, which a higher derivative goes through.
+      primal: takes the indices of the perturbed inputs, and returns the function to run as the
+        forward pass. A higher derivative goes through that function.
       make_reversible, options: as for `custom_transpose`.
     """
 
@@ -42,12 +44,18 @@ def recomputed(
 
 
 def checkpoint_in_loop(body: Callable[..., Any]) -> Callable[..., Any]:
-    """It needs no barrier, since XLA merges nothing between two loops."""
+    """Applies `jax.checkpoint` to a loop's body.
+
+    It needs no `prevent_cse`, since XLA merges nothing between the forward and the backward loop.
+    """
     return jax.checkpoint(keeping_rules(body), prevent_cse=False)
 
 
 def as_differentiated(jaxpr: Jaxpr, perturbed: Sequence[int]) -> Jaxpr:
-    """A jaxpr as it runs under a derivative, where a custom rule stands in for its function."""
+    """Returns `jaxpr` as it runs in the forward pass of a derivative by the `perturbed` inputs.
+
+    There a custom rule, and not the function that it belongs to, computes the primal outputs.
+    """
     rules = walk.find(jaxpr, "custom_jvp_call", "custom_vjp_call")
     if all(has_custom_transpose(found.eqn) for found in rules):
         return jaxpr

@@ -1,4 +1,4 @@
-"""The one recursion into the jaxprs of calls, loops, branches and custom rules."""
+"""The base class of rewrites that recurse into calls, loops, branches and custom rules."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -43,7 +43,7 @@ class Rewriter:
         raise NotImplementedError
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
-        """The function that is to stand for `jaxpr`, or None to leave it as it is."""
+        """Returns the function that replaces `jaxpr`, or None to leave the jaxpr as it is."""
         return self.replacing_targets(jaxpr) if self._targets(jaxpr) else None
 
     def replacing_targets(self, jaxpr: Jaxpr) -> FlatFunction:
@@ -55,23 +55,26 @@ class Rewriter:
         return bind(self.within(eqn) if self._targets.within(eqn) else eqn, *args)
 
     def jaxpr(self, jaxpr: Jaxpr, context: Hashable = None) -> Jaxpr:
-        """The rewritten jaxpr. One that is called from many places is rewritten once."""
+        """Returns the rewritten jaxpr. A jaxpr that many equations call is rewritten only once."""
         if (key := (id(jaxpr), context)) not in self._rewritten:
             fn = self.function(jaxpr, context)
             new = in_place_of(jaxpr, retrace(fn, input_avals(jaxpr))) if fn else jaxpr
-            self._rewritten[key] = jaxpr, new  # the old one is kept so that its id is too
+            self._rewritten[key] = jaxpr, new  # keeping the old jaxpr stops its id being reused
         return self._rewritten[key][1]
 
     def within(
         self, eqn: Equation, context_of: Callable[[Jaxpr], Hashable] = lambda jaxpr: None
     ) -> Equation:
-        """A plain call, a loop or a branch, with its jaxprs rewritten. Any other is unchanged."""
+        """Rewrites the jaxprs of a plain call, a loop or a branch. Leaves any other equation."""
         if eqn.primitive.name not in primitives.TRANSPARENT:
             return eqn
         return with_jaxprs(eqn, lambda jaxpr: self.jaxpr(jaxpr, context_of(jaxpr)))
 
     def within_rule(self, eqn: Equation, is_aligned: bool = True) -> FlatFunction:
-        """A `custom_jvp` or `custom_vjp` call, with its rule rewritten whenever JAX asks for it."""
+        """Returns a `custom_jvp` or `custom_vjp` call as a function whose rule is rewritten.
+
+        The rule is traced and rewritten only when JAX asks for it.
+        """
 
         def derivative(perturbed: Indices) -> FlatFunction:
             rule = rules.trace_rule(eqn, perturbed)
@@ -87,12 +90,15 @@ def with_rule(
     is_aligned: bool = False,
     unused: Indices = (),
 ) -> FlatFunction:
-    """`fn`, as a custom call of the same kind as `eqn`. It may take more integer operands, last.
+    """Returns `fn` as a `custom_jvp` or a `custom_vjp` function, whichever `eqn` is.
+
+    `fn` takes the operands of `eqn`, and may take further integer operands after them.
 
     Args:
-      derivative: for the perturbed operands, a function in the form that `rules.trace_rule` gives.
-        For a `custom_vjp` that is its forward and its backward function together.
-      is_aligned: use `custom.custom_jvp`, as the two may put the axis of a `vmap` apart.
+      derivative: takes the indices of the perturbed operands, and returns the rule in the form that
+        `rules.trace_rule` gives. For a `custom_vjp` that is its forward and backward pass together.
+      is_aligned: whether to use `custom.custom_jvp`. That is needed if `fn` and its rule may put
+        the axis of a `vmap` in different places.
       unused: the results of a `custom_vjp` whose cotangents `derivative` ignores.
     """
     derivative, count = functools.cache(derivative), len(eqn.outvars)

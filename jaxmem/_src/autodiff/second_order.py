@@ -20,7 +20,10 @@ Check = Callable[[Indices, Indices], None]
 
 
 def checked(args: Arrays, check: Check) -> list[Array]:
-    """The same values. A second derivative calls `check` with the inputs that each one perturbs."""
+    """Returns `args` unchanged, but so that a second derivative calls `check(first, second)`.
+
+    `first` and `second` are the indices of the arguments that each of the two derivatives perturbs.
+    """
     places = tuple(i for i, x in enumerate(args) if avals.may_have_tangent(x))
     passed = (
         _checked.bind(*(args[i] for i in places), state=_State(check, places)) if places else ()
@@ -29,10 +32,11 @@ def checked(args: Arrays, check: Check) -> list[Array]:
 
 
 def with_whole_cotangents(jaxpr: Jaxpr, args: Arrays) -> Arrays:
-    """`args`, for a rewrite that computes `jaxpr` again in its backward pass.
+    """Returns `args`, with a check that refuses a second derivative that would be wrong.
 
-    A `custom_vjp` that is still there after the first derivative then stands in both passes. A
-    second reverse pass gives each copy a part of the cotangent, and a rule that clips needs all.
+    It is for a rewrite that recomputes `jaxpr` in its backward pass. A `custom_vjp` that remains
+    after the first derivative is then in both passes. A second reverse pass gives each copy a part
+    of the cotangent, but a nonlinear rule, such as one that clips, needs the whole of it.
 
     Args:
       args: the jaxpr's inputs, which may begin with its constants.
@@ -62,10 +66,10 @@ def with_whole_cotangents(jaxpr: Jaxpr, args: Arrays) -> Arrays:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _State(primitives.Derived):
-    """The parameter of the primitive.
+    """The parameter of the `_checked` primitive.
 
     Attributes:
-      places: of each operand, among the arguments of `checked`.
+      places: the index of each operand among the arguments of `checked`.
       first: the places that the first derivative has perturbed, once it has been taken.
     """
 

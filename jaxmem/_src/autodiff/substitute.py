@@ -1,7 +1,8 @@
 """Compute a function one way, and differentiate it another.
 
-A rewrite of a program that is run as it is drops custom rules, and uses loops that reverse mode
-cannot pass. If somebody takes a derivative after all, that has to come from the original.
+When we rewrite a program whose gradient we do not expect to be taken, we drop custom rules and use
+loops that reverse mode cannot pass through. If somebody takes a derivative after all, it has to
+come from the original program.
 """
 
 import functools
@@ -21,9 +22,12 @@ from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, restricted, retra
 def substituted(
     original: Jaxpr, rewritten: FlatFunction, derivative: Callable[[Indices], FlatFunction]
 ) -> FlatFunction:
-    """`rewritten`, in whose place JAX differentiates `derivative(the perturbed inputs)`."""
+    """Returns a function that runs `rewritten`, but is differentiated as `derivative(perturbed)`.
+
+    `perturbed` holds the indices of the inputs that have a tangent.
+    """
     types = input_avals(original)
-    if compat.uses_outer_refs(original):  # which JAX cannot pass into any call with a rule
+    if compat.uses_outer_refs(original):  # JAX cannot pass a ref into a call with a custom rule
         return lambda *args: [
             *map(_unless_differentiated, rewritten(*map(_unless_differentiated, args)))
         ]
@@ -53,9 +57,10 @@ def substituted(
 
 
 def _linearized_first(fn: FlatFunction) -> FlatFunction:
-    """JAX cannot transpose a JVP rule in which a ref starts from a constant.
+    """Gives `fn` a JVP rule that linearises it, and turns the linear part's refs into arrays.
 
-    Turning refs into arrays drops custom rules, so that is done to the linear part alone.
+    JAX cannot transpose a JVP rule in which a ref starts from a constant. Turning refs into arrays
+    drops custom rules, so that is done to the linear part alone.
     """
 
     def jvp(primals: Arrays, tangents: Arrays) -> Pushed:

@@ -22,7 +22,8 @@ from jaxmem._src.jaxprs.dependence import Dependence
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
 from jaxmem._src.jaxprs.rules import Jvp, jvp_with_zeros, perturbed_among, pull_back, with_zeros
 
-# Takes the inputs followed by the residuals, and the cotangents. Gives the perturbed inputs' ones.
+# Takes the inputs followed by the residuals, and the outputs' cotangents. Returns the cotangents of
+# the perturbed inputs.
 BackwardPass = Callable[[Arrays, compat.Cotangents], Arrays]
 
 
@@ -30,7 +31,7 @@ class ForwardPass(Protocol):
     def __call__(
         self, args: Arrays, perturbed: Indices, nonzero_outputs: Indices
     ) -> tuple[Arrays, Arrays, BackwardPass]:
-        """The outputs, the residuals, and the backward pass, which must close over no tracer.
+        """Returns the outputs, the residuals and a backward pass that closes over no tracer.
 
         Args:
           perturbed: the inputs that are differentiated.
@@ -46,14 +47,15 @@ def custom_transpose(
     jvp: Jvp = compat.jvp_jaxpr,
     for_outputs: Callable[[Indices], Jaxpr] | None = None,
 ) -> compat.FlatFunction:
-    """The function of `jaxpr`, with the forward and the backward pass that `forward` gives.
+    """Returns `jaxpr` as a function whose forward and backward passes come from `forward`.
 
     Args:
       make_reversible: turns the tangent's jaxpr into a function that reverse mode can pass
         through, for higher derivatives.
       keeps_axes: as for `custom_jvp`.
-      jvp: how forward mode differentiates it.
-      for_outputs: `jaxpr`, or another that JAX is to differentiate if only these outputs are used.
+      jvp: makes the JVP of a jaxpr, for forward mode.
+      for_outputs: takes the indices of the outputs that are used, and returns the jaxpr to
+        differentiate for them. That may be `jaxpr` itself.
     """
     results, zeros = [atom.aval for atom in jaxpr.outvars], compat.zeros_like_aval
 
@@ -107,7 +109,7 @@ def custom_transpose(
 
 
 def _reaching(jaxprs: Sequence[Jaxpr], inputs: Indices, outputs: Collection[int]) -> Indices:
-    """Those of the inputs whose tangents reach one of the outputs in one of the jaxprs."""
+    """Returns the `inputs` whose tangents reach one of `outputs` in at least one of `jaxprs`."""
     bits, found = tuple(1 << i for i in range(len(jaxprs[0].invars))), set()
     for each in {id(each): each for each in jaxprs}.values():
         marks = Dependence().outputs(each, bits)
@@ -118,7 +120,7 @@ def _reaching(jaxprs: Sequence[Jaxpr], inputs: Indices, outputs: Collection[int]
 
 
 def has_custom_transpose(eqn: compat.Equation) -> bool:
-    """Whether it is one of our calls whose rule only schedules the backward pass."""
+    """Whether `eqn` is one of our own calls whose rule only schedules the backward pass."""
     if eqn.primitive.name == primitives.OPAQUE_CALL:
         return eqn.params["derivative"].of_jaxpr is not None
     is_rule = eqn.primitive.name == "custom_jvp_call"
@@ -126,7 +128,7 @@ def has_custom_transpose(eqn: compat.Equation) -> bool:
 
 
 def expansion_of(eqn: compat.Equation) -> Jaxpr | None:
-    """What the tangent of a `custom_transpose` evaluates to. None for any other equation."""
+    """Returns the jaxpr that a `custom_transpose` tangent evaluates. None for other equations."""
     if eqn.primitive is not _linear:
         return None
     return retrace(functools.partial(_apply, **eqn.params), [atom.aval for atom in eqn.invars])
@@ -138,7 +140,8 @@ class _LinearMap(primitives.Derived):
 
     apply: Callable[[Arrays, Arrays], Arrays]
     transpose: BackwardPass
-    # From some of the outputs, to the tangents that they need and the map between those.
+    # Takes the indices of some outputs. Returns a mask of the tangents that they need, and the
+    # linear map from those tangents to those outputs.
     only: "Callable[[Sequence[int]], tuple[list[bool], _LinearMap]]"
     make_reversible: Callable[[Jaxpr], compat.FlatFunction]
     known: int  # how many operands come before the tangents
@@ -170,7 +173,7 @@ def _jvp(primals: Arrays, tangents: Arrays, *, linear: _LinearMap) -> compat.Pus
 
 
 def _without_unused(used: list[bool], eqn: compat.Equation) -> tuple[list[bool], Any]:
-    """So that JAX can drop the derivative of all that reaches only outputs that nobody reads."""
+    """The rule for dead code elimination. It drops unused outputs, and tangents only they need."""
     linear = eqn.params["linear"]
     if not any(used):
         return [False] * len(eqn.invars), None

@@ -1,1 +1,1 @@
-"""The remedies, one to a folder, and in `maps/` the batching that they share with our maps."""
+"""The remedies, one to a folder. `maps/` holds the batching that jaxmem's own maps use."""

@@ -16,7 +16,7 @@ REMEDIES = FORWARD_MODE, ROLL_LOOP, TILE, TILE_ALONG_LOOPS, CHECKPOINT_LOOP, CHE
 
 
 def remedies_named(names: Sequence[str] | str | None) -> tuple[Remedy, ...]:
-    """From the user's `remedies=`."""
+    """Returns the remedies that the user's `remedies=` argument names, or all of them for None."""
     if names is None:
         return REMEDIES
     known = [*dict.fromkeys(remedy.name for remedy in REMEDIES)]

@@ -40,7 +40,7 @@ class Rewrite:
     Attributes:
       summary: a few words on what was done, for the table of options.
       details: one line for each change, which names the user's own line.
-      risk: says when it may not give the gradient of reverse mode, for the plan's notes.
+      risk: a note for the plan, which says when the gradient may differ from reverse mode's.
       by_hand: the line that does the same without jaxmem, if there is one.
       stacked: sets of inputs that have become the rows of one array. The rewrite is right only for
         a derivative that perturbs all of a set or none of it.
@@ -58,7 +58,10 @@ class Rewrite:
     remedies: tuple[str, ...] = ()
 
     def then(self, later: "Rewrite") -> "Rewrite":
-        """Returns `later`, which was made from this rewrite, with the steps and words of both."""
+        """Returns `later`, with this rewrite's summary, details and steps put before its own.
+
+        `later` is a rewrite of this rewrite's program.
+        """
         return Rewrite(
             later.fn,
             f"{self.summary}; {later.summary}",
@@ -71,7 +74,7 @@ class Rewrite:
 
 
 class Proposal(NamedTuple):
-    """Steps that are worth trying.
+    """Steps that a remedy thinks are worth trying.
 
     Attributes:
       weakness: the reason to give the user if they turn out to save little.
@@ -101,7 +104,7 @@ class Start(Protocol):
 
     transform: Transform
     device: Device
-    is_only_remedy: bool  # the user has named it alone, and so wants it however slow it is
+    is_only_remedy: bool  # the user has named only this remedy, and so wants it however slow it is
 
     @property
     def program(self) -> Program: ...
@@ -125,7 +128,7 @@ class Start(Protocol):
         """The estimate for a function that stands in for the program, under its transform."""
 
     def once(self, make: Callable[..., T], *args: Hashable) -> T:
-        """Returns `make(self, *args)`, and keeps it. That is for work which is needed again."""
+        """Returns `make(self, *args)`, and caches the result for later calls."""
 
 
 class Role(enum.Enum):
@@ -142,12 +145,13 @@ class Remedy(NamedTuple):
 
     Attributes:
       name: what users call it. Two remedies may share a name.
-      action: what its steps call it, which is unique.
+      action: the unique name by which a `Step` refers to it.
       propose: `propose(start, budget)` yields proposals that need less and less memory, for as
         long as the search asks.
       apply: `apply(start, steps)` makes the rewrite. It must not ask `start` for an estimate, so
         that a saved plan is applied without tracing the gradient.
-      is_promising: `is_promising(start, budget)`. If not, it is tried only when nothing else fits.
+      is_promising: `is_promising(start, budget)` says whether the remedy is likely to help. If it
+        is not, the remedy is tried only when nothing else fits.
       is_usual: whether it is among the first things that people try. It may make a program faster,
         so it is tried even if another remedy fits, and a report shows it even if it does not help.
       is_slow_to_try: whether to leave it out after another remedy, unless it is promising.
@@ -168,6 +172,6 @@ class Remedy(NamedTuple):
 
 
 def is_held_outside_loops(start: Start, budget: int) -> bool:
-    """Whether a quarter of the peak is in arrays that no loop saves for its steps."""
+    """Whether at least a quarter of the peak is in arrays other than the residuals of loops."""
     loose = sum(share.nbytes for share in shares.at_peak(start.needs) if share.saved_by is None)
     return loose >= start.needs.peak_bytes / 4

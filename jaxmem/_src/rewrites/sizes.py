@@ -1,4 +1,4 @@
-"""The one search over a size: the parameters in a pass, the rows in a batch, or the checkpoints."""
+"""Search for a size that fits: the parameters in a pass, the rows in a batch, or checkpoints."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -18,15 +18,16 @@ class Sizes(NamedTuple):
     bytes_each: int | None = None
 
     def descending(self, peak_at: Callable[[int], int], aim: int) -> Iterator[int]:
-        """Ever smaller sizes. Each is the one at which the peak before suggests `aim` bytes.
+        """Yields ever smaller sizes, from `most` down to `least`.
 
-        It starts large because fixed costs dominate at small sizes, and hide what each unit adds.
+        Each is extrapolated from the peak at the size before, so as to need about `aim` bytes. We
+        start large because fixed costs dominate at small sizes, and hide what each unit adds.
         """
         yield (size := self.most)
         while size > self.least:
             if self.bytes_each:
                 smaller = size + (aim - peak_at(size)) // self.bytes_each
-            else:  # a quarter less at the least, since each size costs a trace
+            else:  # go down by at least a quarter, since each size costs a trace
                 share = share_that_fits(peak_at(size), self.fixed_bytes, aim)
                 smaller = min(int(size * share), size * 3 // 4)
             yield (size := max(self.least, min(smaller, size - 1)))

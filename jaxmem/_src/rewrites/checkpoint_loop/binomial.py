@@ -26,7 +26,7 @@ def repeats(steps: int, slots: int) -> int:
 
 
 def forward_steps(steps: int, slots: int) -> int:
-    """How many are run in all, beside the one within the reversal of each."""
+    """Returns how many steps are run in all, apart from the run within each step's own VJP."""
     r = repeats(steps, slots)
     return r * steps - math.comb(slots + r, slots + 1)
 
@@ -51,7 +51,10 @@ def _reach(slots: int, repeats: int) -> int:
 
 
 def stride_rule(most_steps: int, slots: int) -> Callable[[Array, Array], Array]:
-    """From two or more steps left and the slots for them, how far ahead the next checkpoint is."""
+    """Returns `stride(left, free)`, which says how many steps ahead the next checkpoint goes.
+
+    `left` is the number of steps still to reverse, at least two, and `free` the slots for them.
+    """
     width = repeats(most_steps, slots) + 1 if slots > 1 else 1
     table = np.ones((slots + 1, width), np.int64)
     rows = min(table, table.T, key=len)  # the rule is the same along both axes

@@ -22,7 +22,8 @@ class Checkpointer(Rewriter):
         super().__init__()
         self._schedule_of = schedule_of
         self._scheduled = walk.Tally(self._is_scheduled)
-        # In a rule a branch computes values and tangents together, and JAX has to part them.
+        # In a JVP rule, a branch computes primals and tangents together. It is left as it is, so
+        # that JAX can separate them.
         self._branches = Rewriter() if is_in_rule else ReverseInBranches()
 
     def _is_scheduled(self, eqn: Equation) -> bool:

@@ -24,7 +24,11 @@ class _Variant(str):
 
 
 def key_of(loop: Equation, *around: Equation) -> LoopKey:
-    """A schedule turns one loop into several, and leaves the scope on an equation around those."""
+    """Returns a loop's traceback, and the scope that tells it from others with that traceback.
+
+    The scope may be on one of the equations `around` the loop. A schedule turns one loop into
+    several, and leaves the scope on the equation that encloses them.
+    """
     traceback = loop.source_info.traceback
     marks = (mark for eqn in (loop, *around) for mark in scopes.marks_of(eqn, _Variant))
     return traceback, next((str(mark) for mark in marks if mark.traceback == traceback), None)
@@ -36,7 +40,7 @@ def key_of_node(loop: Node, trail: Sequence[Node]) -> LoopKey:
 
 
 class TellLoopsApart(Rewriter):
-    """Adds those scopes. It leaves a jaxpr as it is if no two of its loops need them."""
+    """Gives named scopes to loops that differ but share a traceback, if a jaxpr has any."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         super().__init__()

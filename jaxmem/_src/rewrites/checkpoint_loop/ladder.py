@@ -21,7 +21,7 @@ from jaxmem._src.sizes import plural
 NAME = "checkpoint-loop"
 
 _WORTH_A_RUNG = 0.85  # a rung has to keep at most this share of the bytes of the one before
-_NEXT_CHOICE = 0.8  # the share to keep if the estimate fits already, and yet more are asked for
+_NEXT_CHOICE = 0.8  # the share of bytes to keep if the search asks for more after one that fits
 _NEGLIGIBLE = 1 / 50  # of the peak: loops that hold less in all are not worth another trace
 
 Key = TypeVar("Key")
@@ -38,18 +38,21 @@ Schedule = Nesting | Binomial
 
 
 class Ladder(NamedTuple):
-    """The sizes of a loop. `step_bytes` is what it saves for each step as it is written."""
+    """The sizes of a loop. `step_bytes` is the residuals of one step, with no checkpointing."""
 
     length: int | None
     carry_bytes: int
     step_bytes: int
 
     def step(self, where: walk.Path, schedule: Schedule) -> Step:
-        """The step that gives a loop of these sizes this schedule. `read` is the inverse."""
+        """Returns the `Step` that gives the loop at `where` this schedule. `read` undoes it."""
         return Step(NAME, (type(schedule).__name__, *dataclasses.astuple(schedule), *self), where)
 
     def below(self, now: Schedule | None, share: float) -> Schedule | None:
-        """The next rung. Where there is a choice, it keeps this share of the bytes."""
+        """Returns the next schedule that keeps less than `now`, or None if there is none.
+
+        A binomial schedule gets enough slots to keep about `share` of the bytes that `now` keeps.
+        """
         least, usual = reversal.fewest_slots(self.length), reversal.default_slots(self.length)
         if isinstance(now, Binomial):
             slots = min(int(share * (now.slots + 1)) - 1, now.slots - 1)
@@ -86,7 +89,10 @@ def read(step: Step) -> tuple[Ladder, Schedule]:
 
 @functools.lru_cache(maxsize=1024)
 def _nestings(*sizes: int) -> tuple[Nesting, ...]:
-    """The rungs before the binomial schedule. The first is always there, since people will ask."""
+    """Returns the rungs that come before the binomial schedule.
+
+    `EACH_STEP` is always among them, because it is the first thing that people ask about.
+    """
     blocks = best_nesting(*sizes)
     is_worth_it = blocks.kept_bytes(*sizes) < _WORTH_A_RUNG * EACH_STEP.kept_bytes(*sizes)
     return (EACH_STEP, blocks) if is_worth_it else (EACH_STEP,)
@@ -95,7 +101,10 @@ def _nestings(*sizes: int) -> tuple[Nesting, ...]:
 def next_round(
     held: Mapping[Key, int], below: Callable[[Key, float], Schedule | None], peak: int, budget: int
 ) -> dict[Key, Schedule]:
-    """The next rung for each of the loops that hold the most. Empty if that would gain nothing."""
+    """Returns the next schedule for each of the loops that hold the most bytes.
+
+    The result is empty if the loops that can go further hold next to nothing.
+    """
     movable = {key: nbytes for key, nbytes in held.items() if below(key, 1.0)}
     if not movable or sum(movable.values()) < _NEGLIGIBLE * peak:
         return {}
@@ -115,7 +124,10 @@ class Scheduled(NamedTuple):
 
 
 def proposal(steps: Steps, kept_share: float) -> Proposal:
-    """`kept_share` is the part of the peak that these loops still hold after the steps."""
+    """Proposes `steps`, with the reason to give the user if they save little.
+
+    `kept_share` is the part of the peak that these loops still hold after the steps.
+    """
     if kept_share < 1 / 2:
         return Proposal(steps, "most of the memory is not in the steps of a loop")
     is_each_step = all(read(step)[1] == EACH_STEP for step in steps)
@@ -128,7 +140,10 @@ def obstacle(loop: Equation, stack: source.Stack, reason: str) -> Obstacle:
 
 
 def described(fn: FlatFunction, loops: Sequence[Scheduled], has_others: bool) -> Rewrite:
-    """`has_others` is whether the program has more than one loop."""
+    """Returns `fn` as a `Rewrite` whose text says what was done to each of `loops`.
+
+    `has_others` is whether the program has more than one loop.
+    """
     summaries = [each.ladder.in_words(each.schedule) for each in loops]
     places = (f"{scopes.loop_name(each.loop)} at {source.place(each.stack)}" for each in loops)
     details = dict.fromkeys(f"{at}, {how}" for at, how in zip(places, summaries, strict=True))
@@ -146,6 +161,6 @@ def described(fn: FlatFunction, loops: Sequence[Scheduled], has_others: bool) ->
 
 
 def _is_users_own(each: Scheduled) -> bool:
-    """Whether their line itself calls JAX's loop, as opposed to a library that does."""
+    """Whether the user's own line calls JAX's loop, and not a library on the user's behalf."""
     line = compat.calling_line(each.loop.source_info.traceback)
     return bool(line and each.stack) and (line[0].co_filename, line[1]) == each.stack[0][:2]

@@ -19,7 +19,7 @@ ScanBody = Callable[[Any, Any], tuple[Any, Any]]
 
 # Steps that are left over need their own copy of the body, and can cost a copy of `xs` and `ys`.
 _REMAINDER_PENALTY = 1.3
-_REACH = 200  # of the search for a block that divides the length
+_REACH = 200  # how many steps from the ideal block size we look for one that divides the length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ EACH_STEP = Nesting(1)
 
 
 def best_nesting(length: int, carry_bytes: int, step_bytes: int) -> Nesting:
-    """The one that keeps about the fewest bytes."""
+    """Returns the blocks that keep about the fewest bytes. It prefers a divisor of `length`."""
     ideal = math.sqrt(length * max(carry_bytes, 1) / max(step_bytes, 1))
     least, most = max(ideal / 2, ideal - _REACH), min(ideal * 2, ideal + _REACH)
     blocks = range(max(2, int(least)), min(max(2, int(most)), length // 2) + 1)

@@ -29,7 +29,7 @@ class Checkpoints(NamedTuple):
 
 
 class Forward:
-    """A scan that gives only its results at `kept`, and its checkpoints."""
+    """A forward scan that returns its checkpoints, and only the results at the indices `kept`."""
 
     def __init__(self, loop: Loop, kept: Sequence[int], schedule: Schedule, tidy: Tidy) -> None:
         self.loop, self.schedule, self.tidy = loop, schedule, tidy
@@ -37,7 +37,7 @@ class Forward:
         self._silent = effects.without_prints(loop.body)
 
     def again(self, outputs: Sequence[int]) -> Loop:
-        """The loop as it is recomputed: with these stacks alone, and without printing again."""
+        """Returns the loop for recomputing. It stacks only `outputs`, and does not print again."""
         body = _only(self._silent, [*range(self.loop.carries), *outputs])
         return dataclasses.replace(self.loop, body=body)
 
@@ -57,7 +57,7 @@ class Forward:
 
 
 class Backward:
-    """A scan whose operands at `links` are stacks of the forward scan, which it makes again."""
+    """A backward scan that recomputes its operands at `links`, the forward scan's residuals."""
 
     def __init__(
         self, loop: Loop, links: Mapping[int, tuple[int, Sequence[int]]], forward: Forward
@@ -67,7 +67,7 @@ class Backward:
         self._again = again = forward.again(stacks)
 
         def step(*args: Array) -> Arrays:
-            """From the residuals' rows and its own other operands."""
+            """Runs one backward step. It takes a row of each residual, then the other operands."""
             rows, own = dict(zip(stacks, args, strict=False)), iter(args[len(stacks) :])
             linked = {i: lax.transpose(rows[k], axes) for i, (k, axes) in links.items()}
             operands = (
@@ -81,7 +81,7 @@ class Backward:
 
         own = [aval for i, aval in enumerate(input_avals(loop.body)) if i not in links]
         if forward.schedule == EACH_STEP or isinstance(forward.schedule, Binomial):
-            # In one body, a loop within the forward step meets its own backward scan.
+            # With both steps in one body, an inner loop and its backward scan can be paired too.
             body = compat.without_dead_code(retrace(both, input_avals(again.body) + own))
             self._again = forward.again([])
         else:
@@ -139,7 +139,7 @@ def _only(jaxpr: Jaxpr, outputs: Sequence[int]) -> Jaxpr:
 def _scan(
     loop: Loop, consts: Arrays, carry: Arrays, xs: Arrays, size: int
 ) -> tuple[Arrays, Arrays]:
-    """A block of steps. A size of zero stands for one step, whose rows have no leading axis."""
+    """Runs `size` steps of `loop`. Zero means a single step, with no leading axis on its rows."""
 
     def step(carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
         results = evaluate(loop.body, *consts, *carry, *row)
@@ -151,9 +151,12 @@ def _scan(
 def _in_blocks(
     loop: Loop, size: int, block: Callable[..., PyTree], init: Arrays, xs: Arrays, given: PyTree
 ) -> tuple[Arrays, Arrays, PyTree]:
-    """A scan over `block(size, carry, rows, its part of given)`, with a last block for the rest.
+    """Runs a scan in blocks of `size` steps, with a shorter block for any steps left over.
 
-    Returns the last carry, the outputs, and the carry before each block in the form of `given`.
+    Each block is `block(size, carry, rows, own)`, where `own` is its part of `given`. That is a
+    pair: values stacked for the whole blocks, and a value for the shorter block.
+
+    Returns the last carry, the outputs, and the carry before each block as a pair of that form.
     """
     assert loop.length is not None
     if size == 1:
@@ -167,7 +170,7 @@ def _in_blocks(
         )
         return carry, ys, (carries, None)
 
-    # Slices and updates, since a reshape would copy `xs` and `ys` unless the blocks divide them.
+    # We slice and update, since a reshape would copy `xs` and `ys` unless the blocks divide them.
     def run(size: int, state: PyTree, item: PyTree) -> PyTree:
         (carry, ys), (start, own) = state, item
         new, rows = block(size, carry, [lax.dynamic_slice_in_dim(x, start, size) for x in xs], own)

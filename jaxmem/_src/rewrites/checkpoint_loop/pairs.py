@@ -24,12 +24,16 @@ from jaxmem._src.rewrites.checkpoint_loop.ladder import Ladder, Schedule, Schedu
 from jaxmem._src.rewrites.remedy import Obstacle, Proposals, Rewrite, Start, Steps
 
 _Key = tuple[walk.Path, Ladder]
-# For an operand of a backward scan: the forward scan's result, and how each row is transposed.
+# Says where an operand of a backward scan comes from: the index of the forward scan's result, and
+# the permutation that is applied to the axes of each row.
 _Link = tuple[int, tuple[int, ...]]
 
 
 def propose(start: Start, budget: int) -> Proposals:
-    """Each round takes the loops that hold the most one rung further, and may find inner ones."""
+    """Moves the loops that hold the most one rung down the ladder in each round.
+
+    A round may uncover pairs of inner loops, which later rounds can checkpoint.
+    """
     peak, schedules = start.needs.peak_bytes, dict[_Key, Schedule]()
     _, rewriter = start.once(_rewritten, ())
     yield from rewriter.obstacles
@@ -95,7 +99,7 @@ class _PairRewriter(Rewriter):
     def _checkpointed(
         self, eqn: Equation, readers: list[tuple[Equation, dict[int, _Link]]]
     ) -> dict[int, Equation]:
-        """What stands for a forward scan and for its backward scans, by the id of each."""
+        """Returns replacements for a forward scan and its backward scans, by the id of each."""
         loop, dropped = Loop.of(eqn), {k for _, links in readers for k, _ in links.values()}
         if not dropped or (loop.length or 0) < 2:
             return {}
@@ -135,7 +139,10 @@ def _standing_for(
 
 
 def _readers(jaxpr: Jaxpr) -> dict[Var, list[tuple[Equation | None, int]]]:
-    """The equations that read each variable, and as which operand. None stands for the caller."""
+    """Maps each variable to the (equation, operand index) pairs that read it.
+
+    The equation is None where the variable is an output of the jaxpr.
+    """
     found: dict[Var, list[tuple[Equation | None, int]]] = collections.defaultdict(list)
     for eqn, atoms in (*((eqn, eqn.invars) for eqn in jaxpr.eqns), (None, jaxpr.outvars)):
         for index, atom in enumerate(atoms):
@@ -147,12 +154,15 @@ def _readers(jaxpr: Jaxpr) -> dict[Var, list[tuple[Equation | None, int]]]:
 def _backward_scans(
     forward: Equation, readers: Mapping[Var, Sequence[Any]], taken: Collection[int]
 ) -> list[tuple[Equation, dict[int, _Link]]]:
-    """The scans that read, in the opposite order, those of its stacks that nothing else reads."""
+    """Returns the scans that read the stacked outputs of `forward` in the opposite order.
+
+    A stacked output is left out if anything but such a scan reads it.
+    """
     loop = Loop.of(forward)
 
     def uses(var: Var, axes: tuple[int, ...]) -> Iterator[tuple[Any, int, tuple[int, ...]]]:
         for eqn, index in readers[var]:
-            if eqn and eqn.primitive.name == "transpose":  # as a `vmap` leaves between the two
+            if eqn and eqn.primitive.name == "transpose":  # `vmap` leaves these between the scans
                 yield from uses(eqn.outvars[0], tuple(axes[d] for d in eqn.params["permutation"]))
             else:
                 yield eqn, index, axes

@@ -27,7 +27,7 @@ class Passes:
 
     loop: Loop
     slots: int
-    body: Jaxpr  # as it runs under a derivative
+    body: Jaxpr  # the loop's body as it runs under a derivative: see `as_differentiated`
 
     def _step(self, consts: Arrays, carry: Arrays, row: Arrays) -> list[Array]:
         return evaluate(self.body, *consts[self.loop.test_consts :], *carry, *row)
@@ -41,16 +41,17 @@ class Passes:
         return [0] if length is None else [*binomial.first_checkpoints(length, self.slots)]
 
     def forward(self, wanted: Collection[int] | None, *args: Array) -> list[Array]:
-        """The loop's results, and then its checkpoints or, for a `while`, its length.
+        """Returns the loop's results, and then a scan's checkpoints or a `while`'s count of steps.
 
         Args:
-          wanted: the outputs that have a cotangent, if this is to be reversed. The others would
-            get a real zero, since they are all carried here, and that can turn into NaN.
+          wanted: the outputs that have a cotangent, if this pass is itself to be reversed. Those
+            that they do not need get a `stop_gradient`. As carries they would otherwise get a real
+            zero for a cotangent, and that can turn into NaN.
         """
         loop = self.loop
         consts, init, xs = loop.split(args)
         if (test := loop.test) is not None:
-            # On the same mesh as the test, and varying between the same devices.
+            # The counter has to be on the test's mesh, and to vary between the same devices.
             zero = compat.zeros_like_aval(test.outvars[0].aval)
             length, carry = lax.while_loop(
                 lambda state: evaluate(test, *consts[: loop.test_consts], *state[1])[0],
@@ -85,7 +86,7 @@ class Passes:
         return [*carry, *ys, *stack]
 
     def _split(self, known: Arrays) -> tuple[Arrays, Arrays, Arrays, Arrays]:
-        """The loop's constants, first carry and `xs`, and what the forward pass added."""
+        """Splits `known` into constants, first carry, `xs` and what the forward pass added."""
         operands = len(self.loop.body.invars) + self.loop.test_consts
         return *self.loop.split(known[:operands]), known[operands:]
 
@@ -103,7 +104,7 @@ class Passes:
         return jax.tree.map(pick, new, old)
 
     def walk_back(self, known: Arrays, visit: Callable[..., PyTree], sums: PyTree) -> PyTree:
-        """`sums = visit(index, carry, sums)` for each step, from the last to the first.
+        """Runs `sums = visit(index, carry, sums)` for each step, from the last to the first.
 
         Args:
           known: the loop's operands, and then what its forward pass added to the results.
@@ -120,7 +121,7 @@ class Passes:
 
         def advance(index: Array, carry: Arrays) -> Arrays:
             results = self._step(consts, carry, self._row(xs, index))
-            # Under a `vmap`, an element that has ended stays at its last step: more may be NaN.
+            # Under a `vmap`, an element that has ended stays put, since another step may give NaN.
             return self._unless_ended(known, index + 1, results[: loop.carries], carry)
 
         def recompute_to(index: Array, top: Array, places: Array, stack: Arrays) -> PyTree:
@@ -190,7 +191,10 @@ class Passes:
 
 
 def _on_live_devices(is_live: Array, eqn: Equation, *args: Array) -> list[Array]:
-    """A device that has ended adds nothing, not even NaN, to the gradient of what all share."""
+    """Runs `eqn`, but stops the gradient of shared values on a device whose loop has ended.
+
+    Such a device then adds nothing, not even NaN, to the sum over the devices.
+    """
     if eqn.primitive.name == "jit" and primitives.is_plain_call(eqn):
         return evaluate(
             eqn.params["jaxpr"], *args, apply=functools.partial(_on_live_devices, is_live)

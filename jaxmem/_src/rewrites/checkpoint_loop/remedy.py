@@ -29,7 +29,7 @@ class _Saved(NamedTuple):
 
 
 def propose(start: Start, budget: int) -> Proposals:
-    """Each round takes the loops that hold the most one rung further."""
+    """Moves the loops that hold the most one rung down the ladder in each round."""
     if not start.transform.parameters:
         yield from pairs.propose(start, budget)
         return
@@ -135,7 +135,11 @@ def apply(start: Start, steps: Steps) -> Rewrite:
 
 
 def _schedule_of(planned: Mapping[LoopKey, Scheduled], eqn: Equation) -> Schedule | None:
-    """Inside custom rules loops have no scope, so one key may stand for several lengths there."""
+    """Returns the schedule that is planned for the loop `eqn`, or None to leave it alone.
+
+    Inside custom rules loops have no scope, so one key may stand for loops of several lengths. The
+    blocks are then chosen again for this loop's length.
+    """
     known, length = planned.get(identity.key_of(eqn)), eqn.params.get("length")
     if known is None or length in (0, 1) or known.loop.primitive is not eqn.primitive:
         return None
@@ -146,7 +150,11 @@ def _schedule_of(planned: Mapping[LoopKey, Scheduled], eqn: Equation) -> Schedul
 
 
 def is_promising(start: Start, budget: int) -> bool:
-    """The backward pass needs what the value does, and cotangents: a third more in an LSTM."""
+    """Whether the budget has room for the function's value and for the cotangents.
+
+    The backward pass needs both, however little the loops keep. We take the cotangents to be a
+    third of the value's temporaries, as they are in an LSTM.
+    """
     if not start.transform.parameters:
         return True
     value = start.value_needs

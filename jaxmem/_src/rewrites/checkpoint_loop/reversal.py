@@ -26,26 +26,26 @@ from jaxmem._src.rewrites.checkpoint_loop.passes import Passes
 from jaxmem._src.rewrites.tile.calls import Splitter
 
 WHILE_SLOTS = 32  # with these, a million steps are each run at most six times more
-_LONG_WHILE = 100_000  # the steps that a `while` is given enough slots for, at the least
-_MOST_REPEATS = 40  # of one step
+_LONG_WHILE = 100_000  # a `while` always gets enough slots for this many steps
+_MOST_REPEATS = 40  # how often one step may be run
 _USUAL_WHILE, _REPEATS_IF_SELDOM = 10_000, 8
 
 
 def default_slots(length: int | None) -> int:
-    """For a scan, the fewest with which no step is computed again more than once."""
+    """Returns the slots to use by default. With them, no step of a scan is recomputed twice."""
     return WHILE_SLOTS if length is None else max(1, math.isqrt(2 * length))
 
 
 def fewest_slots(length: int | None) -> int:
-    """With fewer, the time grows out of all proportion to the saving."""
+    """Returns the fewest slots worth using. With fewer, the time grows far more than they save."""
     return binomial.fewest_slots(length or _LONG_WHILE, _MOST_REPEATS)
 
 
 def reversible(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunction:
-    """A loop's equation, with a backward pass that keeps `slots` carries.
+    """Returns a loop's equation as a function whose backward pass keeps `slots` carries.
 
     Args:
-      slots: may depend on which operands are differentiated.
+      slots: a number, or a function from the indices of the perturbed operands to a number.
     """
     loop = Loop.of(eqn)
     if loop.test is not None and loop.test.outvars[0].aval.shape:
@@ -97,7 +97,10 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
 
 
 def _with_batched_test(eqn: Equation, slots: Any) -> FlatFunction:
-    """A vmapped `while` runs until the whole batch has ended, and masks what ended earlier."""
+    """As `reversible`, for a `while` whose condition a `vmap` has batched.
+
+    It runs until the whole batch has ended, and masks the elements that ended earlier.
+    """
     loop = Loop.of(eqn)
 
     def run(*args: Array) -> list[Array]:
@@ -129,10 +132,10 @@ def _with_batched_test(eqn: Equation, slots: Any) -> FlatFunction:
 
 
 def _as_if_all_started(eqn: Equation, operands: Arrays, has_started: Array) -> Arrays:
-    """An element that takes no step borrows the operands of one that does.
+    """Returns `operands`, in which a batch element that takes no step borrows another's values.
 
-    The body runs on it all the same, and may be singular at its own. The NaN would then reach the
-    gradient of what all the elements share.
+    The body runs on such an element all the same, and may be singular at that element's own values.
+    The NaN would then reach the gradient of what all the elements share.
     """
     splitter, axes = Splitter(), range(has_started.ndim)
     for axis in axes:
@@ -163,7 +166,10 @@ def in_both_modes(
     jvp: Jvp = compat.jvp_jaxpr,
     for_outputs: Callable[[Collection[int]], Jaxpr] | None = None,
 ) -> FlatFunction:
-    """Forward mode takes `jaxpr` as it is. Reverse mode takes it with its loops made reversible.
+    """Returns `jaxpr` as a function that both modes can differentiate, to any order.
+
+    Forward mode takes the jaxpr as it is. Reverse mode first gives its `while` loops and its long
+    scans the binomial schedule.
 
     Args:
       for_outputs: makes the jaxpr again, for a reverse pass from only these outputs.
@@ -179,7 +185,10 @@ def in_both_modes(
 
 
 def with_few_checkpoints(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr`, with a backward pass that is small and slow, for one that is seldom taken."""
+    """Returns `jaxpr` with few checkpoints in each loop, for a backward pass that seldom runs.
+
+    That pass is slow, but needs little memory.
+    """
 
     def slots(length: int | None) -> int:
         return binomial.fewest_slots(length or _USUAL_WHILE, _REPEATS_IF_SELDOM)

@@ -19,10 +19,12 @@ class Loops:
 
     Attributes:
       program: the same program, with scopes that tell its loops apart.
-      found: the longest loop of each key, and `paths` the way to it.
+      found: the longest loop of each key.
+      paths: the path to each loop in `found`.
       blocked: for the keys that have to be left as they are, the reason.
-      in_rules: the keys inside a custom rule. There a loop carries values and tangents together,
-        which only `jax.checkpoint` can part.
+      in_rules: the keys of the loops inside a user's `custom_jvp`. In its rule a loop carries
+        primals and tangents together, which `jax.checkpoint` can separate but the binomial
+        schedule cannot.
     """
 
     def __init__(self, start: Start) -> None:

@@ -13,15 +13,16 @@ from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.dependence import perturbed_variables
 
 _WORTH_CUTTING = 0.8  # the cuts have to bring the residuals down to this share
-_FEWEST_FOR_TWO_LEVELS = 7  # cuts: with fewer, a second level has nothing to save
-_MOST_CUTS = 64  # of one level, since each segment is traced and compiled on its own
+_FEWEST_FOR_TWO_LEVELS = 7  # with no more segments than this, a second level saves nothing
+_MOST_CUTS = 64  # in one level, since each segment is traced and compiled on its own
 
 
 class Cutting(NamedTuple):
     """Where straight-line code is cut.
 
     Attributes:
-      cuts: the equations that begin a segment. What follows the last is not computed again.
+      cuts: the indices of the equations that begin a segment. The code after the last cut is not
+        recomputed.
       groups: those of the cuts that begin a segment of segments, if there are two levels.
     """
 
@@ -30,10 +31,10 @@ class Cutting(NamedTuple):
 
 
 class Profile:
-    """Straight-line code, by what is kept for its backward pass and by what is live within it.
+    """The bytes of residuals, and the live bytes, at each equation of straight-line code.
 
     Args:
-      residuals: the bytes that are kept of each equation.
+      residuals: the bytes that each equation keeps for the backward pass.
       spans: each variable's bytes, and the first and the last equation at which it is live.
     """
 
@@ -46,7 +47,11 @@ class Profile:
 
     @classmethod
     def of_function(cls, jaxpr: Jaxpr, perturbed: Collection[int], kept_bytes: int) -> "Profile":
-        """`kept_bytes` is the total as written, which the equations' own sizes only apportion."""
+        """Returns the profile of a function that has not been differentiated yet.
+
+        `kept_bytes` is the total of its residuals. We share that out among the differentiated
+        equations in proportion to the sizes of their results.
+        """
         eqns, has_tangent = jaxpr.eqns, perturbed_variables(jaxpr, perturbed)
         weights = [_weight(eqn) * bool(has_tangent & {*eqn.outvars}) for eqn in eqns]
         spans, last_read, unread = [], walk.last_reads(eqns), has_tangent & {*jaxpr.invars}
@@ -58,7 +63,10 @@ class Profile:
         return cls(np.array(weights, float) * kept_bytes / max(sum(weights), 1), spans)
 
     def cuts(self, most: float, first: int = 0, last: int | None = None) -> list[int]:
-        """The cuts with the least live in all, between which at most this many bytes are kept."""
+        """Returns cuts that leave at most `most` bytes of residuals in each segment, if possible.
+
+        Of all such cuts between `first` and `last`, these have the fewest live bytes in total.
+        """
         last, before = self._end if last is None else last, self.residuals_before
         costs, previous, window = {first: 0.0}, {}, collections.deque([first])
         for index in range(first + 1, last + 1):
@@ -89,13 +97,16 @@ class Profile:
         return Cutting(tuple(next(cuts for cuts in options if self.peak(cuts) <= enough)))
 
     def within(self, room: float) -> Cutting:
-        """The cuts with the lowest peak, but with as long a last segment as `room` allows."""
+        """Returns the cuts of `lowest`, less as many of the last ones as `room` bytes allow."""
         cuts, before = self.lowest.cuts, self.residuals_before
         tail = np.cumsum(self.live[[*cuts]]) + before[-1] - before[[*cuts]]
         return Cutting(cuts[: next((i + 1 for i, n in enumerate(tail) if n <= room), len(cuts))])
 
     def two_levels(self) -> Cutting:
-        """Segments of segments. The 20% of slack lets a cut move to where less is live."""
+        """Returns cuts for segments within segments, or `lowest` if there are too few for that.
+
+        A segment may be 20% over its even share, so that a cut can move to where less is live.
+        """
         if (count := len(self.lowest.cuts) + 1) <= _FEWEST_FOR_TWO_LEVELS:
             return self.lowest
         each = max(count ** (2 / 3), 2)

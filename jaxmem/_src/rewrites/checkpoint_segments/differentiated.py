@@ -27,16 +27,16 @@ from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting, Profile
 from jaxmem._src.rewrites.checkpoint_segments.segments import as_function_of, in_a_branch
 
-_MOST_PASSES = 4  # of one jaxpr, which can take several gradients in turn
-_SMALL = 64  # times less than the largest residual of its segment: a statistic, which is kept
+_MOST_PASSES = 4  # the most forward passes to cut in one jaxpr, which may take several gradients
+_SMALL = 64  # an array this many times smaller than its segment's largest residual is kept
 
 
 class Recomputer(Rewriter):
     """Cuts each jaxpr whose residuals are large, and records in `done` the equations at the cuts.
 
     Args:
-      least_bytes: fewer residuals than this are left alone.
-      choose: where to cut.
+      least_bytes: a jaxpr with fewer bytes of residuals than this is left alone.
+      choose: picks the cuts from a profile.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Recomputer(Rewriter):
         return functools.partial(evaluate, flat, eqns=eqns) if self.done[count:] else None
 
     def _cut(self, code: "_Pass", cutting: Cutting) -> list[Equation] | None:
-        """None if it would save little."""
+        """Returns the equations with recomputation put in, or None if that would save little."""
         if not cutting.cuts or not code.profile.is_worth_cutting(code.profile.lowest):
             return None
         eqns, end = [*code.eqns], code.turn
@@ -93,7 +93,7 @@ class Recomputer(Rewriter):
     def _recomputing(
         self, code: "_Pass", start: int, end: int, dropped: set[Var], is_outer: bool
     ) -> Equation:
-        """One equation for a stretch of later code, which first makes `dropped` again."""
+        """Returns one equation that recomputes `dropped`, and then runs `code.eqns[start:end]`."""
         needed, again = set(dropped), []
         for eqn in reversed(code.eqns[: code.turn]):
             if needed.intersection(eqn.outvars):
@@ -120,7 +120,11 @@ class Recomputer(Rewriter):
 
 
 def _after_each_other(args: Arrays) -> Arrays:
-    """The same values, none of which is ready before all are, and which XLA takes for new ones."""
+    """Passes `args` through one optimisation barrier.
+
+    None of the results is ready before all are, and XLA takes them for new values, so it cannot
+    merge a recomputation with the original.
+    """
     arrays = {i: x for i, x in enumerate(args) if not compat.is_ref(jax.typeof(x))}
     arrays = lax.optimization_barrier(arrays)
     return [arrays.get(i, x) for i, x in enumerate(args)]
@@ -163,7 +167,11 @@ class _Pass:
         return not is_kept and eqn.primitive is not GROUP and not effects.has_effects(eqn)
 
     def dropped_by(self, start: int, end: int) -> set[Var]:
-        """The large residuals of a segment that no other reads. What others read is stored."""
+        """Returns the large residuals of a segment that no later segment reads.
+
+        It records as stored the arrays that are small, that a later segment reads, or that must not
+        be recomputed.
+        """
         made = [var for eqn in self.eqns[start:end] for var in eqn.outvars]
         largest = max((self._residuals.get(var, 0) for var in made), default=0)
         for var in made:

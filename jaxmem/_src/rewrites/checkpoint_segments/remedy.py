@@ -24,7 +24,7 @@ from jaxmem._src.sizes import plural
 
 NAME = "checkpoint-segments"
 
-_MOST_PLACES = 3  # that a plan names
+_MOST_PLACES = 3  # the most source lines that a plan names
 _MARGIN = 0.85  # the profile only apportions the estimate, so some room is left
 _NEGLIGIBLE = 1 / 8  # of the temporaries: code that keeps less is not cut
 
@@ -47,7 +47,7 @@ def propose(start: Start, budget: int) -> Proposals:
 
 
 def _cuts(start: Start, share: float) -> Iterator[Cutting]:
-    """For a loss, a step lists the equations at which its inlined jaxpr is cut."""
+    """Yields the steps' parameters for a loss: the indices at which to cut its inlined jaxpr."""
     kept_bytes = start.needs.temp_bytes // start.transform.batch
     profile = Profile.of_function(start.once(_inlined), start.transform.parameters, kept_bytes)
     if profile.lowest.cuts and (start.is_only_remedy or profile.is_worth_cutting(profile.lowest)):
@@ -55,7 +55,11 @@ def _cuts(start: Start, share: float) -> Iterator[Cutting]:
 
 
 def _choices(start: Start, share: float) -> Iterator[tuple[str, float, int]]:
-    """A program can take many gradients, at any depth. So a step says how to cut each of them."""
+    """Returns the steps' parameters for a program that has been differentiated already.
+
+    It can take many gradients, at any depth, so a step names one of `_CHOICES` for cutting them
+    all.
+    """
     return ((name, share, int(_NEGLIGIBLE * start.needs.temp_bytes)) for name in _CHOICES)
 
 

@@ -47,7 +47,10 @@ def segmented(jaxpr: Jaxpr, cutting: Cutting, device: Device) -> FlatFunction:
 def _segments(
     by_start: dict[int, Equation], outputs: Sequence[Atom], cuts: Sequence[int], device: Device
 ) -> dict[int, Equation]:
-    """Group the equations before the last cut. Each is known by where it starts in the jaxpr."""
+    """Groups the equations before the last cut into checkpointed segments.
+
+    Both `by_start` and the result are keyed by the index at which an equation starts in the jaxpr.
+    """
     last_read = {var: start for start, eqn in by_start.items() for var in variables(eqn.invars)}
     results, ends, last_cut = {*variables(outputs)}, {*cuts}, max(cuts, default=0)
     grouped: dict[int, Equation] = {}
@@ -75,10 +78,10 @@ def as_function_of(eqns: Sequence[Equation], inputs: list[Var], outputs: list[Va
 
 
 def _checkpointed(device: Device, fn: FlatFunction, *args: Array) -> Arrays:
-    """`jax.checkpoint(fn)(*args)`, in a form that XLA cannot undo.
+    """Returns `jax.checkpoint(fn)(*args)`, in a form that XLA cannot undo.
 
-    On CPU it merges the two computations again (JAX 0.10), or fuses the gradients of all the
-    segments into one sum that keeps their terms alive.
+    On CPU, XLA merges a plain checkpoint's two computations again (JAX 0.10), or fuses the
+    gradients of all the segments into one sum that keeps their terms alive.
     """
     if not device.recomputes_in_branches:
         return jax.checkpoint(fn)(*args)
@@ -96,6 +99,9 @@ def _recomputed_in_a_branch(jaxpr: Jaxpr) -> FlatFunction:
 
 
 def in_a_branch(fn: Callable[[], Arrays], types: Sequence[Aval]) -> Arrays:
-    """`fn()`. XLA merges nothing across a branch, and cannot tell that this one is always taken."""
+    """Returns `fn()`, computed in a `cond`, so that XLA merges none of it with other code.
+
+    XLA cannot tell that the branch is always taken.
+    """
     is_taken = lax.optimization_barrier(np.True_)
     return lax.cond(is_taken, fn, lambda: [*map(compat.zeros_like_aval, types)])

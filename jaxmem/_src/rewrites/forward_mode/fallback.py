@@ -24,7 +24,10 @@ from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode, along
 
 
 def with_fallback(mode: ForwardMode, chunk: int, reversible: Jaxpr) -> FlatFunction:
-    """`reversible` is the same program, with its loops checkpointed."""
+    """Returns the program in forward mode, with reverse mode to fall back on.
+
+    Reverse mode goes through `reversible`, which is the same program with its loops checkpointed.
+    """
     count, backwards = len(reversible.invars), as_function(reversible)
 
     def forward(args: Arrays, perturbed: Indices, nonzero_outputs: Indices) -> Any:
@@ -75,6 +78,6 @@ def with_fallback(mode: ForwardMode, chunk: int, reversible: Jaxpr) -> FlatFunct
 
 
 def _call(fn: FlatFunction, differentiated: FlatFunction, *args: Array) -> list[Array]:
-    """`fn(*args)`, in whose place JAX differentiates the other function."""
+    """Returns `fn(*args)`, in a call for which JAX differentiates `differentiated` instead."""
     derivative = Derivative(for_inputs=lambda perturbed: differentiated)
     return call_opaquely(retrace(fn, avals.of(args)), derivative, *args)

@@ -34,12 +34,13 @@ from jaxmem._src.rewrites.forward_mode.singularities import (
 )
 
 DEFAULT_CHUNK = 32  # enough to fill the vector units, and few enough copies of each array
-_MOST_UNPLANNED_DIRECTIONS = 128  # four more passes
+_MOST_UNPLANNED_DIRECTIONS = 128  # four more passes, for inputs that `argnums` did not name
 
 # An overflow shows, but an underflow does not. With tangents that start this large, what underflows
 # in float32 is less than a rounding error of 1, even times the largest cotangent that is finite.
 _SCALE = 2.0**26
-# These may square a tangent to test for convergence, and would then stop early.
+# Tangents are not scaled up if the JVP holds one of these solvers. They may square a tangent to
+# test for convergence, and with a large one they would stop early.
 _SOLVERS = "custom_linear_solve", "linear_solve", "call_hi_primitive"
 
 
@@ -59,7 +60,7 @@ class ForwardMode:
         )
 
     def obstacle(self) -> str | None:
-        """Why it cannot stand in for reverse mode here, or None if it can."""
+        """Returns the reason why forward mode cannot replace reverse mode, or None if it can."""
         program = self.program
         if effect := effects.describe_first(program.jaxpr, program.user):
             return f"{effect} would be repeated in each pass"
@@ -72,7 +73,8 @@ class ForwardMode:
         jvp = self._pushforward(perturbed).jaxpr
         for found in walk.find(jvp, "custom_lin"):
             return f"the custom_vjp at {found.place(program.user)} has a rule for reverse mode only"
-        # A unit tangent goes into all of a batch at once, so each would get the others' too.
+        # A unit tangent goes into every element of an outer batch at once, so a collective would
+        # mix the derivatives of different elements.
         if collective := walk.outer_collective(jvp):
             name, place = collective.eqn.primitive.name, collective.place(program.user)
             return f"the {name} at {place} passes values along an outer axis"
@@ -90,7 +92,7 @@ class ForwardMode:
         return has_rules and walk.holds_tracers(retrace(push, program.input_avals))
 
     def narrow_tangents(self) -> str | None:
-        """The place of a tangent that has fewer than 32 bits, in words. None if there is none."""
+        """Returns a message that says where a tangent would have under 32 bits, or else None."""
         jaxpr = self.program.jaxpr
         marks = dependence.marks_at(self.transform.parameters, len(jaxpr.invars))
         for eqn, operands in dependence.Dependence().equations(jaxpr, marks):
@@ -102,13 +104,13 @@ class ForwardMode:
         return None
 
     def risk(self) -> str:
-        """When it gives NaN where reverse mode does not."""
+        """Returns a note that says when forward mode gives NaN although reverse mode does not."""
         unknown = min(self._pushforward(self.transform.parameters).unknown, default=None)
         also = f", or if {unknown} is singular in a part that is constant" if unknown else ""
         return f"forward mode alone gives NaN if a tangent overflows{also}"
 
     def function(self, chunk: int, stops: bool = False) -> FlatFunction:
-        """The program, differentiated `chunk` directions at a time.
+        """Returns the program, with a JVP rule that pushes `chunk` unit tangents at a time.
 
         Args:
           stops: whether a gradient that is not finite raises an error when the program runs.
@@ -131,7 +133,8 @@ class ForwardMode:
                     terms[k].append(tangent)
             else:
                 outputs = program(*primals)
-            # Derivatives that nobody announced are still right: JAX takes them in its usual way.
+            # JAX takes the remaining derivatives in its usual way: those by inputs that were not
+            # chosen, and those of the auxiliary outputs.
             others = [i for i in perturbed if i not in chosen]
             for inputs, results in (others, floats), (chosen, floats[len(wanted) :]):
                 if inputs and results:
@@ -145,7 +148,7 @@ class ForwardMode:
         return lambda *inputs: mapped_as_in(program.jaxpr, inputs, custom(*inputs))
 
     def _choose(self, perturbed: list[int]) -> Indices:
-        """The inputs to differentiate forwards: the parameters, and any others if they are few."""
+        """Returns the inputs for forward mode: the parameters, and the others if they are few."""
         inputs = self.program.input_avals
         parameters = tuple(i for i in perturbed if i in self.transform.parameters)
         others = sum(avals.real_numbers(inputs[i]) for i in perturbed if i not in parameters)
@@ -167,7 +170,9 @@ class ForwardMode:
         chunk: int,
         is_checked: bool = True,
     ) -> tuple[list[Array], dict[int, Array]]:
-        """The outputs, and for the `wanted` ones their derivative along each direction.
+        """Returns the outputs, and the Jacobians of the `wanted` outputs by the `chosen` inputs.
+
+        A Jacobian has one row for each real number in those inputs.
 
         Args:
           is_checked: whether the caller would notice an overflow, so that tangents can start large.
@@ -212,13 +217,13 @@ class ForwardMode:
 
 
 def _call_opaquely(fn: FlatFunction, *args: Array) -> list[Array]:
-    """`fn(*args)`. A higher derivative is guarded too, and can reverse any loop."""
+    """Returns `fn(*args)`, in a call whose own derivative is guarded and can reverse any loop."""
     make_reversible = functools.partial(in_both_modes, jvp=guarded_jvp)
     return call_opaquely(retrace(fn, avals.of(args)), Derivative(of_jaxpr=make_reversible), *args)
 
 
 def _unit_tangents(point: list[Array], direction: Array) -> list[Array]:
-    """Tangents that are one at this index of `_flatten`'s order, and zero elsewhere."""
+    """Returns tangents that are 1 at index `direction`, in `_flatten`'s order, and else 0."""
     tangents = []
     for x in avals.of(point):
         index = lax.iota(jnp.int32, x.size).reshape(x.shape)
@@ -238,7 +243,7 @@ def _flatten(arrays: list[Array]) -> Array:
 
 
 def along(jacobians: Mapping[int, Array], tangents: list[Array]) -> dict[int, Array]:
-    """Each output's derivative in the direction of these tangents."""
+    """Returns each output's derivative in the direction of `tangents`."""
     direction = _flatten(tangents)
     return {k: _contract(jacobian, direction) for k, jacobian in jacobians.items()}
 
@@ -252,9 +257,9 @@ def _contract(jacobian: Array, direction: Array) -> Array:
 def _reversible_tangents(
     program: Program, primals: Arrays, tangents: Mapping[int, Array]
 ) -> dict[int, Array]:
-    """JAX's own tangents of the outputs that have one. They cost nothing unless they are used."""
+    """Returns the outputs' tangents by JAX's usual JVP. They cost nothing unless they are used."""
     jaxpr = program.jaxpr
-    # JAX could not reverse, or map, the tangent of these.
+    # JAX could not transpose or `vmap` the tangents of these primitives.
     if walk.find(jaxpr, "while", "cond", "custom_vjp_call"):
         jaxpr = retrace(in_both_modes(jaxpr), program.input_avals)
     return jax.checkpoint(lambda *args: jvp_with_zeros(jaxpr, *args)[1])(primals, tangents)

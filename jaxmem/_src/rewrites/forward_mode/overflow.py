@@ -20,12 +20,15 @@ def is_not_finite(arrays: Arrays) -> Array:
 
 
 def anywhere(flag: Array) -> Array:
-    """One answer for all the elements of a `vmap`, in which a `cond` would take both branches."""
+    """Whether `flag` is true for any element of a `vmap`, or on any device of a `shard_map`.
+
+    The answer is not batched, because a `cond` on a batched flag would run both branches.
+    """
     return batching.max_over_devices(batching.max_over_batch(flag.astype(jnp.int32))) > 0
 
 
 def unless_failed(name: str, values: Arrays, jacobians: Arrays) -> list[Array]:
-    """The same Jacobians. The running program raises if they are not finite, but the values are."""
+    """Returns `jacobians`. At run time it raises if they are not finite although `values` are."""
 
     def stop() -> None:
         raise JaxmemError(_MESSAGE.format(name))

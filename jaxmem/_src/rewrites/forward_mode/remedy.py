@@ -21,7 +21,7 @@ from jaxmem._src.rewrites.sizes import Sizes
 from jaxmem._src.sizes import plural
 
 NAME = "forward-mode"
-_MOST_SLOWDOWN = 30  # predicted; beyond that, nobody would wait for the result
+_MOST_SLOWDOWN = 30  # forward mode may be predicted to take this many times as long as reverse mode
 
 # What happens if a tangent overflows: the program turns to reverse mode, raises, or gives NaN.
 _FALLS_BACK, _STOPS, _ALONE = "falls back", "stops", "alone"
@@ -34,7 +34,7 @@ def in_chunks(chunk: int, variant: str = _ALONE) -> Steps:
 
 
 def chunk_of(rewrite: Rewrite) -> int | None:
-    """How many parameters it takes in one pass. None if it is not forward mode."""
+    """Returns how many parameters `rewrite` takes in one pass, or None if not in forward mode."""
     return next((step.params[0] for step in rewrite.steps if step.action == NAME), None)
 
 
@@ -59,7 +59,7 @@ def propose(start: Start, budget: int) -> Proposals:
 
     backwards = start.once(_reversible)
     if start.irreversible_loops and start.transform.irreversible_loops(backwards):
-        yield from in_sizes(_ALONE)  # reverse mode has no gradient, from which this could differ
+        yield from in_sizes(_ALONE)  # reverse mode is impossible, so there is nothing to match
         return
     has_loops = backwards.jaxpr is not start.program.jaxpr
     if has_loops and start.estimate_of(backwards).peak_bytes <= budget:

@@ -5,8 +5,9 @@ infinite derivative for that constant and drops it. Forward mode multiplies the 
 constant's zero tangent, and the NaN spreads to the whole gradient.
 
 Whatever the primitive or the custom rule, that happens where its derivative combines a tangent with
-some other value. So the guard is put into the differentiated program: at each such place, a tangent
-that is zero contributes zero. So does one that has overflowed, if its weight is a constant zero.
+some other value. So the guard is put into the differentiated program: at each such place, we take
+`0 * inf` as 0 if the zero is the tangent. We also do so if the tangent has overflowed, and the zero
+is a constant that multiplies it.
 """
 
 import functools
@@ -26,17 +27,20 @@ from jaxmem._src.jaxprs.dependence import Marks
 from jaxmem._src.jaxprs.evaluate import bind, evaluate
 from jaxmem._src.jaxprs.loop import Loop
 
-_TANGENT, _PERTURBED = 1, 2  # the marks of the variables
+_TANGENT, _PERTURBED = 1, 2  # the bits of a variable's mark, as `Dependence` follows them
 
 
 class Pushforward(NamedTuple):
-    """A JVP: from the inputs and their nonzero tangents, to the outputs and theirs.
+    """The JVP of a jaxpr.
+
+    Its `jaxpr` takes the inputs and their nonzero tangents. It returns the outputs, and the
+    tangents of those at `nonzero_outputs`.
 
     Attributes:
-      is_separable: whether the outputs are made apart from the tangents, so that no guard has
+      is_separable: whether the primal outputs do not depend on the tangents, so that no guard has
         touched them.
-      unknown: linear primitives of which we do not know which elements they combine. They are
-        guarded only where their whole tangent is zero.
+      unknown: the names of linear primitives for which we do not know which elements they combine.
+        They are guarded only where their whole tangent is zero.
     """
 
     jaxpr: Jaxpr
@@ -57,13 +61,13 @@ def pushforward(jaxpr: Jaxpr, perturbed: Indices, is_guarded: bool = True) -> Pu
 
 
 def guarded_jvp(jaxpr: Jaxpr, perturbed: Indices) -> tuple[Jaxpr, Indices]:
-    """As `compat.jvp_jaxpr`."""
+    """As `compat.jvp_jaxpr`, but with the guards against `0 * inf`."""
     pushed = pushforward(jaxpr, perturbed)
     return pushed.jaxpr, pushed.nonzero_outputs
 
 
 def without_custom_transposes(jaxpr: Jaxpr) -> Jaxpr:
-    """Forward mode needs no checkpoints."""
+    """Inlines our calls that only schedule a backward pass, since forward mode needs none."""
     return _WithoutCustomTransposes().jaxpr(jaxpr)
 
 
@@ -82,7 +86,7 @@ class _Guard(Rewriter):
         self.unknown: set[str] = set()
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
-        """`context` holds the marks of its inputs, and those that its caller gives its outputs."""
+        """Guards `jaxpr`. `context` is its inputs' marks and those its caller gives its outputs."""
         inputs, outputs = context
 
         def run(*args: Array) -> list[Array]:
@@ -117,7 +121,8 @@ class _Guard(Rewriter):
             if expansion := transpose.expansion_of(eqn):
                 return self._run(expansion, operands, *args)
             if eqn.primitive.name in primitives.ADDITIVE:
-                # What is added to a tangent stands for zero. Reverse mode never computes it.
+                # A value that is added to a tangent, but is not one, stands for a zero tangent.
+                # Reverse mode never computes it, so we clear its NaNs.
                 addends = {i for i in _others(eqn, operands) if id(eqn.invars[i]) not in filled}
                 args = tuple(_unless_nan(x) if i in addends else x for i, x in enumerate(args))
                 return bind(eqn, *args)
@@ -126,7 +131,10 @@ class _Guard(Rewriter):
         return evaluate(jaxpr, *args, apply=apply)
 
     def _scaled(self, eqn: Equation, operands: Marks, args: Arrays, factors: set[int]) -> Arrays:
-        """`factors` are the matrices that the function itself multiplies by."""
+        """Guards an equation that may multiply or divide a tangent by some other value.
+
+        `factors` holds the ids of the operands of the matrix products that involve no tangent.
+        """
         name, slopes = eqn.primitive.name, _others(eqn, operands)
         if not slopes or name == "select_and_gather_add":  # which only compares its other operand
             return bind(eqn, *args)
@@ -142,7 +150,7 @@ class _Guard(Rewriter):
         return self._cleared(eqn, _tangents(operands), args)
 
     def _cleared(self, eqn: Equation, operands: Marks, args: Arrays) -> list[Array]:
-        """The results, with zero for each NaN that only tangents of zero went into."""
+        """Runs `eqn`, and sets to zero each NaN in its results whose tangents were all zero."""
         results, tangents = bind(eqn, *args), [i for i, mark in enumerate(operands) if mark]
         if eqn.primitive.name in ("mul", "div"):
             return [_unless_nan(results[0], _is_zero(args[tangents[0]]))]
@@ -166,7 +174,11 @@ class _Guard(Rewriter):
 
 
 def _product_with_singular(eqn: Equation, args: Arrays, side: int) -> Array:
-    """A matrix product in which the zeros of the other side cancel what is not finite on this."""
+    """Computes a matrix product in which operand `side` may hold infinities or NaNs.
+
+    Such an element counts as zero where it meets a zero of the other operand, and gives NaN where
+    it meets anything else.
+    """
     own, other = jnp.asarray(args[side]), jnp.asarray(args[1 - side])
 
     def product(own: Array, other: Array) -> Array:
@@ -194,7 +206,7 @@ def _tangents(marks: Marks) -> Marks:
 
 
 def _others(eqn: Equation, operands: Marks) -> list[int]:
-    """The floating operands that are no tangents, and that may be singular."""
+    """Returns the indices of the floating operands that are not tangents and may be singular."""
     return [
         i
         for i, atom in enumerate(eqn.invars)

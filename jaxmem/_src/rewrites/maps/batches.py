@@ -14,13 +14,16 @@ from jaxmem._src.jaxprs import avals
 
 
 def even_size(count: int, most: int) -> int:
-    """A divisor of `count` if one is near. A remainder is more to compile, and copies the rows."""
+    """Returns the largest divisor of `count` that is at or a little below `most`, or else `most`.
+
+    A remainder would mean more code to compile, and a copy of the rows.
+    """
     nearby = range(most, max(most // 2, most - 10_000), -1)
     return next((size for size in nearby if count % size == 0), most)
 
 
 def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
-    """`f` takes a batch of rows, and gives a result for each."""
+    """Applies `f` to batches of `size` rows and joins the results. `f` gives one for each row."""
     if size >= len(xs[0]):
         return f(xs)
     batches, rest = _cut(xs, size)
@@ -32,7 +35,7 @@ def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Array
 
 
 def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
-    """`f` is as for `stack_batches`. Sums are kept in at least 32 bits until the end."""
+    """As `stack_batches`, but sums the rows' results, in at least 32 bits until the end."""
 
     def total(batch: Arrays) -> Arrays:
         return [jnp.sum(widened(y), axis=0) for y in f(batch)]
@@ -57,7 +60,7 @@ def add_up(f: Callable[[PyTree], Arrays], xs: PyTree) -> Arrays:
 
 
 def _cut(xs: Arrays, size: int) -> tuple[Arrays, Arrays]:
-    """Whole batches, and the rows left over. Padding those would put NaN into gradients."""
+    """Splits `xs` into whole batches and leftover rows. Padding could put NaN into gradients."""
     count = len(xs[0]) // size
     batches = [x[: count * size].reshape(count, size, *x.shape[1:]) for x in xs]
     return batches, [x[count * size :] for x in xs]

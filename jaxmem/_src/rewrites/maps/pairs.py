@@ -1,7 +1,8 @@
 """A sum over all pairs of rows, a square tile at a time.
 
-The term never sees a pair that is left out. Where a tile has a place too many, a pair that
-counts stands in, and its result is dropped. A mask alone would let `0 * inf` make the gradient NaN.
+The user's function is never called on a pair that the sum leaves out. Where a tile has a spare
+place, we fill it with a pair that is in the sum, and drop the result. A mask alone would let
+`0 * inf` make the gradient NaN.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from jaxmem._src.autodiff.batching import where_rows
 from jaxmem._src.compat import Array, Arrays
 from jaxmem._src.rewrites.maps.batches import add_up, even_size
 
-Term = Callable[[Arrays, Arrays, Array], Arrays]  # of two rows, and whether the pair counts
+Term = Callable[[Arrays, Arrays, Array], Arrays]  # takes two rows, and whether the pair counts
 
 
 @jax.tree_util.register_dataclass
@@ -45,7 +46,7 @@ class _Blocks:
 
     @property
     def flags(self) -> Array:
-        """Of one block, for each row."""
+        """For a single block, says of each row whether it is real and not a repeat."""
         return jnp.ones(len(self.arrays[0]), bool) if self.is_real is None else self.is_real
 
     def take(self, indices: Array) -> "_Blocks":
@@ -53,7 +54,7 @@ class _Blocks:
 
 
 def _masked_sum(terms: Arrays, counts: Array) -> Arrays:
-    """Over the first axis."""
+    """Sums each term over its first axis, without the rows at which `counts` is false."""
     if counts is not None:
         terms = [where_rows(counts, y, jnp.zeros_like(y)) for y in terms]
     return [jnp.sum(y, axis=0) for y in terms]
@@ -76,7 +77,11 @@ def over_rectangle(term: Term, xs: Arrays, ys: Arrays, area: int) -> Arrays:
 
 
 def over_triangle(term: Term, xs: Arrays, ys: Arrays, width: int, is_strict: bool) -> Arrays:
-    """With an odd number of blocks, each meets every other once in rounds of equal size."""
+    """Sums `term` over the pairs with `i <= j`, or with `i < j` if `is_strict`.
+
+    The rows are cut into an odd number of blocks. In round `d`, block `b` meets block
+    `(b + d) % count`, so all rounds have one size and each pair of blocks meets once.
+    """
     rows = len(xs[0])
     count = min(math.ceil(rows / width) | 1, max((rows // 2 - 1) | 1, 1))
     left, right = _Blocks.of(xs, count), _Blocks.of(ys, count)
@@ -100,7 +105,8 @@ def _diagonal_tile(term: Term, x: _Blocks, y: _Blocks, is_strict: bool) -> Array
 
     def row(one: Arrays, place: Array, is_real: Array) -> Arrays:
         counts = (places >= place + int(is_strict)) & (places <= last)
-        # The last column pairs with every row but, in a strict triangle, the last.
+        # The last column fills the spare places, since it pairs with every row. The exception is
+        # the last row of a strict triangle, which has no pair, so the first row stands in for it.
         one = [where_rows(counts.any(), a, all[0]) for a, all in zip(one, x.arrays, strict=True)]
         others = [where_rows(counts, b, b[-1]) for b in y.arrays]
         return _masked_sum(jax.vmap(term, (None, 0, 0))(one, others, is_real & counts), counts)

@@ -28,7 +28,7 @@ class RowFunction:
     """A function of rows as a jaxpr, with all that it closes over as explicit `consts`."""
 
     jaxpr: Jaxpr
-    results: Any  # their pytree structure
+    results: Any  # the pytree structure of the results
 
     @classmethod
     def trace(cls, f: Callable[..., Any], trees: Sequence[PyTree], name: str) -> "RowFunction":
@@ -55,14 +55,15 @@ class RowFunction:
 
     @property
     def needs_mapping_first(self) -> bool:
-        """Whether its tangent would come out wrong, or not at all, from a `vmap` applied to it."""
+        """Whether a `vmap` must map the function itself, because mapping its tangent goes wrong."""
         # JAX cannot transpose the tangent of a `cond` whose predicate is batched.
         return self.has_custom_vjp or bool(walk.find(self.jaxpr, "cond"))
 
     def masked(self, consts: Arrays, counts: Array) -> FlatFunction:
-        """As `given`, for a flag that is mapped along every axis and says whether the rows count.
+        """As `given`, for a pair of rows that is in the sum only where `counts` is true.
 
-        A nonlinear rule then sees each cotangent alone, and has no say where they do not count.
+        `counts` must be mapped by every `vmap` over the rows. A nonlinear `custom_vjp` then sees
+        each pair's cotangent alone, and adds nothing to the gradient where `counts` is false.
         """
 
         def apply(eqn: Equation, *args: Array) -> Arrays:
@@ -81,7 +82,10 @@ class RowFunction:
         return {id(eqn) for eqn, _ in walk.equations(self.jaxpr) if rules.may_be_nonlinear(eqn)}
 
     def with_shared_rules_outside(self) -> "RowFunction":
-        """Run each `custom_vjp` that needs no row now, and close over its results."""
+        """Runs now each `custom_vjp` that reads no row, and returns the rest of the function.
+
+        The new function closes over the results of those calls.
+        """
         if not self._shared_rules:
             return self
         inputs = input_avals(self.jaxpr)
@@ -105,7 +109,10 @@ class RowFunction:
         return RowFunction(rest, self.results)
 
     def rule_on_shared_values(self, perturbed: Collection[int]) -> str | None:
-        """The place of a nonlinear rule that needs no row, and that these constants perturb."""
+        """Returns the source line of a nonlinear `custom_vjp` on values that all rows share.
+
+        Only a call that the constants at `perturbed` reach counts. None if there is no such call.
+        """
         if not (shared := self._shared_rules):
             return None
         marks = dependence.marks_at(perturbed, len(self.consts) + len(self.jaxpr.invars))

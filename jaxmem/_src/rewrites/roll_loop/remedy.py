@@ -24,7 +24,7 @@ NAME = "roll-loop"
 
 def propose(start: Start, budget: int) -> Proposals:
     if not start.transform.parameters and reading.holds_backward_pass(start.program):
-        return  # its two passes would be rolled apart, and all their rows stacked
+        return  # the forward and backward passes would become two scans, with all residuals stacked
     if start.once(apply, steps := (Step(NAME),)).details:
         yield Proposal(steps, "a scan keeps every step too")
 

@@ -13,7 +13,7 @@ from jaxmem._src.compat import Atom, Equation, Var
 from jaxmem._src.jaxprs.hashing import StructuralHash
 
 FEWEST_PASSES = 8  # a shorter loop costs little as it is
-_FEWEST_LEFT = 4  # once those are set aside that differ in their zeros or in how they are wired
+_FEWEST_LEFT = 4  # passes that must be left after those with other zeros or wiring are set aside
 _MOST_PERIODS = 24  # each costs a pass over the equations
 _LONGEST_LAG = 4  # enough for the usual multistep methods and autoregressions
 
@@ -50,10 +50,11 @@ class Repeat:
 def find(
     eqns: Sequence[Equation], kinds: Callable[[list[Sequence[Equation]]], np.ndarray]
 ) -> list[Repeat]:
-    """Those that save the most equations and do not overlap, in their order.
+    """Returns the repeats that save the most equations and do not overlap, in program order.
 
     Args:
-      kinds: from passes to an array of numbers, which are equal for those that may share a scan.
+      kinds: takes a list of passes, and gives each a number. Passes with equal numbers may share
+        a scan.
     """
     if len(eqns) < FEWEST_PASSES:
         return []
@@ -78,7 +79,10 @@ def find(
 
 
 def steady(kinds: np.ndarray) -> list[tuple[int, int, int]]:
-    """The stretches of passes in which each, or each group of a few, is like the one before."""
+    """Returns the stretches of passes whose kinds repeat, as `(first, end, period)`.
+
+    The period is a few passes at most. The stretch with the most periods comes first.
+    """
     runs = (run for n in range(1, _LONGEST_LAG + 1) for run in _runs(kinds, n, _FEWEST_LEFT))
     return sorted(runs, key=lambda run: (run[0] - run[1]) // run[2])
 
@@ -104,7 +108,10 @@ def _runs(tokens: np.ndarray, period: int, fewest: int) -> Iterator[tuple[int, i
 def _wired(
     eqns: Sequence[Equation], makers: _Makers, start: int, period: int, passes: int
 ) -> Repeat | None:
-    """The first and last passes may be wired in their own way, and then stay outside."""
+    """Returns the `Repeat` with the source of each operand, or None if the passes are irregular.
+
+    The first few passes and the last may be wired in their own way, and then stay outside the loop.
+    """
     for head, tail in itertools.product(range(_LONGEST_LAG), range(2)):
         repeat = Repeat(start + head * period, period, passes - head - tail, [])
         if repeat.passes < _FEWEST_LEFT:

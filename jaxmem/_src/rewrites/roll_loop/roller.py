@@ -32,14 +32,15 @@ class Roller(Rewriter):
         self._is_differentiated = bool(parameters)
         values = transform.values if parameters else len(jaxpr.outvars)
         arguments = [(name, i in parameters) for i, name in enumerate(program.input_names)]
-        self.done: list[tuple[Equation, int]] = []  # of each loop: an equation, and its passes
+        self.done: list[tuple[Equation, int]] = []  # for each loop, an equation and its passes
         self._flow = Flow.of_program(jaxpr)
         self._jaxpr, self._values = jaxpr, values
         is_value = [k < values for k in range(len(jaxpr.outvars))]
         self._groups = zeros.masks(arguments), zeros.masks(is_value)
         self._has_aux_of_each_pass = False
-        self._stacked: set[int] = set()  # masks of inputs, of which each pass has its own
-        # Code with a side effect cannot be run as written beside its scan, for a rare derivative.
+        self._stacked: set[int] = set()  # bit masks of inputs, where each pass reads its own input
+        # After stacking, some rare derivatives need the unrolled code as well as the scan. Code
+        # with a side effect cannot run twice like that.
         has_refs = any(compat.is_ref(aval) for aval in input_avals(jaxpr))
         self._may_stack_aux = compat.is_self_contained(jaxpr) or not self._is_differentiated
         self._may_stack_inputs = self._may_stack_aux and not (has_refs and self._is_differentiated)
@@ -51,7 +52,7 @@ class Roller(Rewriter):
         return tuple(frozenset(i for i in inputs if mask >> i & 1) for mask in self._stacked)
 
     def rolled(self) -> Jaxpr:
-        """The same jaxpr if nothing in it repeats."""
+        """Returns the program's jaxpr with its loops rolled, or the same one if nothing repeats."""
         rolled = self._rolled(self._flow)
         if not (self.done and self._has_aux_of_each_pass):
             return rolled
@@ -62,7 +63,12 @@ class Roller(Rewriter):
         return self.jaxpr(flow.jaxpr, (flow.inputs, flow.outputs))
 
     def _kinds(self, flow: Flow, passes: list[Sequence[Equation]]) -> np.ndarray:
-        """Where each pass has parameters or results of its own, those of a group count as one."""
+        """Numbers the passes, so that those whose tangents and cotangents are zero alike match.
+
+        If each pass has parameters of its own, all the leaves of one argument count as one input.
+        If each has results of its own, all the values count as one output, as does all auxiliary
+        data.
+        """
         sources, sinks = zip(*map(flow.of_pass, passes), strict=True)
         of_inputs, of_outputs = self._groups
         if self._may_stack_inputs and not _is_mostly_steady(sources):
@@ -75,7 +81,7 @@ class Roller(Rewriter):
         return _numbered([*zip(sources, sinks, strict=True)])
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
-        """`context` holds the marks of its inputs and its outputs."""
+        """Rolls the loops in `jaxpr`. `context` holds the marks of its inputs and its outputs."""
         flow = Flow(self._flow.dependence, jaxpr, *context)
         live = walk.live_equations(jaxpr.eqns, jaxpr.outvars)
         kinds = functools.partial(self._kinds, flow)
@@ -114,7 +120,10 @@ def _numbered(keys: Sequence[Hashable]) -> np.ndarray:
 
 
 def _apply(eqn: Equation, *args: Array) -> Sequence[Array | Row]:
-    """Taking an array apart and putting it together again costs no equation for each row."""
+    """Runs `eqn`, but keeps the rows of an array as lazy `Row`s for as long as it can.
+
+    Unstacking an array and stacking it again then costs no equation for each row.
+    """
     if eqn.primitive is GROUP:
         return bind(eqn, *args)
     name = eqn.primitive.name

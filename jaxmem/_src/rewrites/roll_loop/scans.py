@@ -41,7 +41,11 @@ def _identity(atom: Atom) -> Hashable:
 
 @dataclasses.dataclass
 class Scan:
-    """Values that later passes read are its carries, and those that differ by pass its `xs`."""
+    """Makes a scan of one `Repeat`.
+
+    Values that later passes read become its carries, and inputs that differ by pass become its
+    `xs`.
+    """
 
     repeat: Repeat
     eqns: Sequence[Equation]
@@ -51,7 +55,8 @@ class Scan:
 
     def __post_init__(self) -> None:
         self.body = self._pass(0)
-        # The scan goes by this equation's traceback, so that must not be another loop's.
+        # The scan takes this equation's traceback. Loops are told apart by their tracebacks, so we
+        # pick an equation that is not a loop itself.
         plain = (eqn for eqn in reversed(self.body) if not primitives.is_loop(eqn))
         self.example = next(plain, self.body[0])
 
@@ -63,7 +68,10 @@ class Scan:
         return self.eqns[self.repeat.start + position : self.repeat.end : self.repeat.period]
 
     def as_equation(self) -> Equation:
-        """From the variables that the passes read, to those of theirs that later code reads."""
+        """Returns one equation that replaces all the passes.
+
+        Its inputs are what the passes read from outside, and its outputs are what later code reads.
+        """
         wires = (wire for each in self.repeat.operands for wire in each)
         atoms = (a for w in wires for a in (w.atoms if isinstance(w, Outside) else w.firsts))
         inputs = [*dict.fromkeys(variables(atoms))]
@@ -119,13 +127,13 @@ class Scan:
         return [*(newest[result] for result in lasts), *stacked]
 
     def _origin(self, name: Any) -> Any:
-        """A variable that one of the scan's `xs` stands for, or None if it holds constants."""
+        """Returns a variable that the `xs` entry `name` stands for, or None if it is constants."""
         if isinstance(name, int):
             return self.body[name].outvars[0]
         return next((key for key in name if isinstance(key, core.Var)), None)
 
     def _inputs(self, read: Callable[[Atom], Array]) -> tuple[_Named, _Named, set[int]]:
-        """The first carries, the rows, and the equations that only cut out such a row."""
+        """Returns the first carries, the `xs`, and the positions of the slices that became `xs`."""
         init, sliced = {}, set()
         xs: dict[Hashable, Any] = {}
         for position, wires in enumerate(self.repeat.operands):
@@ -145,7 +153,7 @@ class Scan:
         return init, xs, sliced
 
     def _starts(self, position: int) -> Any:
-        """Where a slice begins in each pass, if that is known and changes."""
+        """Returns where the slice at `position` starts in each pass, if known and varying."""
         column = self._column(position)
         if column[0].primitive.name == "slice":
             starts = [eqn.params["start_indices"] for eqn in column]
@@ -159,7 +167,10 @@ class Scan:
         return np.array(starts, np.int32) if len(set(starts)) > 1 else None
 
     def _blocks(self, position: int, starts: Any, read: Callable[[Any], Any]) -> Any:
-        """All of `x[t]` at once. The gradient of a slice in each pass would be quadratic."""
+        """Returns the slices of all the passes as one array, if they are adjacent, as `x[t]` are.
+
+        Otherwise it returns None. With a slice in each pass, the gradient takes quadratic time.
+        """
         eqn, wire = self.body[position], self.repeat.operands[position][0]
         if not isinstance(wire, Outside) or _rows_key(wire) is not None:
             return None
@@ -174,7 +185,10 @@ class Scan:
         return block if steps[0, axis] > 0 else lax.rev(block, [0])
 
     def _outputs(self) -> tuple[list[_Result], list[_Result]]:
-        """The results that are read after the loop: of the last pass only, and of others too."""
+        """Returns the body's results that are read after the loop, in two lists.
+
+        The first has those read only from the last pass, and the second those that must be stacked.
+        """
         lasts: list[_Result] = []
         stacks: list[_Result] = []
         for position, eqn in enumerate(self.body):
@@ -213,6 +227,6 @@ def _carry_key(wire: Earlier, first: int) -> tuple[Any, ...]:
 
 
 def _rows_key(wire: Outside) -> Hashable:
-    """None if it is the same in each pass."""
+    """Returns a key for an operand's values in all the passes, or None if they are the same."""
     key = tuple(map(_identity, wire.atoms))
     return key if len(set(key)) > 1 else None

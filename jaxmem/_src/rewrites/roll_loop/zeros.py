@@ -23,7 +23,7 @@ from jaxmem._src.jaxprs.loop import Loop
 
 @dataclasses.dataclass(frozen=True)
 class Flow:
-    """For each variable of a jaxpr, which inputs of the program perturb it and which it reaches."""
+    """Knows which program inputs perturb each variable of a jaxpr, and which outputs it reaches."""
 
     dependence: Dependence
     jaxpr: Jaxpr
@@ -32,7 +32,7 @@ class Flow:
 
     @classmethod
     def of_program(cls, jaxpr: Jaxpr) -> "Flow":
-        """Each floating input, and each output, has a bit of its own."""
+        """Returns a whole program's flow. Each floating input and each output has its own bit."""
         inputs = (avals.is_inexact(var.aval) << i for i, var in enumerate(jaxpr.invars))
         outputs = (1 << k for k in range(len(jaxpr.outvars)))
         return cls(Dependence(), jaxpr, tuple(inputs), tuple(outputs))
@@ -48,13 +48,17 @@ class Flow:
         return dependence.read(self._sinks, atoms)
 
     def of_pass(self, eqns: Sequence[Equation]) -> tuple[Marks, Marks]:
-        """The marks that matter. A zero does no harm where there is no slope."""
+        """Returns the sources of a pass's operands, and the sinks of its results.
+
+        Additive equations are left out. They have no slope that could be infinite, so a real zero
+        does no harm there.
+        """
         sloped = [eqn for eqn in eqns if eqn.primitive.name not in primitives.ADDITIVE]
         operands = [atom for eqn in sloped for atom in eqn.invars]
         return self.sources(operands), self.sinks([var for eqn in sloped for var in eqn.outvars])
 
     def marks_within(self, eqn: Equation, jaxpr: Jaxpr) -> tuple[Marks, Marks]:
-        """Those of the inputs and the outputs of one jaxpr of a call, a loop or a branch."""
+        """Returns the marks of the inputs and the outputs of `jaxpr`, a body of `eqn`."""
         marks = self.dependence.inner(eqn, self.sources(eqn.invars))
         results = self.sinks(eqn.outvars)
         if primitives.is_loop(eqn):
@@ -65,7 +69,7 @@ class Flow:
 
 
 def masks(groups: Sequence[Hashable]) -> tuple[int, ...]:
-    """For each group, the bits of the inputs or outputs that belong to it."""
+    """Returns for each distinct value in `groups` a bit mask of the indices that have it."""
     found = dict.fromkeys(groups, 0)
     for index, group in enumerate(groups):
         found[group] |= 1 << index
@@ -73,9 +77,10 @@ def masks(groups: Sequence[Hashable]) -> tuple[int, ...]:
 
 
 def unrolled_for_some_aux(rolled: Jaxpr, original: Jaxpr, values: int) -> FlatFunction:
-    """`rolled`, but reversed as the original if only some of the auxiliary results are used.
+    """Returns `rolled`, which is reversed as `original` if only some auxiliary results are used.
 
-    Each pass gives one of its own, so which passes have a zero cotangent is not known before then.
+    Each pass gives an auxiliary result of its own, so we learn which passes have a zero cotangent
+    only in the backward pass.
     """
     count = len(rolled.outvars)
     types = [*(atom.aval for atom in rolled.outvars), *input_avals(rolled)]
@@ -87,7 +92,10 @@ def unrolled_for_some_aux(rolled: Jaxpr, original: Jaxpr, values: int) -> FlatFu
 
 
 def _routed(usual: Jaxpr, other: Callable[[], Jaxpr], groups: list[set[int]]) -> FlatFunction:
-    """`usual`, which is reversed as `other()` if a group of outputs has cotangents in part."""
+    """Returns `usual` as a function whose backward pass sometimes goes through `other()`.
+
+    It does so if, in one of `groups`, some outputs have a cotangent and others have none.
+    """
     other = functools.cache(other)  # it is as long as the unrolled loop, and seldom needed
 
     def primal(perturbed: Indices) -> FlatFunction:

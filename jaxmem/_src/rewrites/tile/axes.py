@@ -18,7 +18,7 @@ SplitsOf = Callable[[Equation], Sequence[Split]]
 
 
 class SameAxes:
-    """A union-find over pairs of a variable or a slot, and one of its axes."""
+    """A union-find that groups matching axes. A key is `(variable, axis)` or `(slot, axis)`."""
 
     def __init__(self, jaxprs: Iterable[Jaxpr], splits_of: SplitsOf) -> None:
         self._parents: dict[Hashable, Hashable] = {}
@@ -60,7 +60,7 @@ class OnRows(Dependence):
 def guesses(
     eqn: Equation, wiring: Wiring, splits_of: SplitsOf, dependence: OnRows
 ) -> Iterator[list[Axis]]:
-    """For each axis that some result has, the axis of every slot."""
+    """Yields guesses at how `eqn` can be tiled. Each guess lists an axis for every slot."""
     same = SameAxes((body.jaxpr for body in wiring.bodies), splits_of)
     slots: dict[tuple[int, int], int] = {}  # the length of each axis
     for jaxpr, inputs, outputs in wiring.bodies:
@@ -92,7 +92,10 @@ def guesses(
 def _unions(
     groups: list[dict[int, int]], lengths: Mapping[tuple[int, int], int]
 ) -> list[dict[int, int]]:
-    """Parts of a body that never meet may still share a batch, if their axes have one length."""
+    """Joins groups of axes that have the same length and no slot in common.
+
+    Parts of a body that never meet may still share a batch axis.
+    """
     unions: dict[int, dict[int, int]] = collections.defaultdict(dict)
     for group in sorted(groups, key=len, reverse=True):
         union = unions[lengths[next(iter(group.items()))]]

@@ -1,6 +1,7 @@
 """How the jaxprs of a call, a loop, a branch or a linear solve are wired to its operands.
 
-Each operand and each result has a slot. A carry has one slot for both.
+Each operand and each result has a number, which we call its slot. A loop's carry is both an operand
+and a result, and has one slot.
 """
 
 import itertools
@@ -20,7 +21,7 @@ from jaxmem._src.jaxprs.splits import SUMMED, Axis
 
 
 class Port(NamedTuple):
-    """An input or an output of a body. It is one row of its slot if that `is_stacked`."""
+    """An input or an output of a body. If it `is_stacked`, it is one row of its slot's array."""
 
     slot: int
     is_stacked: bool = False
@@ -36,7 +37,7 @@ class Body(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """The operands have the first slots. `results` are the slots of the results."""
+    """An equation's bodies, and the slots of its `results`. Operand `i` has slot `i`."""
 
     bodies: list[Body]
     results: list[int]
@@ -52,7 +53,7 @@ def is_call(eqn: Equation) -> bool:
 
 
 def wiring_of(eqn: Equation) -> Wiring | None:
-    """None for an equation that tiles cannot enter."""
+    """Returns how the bodies of `eqn` are wired, or None if tiles cannot enter the equation."""
     name, count = eqn.primitive.name, len(eqn.invars)
     operands = [*map(Port, range(count))]
     results = [*map(Port, range(count, count + len(eqn.outvars)))]
@@ -92,7 +93,10 @@ def with_bodies(
     start: Array,
     args: Arrays,
 ) -> Arrays:
-    """Run control flow with other bodies. Each takes a tile's start, and then inputs of `types`."""
+    """Runs a loop, a branch or a linear solve with `bodies` in place of its own jaxprs.
+
+    Each body takes the tile's start, and then inputs of its `types`.
+    """
     name, params = eqn.primitive.name, dict(eqn.params)
     if name == "scan":
         loop = Loop.of(eqn)

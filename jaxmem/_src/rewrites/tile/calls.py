@@ -1,4 +1,4 @@
-"""Tile a call, a loop or a branch as a whole, and a custom derivative rule by the same table.
+"""Tile a call, a loop or a branch as a whole, and its custom derivative rule in the same way.
 
 Inlining a custom call would discard its rule. An axis that the rule couples is not split.
 """
@@ -27,13 +27,13 @@ from jaxmem._src.rewrites.tile import axes, bodies, pieces
 from jaxmem._src.rewrites.tile.recipes import Recipe, SplitEquation, lengths, recipe_for
 from jaxmem._src.rewrites.tile.window import Window
 
-_FEW_RESULTS = 4  # among more, a guess by lengths is seldom right
+_FEW_RESULTS = 4  # for a call with more results, guessing axes by their lengths seldom works
 
 Key = tuple[Var, Axis]  # a variable, and the axis that it is cut along
 
 
 class Tiled(NamedTuple):
-    """From a window and the inputs' tiles to the outputs' tiles."""
+    """A tiled jaxpr. `run` takes a window and the inputs' tiles, and gives the outputs' tiles."""
 
     run: Callable[[Window, Arrays], list[Array]]
     steps: list[SplitEquation]
@@ -51,7 +51,7 @@ class Splitter:
         self._dependence, self._is_in_rule = axes.OnRows(), False
 
     def opened(self, eqn: Equation) -> Equation:
-        """A high-level primitive as the call that it stands for."""
+        """Returns a high-level primitive as the call that it stands for, and others as they are."""
         if compat.high_level_name(eqn) and id(eqn) not in self._calls:
             self._calls[id(eqn)] = eqn, high_level.as_call(eqn)
         return self._calls.get(id(eqn), (eqn, eqn))[1]
@@ -94,7 +94,8 @@ class Splitter:
     def _of_bodies(self, eqn: Equation, wiring: bodies.Wiring) -> Iterator[Split]:
         count, guesses = len(eqn.invars), list[list[Axis]]()
         if bodies.is_call(eqn) and len(eqn.outvars) <= _FEW_RESULTS:
-            # A table may have the same axis twice, and then only lengths tell.
+            # An array may have the same axis twice, as a table of all pairs does. So we also guess
+            # by matching the lengths of the results' axes.
             for d, length in enumerate(eqn.outvars[0].aval.shape):
                 results = (axis_of(var.aval.shape, length, d) for var in eqn.outvars)
                 guesses.append([*[None] * count, *results])
@@ -114,7 +115,7 @@ class Splitter:
     def _checked(
         self, eqn: Equation, wiring: bodies.Wiring, guess: list[Axis], is_revised: bool = False
     ) -> Split | None:
-        """The split with the guessed axes of the results, if every body can give those."""
+        """Returns the split with the guessed result axes, or None if a body cannot give those."""
         count, steps = len(eqn.invars), []
         wanted: dict[int, set[Axis]] = collections.defaultdict(set)
         for jaxpr, inputs, outputs in wiring.bodies:
@@ -169,10 +170,10 @@ class Splitter:
         return split._replace(inner_units=math.gcd(*(n for step in steps for n in lengths(*step))))
 
     def _steps_of_rule(self, eqn: Equation, split: Split) -> list[SplitEquation] | None:
-        """None if the rule couples the axis.
+        """Returns the steps that tile a custom call's rule, or None if the rule couples the axis.
 
-        Rules call their own function, so those within a rule are checked only on use, as is a
-        solver's.
+        A rule calls its own function, so a custom call within a rule is checked only when its
+        derivative is taken. The same goes for a solver's rule. Both give an empty list here.
         """
         if self._is_in_rule or rules.is_solver(eqn):
             return []
@@ -211,7 +212,7 @@ class Splitter:
         return Tiled(run, recipe.steps)
 
     def _derivative(self, eqn: Equation, split: Split, perturbed: Sequence[int]) -> Tiled:
-        """From the operands and some tangents or cotangents to the results and the others."""
+        """Returns the tiled rule of a custom call, in the form that `rules.trace_rule` gives."""
         of_inputs = [split.operands[i] for i in perturbed]
         of_results = [split.results[k] for k in rules.float_results(eqn)]
         is_vjp = eqn.primitive.name == "custom_vjp_call"
@@ -255,9 +256,7 @@ class Splitter:
         if _is_map(eqn) and split.results[0] == 0:
             length = window.extent(eqn.params["length"])
             return bind(eqn.replace(params=eqn.params | {"length": length}), *args)
-        if (
-            eqn.primitive.name == "while"
-        ):  # if its test is batched, it is so along the carries' axes
+        if eqn.primitive.name == "while":  # a batched test has the same leading axes as the carries
             batched = range(Loop.of(eqn).test.outvars[0].aval.ndim)  # type: ignore[union-attr]
             slots[len(args)] = next((d for d in split.results if d in batched), None)
 
@@ -275,7 +274,7 @@ class Splitter:
 
 
 def read(tiles: dict[Key, Array], atom: Atom, axis: Axis, window: Window) -> Array:
-    """A tile that has been computed, or else one that is cut from the whole array."""
+    """Returns the tile of `atom` along `axis`: from `tiles`, or else cut from the whole array."""
     if not isinstance(atom, core.Literal) and (atom, axis) in tiles:
         return tiles[atom, axis]
     whole = atom.val if isinstance(atom, core.Literal) else tiles[atom, None]
@@ -285,26 +284,35 @@ def read(tiles: dict[Key, Array], atom: Atom, axis: Axis, window: Window) -> Arr
 
 
 def _unused_results(eqn: Equation, split: Split) -> Indices:
-    """Those of a solver that are the same for all rows, such as buffers that stay empty."""
+    """Returns the indices of a solver's floating results that are the same for all rows.
+
+    Buffers that stay empty are an example. For any other equation there are none.
+    """
     floats = rules.float_results(eqn) if rules.is_solver(eqn) else ()
     return tuple(k for k in floats if split.results[k] is None)
 
 
 def _divided_rule(steps: Sequence[SplitEquation]) -> Equation | None:
-    """A `custom_vjp` that runs whole in each tile, or twice, and so gets its cotangent in parts."""
+    """Returns a nonlinear `custom_vjp` that would get its cotangent in parts, or None.
+
+    That happens if it runs whole in each tile, or if it runs twice.
+    """
     runs = collections.Counter(id(eqn) for eqn, _ in steps)
-    # One that is split has had its own bodies checked.
+    # An equation that is split has had its own bodies checked already.
     divided = (eqn for eqn, split in steps if not lengths(eqn, split) or runs[id(eqn)] > 1)
     inner = (found.eqn for eqn in divided for found in walk.equations_of(eqn))
     return next(filter(rules.may_be_nonlinear, inner), None)
 
 
 def _is_map(eqn: Equation) -> bool:
-    """Whether it is a scan with no carry, whose steps can be taken apart."""
+    """Whether `eqn` is a scan with no carry, whose steps are independent of each other."""
     return eqn.primitive.name == "scan" and not Loop.of(eqn).carries
 
 
 def _is_usable(eqn: Equation, split: Split) -> bool:
-    """A tile that crossed devices would have to be gathered."""
+    """Whether `split` cuts only unsharded axes longer than one, and `eqn` has no effects.
+
+    A tile of a sharded axis would have to be gathered from several devices.
+    """
     is_sharded = any(var.aval.sharding.spec[axis] for var, axis in axes.cut_axes(eqn, split))
     return min(lengths(eqn, split), default=0) > 1 and not is_sharded and not eqn.effects

@@ -21,7 +21,10 @@ class Cause(enum.Enum):
 
 
 class Coupling(NamedTuple):
-    """`inputs` are those of the program whose leading axis is the batch."""
+    """Why, and at which equation, the rows of a batch depend on each other.
+
+    `inputs` lists the program's inputs whose leading axis is the batch.
+    """
 
     rows: int
     inputs: list[int]
@@ -30,7 +33,11 @@ class Coupling(NamedTuple):
 
 
 def find(program: Program, parameters: Indices, large_bytes: int) -> Coupling | None:
-    """For the leading axis of the inputs that the most bytes follow, if they are that large."""
+    """Returns what couples the rows of the program's batch, or None if nothing is found.
+
+    We take for the batch the leading axis of the inputs that runs through the most bytes of arrays,
+    and prefer data to parameters. An axis that runs through fewer than `large_bytes` is ignored.
+    """
     jaxpr = inlined(program.jaxpr, program.user)
     batches: dict[int, list[int]] = {}
     for index, var in enumerate(jaxpr.invars):
@@ -50,7 +57,7 @@ def find(program: Program, parameters: Indices, large_bytes: int) -> Coupling | 
 
 
 class _Follower:
-    """Follows the batch's axis forwards. `nbytes` is what the equations on its way make."""
+    """Follows the batch axis forwards. `nbytes` adds up what the equations on its way make."""
 
     def __init__(self, rows: int) -> None:
         self.nbytes, self._rows, self._splitter = 0, rows, Splitter()
@@ -81,7 +88,7 @@ class _Follower:
             if any(var in axes for var in eqn.outvars):
                 within = (var for found in walk.equations_of(eqn) for var in found.eqn.outvars)
                 self.nbytes += sum(avals.nbytes(var.aval) for var in within)
-        if parent:  # a loop's test or its carry may be what reads them
+        if parent:  # a reduction that a body returns may reach the rows by a loop's test or carry
             outputs = walk.variables(jaxpr.outvars)
             yield from ((Cause.REDUCES_ROWS, reductions[v]) for v in outputs if v in reductions)
 

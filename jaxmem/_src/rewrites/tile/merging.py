@@ -46,7 +46,7 @@ def neutral(merge: str, aval: Aval) -> PyTree:
     if merge in ("max", "min") and aval.dtype != bool:
         return jnp.full_like(zero, jnp.iinfo(zero).min if merge == "max" else jnp.iinfo(zero).max)
     if merge == "sum" and avals.is_inexact(aval):
-        return -zero  # to which even -0.0 can be added
+        return -zero  # -0.0 + x is x for any x, whereas 0.0 + -0.0 is 0.0
     return ~zero if merge in ("and", "min") else jnp.ones_like(zero) if merge == "prod" else zero
 
 
@@ -55,11 +55,14 @@ def ties_in(reduction: Equation, tile: Array, best: Array) -> Array:
     count = lax.reduce_sum(
         lax.eq(tile, lax.expand_dims(best, axes)).astype(widened(best).dtype), axes
     )
-    return jnp.maximum(count, 1)  # also where the tile was rounded otherwise the second time
+    return jnp.maximum(count, 1)  # none may match, if XLA recomputes and rounds the tile anew
 
 
 def merged(merge: str, so_far: PyTree, part: Array, ties: Array = None) -> PyTree:
-    """With "last", every tile gives the whole result."""
+    """Merges one tile's `part` into the result `so_far`.
+
+    If `merge` is "last", every tile computes the whole result, and the latest is kept.
+    """
     if isinstance(so_far, Extreme):
         return _merged_extremes(merge, so_far, Extreme(widened(part), ties))
     return part if merge == "last" else _OPERATIONS[merge](so_far, widened(part))
@@ -73,14 +76,15 @@ def _merged_extremes(merge: str, *both: Extreme) -> Extreme:
     best = _OPERATIONS[merge](*(lax.stop_gradient(each.value) for each in both))
     ties = [jnp.where(each.value == best, each.ties, 0) for each in both]
     total = ties[0] + ties[1]
-    # Zero, with the derivative of the tied values. Adding it would lose the sign of -0.0.
+    # Each slope is zero, but carries the derivative of a tied value. We subtract the slope of the
+    # negated value, because adding a zero would lose the sign of -0.0.
     slopes = (_weighted_slope(-each.value, n / total) for each, n in zip(both, ties, strict=True))
     return Extreme(best - next(slopes) - next(slopes), total)
 
 
 @jax.custom_jvp
 def _weighted_slope(x: Array, weight: Array) -> Array:
-    """Zero, whose derivative is that of `x` times `weight`, also where `x` is infinite."""
+    """Returns zero, with the derivative of `x` times `weight`, even where `x` is infinite."""
     return lax.select(lax.eq(x, x), jnp.zeros_like(x), x)
 
 

@@ -37,7 +37,7 @@ from jaxmem._src.rewrites.tile.window import Window
 from jaxmem._src.sizes import KIB
 
 _ACTION = "tile-along-loops"
-_SMALLEST = 2 * KIB  # of a stack that is worth doing without
+_SMALLEST = 2 * KIB  # the smallest stacked output that is worth removing
 
 
 def propose(start: Start, budget: int) -> Proposals:
@@ -62,7 +62,10 @@ TILE_ALONG_LOOPS = Remedy("tile", _ACTION, propose, apply, role=Role.PREPARES)
 
 
 class RowReaderFuser(Rewriter):
-    """Records in `done` each scan and its output that is no longer stacked for other code."""
+    """Moves the code that reads a scan's large stacked output into the scan's body.
+
+    `done` lists each such scan, with the type of that output.
+    """
 
     def __init__(self, user: UserCode, large_bytes: int, is_differentiated: bool) -> None:
         super().__init__()
@@ -98,7 +101,10 @@ class RowReaderFuser(Rewriter):
         return functools.partial(evaluate, flat, eqns=[*map(self.within, code.eqns)])
 
     def _saves(self, region: Region, stack: Var, code: Code) -> bool:
-        """Whether what is still stacked is small, or is only for a backward scan to read."""
+        """Whether the region reads `stack`, and its own results are at most half that size.
+
+        The scan's other results do not count, and nor do those that only a backward scan reads.
+        """
         inside = {id(eqn) for eqn, _ in region.steps}
 
         def is_for_a_scan(var: Var) -> bool:
@@ -121,7 +127,10 @@ class RowReaderFuser(Rewriter):
         (consts, init, xs), window = loop.split(keys), Window(0, 1, region.units)
 
         def is_plain(key: Key) -> bool:
-            """Such a row needs no reshape, which would hide a stack from its backward scan."""
+            """Whether the array's first axis is tiled, with exactly one row to a step.
+
+            It then needs no reshape, which would hide a stack from its backward scan.
+            """
             return key[1] == 0 and key[0].aval.shape[0] == region.units
 
         def step(state: PyTree, row: PyTree) -> PyTree:

@@ -14,7 +14,8 @@ from jaxmem._src.jaxprs.splits import Split, index_axes
 from jaxmem._src.rewrites.tile import random
 from jaxmem._src.rewrites.tile.window import Window
 
-# The parameter that spells out a shape, and whether it is the operand's.
+# For each primitive, the parameter that holds a shape, and whether its axes are those of the
+# operand and not of the result.
 _SHAPES = {
     "broadcast_in_dim": ("shape", False),
     "iota": ("shape", False),
@@ -30,7 +31,7 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Arrays) -> l
     name = eqn.primitive.name
     if name == "gather" and split.merge:
         return [_gather_from_tile(eqn, split.operands[0], window, *args)]
-    if name == "scatter-add" and split.merge:  # what it adds to must count only once
+    if name == "scatter-add" and split.merge:  # only the first tile may count the array added to
         return bind(eqn, window.once(args[0]), *args[1:])
     if name in primitives.SCATTERS and split.operands[1:] == (None, None):
         return _scatter_into_tile(eqn, split.operands[0], window, *args)
@@ -62,7 +63,10 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Arrays) -> l
 def _gather_from_tile(
     eqn: Equation, axis: Any, window: Window, table: Array, indices: Array
 ) -> Array:
-    """Zero for an index that belongs to another tile. One out of bounds belongs to the nearest."""
+    """Gathers from one tile of the table, with zero for an index that lies in another tile.
+
+    An index that is out of bounds belongs to the nearest tile.
+    """
     length = eqn.invars[0].aval.shape[axis]
     column = eqn.params["dimension_numbers"].start_index_map.index(axis)
     indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
@@ -78,7 +82,7 @@ def _gather_from_tile(
 
 
 def _scatter_into_tile(eqn: Equation, axis: Any, window: Window, *args: Array) -> list[Array]:
-    """An index that belongs to another tile is put out of bounds, and so dropped."""
+    """Scatters into one tile. Indices of other tiles are moved out of bounds, and so dropped."""
     (tile, indices, updates), shape = args, eqn.invars[0].aval.shape
     targets = eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
     indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))

@@ -1,4 +1,4 @@
-"""A tile of a random draw, equal to the bit to that part of the whole draw.
+"""Compute one tile of a random draw, with the same bits as that part of the whole draw.
 
 With partitionable threefry, JAX's default, each element is a hash of the key and of its own index.
 """
@@ -15,7 +15,7 @@ from jax.extend.random import threefry2x32_p
 from jaxmem._src.compat import Array, Equation
 from jaxmem._src.rewrites.tile.window import Window
 
-_Index = tuple[Array, Array]  # of 64 bits, as its high and its low half
+_Index = tuple[Array, Array]  # a 64-bit index, as its high and its low half
 
 
 def tile_of_bits(eqn: Equation, axis: Any, window: Window, keys: Array) -> Array:
@@ -39,7 +39,7 @@ def tile_of_bits(eqn: Equation, axis: Any, window: Window, keys: Array) -> Array
 
 
 def _times(x: Array, factor: int) -> _Index:
-    """JAX may have no 64-bit integers, so the product is made of 16-bit pieces."""
+    """Returns `x * factor` in 64 bits. JAX may lack 64-bit integers, so we use 16-bit pieces."""
     upper, lower = x >> 16, x & 0xFFFF
     f0, f1, f2 = (
         np.uint32(factor & 0xFFFF),

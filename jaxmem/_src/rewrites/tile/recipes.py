@@ -20,20 +20,27 @@ _COMMUTE_WITH_SUMS = primitives.names("""
 
 
 class Recipe(NamedTuple):
-    """`wanted` has the axes along which the steps read each variable."""
+    """The steps that compute a jaxpr's tiles. `wanted` has the axes they read each variable by."""
 
     steps: list[SplitEquation]
     wanted: Mapping[Var, set[Axis]]
 
     def can_take(self, var: Var, axis: Axis) -> bool:
-        """Any tile can be cut from the whole, but nothing else can be made from a tile."""
+        """Whether the steps can run if `var` is given as a tile along `axis`, or whole for None.
+
+        Any tile can be cut from the whole array, but nothing else can be made from a tile.
+        """
         return axis is None or self.wanted[var] <= {axis}
 
 
 def recipe_for(
     jaxpr: Jaxpr, inputs: Sequence[Axis], outputs: Sequence[Axis], splits_of: SplitsOf
 ) -> Recipe | None:
-    """None if some equation couples the axis. `inputs` only say which axis a sum is over."""
+    """Returns how to compute tiles of the outputs along the axes `outputs`.
+
+    The result is None if some equation couples such an axis. The axes in `inputs` serve only to
+    tell which axis a sum is over.
+    """
     wanted: dict[Var, set[Axis]] = collections.defaultdict(set)
 
     def want(atoms: Sequence[Atom], axes: Sequence[Axis]) -> None:
@@ -43,7 +50,10 @@ def recipe_for(
 
     @functools.cache
     def tiled_axes() -> tuple[SameAxes, set[Hashable], set[Var]]:
-        """Also the variables that depend on a tile or on a sum."""
+        """Returns the sets of matching axes, and the roots of those that the inputs are cut by.
+
+        The third result is the variables that depend on a tile or on a sum.
+        """
         same, given = SameAxes([jaxpr], splits_of), [*zip(jaxpr.invars, inputs, strict=True)]
         partial = {var for var, axis in given if axis is not None}
         for eqn in jaxpr.eqns:
@@ -53,7 +63,7 @@ def recipe_for(
         return same, {same.root(key) for key in given if key[1] not in (None, SUMMED)}, partial
 
     def split_for(eqn: Equation, needed: Mapping[int, Axis]) -> Split | None:
-        """One that gives these axes of these results."""
+        """Returns a split of `eqn` that gives each result `k` the axis `needed[k]`, or None."""
         whole = Split((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
         kinds = {*needed.values()}
         if kinds == {None} and not _may_be_local(eqn):
@@ -69,7 +79,7 @@ def recipe_for(
             if is_sum and any(same.root(key) in roots for key in cut_axes(eqn, split)):
                 return split
         if kinds == {None} or partial.isdisjoint(eqn.outvars):
-            return whole  # of which the first tile alone has a term
+            return whole  # if a sum is wanted, only the first tile adds this result to it
         return _linear_split(eqn, partial)
 
     want(jaxpr.outvars, outputs)
@@ -87,17 +97,20 @@ def recipe_for(
 
 
 def _gives(split: Split, result: int, axis: Axis) -> bool:
-    """A whole result will do for a sum too: the first tile alone then has a term."""
+    """Whether `split` gives this result along `axis`.
+
+    A whole result will do for `SUMMED` too, since only the first tile then adds it to the sum.
+    """
     return split.axes[result] in ((axis, None) if axis == SUMMED else (axis,))
 
 
 def _may_be_local(eqn: Equation) -> bool:
-    """Whether a whole result may come from tiles. That of a loop can: its count of steps."""
+    """Whether `eqn` may compute an untiled result from tiles, as a loop does its count of steps."""
     return eqn.primitive.name in primitives.OVER_THE_BATCH or bool(walk.inner_jaxprs(eqn))
 
 
 def _linear_split(eqn: Equation, partial: set[Var]) -> Split | None:
-    """For an equation that is linear in its operands that are sums."""
+    """Returns a split that takes partial sums to a partial sum, if `eqn` is linear in them."""
     name, floats = eqn.primitive.name, [avals.is_inexact(atom.aval) for atom in eqn.invars]
     sums = [walk.is_variable(atom) and atom in partial for atom in eqn.invars]
     if name in _COMMUTE_WITH_SUMS or name in ("select_n", "dynamic_update_slice", "dynamic_slice"):
@@ -109,7 +122,7 @@ def _linear_split(eqn: Equation, partial: set[Var]) -> Split | None:
 
 
 def lengths(eqn: Equation, split: Split) -> list[int]:
-    """Of the axes that it cuts."""
+    """Returns the lengths of the axes that `split` cuts, and its `inner_units` if it has any."""
     pairs = zip((*eqn.invars, *eqn.outvars), (*split.operands, *split.results), strict=True)
     own = [atom.aval.shape[axis] for atom, axis in pairs if axis is not None and axis >= 0]
     return [*own, split.inner_units] if split.inner_units else own

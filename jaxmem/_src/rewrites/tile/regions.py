@@ -27,9 +27,9 @@ class Region:
     """Equations that can be computed together, one tile at a time.
 
     Attributes:
-      units: into how many equal parts all its axes can be cut.
-      deferred: large arrays that other code reads, but that are no outputs. Their equations
-        stay, for a later region to tile.
+      units: the number of equal parts into which all its tiled axes can be cut.
+      deferred: large arrays that other code reads, but that the region does not return. Their
+        equations stay in the code, for a later region to tile.
     """
 
     seed: Equation
@@ -49,7 +49,7 @@ class Region:
 
     @property
     def merges(self) -> dict[int, str]:
-        """How the tiles make up each output that has no tiled axis."""
+        """Maps each output that has no tiled axis to how its tiles are merged, such as "sum"."""
         own = {eqn.outvars[0]: split.merge for eqn, split in self.steps if split.merge}
         return {
             k: "last" if axis is None else own.get(var, "sum")
@@ -65,7 +65,7 @@ class Region:
         ]
 
     def ties(self, tiles: dict[Key, Array], window: Window) -> dict[int, Array]:
-        """For each of those, how many elements of this tile tie for it."""
+        """Maps each output in `extremes` to the number of this tile's elements that tie for it."""
         reductions = {eqn.outvars[0]: (eqn, split) for eqn, split in self.steps if split.merge}
         found = {}
         for k in self.extremes:
@@ -80,7 +80,7 @@ class Region:
 
     @property
     def repeated_bytes(self) -> int:
-        """Of the arrays that every tile reads or adds to as a whole."""
+        """The bytes of the arrays that every tile reads whole or adds to."""
         ends = *self.inputs, *self.outputs
         return sum(nbytes(var.aval) for var, axis in ends if axis in (None, SUMMED))
 
@@ -93,18 +93,18 @@ class Region:
 
     @functools.cached_property
     def inner_bytes(self) -> int:
-        """Of what its loops and custom calls make in one step."""
+        """The bytes of the arrays made inside the region's loops, counting one step of each."""
         made = walk.Tally(lambda eqn: sum(nbytes(var.aval) for var in eqn.outvars))
         loops = (eqn for eqn, split in self.steps if lengths(eqn, split) and _has_loop(eqn))
         return sum(made(inner) for eqn in loops for inner in walk.inner_jaxprs(eqn))
 
 
 class Code:
-    """Straight-line code, in which regions take the place of more and more equations.
+    """Straight-line code, whose equations are replaced by tiled regions one region at a time.
 
     Args:
-      reaches_back: a region also makes again the small arrays that come from large ones, such as a
-        layer norm's means, and so takes in all the layers before it.
+      reaches_back: whether a region also recomputes the small arrays that come from large ones,
+        such as a layer norm's means. It then takes in all the layers before it.
     """
 
     def __init__(
@@ -137,14 +137,15 @@ class Code:
         return self.eqns[self.place[var]]
 
     def maker(self, var: Var) -> Equation | None:
-        """None for an input, and for a result of code that has been tiled already."""
+        """Returns the equation that makes `var`. None for an input or a tiled region's result."""
         eqn = self.made_by(var) if var in self.place else None
         return None if eqn is None or eqn.primitive is GROUP else eqn
 
     def seeds(self) -> Iterator[Var]:
-        """The large variables, the largest first, and among equals the earliest.
+        """Yields the variables to grow regions around: the largest first, then the earliest.
 
-        Last come the solvers that are large only inside, as an ODE with a wide network is.
+        Last come the results of solvers that are large only inside, such as an ODE solver whose
+        vector field is a wide network.
         """
         made = (var for var in self.place if self.is_large(var) and self.maker(var))
         yield from sorted(made, key=lambda var: -elements(var.aval))
@@ -166,7 +167,10 @@ class Code:
                     yield region
 
     def region_after(self, stack: Var) -> Region | None:
-        """A scan, and the code that reads this stacked output of it a row at a time."""
+        """Returns the region of the scan that makes `stack` and the code that reads it by rows.
+
+        None if they cannot run together one step at a time.
+        """
         loop = Loop.of(eqn := self.eqns[self.place[stack]])
         first_row = loop.consts + loop.carries
         operands = (None,) * first_row + (0,) * (len(eqn.invars) - first_row)
@@ -175,7 +179,10 @@ class Code:
         return region if region and region.units == loop.length else None
 
     def insert(self, region: Region, fn: FlatFunction) -> None:
-        """Compute it as `fn`. What depends on it, and all later side effects, go after it."""
+        """Replaces `region` by one equation that calls `fn`.
+
+        The equations that depend on the region, and all later side effects, go after it.
+        """
         first = self.place[region.seed.outvars[0]]
         made, later = set(region.outvars), set(region.outvars)
         before, after = self.eqns[:first], []
@@ -195,16 +202,17 @@ class _Growth:
     """Follows an axis forwards from a seed, and backwards wherever another tile is needed."""
 
     def __init__(self, code: Code, seed: Var, first: Var, may_defer: bool = True) -> None:
-        """It starts from `first`, which is the seed or something that the seed is made from."""
+        """Growth starts at `first`, which is the seed or an array that the seed is made from."""
         self._code, self._seed, self._first = code, seed, first
         self._may_defer = may_defer
         self._steps: dict[Key, SplitEquation] = {}  # how each tile is computed
         self._axes: dict[Var, Axis] = {}  # of the variables that were reached forwards
         # These depend on the region or on a side effect, and so cannot be among its inputs.
         self._unavailable: set[Var] = set()
-        self._local: set[Var] = set()  # whole variables that hold for one tile only
+        self._local: set[Var] = set()  # untiled variables whose values differ from tile to tile
         self._members: list[tuple[int, Split]] = []
-        self.earlier: tuple[Var, int] | None = None  # a solver that it can include only from there
+        # An earlier solver's result and its axis. Only a region that starts there can include it.
+        self.earlier: tuple[Var, int] | None = None
 
     def along(self, axis: int) -> Region | None:
         split = self._code.splitter.giving(self._code.made_by(self._first), self._first, axis)
@@ -236,14 +244,14 @@ class _Growth:
             (i, self._axes[atom]) for i, atom in atoms if variables([atom]) and atom in self._axes
         ]
         splits = self._code.splitter.splits(eqn)
-        # A reshape can leave fewer parts to cut into, which only a large array is worth.
+        # A reshape can leave fewer parts to cut into. Only large arrays and loops are worth that.
         splits = [s for s in splits if is_large or _has_loop(eqn) or len({*lengths(eqn, s)}) == 1]
         along = [
             s for i, axis in reached for s in splits if axis is not None and s.operands[i] == axis
         ]
         if not reached or any(axis is not None for _, axis in reached):
             return along
-        # It reads only what every tile has whole, such as a loop's count.
+        # From the region, this equation reads only untiled values, such as a loop's count of steps.
         is_plain = eqn.primitive is not GROUP and not has_effects(eqn) and _may_run_twice(eqn)
         if is_large:
             return splits
@@ -280,7 +288,7 @@ class _Growth:
         return True
 
     def _again(self, var: Var, axis: Axis) -> SplitEquation | None:
-        """How to compute a tile of a large array, in place of cutting it from the whole."""
+        """Returns how to recompute a tile of `var`, or None if it has to be cut from the whole."""
         code, eqn = self._code, self._code.maker(var)
         if axis is None or axis == SUMMED or eqn is None or code.computed_once & {*eqn.outvars}:
             return None
@@ -328,7 +336,7 @@ class _Growth:
         return self._needed_for(outputs, deferred)
 
     def _can_wait(self, var: Var, inside: set[int]) -> bool:
-        """Whether a later region is likely to make it again, so that it is never stored."""
+        """Whether a later region is likely to recompute `var`, so that it need never be stored."""
         code = self._code
         is_small = 2 * elements(var.aval) < elements(self._seed.aval)
         if is_small or not code.is_large(self._seed) or var in code.outputs:
@@ -370,5 +378,8 @@ def _has_loop(eqn: Equation) -> bool:
 
 
 def _may_run_twice(eqn: Equation) -> bool:
-    """Each copy of a `custom_vjp` would see a part of the cotangent, and it need not be linear."""
+    """Whether `eqn` may be duplicated, which it may not if it holds a `custom_vjp`.
+
+    Each copy of that would see a part of the cotangent, and its rule need not be linear.
+    """
     return not holds_custom_vjp(eqn)

@@ -23,16 +23,19 @@ from jaxmem._src.sizes import KIB, plural
 NAME = "tile"
 
 _TITLE = "tile the large arrays"
-_SMALLEST = 2 * KIB  # of a tile, and of an array that is worth tiling
+_SMALLEST = 2 * KIB  # the smallest tile, and the smallest array that is worth tiling
 _NEGLIGIBLE = 64  # an array this many times smaller than the budget is left whole
 _MOST_THRESHOLDS = 3  # each costs a trace of the gradient
-_MOST_RESIZINGS = 2  # as does each of these
+_MOST_RESIZINGS = 2  # each of these costs a trace too
 _MARGIN = 0.8
-_PROGRESS = 0.9  # of the peak before: if more is left, the size of the tiles is not the trouble
+_PROGRESS = 0.9  # we stop making tiles smaller once that leaves more than this share of the peak
 
 
 def _sizes(program: Program) -> list[int]:
-    """Of the arrays that the function makes, at four bytes an element, largest first."""
+    """Returns the distinct sizes of the arrays that the program makes, largest first.
+
+    They are in bytes, at four to an element whatever the dtype.
+    """
     made = (
         4 * avals.elements(var.aval)
         for found in walk.equations(program.jaxpr)
@@ -50,7 +53,7 @@ def propose(start: Start, budget: int) -> Proposals:
     program, room = start.program, budget // start.transform.batch
     if not (sizes := _sizes(program)):
         return
-    # Arrays down to a third of a size go with it.
+    # Each threshold is a third of an array's size, so that somewhat smaller arrays are tiled too.
     thresholds = [sizes[0] // 3]
     for size in sizes:
         if room / _NEGLIGIBLE < size < thresholds[-1] and len(thresholds) < _MOST_THRESHOLDS:
@@ -81,7 +84,7 @@ class _Choice(NamedTuple):
 
 
 class _Attempts:
-    """Makes proposals. `last` has each choice's latest steps, and their largest tile's bytes."""
+    """Makes proposals. `last` maps each choice to its latest steps and largest tile's bytes."""
 
     def __init__(self, start: Start) -> None:
         self.last: dict[_Choice, tuple[Steps, int]] = {}
@@ -92,7 +95,11 @@ class _Attempts:
         return self._start.estimate(self.last[choice][0]).peak_bytes
 
     def tile_bytes_for(self, choice: _Choice, budget: int) -> int:
-        """The temporaries are taken to shrink with the tile. Some do not, so it aims lower."""
+        """Returns the bytes of a tile with which `choice` should fit the budget.
+
+        We assume that the temporaries shrink in proportion to the tile. Some do not, so we aim
+        lower.
+        """
         steps, tile_bytes = self.last[choice]
         needs = self._start.estimate(steps)
         share = share_that_fits(needs.peak_bytes, needs.peak_bytes - needs.temp_bytes, budget)

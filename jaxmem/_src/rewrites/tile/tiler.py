@@ -32,12 +32,13 @@ from jaxmem._src.sizes import UNLIMITED
 _MOST_REGIONS = 64  # each is two loops to compile
 _MOST_ATTEMPTS = 400  # arrays around which no region was found, before the search ends
 _FEWEST_TILES = 4  # fewer save too little for the recomputation
-_MOST_FOR_STEPS = 8  # times smaller, for what may be the memory of other code
+_MOST_FOR_STEPS = 8  # a region with loops gets tiles at most this many times smaller than usual
 _BESIDE_THE_BATCH = 64  # code this many times smaller, such as a cast of weights, is left whole
-_A_TRIFLE = 32  # times less than a tile
+_A_TRIFLE = 32  # a difference in cost this many times smaller than a tile is ignored
 _MOST_AXES = 3  # each is another loop inside the last
-_TIMES_THE_SHARED = 16  # a tile's bytes, over those whose gradient every tile adds to
-_FREE = primitives.names("broadcast_in_dim reshape squeeze iota stop_gradient")  # of no memory
+_TIMES_THE_SHARED = 16  # a tile should be this many times the size of what all tiles add to
+# The results of these primitives take no memory of their own.
+_FREE = primitives.names("broadcast_in_dim reshape squeeze iota stop_gradient")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +60,12 @@ class Tiler(Rewriter):
     Attributes:
       large_bytes: arrays from this size on, at four bytes an element, are to be tiled.
       tile_bytes: what all the arrays of one tile should add up to.
-      most_tile_bytes: how far beyond that to go where tiles share large weights.
-      devices: how many the compiler may have spread any axis over.
+      most_tile_bytes: the limit to which a tile may grow where tiles share large weights.
+      devices: the number of devices over which the compiler may have sharded any axis.
       is_differentiated: whether a derivative will be taken of the result. If not, custom rules are
         dropped, and a tile can run through a forward and a backward pass together.
       temp_bytes: the temporaries of the whole program as it is.
-      takes_widest: take the axis that runs through the most code, which is usually the batch.
+      takes_widest: whether to tile the axis that runs through the most code, usually the batch.
     """
 
     user: UserCode
@@ -86,7 +87,10 @@ class Tiler(Rewriter):
         return self.tiled(jaxpr, range(len(jaxpr.invars))) if self._holds_large(jaxpr) else None
 
     def tiled(self, jaxpr: Jaxpr, perturbed: Collection[int], depth: int = 1) -> FlatFunction:
-        """`perturbed` are the inputs that will be differentiated. It bears on speed alone."""
+        """Returns `jaxpr` as a function in which the regions around large arrays are tiled.
+
+        `perturbed` lists the inputs that will be differentiated. It affects speed, but not results.
+        """
         large_bytes = min(self.large_bytes, self.tile_bytes // 4 if depth > 1 else UNLIMITED)
         is_large = functools.partial(_is_large, large_bytes)
         jaxpr = flattened(jaxpr, self.user, is_large, self.is_differentiated)
@@ -114,7 +118,11 @@ class Tiler(Rewriter):
                 return
 
     def _suits(self, region: Region, code: Code) -> bool:
-        """Whether some large array is used up inside, and every device gets its part of a tile."""
+        """Whether `region` is worth tiling, and its tiles can be shared evenly among devices.
+
+        It is worth tiling if the large arrays that stay inside it, with those made in its loops,
+        take at least as many bytes as its outputs.
+        """
         made = (
             v for eqn, _ in region.steps if eqn.primitive.name not in _FREE for v in eqn.outvars
         )
@@ -123,24 +131,34 @@ class Tiler(Rewriter):
         return divides and used_up + region.inner_bytes >= max(_total(region.outvars), 1)
 
     def working_bytes(self, region: Region) -> int:
-        """A solver's step makes thousands of arrays, of which few are live at once."""
+        """Returns the region's working bytes, with its loops' share capped at `temp_bytes`.
+
+        A solver's step makes thousands of arrays, of which few are live at once.
+        """
         return region.working_bytes - max(region.inner_bytes - self.temp_bytes, 0)
 
     def target_bytes(self, region: Region, has_tangent: set[Var]) -> int:
-        """Adding to the gradient of what all tiles share must not be most of a tile's work."""
+        """Returns the bytes to aim for in one tile of `region`.
+
+        Each tile adds to the summed outputs and to the gradients of the shared inputs. Where those
+        are large the tile is larger too, so that this is not most of its work.
+        """
         summed = [var for var, axis in region.outputs if axis == SUMMED]
         worthwhile = _TIMES_THE_SHARED * _total([*region.shared(has_tangent), *summed])
         return min(max(self.tile_bytes, worthwhile), self.most_tile_bytes)
 
     def _best(self, regions: Sequence[Region], code: Code, has_tangent: set[Var]) -> Region:
-        """Of those that store about the least, the one whose tiles repeat the least work."""
+        """Returns the region whose tiles repeat the least work, among those of about least cost."""
         costs = {each: self._cost(each, code, has_tangent) for each in regions}
         least = min(costs.values())
         near = [each for each in regions if costs[each] <= least + self.tile_bytes / _A_TRIFLE]
         return min(near, key=lambda each: (each.repeated_bytes, costs[each]))
 
     def _cost(self, region: Region, code: Code, has_tangent: set[Var]) -> float:
-        """The bytes that are stored, and a part of those that may be or that overfill a tile."""
+        """Returns the bytes that stay stored, plus an eighth of those deferred or over a tile.
+
+        With `takes_widest`, it is the outputs' bytes less the working bytes, so the widest wins.
+        """
         if self.takes_widest:
             return _total(region.outvars) - region.working_bytes
         read = [var for var in region.invars if var in code.place and code.is_large(var)]
@@ -152,7 +170,10 @@ class Tiler(Rewriter):
 def flattened(
     jaxpr: Jaxpr, user: UserCode, is_large: Callable[[Atom], bool], is_differentiated: bool
 ) -> Jaxpr:
-    """As straight-line code in which regions can be found."""
+    """Returns `jaxpr` as straight-line code in which regions can be found.
+
+    A large array that is compared with its own elements, as in `x == x.max()`, is marked `stored`.
+    """
     if is_differentiated:
         flat = inlined(
             jaxpr, user, lambda eqn: compat.is_normaliser(eqn) and is_large(eqn.invars[0])
@@ -178,7 +199,7 @@ def _total(variables: Iterable[Var]) -> int:
 
 
 def _is_large(large_bytes: int, atom: Atom) -> bool:
-    """By elements, so that a mask goes with the array that it masks."""
+    """Counts four bytes an element, so that a mask is as large as the array that it masks."""
     return 4 * avals.elements(atom.aval) >= max(large_bytes, 8)
 
 
@@ -192,7 +213,7 @@ class _TiledLoop:
         target = tiler.target_bytes(region, has_tangent)
         working = tiler.working_bytes(region)
         fitting = min(region.units * target // working, region.units // _FEWEST_TILES)
-        if region.inner_bytes:  # what a loop keeps of its steps shows only in the whole program
+        if region.inner_bytes:  # a loop's residuals show only in the whole program's estimate
             by_budget = region.units * tiler.most_tile_bytes * 3 // (2 * tiler.temp_bytes)
             fitting = max(min(fitting, by_budget), fitting // _MOST_FOR_STEPS)
         self._size = even_size(region.units, max(fitting, 1))
@@ -213,7 +234,10 @@ class _TiledLoop:
         return Window(start, size, self._region.units, self._tiler.devices > 1)
 
     def _tile(self, size: int, cut: Sequence[bool], start: Array, *args: Array) -> list[Array]:
-        """Where `cut` is false the whole array is given, and the tile is taken from it."""
+        """Computes one tile's outputs, followed by its counts of ties.
+
+        `cut[i]` says whether input `i` is a tile already. If not, it is the whole array.
+        """
         region, window = self._region, self._window(start, size)
         pairs = zip(region.inputs, cut, args, strict=True)
         tiles = {(var, axis if is_cut else None): x for (var, axis), is_cut, x in pairs}
@@ -221,7 +245,10 @@ class _TiledLoop:
         return [*(tiles[key] for key in region.outputs), *region.ties(tiles, window).values()]
 
     def _step(self, size: int, cut: Sequence[bool], whole: Arrays) -> Any:
-        """From the merged results so far and one tile's inputs, to those and its own results."""
+        """Returns the scan's body, which computes one tile.
+
+        Its carry holds the merged results so far, and its output holds the tile's other results.
+        """
         merges, region = self._merges, self._region
         is_narrow = precision.has_narrow_floats(eqn for eqn, _ in region.steps)
 
@@ -254,7 +281,7 @@ class _TiledLoop:
         return step
 
     def _again(self, tile: FlatFunction, size: int, args: Arrays) -> FlatFunction:
-        """The tile, itself tiled along a second axis. Its first input is its start."""
+        """Returns the function `tile`, tiled along a second axis. Its first input is its start."""
         if size not in self._tiled_again:
             perturbed = [i for i, v in enumerate(self._region.invars, 1) if v in self._has_tangent]
             jaxpr = retrace(tile, avals.of(args))
@@ -264,7 +291,8 @@ class _TiledLoop:
     def __call__(self, *args: Array) -> list[Array]:
         region, size = self._region, self._size
         count, rest = divmod(region.units, size)
-        # A scan stacks the gradients of its rows. Of a slice, it would add up whole arrays.
+        # Perturbed inputs go in as the scan's `xs`, whose gradients it stacks. If each step sliced
+        # one, each step would add a whole array to its gradient.
         cut = [axis is not None and var in self._has_tangent for var, axis in region.inputs]
         axes: dict[int, Any] = {i: axis for i, (_, axis) in enumerate(region.inputs) if cut[i]}
         window = self._window(0, size)

@@ -9,7 +9,7 @@ from jaxmem._src.compat import Array, Aval
 
 
 class Window(NamedTuple):
-    """A tile: `size` of `units` equal parts of an axis, from `start` on.
+    """One tile of an axis. The axis has `units` equal parts, and the tile is `size` from `start`.
 
     Attributes:
       is_strided: whether its parts are spread evenly, so that each device has its share of them
@@ -25,7 +25,7 @@ class Window(NamedTuple):
         return self.size * (length // self.units)
 
     def aval_of(self, aval: Aval, axis: Any) -> Aval:
-        """The type of a tile. With None or `SUMMED` for the axis, that of the whole."""
+        """Returns the type of a tile of `aval`, or `aval` itself if `axis` is None or `SUMMED`."""
         if axis is None or axis < 0:
             return aval
         return aval.update(
@@ -33,24 +33,27 @@ class Window(NamedTuple):
         )
 
     def once(self, x: Array) -> Array:
-        """Terms that add up to `x` over the tiles. Adding -0.0 leaves any number as it is."""
+        """Returns `x` in the first tile and -0.0 in the others, so the tiles add up to `x`.
+
+        Adding -0.0 leaves any number as it is.
+        """
         return lax.select(jnp.equal(self.start, 0), x, jnp.full_like(x, -0.0))
 
     def position(self, local: Array, length: int) -> Array:
-        """In the whole axis, of an index into the tile."""
+        """Converts an index into the tile to an index into the whole axis of this `length`."""
         part, stride = length // self.units, self.units // self.size if self.is_strided else 1
         skipped = local // part * part * (stride - 1) if stride > 1 else 0
         return local + self.start * part + skipped
 
     def local(self, position: Array, length: int) -> Array:
-        """The inverse of `position`, for those that are in the tile."""
+        """The inverse of `position`, for positions that lie in this tile."""
         part = length // self.units
         if not self.is_strided:
             return position - self.start * part
         return position // (part * self.units // self.size) * part + position % part
 
     def stack(self, x: Array, axis: int) -> Array:
-        """All the whole tiles of `x`, along a new first axis."""
+        """Returns all the full-sized tiles of `x`, stacked along a new first axis."""
         count, extent = self.units // self.size, self.extent(x.shape[axis])
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         if not self.is_strided:
