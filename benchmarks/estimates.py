@@ -1,5 +1,6 @@
 """How close inspect's temporaries are to XLA's, and its time beside compiling the gradient."""
 
+import functools
 import statistics
 
 import jax
@@ -13,7 +14,7 @@ def compare(title, programs):
     ratios, times = [], []
     for name, (fn, args) in programs:
         jax.clear_caches()
-        report, inspecting = timed(jaxmem.inspect, fn, args)
+        report, inspecting = timed(functools.partial(jaxmem.inspect, confirm=False), fn, args)
         jax.clear_caches()
         compiled, compiling = timed(compile_gradient, fn, args)
         xla = compiled.memory_analysis().temp_size_in_bytes

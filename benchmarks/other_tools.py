@@ -15,7 +15,7 @@ import jaxmem
 
 
 def by_jaxmem(fn, args):
-    return jaxmem.inspect(fn, args).peak_bytes
+    return jaxmem.inspect(fn, args, confirm=False).peak_bytes
 
 
 def by_saved_residuals(fn, args):

@@ -1,5 +1,7 @@
 """inspect's time against the length of a loop, and against the number of equations."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from common import timed
@@ -8,6 +10,7 @@ import jaxmem
 
 ARGS = (jax.ShapeDtypeStruct((100_000,), jnp.float32),)
 EQUATIONS_A_STEP = 4
+estimate = functools.partial(jaxmem.inspect, confirm=False)
 
 
 def step(u, w):
@@ -30,7 +33,7 @@ def unrolled(equations):
 
 def refusal(fn):
     try:
-        jaxmem.inspect(fn, ARGS)
+        estimate(fn, ARGS)
     except jaxmem.JaxmemError as error:
         return str(error)
     raise AssertionError("not refused")
@@ -38,12 +41,12 @@ def refusal(fn):
 
 if __name__ == "__main__":
     print("jax", jax.__version__)
-    jaxmem.inspect(rolled(500), ARGS)
+    estimate(rolled(500), ARGS)
     for steps in 10**3, 10**6, 10**9:
-        seconds = timed(jaxmem.inspect, rolled(steps), ARGS)[1]
+        seconds = timed(estimate, rolled(steps), ARGS)[1]
         print(f"a loop of {steps:>13,} steps  {seconds:6.2f} s")
     for equations in 10_000, 100_000:
-        seconds = timed(jaxmem.inspect, unrolled(equations), ARGS)[1]
+        seconds = timed(estimate, unrolled(equations), ARGS)[1]
         tracing = timed(jax.make_jaxpr(jax.grad(unrolled(equations))), *ARGS)[1]
         print(f"{equations:>19,} equations  {seconds:6.2f} s  (JAX's own trace: {tracing:.2f} s)")
     message, seconds = timed(refusal, unrolled(10**9))

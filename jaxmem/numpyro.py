@@ -2,7 +2,7 @@
 
 import numpyro as _  # noqa: F401  Before the rest, which `jaxmem run` imports once this is there.
 
-from jaxmem._src.numpyro.folder import load_draws
+from jaxmem._src.numpyro.draws.folder import load_draws
 from jaxmem._src.numpyro.inspect import inspect
 from jaxmem._src.numpyro.shrink import shrink
 

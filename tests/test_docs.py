@@ -32,7 +32,7 @@ def test_links_and_the_files_in_commands_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-    for path in re.findall(r"\b(?:examples|benchmarks|tests)/\w+\.py", page.read_text()):
+    for path in re.findall(r"\b(?:examples|benchmarks|tests)/[\w/]+\.py", page.read_text()):
         assert (ROOT / path).exists(), path
 
 

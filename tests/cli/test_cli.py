@@ -2,10 +2,10 @@ import json
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from jaxmem._src import progress
 from jaxmem._src.cli import activity
@@ -174,16 +174,10 @@ def test_an_output_file_is_replaced_only_by_a_whole_report(run):
     assert json.loads(target.read_text())["reports"][0]["fits"]
 
 
-def test_only_slow_work_shows_progress(monkeypatch, capsys):
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_is_shown_on_a_terminal_only(is_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(Console, "is_terminal", is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
     with activity.showing_progress():
-        progress.announce("Tracing something quick")
-    assert capsys.readouterr().err == ""
-
-    monkeypatch.setattr(activity, "_LOG_SECONDS", 0)
-    with activity.showing_progress():
-        progress.announce("Tracing something slow")
-        seen, deadline = "", time.monotonic() + 60
-        while "Tracing something slow..." not in seen:
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-            seen += capsys.readouterr().err
+        progress.announce("Trying: tile f32[8]")
+    assert ("Trying: tile f32[8]" in capsys.readouterr().err) == is_terminal

@@ -24,7 +24,7 @@ from helpers import MIB, codes, f32, recommended, use_device
 from numpyro.infer import HMC, HMCECS, MCMC, NUTS, BarkerMH, DiscreteHMCGibbs
 
 import jaxmem
-from jaxmem._src.numpyro import folder as folders
+from jaxmem._src.numpyro.draws import folder as folders
 from jaxmem.numpyro import inspect, load_draws, shrink
 
 KEY = jax.random.key(1)
@@ -198,7 +198,7 @@ def test_a_run_that_is_cut_short_keeps_its_stretches_and_counts_them(
 
 KILLED = """
 import os, signal, sys, jax, jaxmem
-from jaxmem._src.numpyro.folder import Writer
+from jaxmem._src.numpyro.draws.folder import Writer
 sys.path.append("..")
 from test_draws import KEY, mcmc_of
 write = Writer.write

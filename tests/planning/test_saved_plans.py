@@ -8,10 +8,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import MIB, THETA, W, assert_close, few_parameters, rollout
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import linear_call
 
 import jaxmem
 from jaxmem._src import compat
@@ -70,7 +72,7 @@ def test_a_saved_plan_is_the_same_plan_and_gives_the_same_bits(name, folder, mon
     remedies = ["checkpoint-segments"] if "segments" in name else None
     first, second = (jaxmem.shrink(fn, budget, remedies=remedies) for _ in range(2))
     assert not first.plan(x).cached
-    monkeypatch.setattr(choice, "confirmed", lambda problem: pytest.fail("it has searched"))
+    monkeypatch.setattr(choice, "best_that_fits", lambda problem: pytest.fail("it has searched"))
     assert vars(second.plan(x)) == vars(first.plan(x)) | {"cached": True}
     assert (results(first, x) == results(second, x)).all()
 
@@ -87,6 +89,15 @@ def with_checkpoints(count):
     return lambda w: jaxmem.fori_loop(0, 400, lambda i, u: jnp.sin(u * w), w, checkpoints=count)
 
 
+def with_flags(value):
+    flags = np.full(2, value)
+    return lambda w: lax.cond(jnp.any(flags), rollout, jnp.sum, w)
+
+
+def with_transpose(transpose):
+    return lambda w: linear_call(lambda r, w: r * w, transpose, W, w).sum()
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -97,8 +108,23 @@ def with_checkpoints(count):
         ({}, {"fn": lambda w: rollout(w, 401)}),
         ({"fn": with_policy("cosine")}, {"fn": with_policy("nothing")}),
         ({"fn": with_checkpoints(5)}, {"fn": with_checkpoints(9)}),
+        ({"fn": with_flags(False)}, {"fn": with_flags(True)}),
+        (
+            {"fn": with_transpose(lambda r, ct: r * ct)},
+            {"fn": with_transpose(lambda r, ct: r + ct)},
+        ),
     ],
-    ids=["budget", "remedies", "grad", "device", "program", "a policy", "a rule"],
+    ids=[
+        "budget",
+        "remedies",
+        "grad",
+        "device",
+        "program",
+        "a policy",
+        "a rule",
+        "data",
+        "a transpose",
+    ],
 )
 def test_a_change_in_anything_that_the_plan_depends_on_is_a_miss(first, second, folder):
     def is_cached(options):

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import MIB, W, assert_close, f32, gradient_peak, recommended, rollout, xla_memory
 from jax import lax
@@ -98,3 +99,24 @@ def test_a_cure_that_xla_has_not_seen_is_marked():
     marked = [line for line in str(report).splitlines() if "~" in line and "marks" not in line]
     assert len(marked) == sum(o.peak_bytes is not None and not o.confirmed for o in report.options)
     assert marked
+
+
+def test_a_figure_is_not_taken_from_a_program_that_differs_only_in_a_constant():
+    def needs(flags):
+        def fn(x):
+            return lax.cond(jnp.any(flags), lambda: jnp.sort(jnp.outer(x, x))[3], lambda: x)
+
+        report = jaxmem.inspect(fn, (W[:1000],), grad=False, confirm=True)
+        return report.confirmed.temp_bytes, xla_memory(fn, W[:1000]).temp_size_in_bytes
+
+    assert all(ours == xlas for ours, xlas in map(needs, [np.zeros(2, bool), np.ones(2, bool)]))
+
+
+def test_nor_from_the_same_program_on_a_larger_mesh():
+    peaks = []
+    for count in 4, 2:
+        mesh = jax.make_mesh((count,), ("x",), (AxisType.Explicit,), devices=jax.devices()[:count])
+        spread = jax.device_put(jnp.ones(2**18), NamedSharding(mesh, jax.P("x")))
+        small = jaxmem.shrink(lambda x: jnp.sin(x), "1GiB", grad=False)
+        jax.jit(lambda x, small=small: peaks.append(small.plan(x).peak_bytes)).trace(spread)
+    assert peaks == [MIB // 2, MIB]

@@ -140,7 +140,7 @@ class _Sizes:
     def _shrunk(self, size: int) -> Probe:
         problem = self._problem_at(size).allowing(REMEDIES, saves_anyway=not self._has_budget)
         try:
-            _, chosen = choice.confirmed(problem)
+            _, chosen = choice.best_that_fits(problem)
         except BudgetError as error:
             return Probe(False, error.smallest_bytes)
         self._ask(size, chosen)

@@ -120,6 +120,13 @@ def tie(*args: Array) -> tuple[Array, ...]:
     return tuple(_tie.bind(*args))
 
 
+def transpose_identity(cotangents: Arrays, *args: Array, **params: Any) -> Arrays:
+    """The transpose rule of a primitive that returns its operands."""
+    return [
+        ct if ad.is_undefined_primal(x) else None for x, ct in zip(args, cotangents, strict=True)
+    ]
+
+
 _tie = compat.new_primitive(
     "jaxmem_tie",
     abstract_eval=lambda *avals: avals,
@@ -127,9 +134,7 @@ _tie = compat.new_primitive(
     batched=lambda args, axes, axis: (tie(*args), axes),
 )
 ad.primitive_jvps[_tie] = lambda primals, tangents: (tie(*primals), tangents)
-ad.primitive_transposes[_tie] = lambda cotangents, *args: [
-    ct if ad.is_undefined_primal(x) else None for x, ct in zip(args, cotangents, strict=True)
-]
+ad.primitive_transposes[_tie] = transpose_identity
 
 
 def stored(x: Array) -> Array:

@@ -9,6 +9,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.opaque import transpose_identity
 from jaxmem._src.autodiff.recompute import as_differentiated
 from jaxmem._src.compat import Array, Arrays, Equation, Indices, Jaxpr, Pushed
 from jaxmem._src.errors import JaxmemError
@@ -105,7 +106,5 @@ _checked: core.Primitive = compat.new_primitive(
     batched=lambda args, axes, axis, state: (_checked.bind(*args, state=state), axes),
 )
 ad.primitive_jvps[_checked] = _jvp
-ad.primitive_transposes[_checked] = lambda cotangents, *args, state: [
-    ct if ad.is_undefined_primal(x) else None for x, ct in zip(args, cotangents, strict=True)
-]
+ad.primitive_transposes[_checked] = transpose_identity
 compat.register_dce(_checked, _without_unused)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -52,6 +51,13 @@ class Replacement:
         return program.finish(call, [program.untraced.get(k, x) for k, x in enumerate(outputs)])
 
 
+_Latest = collections.deque[tuple[Hashable, Replacement]]
+
+
+def _find(latest: _Latest, key: Hashable) -> Replacement | None:
+    return next((value for own, value in reversed([*latest]) if own == key), None)
+
+
 def replacement(
     program: Program,
     fn: FlatFunction,
@@ -63,43 +69,38 @@ def replacement(
     return Replacement(program, jitted(program, fn, donated), plan, is_loss=is_loss)
 
 
-class _Recent:
-    """A cache that keeps the entries that were used last."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.Lock()
-        self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-
-    def get(self, key: Hashable) -> Any:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            return self._entries.get(key)
-
-    def put(self, key: Hashable, value: Any) -> None:
-        with self._lock:
-            self._entries[key] = value
-            if len(self._entries) > self._size:
-                self._entries.popitem(last=False)
-
-
 @dataclasses.dataclass
-class _Variants:
-    """What was prepared for a signature that is traced on each call."""
+class _Prepared:
+    """What has been prepared for the calls of one signature.
 
-    as_written: Replacement | None = None  # the last of those that left the function alone
-    first: closures.Numbers | None = None  # of the first trace that was rewritten
-    changing: set[closures.Place] = dataclasses.field(default_factory=set)  # those that have since
-    by_outline: _Recent = dataclasses.field(default_factory=lambda: _Recent(_MOST_SIGNATURES))
-    by_fingerprint: _Recent = dataclasses.field(default_factory=lambda: _Recent(_MOST_VARIANTS))
+    Attributes:
+      settled: answers a call with no trace. The key is which arguments are one object, or None if
+        that does not matter.
+      as_written: the last replacement that left the function alone.
+      first: the numbers in the first trace that was rewritten.
+      changing: those of them that have since been seen to change.
+      by_outline: the latest pairs of `hashing.outline` and a replacement that changes nothing.
+      by_fingerprint: the latest pairs of a fingerprint and a rewrite.
+    """
+
+    settled: dict[Hashable, Replacement] = dataclasses.field(default_factory=dict)
+    as_written: Replacement | None = None
+    first: closures.Numbers | None = None
+    changing: set[closures.Place] = dataclasses.field(default_factory=set)
+    by_outline: _Latest = dataclasses.field(
+        default_factory=lambda: _Latest(maxlen=_MOST_SIGNATURES)
+    )
+    by_fingerprint: _Latest = dataclasses.field(
+        default_factory=lambda: _Latest(maxlen=_MOST_VARIANTS)
+    )
 
     def matching(self, program: Program) -> Replacement | None:
         """What was prepared for an equal trace."""
         known = (
-            self.by_fingerprint.get(fingerprint := _fingerprint(program)) if self.first else None
+            _find(self.by_fingerprint, fingerprint := _fingerprint(program)) if self.first else None
         )
         # Its rules and NumPy constants still read the objects that it was traced with.
-        if known and _fingerprint(known.program) == fingerprint:
+        if known and known.program and _fingerprint(known.program) == fingerprint:
             return _for_trace(known, program)
         return None
 
@@ -127,24 +128,23 @@ class PerSignature:
 
     def __init__(self, prepare: Callable[[Call, Program], Any], by_contents: bool = False) -> None:
         self._prepare, self._by_contents = prepare, by_contents
-        self._settled, self._variants = _Recent(_MOST_SIGNATURES), _Recent(_MOST_SIGNATURES)
+        self._prepared_for = functools.lru_cache(_MOST_SIGNATURES)(lambda *signature: _Prepared())
 
     def __call__(self, call: Call, context: Hashable = None) -> Replacement:
         """`context` is whatever else decides the trace."""
         signature, mutables = call.signature()
-        signature = signature, context
         if mutables and self._by_contents:
             signature, mutables = (signature, statics.contents_of(mutables)), []
-        if known := self._settled.get(signature) or self._settled.get((signature, call.ties)):
+        variants, traced = self._prepared_for(signature, context), None
+        if known := variants.settled.get(None) or variants.settled.get(call.ties):
             return known
 
-        variants, traced = self._variants.get(signature) or _Variants(), None
         # Keeping Python floats takes a second trace, which would advance an iterator twice.
         keeps_host_values = call.has_host_values and not mutables
         if variants.as_written:
             if (traced := _trace_as_written(call, keeps_host_values)) is None:
                 return variants.as_written
-            if known := variants.by_outline.get(hashing.outline(traced.jaxpr)):
+            if known := _find(variants.by_outline, hashing.outline(traced.jaxpr)):
                 return _for_trace(known, traced)
         program = tracing.trace(call) if traced is None or keeps_host_values else traced
         traced = traced if keeps_host_values else program
@@ -161,38 +161,36 @@ class PerSignature:
 
         prepared = self._prepare(call, _without_objects(program))
         if prepared.run is None:
-            return self._leave_as_written(call, signature, variants, prepared, traced)
+            return self._leave_as_written(call, variants, prepared, traced)
         if any(isinstance(value, jax.core.Tracer) for value in program.captured):
             pass  # a rule may close over such a tracer, which is good for this call only
         elif is_constant and not prepared.is_loss:
-            key = (signature, call.ties) if program.updates.fields else signature
-            self._settled.put(key, _for_trace(prepared, program))
+            variants.settled[call.ties if program.updates.fields else None] = _for_trace(
+                prepared, program
+            )
         elif (fingerprint := _fingerprint(program)) is not None:
             variants.first = variants.first or closures.Numbers(jaxpr)
-            variants.by_fingerprint.put(fingerprint, prepared)
-            self._variants.put(signature, variants)
+            variants.by_fingerprint.append((fingerprint, prepared))
         return _for_trace(prepared, program)
 
     def _leave_as_written(
         self,
         call: Call,
-        signature: Hashable,
-        variants: _Variants,
+        variants: _Prepared,
         prepared: Replacement,
         traced: Program | None,
     ) -> Replacement:
         direct = Replacement(None, None, prepared.plan, is_direct=True)
         if prepared.program and _has_leaked(call, prepared.program):
-            self._settled.put(signature, direct)  # each further trace would leak more
+            variants.settled[None] = direct  # each further trace would leak more
             return direct
         variants.as_written = direct
-        self._variants.put(signature, variants)
         if (traced := traced or _trace_as_written(call, True)) is None:
             return direct
         is_direct = prepared.is_direct or bool(traced.compiler_options)
         is_direct = is_direct or hashing.exact(traced.jaxpr) is None
         known = dataclasses.replace(direct, is_direct=is_direct)
-        variants.by_outline.put(hashing.outline(traced.jaxpr), known)
+        variants.by_outline.append((hashing.outline(traced.jaxpr), known))
         return _for_trace(known, traced)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from rich.console import Console
+
 from jaxmem._src.errors import JaxmemError
 
 if TYPE_CHECKING:
@@ -35,17 +37,14 @@ def check_writable(file: str | None) -> str | None:
 
 
 def show(reports: "Sequence[Report]", stream: TextIO) -> None:
-    """As text, in colour on a terminal."""
+    """Prints them as text. Rich decides on colour, and on how wide the terminal is."""
+    console = Console(file=stream)
+    console.width = min(console.width, _WIDEST)
     for index, report in enumerate(reports):
-        print("\n\n" * bool(index), end="", file=stream)
-        if stream.isatty():
-            from rich.console import Console
-
-            console = Console(file=stream)
-            console.width = min(console.width, _WIDEST)
+        with console.capture() as text:
             console.print(report, crop=False)
-        else:
-            print(report, file=stream, flush=True)
+        lines = map(str.rstrip, text.get().splitlines())  # tables are padded
+        print(*[""] * 2 * bool(index), *lines, sep="\n", file=stream, flush=True)
 
 
 def write(reports: "Sequence[Report]", form: str, file: str | None) -> None:

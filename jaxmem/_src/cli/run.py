@@ -6,6 +6,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+import wrapt
+
 from jaxmem._src.cli import flags, output, script
 
 if TYPE_CHECKING:
@@ -77,8 +79,9 @@ def run(options: argparse.Namespace) -> int:
     error: BaseException | None = None
     with contextlib.ExitStack() as cleanup:
         hooks = _Hooks(options, cleanup)
-        script.after_import("jax", hooks.install)
-        script.after_import("numpyro", hooks.install_for_numpyro)
+        # The script imports them first, so that the environment variables which it sets count.
+        wrapt.register_post_import_hook(lambda _: hooks.install(), "jax")
+        wrapt.register_post_import_hook(lambda _: hooks.install_for_numpyro(), "numpyro")
         try:
             script.execute(name, arguments, options.is_module)
         except BaseException as raised:

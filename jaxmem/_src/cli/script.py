@@ -1,15 +1,12 @@
-"""Run a script as Python would, and act when it imports a library."""
+"""Run a script as Python would, and end as Python would."""
 
 import builtins
-import importlib.abc
 import importlib.machinery
-import importlib.util
 import os
 import runpy
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from jaxmem._src.errors import JaxmemError
 
@@ -58,37 +55,3 @@ def _steps(traceback: types.TracebackType | None) -> Iterator[types.TracebackTyp
     while traceback:
         yield traceback
         traceback = traceback.tb_next
-
-
-def after_import(name: str, action: Callable[[], None]) -> None:
-    """The script imports it first, so that the environment variables which it sets count."""
-    if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _Finder(name, action))
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action, self._is_looking = name, action, False
-
-    def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
-        if fullname != self._name or self._is_looking:
-            return None
-        self._is_looking = True
-        try:
-            spec: Any = importlib.util.find_spec(fullname)
-        finally:
-            self._is_looking = False
-        if spec is None or spec.loader is None:
-            return None
-        load = spec.loader.exec_module
-
-        def exec_module(module: types.ModuleType) -> None:
-            del spec.loader.exec_module
-            load(module)
-            sys.meta_path.remove(self)
-            self._action()
-
-        spec.loader.exec_module = exec_module
-        return spec

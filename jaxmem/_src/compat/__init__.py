@@ -114,6 +114,7 @@ from jaxmem._src.compat.rules import (
     is_called_by_solver,
     is_custom_vjp_error,
     is_equinox_side_channel,
+    is_jaxs_own_primitive,
     is_jaxs_own_rule,
     is_librarys_solver,
     is_normaliser,

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive, primitives
 
 from jaxmem._src.compat.aliases import Equation
 from jaxmem._src.compat.jaxprs import function_name
@@ -17,6 +18,14 @@ def is_jaxs_own_rule(eqn: Equation) -> bool:
     info = getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None)
     folders = (os.path.join(JAX_FOLDER, "_src", name) for name in ("nn", "numpy", "ops", "scipy"))
     return any(folder in getattr(info, "func_src_info", "") for folder in folders)
+
+
+def is_jaxs_own_primitive(eqn: Equation) -> bool:
+    """Whether JAX exports this primitive, so that its rules change only with JAX's version."""
+    return eqn.primitive in _EXPORTED
+
+
+_EXPORTED = {each for each in vars(primitives).values() if isinstance(each, Primitive)}
 
 
 def is_rule_of_smooth_function(eqn: Equation) -> bool:

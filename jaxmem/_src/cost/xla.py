@@ -14,7 +14,7 @@ from jaxmem._src.cost.device import jaxs_default
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.hooks import PerThread
-from jaxmem._src.jaxprs import avals, hashing, meshes, walk
+from jaxmem._src.jaxprs import avals, fingerprints, meshes, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals
 from jaxmem._src.sizes import format_size, parse_size
 
@@ -82,7 +82,10 @@ def confirm(
       shardings: the shardings of the jaxpr's first inputs, with None where one is not known.
     """
     device, placement = needs.device, ([*shardings], [*donated], needs.constant_bytes)
-    key = hashing.portable(jaxpr, placement, device.name, device.compile_options), device.handle
+    key = (
+        fingerprints.portable(jaxpr, placement, device.name, device.compile_options),
+        device.handle,
+    )
     if key not in _known:
         _known[key] = _confirm(jaxpr, needs, shardings, donated)
     return _known[key]

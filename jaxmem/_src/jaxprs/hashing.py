@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import re
 import types
 from collections.abc import Hashable
 from typing import Any
@@ -15,12 +14,11 @@ from jax.extend import core
 from jaxmem._src import compat
 from jaxmem._src.compat import Atom, Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import primitives, rules, walk
+from jaxmem._src.jaxprs import effects, primitives, rules, walk
 from jaxmem._src.jaxprs.source import UserCode
 
 _DEEPEST_RULE = 2  # a rule may call its own function
 _FEW_ELEMENTS = 64
-_ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 class Identity:
@@ -50,7 +48,7 @@ class StructuralHash:
         self._jaxprs: dict[tuple[int, int], tuple[Jaxpr, int]] = {}
 
     def __call__(self, eqn: Equation) -> int:
-        if compat.has_side_effects(eqn) or eqn.primitive.name == "rng_uniform":
+        if effects.has_effects(eqn):
             return self._number(object())
         skipped = ("start_indices", "limit_indices") if eqn.primitive.name == "slice" else ()
         types = tuple(map(_type, (*eqn.invars, *eqn.outvars)))
@@ -151,17 +149,6 @@ def outline(jaxpr: Jaxpr) -> Hashable:
 
     number(jaxpr)
     return tuple(numbers)
-
-
-def portable(*parts: Any) -> str:
-    """A digest of jaxprs and plain values that is the same in every process.
-
-    It covers JAX's version and settings too. Of a constant array it covers only the type, and of a
-    custom rule only the name.
-    """
-    texts = (compat.full_text(part) if compat.is_jaxpr(part) else repr(part) for part in parts)
-    text = _ADDRESS.sub("", "\n".join([*texts, compat.settings_text()]))
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def exact(jaxpr: Jaxpr, with_rules: bool = True) -> Hashable | None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from jaxmem._src.jaxprs.source import Frame, Stack
 
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_FUNCTIONS = (ast.FunctionDef, ast.Lambda)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class _Loop(NamedTuple):

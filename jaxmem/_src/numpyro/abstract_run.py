@@ -13,12 +13,12 @@ from numpyro.infer import MCMC, SVI
 from jaxmem._src.calls import tracing
 from jaxmem._src.calls.arguments import Args, Kwargs
 from jaxmem._src.compat import Equation, Jaxpr, PyTree, eager
-from jaxmem._src.errors import UsageError
+from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.jaxprs import avals, source, walk
 from jaxmem._src.jaxprs.scopes import Site, marks_of
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import subjects
-from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro.sampling.chains import Chains
 from jaxmem._src.numpyro.subjects import OfParameters, Subject
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
@@ -28,6 +28,12 @@ from jaxmem._src.planning.problem import Problem
 class Gradient:
     problem: Problem  # with no budget yet
     parameters: PyTree  # their shapes, by site
+
+    @property
+    def variable(self) -> str:
+        """What to call the model in a line that the user is to type."""
+        name = self.problem.program.name
+        return name if name.isidentifier() else "model"
 
 
 @dataclasses.dataclass
@@ -48,6 +54,15 @@ class AbstractRun:
     sites: Mapping[str, Site]
     forward_runs: list[Jaxpr]
     postprocess: tracing.Program | None = None
+
+    @property
+    def largest(self) -> Gradient:
+        if not self.gradients:
+            raise JaxmemError(
+                "jaxmem cannot reach this kernel's potential. Inspect the model instead, or give "
+                "its potential to jaxmem.inspect."
+            )
+        return max(self.gradients, key=lambda gradient: gradient.problem.unchanged_peak)
 
     @property
     def draw(self) -> PyTree:

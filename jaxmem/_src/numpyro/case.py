@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxmem._src.calls.tracing import CLOSED_OVER, Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Jaxpr
-from jaxmem._src.cost.device import default_device
+from jaxmem._src.cost.device import Target, default_device
 from jaxmem._src.cost.eager import Eager, eagerly
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import ZERO_FILL
@@ -23,7 +23,7 @@ from jaxmem._src.planning.ranking import saves_much
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports import options
 from jaxmem._src.reports.assembly import assemble, assemble_irreversible, needs_advice
-from jaxmem._src.reports.contents import Option, decisive_bytes
+from jaxmem._src.reports.contents import Finding, Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode
@@ -33,12 +33,21 @@ from jaxmem._src.sizes import format_budget, format_size
 
 _MORE, _MUCH_MORE = 1.05, 1.25  # times the compiled gradient: what counts, and what is worth a note
 _SMALL_SHARE = 0.2  # of a run: curing a smaller gradient would not help
+FLAG = "forward_mode_differentiation=True"
 TITLES = Titles(
     {CLOSED_OVER: "the data", "z": "the latent values", "params": "the parameters"},
     constants="the data",
     results="the gradient itself",
 )
 _FIRST_GRADIENT, _SET_UP = "the first gradient", "the forward run that finds the sites"
+
+
+class Request(NamedTuple):
+    """The options of `jaxmem.numpyro.inspect`, with the budget in bytes."""
+
+    budget: int
+    confirm: bool | None
+    device: Target
 
 
 class _Uncompiled(NamedTuple):
@@ -229,6 +238,15 @@ def with_postprocessing(
     titles = TITLES._replace(results="the values of one draw")
     held = find_holders(chosen.estimate, chosen.shares(), chosen.peak_bytes, program, titles)
     return allowance.or_at_another_time(allowance.holders(held))
+
+
+def with_findings(report: Report, found: list[Finding]) -> Report:
+    """Adds findings to a report. A mistake comes first, and then the largest cause."""
+    findings = sorted(
+        [*report.findings, *found],
+        key=lambda each: (each.code != "accidental-broadcast", -(each.bytes or float("inf"))),
+    )
+    return dataclasses.replace(report, findings=tuple(findings))
 
 
 def _zero_filled_buffers(needs: Estimate) -> Holder:

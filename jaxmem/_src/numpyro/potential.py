@@ -11,8 +11,8 @@ from jaxmem._src.calls.arguments import Args, Kwargs
 from jaxmem._src.compat import PyTree
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import forwards, run_costs
-from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.fitter import Fitted, Fitter
+from jaxmem._src.numpyro.sampling.chains import Chains
 from jaxmem._src.numpyro.subjects import OfParameters, Subject
 from jaxmem._src.planning.allowance import Allowance
 

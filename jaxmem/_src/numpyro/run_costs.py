@@ -20,8 +20,8 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro.abstract_run import AbstractRun
-from jaxmem._src.numpyro.chains import Chains
 from jaxmem._src.numpyro.compat import Sampler
+from jaxmem._src.numpyro.sampling.chains import Chains
 from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.sizes import MIB, plural

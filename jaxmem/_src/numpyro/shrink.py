@@ -9,12 +9,12 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from jaxmem._src.cost.device import Target, check_budget, check_target
 from jaxmem._src.errors import UsageError
+from jaxmem._src.numpyro.draws.folder import path_of
 from jaxmem._src.numpyro.fitter import Fitter
-from jaxmem._src.numpyro.folder import path_of
-from jaxmem._src.numpyro.kernels import shrink_kernel
-from jaxmem._src.numpyro.predictive import shrink_predictive
-from jaxmem._src.numpyro.runs import shrink_mcmc
-from jaxmem._src.numpyro.svi import shrink_svi
+from jaxmem._src.numpyro.prediction.shrunk import shrink_predictive
+from jaxmem._src.numpyro.sampling.kernels import shrink_kernel
+from jaxmem._src.numpyro.sampling.runs import shrink_mcmc
+from jaxmem._src.numpyro.svi.shrunk import shrink_svi
 from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget
 

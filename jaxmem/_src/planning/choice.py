@@ -17,7 +17,7 @@ from jaxmem._src.rewrites.remedy import Proposal, Role
 Check = Callable[[Candidate], bool]  # whether a candidate fits; it may compile to find out
 
 
-def confirmed(problem: Problem) -> tuple[Search, Candidate]:
+def best_that_fits(problem: Problem) -> tuple[Search, Candidate]:
     """Returns the search and its best candidate that fits, by XLA's figure where that is needed.
 
     Raises BudgetError if no candidate fits.

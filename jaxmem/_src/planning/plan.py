@@ -68,9 +68,7 @@ class Solution(NamedTuple):
 def solve(problem: Problem) -> Solution:
     """Loads the saved plan, or searches for one and saves it. Raises BudgetError if none fits."""
     entry = saved.Entry(problem)
-    result, rewrite = (known := entry.load()) or _search(problem)
-    if not known:
-        entry.save(result, rewrite)
+    result, rewrite = (known := entry.load()) or _search(problem, entry)
     whole, plain = problem.allowance.peak, result.plain_peak_bytes
     plan = Plan(
         name=problem.program.name,
@@ -88,8 +86,8 @@ def solve(problem: Problem) -> Solution:
     return Solution(plan, rewrite, result.peak_bytes, problem)
 
 
-def _search(problem: Problem) -> tuple[saved.Result, Rewrite]:
-    search, chosen = choice.confirmed(problem)
+def _search(problem: Problem, entry: saved.Entry) -> tuple[saved.Result, Rewrite]:
+    search, chosen = choice.best_that_fits(problem)
     problem, rewrite = search.problem, chosen.rewrite
     knows_original = problem.is_runnable and not problem.previous
     notes = *refusal.obstacles(search, rewrite.remedies), rewrite.risk, chosen.caveat()
@@ -101,4 +99,7 @@ def _search(problem: Problem) -> tuple[saved.Result, Rewrite]:
         relative_time=ranking.relative_time(problem, chosen) if knows_original else None,
         notes=tuple(filter(None, notes)),
     )
+    has_failed = chosen.obstacle and problem.device.handle  # a later compile may succeed
+    if problem.is_rewritable and not has_failed:
+        entry.save(result, rewrite)
     return result, rewrite

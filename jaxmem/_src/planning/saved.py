@@ -7,17 +7,22 @@ read, or whose steps now give another jaxpr, is a miss.
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
 import json
 import uuid
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxmem._src import compat, version
+from jaxmem._src import compat
+from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Equation
 from jaxmem._src.errors import optional
-from jaxmem._src.jaxprs import hashing, primitives, walk
+from jaxmem._src.jaxprs import fingerprints, primitives, walk
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.steps import apply
 from jaxmem._src.rewrites.remedy import Rewrite, Step, Steps
+from jaxmem._src.version import VERSION
 
 
 class Result(NamedTuple):
@@ -36,8 +41,7 @@ class Entry:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, folder = problem, compat.cache_folder()
-        key = folder and _key(problem)
-        self._file = folder / f"jaxmem-plan-{key}.json" if folder and key else None
+        self._file = folder and folder / f"jaxmem-plan-{_key(problem)}.json"
 
     def load(self) -> tuple[Result, Rewrite] | None:
         if self._file is None:
@@ -64,42 +68,42 @@ class Entry:
                 draft.unlink(missing_ok=True)
 
     def _check(self, result: Result, rewrite: Rewrite) -> str:
-        program = self._problem.program
-        rewritten = program.rewritten(rewrite.fn) if result.steps else program
+        program, transform = self._problem.program, self._problem.transform
+        # The gradient is slow to trace, so it is digested only if the jaxpr does not decide it.
+        is_hidden = any(_hides_its_derivative(each.eqn) for each in walk.equations(program.jaxpr))
+        jaxpr = (transform if is_hidden else Transform()).trace(rewrite.fn, program)
         # Notes name the user's lines, which an edit can move without changing the jaxpr.
         found = walk.equations(program.jaxpr) if result.notes else ()
         places = sorted({each.place(program.user) for each in found})
-        return hashing.portable(rewritten.jaxpr, json.dumps(result), places)
+        return fingerprints.portable(jaxpr, json.dumps(result), places)
 
 
-def _key(problem: Problem) -> str | None:
-    """Returns the digest that names the problem's entry.
-
-    Where an equation hides its derivative, the gradient's jaxpr is digested too. If there is then
-    no gradient to trace, the result is None and the plan is not saved.
-    """
+def _key(problem: Problem) -> str:
     program, device = problem.program, problem.device
-    jaxprs = [program.jaxpr]
-    found = walk.equations(program.jaxpr) if problem.transform.parameters else ()
-    if any(_hides_its_derivative(each.eqn) for each in found):
-        if not problem.is_runnable:
-            return None
-        jaxprs.append(problem.unchanged.jaxpr)
-    return hashing.portable(
-        *jaxprs,
+    return fingerprints.portable(
+        program.jaxpr,
         (program.input_names, program.shardings, problem.transform, [*problem.donated]),
         (problem.budget, [remedy.action for remedy in problem.remedies], problem.saves_anyway),
         dataclasses.replace(device, platforms=frozenset(), handle=None),
         device.handle and device.handle.client.platform_version,
-        version.VERSION,
+        _digest_of_jaxmem(),
     )
 
 
+@functools.cache
+def _digest_of_jaxmem() -> str:
+    """An install from git changes its code and keeps its version, so the code is digested."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join([VERSION.encode(), *map(Path.read_bytes, files)])).hexdigest()
+
+
 def _hides_its_derivative(eqn: Equation) -> bool:
-    """Whether the gradient of this equation can change while its jaxpr stays the same."""
+    """Whether the gradient of this equation could change while its jaxpr stays the same."""
     if eqn.primitive.name in primitives.CUSTOM_CALLS:
         return not compat.is_jaxs_own_rule(eqn)
-    return eqn.primitive.name.startswith("jaxmem_") or eqn.params.get("policy") is not None
+    takes_functions = eqn.primitive.name in ("custom_linear_solve", "linear_call")
+    is_jaxs = compat.is_jaxs_own_primitive(eqn)
+    return takes_functions or not is_jaxs or eqn.params.get("policy") is not None
 
 
 def _with_tuples(value: Any) -> Any:

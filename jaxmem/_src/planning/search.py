@@ -62,29 +62,38 @@ class Search:
 
     def extend(self) -> None:
         """Ask the remedies for candidates until one is small enough or they have no more."""
-        problem = self.problem
-        negligible = min(ranking.SMALLEST_SAVING, problem.budget + 1)
+        negligible = min(ranking.SMALLEST_SAVING, self.problem.budget + 1)
+        if self._shorten(negligible) or self.problem.unchanged_peak < negligible:
+            return
+        self._try_the_promising()
+        for stream in *self._alone.values(), *reversed(self._following.values()), self._chained:
+            if not self._has_a_fit():
+                self._draw(stream)
+
+    def _shorten(self, negligible: int) -> bool:
+        """Returns whether a long program has been made short and small enough.
+
+        The other remedies are then not tried. They are slow on a long program, and rank lower.
+        """
         for remedy, following in self._following.items():
-            if remedy.role is Role.SHORTENS and limit.is_long(problem.program.jaxpr):
+            if remedy.role is Role.SHORTENS and limit.is_long(self.problem.program.jaxpr):
                 self._draw(self._alone[remedy])
                 if all(each.peak_bytes >= negligible for each in self.candidates):
                     self._draw(following)
-                if (best := self.best()) and ranking.saves_compiling(problem, best):
-                    return  # other remedies are slow to try on a long program, and would rank lower
-        if problem.unchanged_peak < negligible:
-            return
+                if (best := self.best()) and ranking.saves_compiling(self.problem, best):
+                    return True
+        return False
+
+    def _try_the_promising(self) -> None:
+        """Tries each such remedy alone, and then follows those that have prepared the way."""
         for remedy, stream in self._alone.items():
-            is_beaten = not remedy.is_usual and self._has_a_faster_fit()
-            if not is_beaten and (
-                self._start.is_only_remedy or self._promises(remedy, self._start)
-            ):
+            if not remedy.is_usual and self._has_a_faster_fit():
+                continue
+            if self._start.is_only_remedy or self._promises(remedy, self._start):
                 self._draw(stream)
         for remedy, following in reversed(self._following.items()):
             if any(self._is_worth_following(remedy, each) for each in self._found_by(remedy)):
                 self._draw(following)
-        for stream in *self._alone.values(), *reversed(self._following.values()), self._chained:
-            if not self._has_a_fit():
-                self._draw(stream)
 
     def _has_a_fit(self) -> bool:
         return any(self.problem.fits(each) and not each.is_last_resort for each in self.known())

@@ -17,9 +17,10 @@ from jaxmem._src.cost import heap
 from jaxmem._src.cost.device import planning_for
 from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import forwards, predictive_report, subjects
+from jaxmem._src.numpyro import forwards, subjects
 from jaxmem._src.numpyro.fitter import Fitter
-from jaxmem._src.numpyro.prediction import Batch, Prediction
+from jaxmem._src.numpyro.prediction import report as predictive_report
+from jaxmem._src.numpyro.prediction.batches import Batch, Prediction
 from jaxmem._src.numpyro.subjects import ShrunkMixin
 from jaxmem._src.planning.plan import solve
 from jaxmem._src.planning.problem import Problem

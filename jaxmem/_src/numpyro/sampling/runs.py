@@ -16,15 +16,16 @@ from jaxmem._src.cost import heap, host
 from jaxmem._src.cost.device import default_device, planning_for
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
-from jaxmem._src.numpyro import abstract_run, stretches, subjects, summaries
+from jaxmem._src.numpyro import abstract_run, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import folder as folders
 from jaxmem._src.numpyro.abstract_run import AbstractRun
-from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro.draws import folder as folders
+from jaxmem._src.numpyro.draws import stretches, summaries
 from jaxmem._src.numpyro.fitter import Fitter, logger
 from jaxmem._src.numpyro.inspect import inspect
-from jaxmem._src.numpyro.kernels import first_chain, shrink_kernel
 from jaxmem._src.numpyro.run_costs import Draws
+from jaxmem._src.numpyro.sampling.chains import Chains
+from jaxmem._src.numpyro.sampling.kernels import first_chain, shrink_kernel
 from jaxmem._src.numpyro.subjects import ShrunkMixin
 from jaxmem._src.planning.plan import solve
 from jaxmem._src.sizes import format_size

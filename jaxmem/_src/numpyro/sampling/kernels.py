@@ -10,10 +10,11 @@ from jaxmem._src.compat import Array, PyTree
 from jaxmem._src.cost.device import planning_for
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import forwards, run_findings, subjects
-from jaxmem._src.numpyro.chains import Chains, key_batch_shape
+from jaxmem._src.numpyro import forwards, subjects
 from jaxmem._src.numpyro.fitter import Fitter, logger
 from jaxmem._src.numpyro.potential import Potential
+from jaxmem._src.numpyro.sampling import findings as run_findings
+from jaxmem._src.numpyro.sampling.chains import Chains, key_batch_shape
 from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin, Subject
 
 

@@ -7,12 +7,13 @@ from numpyro.infer import MCMC
 
 from jaxmem._src.cost import host
 from jaxmem._src.cost.device import default_device
-from jaxmem._src.numpyro import folder as folders
-from jaxmem._src.numpyro import run_findings, subjects
+from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.case import Case
-from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro.draws import folder as folders
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.run_costs import Draws
+from jaxmem._src.numpyro.sampling import findings as run_findings
+from jaxmem._src.numpyro.sampling.chains import Chains
 from jaxmem._src.reports.contents import Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.rewrites.registry import REMEDIES

@@ -20,8 +20,8 @@ from jaxmem._src.compat import Array, PyTree
 from jaxmem._src.cost import heap
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import folder as folders
 from jaxmem._src.numpyro.compat import Loop
+from jaxmem._src.numpyro.draws import folder as folders
 
 _SECONDS = 0.5  # a stretch grows until it takes this long, since a run that is killed loses one
 

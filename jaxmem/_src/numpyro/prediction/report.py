@@ -15,7 +15,7 @@ from jaxmem._src.cost.device import Target
 from jaxmem._src.cost.holders import Titles
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.case import AlgorithmSpelling
-from jaxmem._src.numpyro.prediction import SAMPLES, Batch, Prediction, total
+from jaxmem._src.numpyro.prediction.batches import SAMPLES, Batch, Prediction, total
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.choice import choose
 from jaxmem._src.planning.problem import Problem

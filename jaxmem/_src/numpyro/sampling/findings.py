@@ -12,10 +12,11 @@ from jaxmem._src.cost import host
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import run_costs, summaries
-from jaxmem._src.numpyro.chains import Chains
+from jaxmem._src.numpyro import run_costs
 from jaxmem._src.numpyro.compat import Sampler
+from jaxmem._src.numpyro.draws import summaries
 from jaxmem._src.numpyro.run_costs import DETERMINISTIC_DRAWS, DRAWS, Draws
+from jaxmem._src.numpyro.sampling.chains import Chains
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size, plural
 

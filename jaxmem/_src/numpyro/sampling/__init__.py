@@ -1,0 +1,1 @@
+"""Kernels and whole MCMC runs: their reports, and their shrunk classes."""

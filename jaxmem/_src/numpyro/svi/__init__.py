@@ -1,0 +1,1 @@
+"""SVI: its report, and its shrunk class."""
