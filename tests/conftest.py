@@ -32,6 +32,11 @@ NEEDS_JAX_0_10 = """
 """.split()
 
 
+@pytest.fixture(autouse=True)
+def no_figures_from_other_tests(monkeypatch):
+    monkeypatch.setattr("jaxmem._src.cost.xla._known", {})
+
+
 def pytest_collection_modifyitems(items):
     for item in items if jax.__version_info__ < (0, 10) else ():
         if item.name.startswith(tuple(NEEDS_JAX_0_10)):

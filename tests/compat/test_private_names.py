@@ -9,7 +9,7 @@ import jaxmem
 from jaxmem._src.compat.private import Private
 
 SCRIPT = """
-import sys, jax, jax.numpy as jnp, jax._src.checkify, jax._src.monitoring
+import sys, jax, jax.extend, jax.experimental.topologies, jax.numpy as jnp
 for name in "checkify", "monitoring", "compiler", "literals", "path":
     sys.modules[f"jax._src.{name}"] = None
 import jaxmem

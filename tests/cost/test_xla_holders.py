@@ -68,7 +68,7 @@ def test_the_persistent_cache_does_not_hide_xlas_buffers(tmp_path, monkeypatch):
     from jax.experimental.compilation_cache import compilation_cache
 
     monkeypatch.setattr(Candidate, "is_misjudged", True)
-    monkeypatch.setattr("jaxmem._src.planning.problem.at_peak", lambda needs: [])
+    monkeypatch.setattr("jaxmem._src.planning.candidate.at_peak", lambda needs: [])
     seconds = jax.config.jax_persistent_cache_min_compile_time_secs
     try:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
