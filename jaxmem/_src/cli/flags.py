@@ -20,7 +20,10 @@ def add_common(parser: argparse.ArgumentParser) -> None:
 
 
 def check_common(options: argparse.Namespace) -> None:
-    """Before the slow part, and without JAX, which the user's code may want to configure."""
+    """Checks the shared flags before any slow work, and fills in the output's path and format.
+
+    It does not import JAX, which the user's code may want to configure first.
+    """
     if options.budget is not None:
         parse_size(options.budget, capacity=lambda: sys.maxsize)
     options.output = output.check_writable(options.output)

@@ -18,7 +18,7 @@ _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
 def split_target(target: str) -> tuple[str, str | None]:
-    """The file or module, and the name in it."""
+    """Splits "FILE:NAME" or "MODULE:NAME" into its two parts. The name is None if there is none."""
     place, colon, name = target.rpartition(":")
     if not colon or os.path.exists(target) or "/" in name or "\\" in name:
         return target, None

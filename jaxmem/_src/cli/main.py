@@ -14,7 +14,8 @@ EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 EXIT_CLOSED_PIPE = 141
 
-_NVIDIA_FILES = "/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg"  # by which JAX knows of a GPU
+# JAX looks for these files to tell whether there is an NVIDIA GPU.
+_NVIDIA_FILES = "/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except BrokenPipeError:
-        # Python's last flush would fail too.
+        # Send stdout to the null device, or Python's flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_CLOSED_PIPE
     except Exception as error:
@@ -43,7 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _quieten_cuda_plugin() -> None:
-    """With no GPU, its check of the driver logs a traceback, and JAX then goes on without it."""
+    """Skips the CUDA plugin's check of the driver, if this machine has no NVIDIA GPU.
+
+    The check would log a traceback, and JAX would then go on without the plugin anyway.
+    """
     if not any(map(os.path.exists, _NVIDIA_FILES)):
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 

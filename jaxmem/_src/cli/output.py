@@ -21,7 +21,10 @@ _WIDEST = 110
 
 
 def check_writable(file: str | None) -> str | None:
-    """Returns the whole path, since the user's code may change the directory."""
+    """Checks that a report can be written to `file`, and returns its absolute path.
+
+    The path is absolute because the user's code may change the working directory.
+    """
     if file is None:
         return None
     path = Path(file)
@@ -37,7 +40,7 @@ def check_writable(file: str | None) -> str | None:
 
 
 def show(reports: "Sequence[Report]", stream: TextIO) -> None:
-    """Prints them as text. Rich decides on colour, and on how wide the terminal is."""
+    """Prints the reports as text. Rich decides on colour, and on how wide the terminal is."""
     console = Console(file=stream)
     console.width = min(console.width, _WIDEST)
     for index, report in enumerate(reports):
@@ -70,7 +73,7 @@ def write(reports: "Sequence[Report]", form: str, file: str | None) -> None:
 
 
 def _replace(path: Path, text: str) -> None:
-    """An existing file survives a failed write."""
+    """Writes `text` through a temporary file, so that an existing file survives a failed write."""
     if path.exists() and not path.is_file():  # a pipe or a device
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
         return

@@ -54,10 +54,12 @@ def run(options: argparse.Namespace) -> int:
     with showing_progress(), contextlib.redirect_stdout(sys.stderr):
         place, name = loading.split_target(options.target)
         module = loading.load(place)
-        from jaxmem._src.cli import reporting  # and with it JAX, which the module may configure
+        # Imported late because it imports JAX, which the user's module may configure first.
+        from jaxmem._src.cli import reporting
 
         reports, failures = reporting.inspect_all(module, place, name, options)
-    # One function's failure does not hide the others' reports, but it must not replace a full file.
+    # If one function fails, the others' reports are still printed. They are not written to the
+    # output file, where they might replace a complete report.
     if reports and not (failures and options.output):
         output.write(reports, options.format, options.output)
     if failures:

@@ -13,7 +13,7 @@ from jaxmem._src.reports.inspect import inspect_call
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
 
-# The library's errors name its keywords. Here the same things are flags.
+# The library's messages name keyword arguments. This maps them to the command's flags.
 _FLAGS = {
     "has_aux=True": "--has-aux",
     "grad=False": "--no-grad",
@@ -26,7 +26,7 @@ _FLAGS = {
 def inspect_all(
     module: ModuleType, place: str, name: str | None, options: argparse.Namespace
 ) -> tuple[list[Report], list[str]]:
-    """The reports, and a message for each function that has none."""
+    """Returns the reports, and an error message for each function that could not be inspected."""
     check_target(options.device)
     given = None if options.args is None else tuple(map(shapes.parse, options.args))
     reports, failures = [], []

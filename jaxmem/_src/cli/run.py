@@ -44,7 +44,7 @@ def register(commands: Any) -> None:
 
 
 class _Hooks:
-    """Set when the script imports JAX, and not before."""
+    """The guard and the watcher, which are installed only once the script has imported JAX."""
 
     def __init__(self, options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
         self._options, self._cleanup = options, cleanup
@@ -79,7 +79,8 @@ def run(options: argparse.Namespace) -> int:
     error: BaseException | None = None
     with contextlib.ExitStack() as cleanup:
         hooks = _Hooks(options, cleanup)
-        # The script imports them first, so that the environment variables which it sets count.
+        # Wait for the script to import JAX and NumPyro, so that the environment variables that it
+        # sets take effect.
         wrapt.register_post_import_hook(lambda _: hooks.install(), "jax")
         wrapt.register_post_import_hook(lambda _: hooks.install_for_numpyro(), "numpyro")
         try:
@@ -104,7 +105,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    """On CPU, XLA calls it an internal error."""
+    """Whether the error is XLA running out of memory. On CPU, XLA calls that an internal error."""
     return any(words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory allocating"))
 
 

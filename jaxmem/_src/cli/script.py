@@ -34,7 +34,7 @@ def execute(script: str, arguments: Sequence[str], is_module: bool) -> None:
 
 
 def exit_status(error: BaseException | None) -> int:
-    """Prints what Python would print if this ended a script."""
+    """Returns the exit status of a script that `error` ended, and prints what Python would."""
     if error is None or (isinstance(error, SystemExit) and error.code is None):
         return 0
     if isinstance(error, SystemExit):
@@ -42,7 +42,7 @@ def exit_status(error: BaseException | None) -> int:
             return error.code
         print(error.code, file=sys.stderr)
         return 1
-    # Without the frames that start the script, and those that guard its calls.
+    # Drop from the traceback the frames that start the script, and those that guard its calls.
     ours, traceback = (os.path.dirname(__file__), "<frozen runpy"), None
     for step in reversed([*_steps(error.__traceback__)]):
         if not step.tb_frame.f_code.co_filename.startswith(ours):

@@ -30,7 +30,7 @@ def _abstract(dtype: str, axes: tuple[int, ...]) -> jax.ShapeDtypeStruct:
 
 
 def parse(text: str) -> Any:
-    """A pytree of literals and `jax.ShapeDtypeStruct`s."""
+    """Parses one command-line argument into a pytree of literals and `jax.ShapeDtypeStruct`s."""
     shapes: list[jax.ShapeDtypeStruct] = []
 
     def set_aside(match: re.Match[str]) -> str:

@@ -37,7 +37,10 @@ def _is_reportable(value: object) -> bool:
 def select(
     module: ModuleType, place: str, name: str | None, given: tuple[Any, ...] | None
 ) -> list[Target]:
-    """The named function, or with no name all that have their arguments beside them."""
+    """Returns the function `name` as a target, or with no name each `f` that has an `f_args`.
+
+    `given` holds the arguments from `--args`. With those, there must be exactly one function.
+    """
     if name is None:
         reportable = (name for name, fn in vars(module).items() if _is_reportable(fn))
         paired = [name for name in reportable if hasattr(module, name + _SUFFIX)]
@@ -50,12 +53,12 @@ def select(
     fn = _look_up(module, place, name)
     if given is not None:
         return [Target(name, fn, lambda: given)]
-    # For prior.log_prob: prior.log_prob_args, prior_log_prob_args or log_prob_args.
+    # For prior.log_prob, look for prior.log_prob_args, prior_log_prob_args or log_prob_args.
     siblings = [name, name.replace(".", "_"), name.rpartition(".")[2]]
     if is_algorithm(fn):
         from jaxmem._src.numpyro.subjects import Subject
 
-        siblings.append(Subject.of(fn).name)  # its model's
+        siblings.append(Subject.of(fn).name)  # the name of its model
     for sibling in siblings:
         found: Any = module
         for part in (sibling + _SUFFIX).split("."):
@@ -99,7 +102,7 @@ def _arguments(name: str, found: Any, place: str) -> tuple[Any, ...]:
 
 
 def _functions(module: ModuleType) -> list[str]:
-    """The public functions that the module defines, and the likely methods of its objects."""
+    """Returns the names of the module's own public functions, and of its objects' methods."""
     names = []
     for name, value in vars(module).items():
         is_own = getattr(value, "__module__", None) == module.__name__

@@ -26,8 +26,8 @@ from jaxmem._src.planning.problem import Problem
 
 @dataclasses.dataclass
 class Gradient:
-    problem: Problem  # with no budget yet
-    parameters: PyTree  # their shapes, by site
+    problem: Problem  # its budget is 0 until the caller sets one
+    parameters: PyTree  # the shapes of the parameters, by site
 
     @property
     def variable(self) -> str:
@@ -41,11 +41,11 @@ class AbstractRun:
     """What NumPyro would do, found by running its set-up on shapes.
 
     Attributes:
-      gradients: those that are taken at each step. Gibbs kernels can have several.
-      set_up: those that an autoguide takes once.
+      gradients: the gradients that are taken at each step. Gibbs kernels can have several.
+      set_up: the gradients that an autoguide takes once, to set itself up.
       state: the shapes of the sampler's or the optimiser's state.
-      forward_runs: those of the model and the guide that it makes outside `jax.jit` to set up.
-      postprocess: makes a sampler's draw, with its deterministic sites.
+      forward_runs: the runs of the model and the guide that the set-up makes outside `jax.jit`.
+      postprocess: the program that makes a sampler's draw, with its deterministic sites.
     """
 
     gradients: list[Gradient]
@@ -66,13 +66,16 @@ class AbstractRun:
 
     @property
     def draw(self) -> PyTree:
-        """The shapes of one, by site."""
+        """The shapes of one draw, by site."""
         assert self.postprocess is not None
         return self.postprocess.outputs.fill(self.postprocess.output_avals)
 
 
 class _Recorder:
-    """Stands in for what NumPyro differentiates, which reverse mode may not even get through."""
+    """Records each function that NumPyro would differentiate, and returns a dummy value for it.
+
+    The dummy is the sum of the parameters, since reverse mode may fail on the real function.
+    """
 
     def __init__(self, subject: Subject, batch: int, is_wanted: bool = True) -> None:
         self._subject, self._batch, self._is_wanted = subject, batch, is_wanted
@@ -104,7 +107,7 @@ def of_kernel(
     trace_args: bool = False,
     with_gradients: bool = True,
 ) -> AbstractRun:
-    """One chain, from `init_params` that are one chain's too.
+    """Runs the set-up of one chain on shapes. `init_params` has no axis of chains.
 
     Args:
       batch: how many chains each gradient serves.
@@ -120,7 +123,7 @@ def of_kernel(
 
     def start(args: Args, kwargs: Kwargs, init_params: PyTree) -> Any:
         key = jax.random.key(0)
-        if is_ensemble := kernel.is_ensemble_kernel:  # its chains cannot be had one at a time
+        if is_ensemble := kernel.is_ensemble_kernel:  # it cannot set up a single chain
             key = jax.random.split(key, batch + batch % 2)
         state = kernel.init(key, 1, init_params, tuple(args), dict(kwargs))
         point = getattr(state, kernel.sample_field)
@@ -186,7 +189,10 @@ def of_svi(svi: SVI, args: Args, kwargs: Kwargs, init_params: PyTree) -> Abstrac
 def _on_shapes(
     subject: Subject, fn: Callable[..., Any], inputs: tuple[Any, ...], trace_args: bool
 ) -> tuple[Any, Mapping[str, Site], list[Jaxpr]]:
-    """The shapes of its result, its sites, and its runs under a handler."""
+    """Traces `fn`, and returns the shapes of its result, its sites and its forward runs.
+
+    There is one forward run, as a jaxpr, for each outermost call of a NumPyro handler.
+    """
     if trace_args:
         inputs = jax.tree.map(_as_shape, inputs)
     with numpyro_compat.handling.around(_mark_run):

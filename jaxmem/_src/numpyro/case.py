@@ -31,8 +31,10 @@ from jaxmem._src.rewrites.forward_mode.remedy import chunk_of, in_chunks
 from jaxmem._src.rewrites.remedy import Remedy, Rewrite
 from jaxmem._src.sizes import format_budget, format_size
 
-_MORE, _MUCH_MORE = 1.05, 1.25  # times the compiled gradient: what counts, and what is worth a note
-_SMALL_SHARE = 0.2  # of a run: curing a smaller gradient would not help
+# A run outside `jax.jit` is reported as the peak if it needs `_MORE` times the compiled peak. The
+# first gradient gets a note if it needs `_MUCH_MORE` times the compiled gradient.
+_MORE, _MUCH_MORE = 1.05, 1.25
+_SMALL_SHARE = 0.2  # of a run's peak. A gradient that is smaller gets no advice.
 FLAG = "forward_mode_differentiation=True"
 TITLES = Titles(
     {CLOSED_OVER: "the data", "z": "the latent values", "params": "the parameters"},
@@ -57,10 +59,14 @@ class _Uncompiled(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AlgorithmSpelling(Spelling):
-    """How a modeller types the cures. The name is what to wrap, such as "NUTS(model)"."""
+    """Spells the fixes as a NumPyro user types them.
+
+    `name` is the expression to wrap in `shrink`, such as "NUTS(model)".
+    """
 
     module = "jaxmem.numpyro"
-    flag: str | None = None  # turns on NumPyro's own forward mode, if that reaches each gradient
+    # The code that turns on NumPyro's own forward mode, or None if that would miss a gradient.
+    flag: str | None = None
 
     def forward_mode(self, chunk: int, parameters: int) -> str | None:
         return self.flag if chunk == parameters else None
@@ -71,12 +77,12 @@ class Case:
     """What is known about a subject and its gradient, for its report.
 
     Attributes:
-      fitter: that of a subject that has been shrunk.
+      fitter: the subject's `Fitter`, or None if the subject has not been shrunk.
       confirm: as the user gave it to `inspect`.
       has_flag: whether NumPyro's own forward mode is on.
       starts_uncompiled: whether NumPyro takes this gradient once outside `jax.jit`.
-      set_up: other gradients that it takes once in that way.
-      forward_runs: the runs of the model and the guide that it makes in that way.
+      set_up: other gradients that NumPyro takes once outside `jax.jit`.
+      forward_runs: the runs of the model and the guide that NumPyro makes outside `jax.jit`.
     """
 
     problem: Problem
@@ -112,14 +118,17 @@ class Case:
         return problem.unchanged if problem.is_runnable else None
 
     def _with_numpyros_flag(self) -> Candidate | None:
-        """It takes all the parameters in one pass."""
+        """Returns the gradient as NumPyro's forward mode takes it, with all parameters at once.
+
+        Returns None if forward mode cannot be used.
+        """
         mode = ForwardMode(self.problem.program, self.problem.transform)
         return (
             None if mode.obstacle() else steps.cost(self.problem, in_chunks(mode.parameter_count))
         )
 
     def first_gradient(self) -> Eager | None:
-        """What it needs outside `jax.jit`, if that is much more."""
+        """Returns the gradient's memory outside `jax.jit`, or None unless that is much more."""
         if self._as_run is None:
             return None
         first = eagerly(self._as_run.jaxpr, self.problem.device)
@@ -186,13 +195,13 @@ class Case:
 
     @property
     def peak_bytes(self) -> int:
-        """By the best figures so far."""
+        """The peak of the whole run, with XLA's figure for the gradient if it has been compiled."""
         step = self._as_run.peak_bytes if self._as_run else 0
         return max(self.problem.allowance.peak(step), self.set_up_bytes)
 
     @property
     def step_bytes(self) -> int:
-        """What the gradients need that run at once."""
+        """The bytes of all the gradients that run at once."""
         return self.problem.allowance.copies * self._as_run.peak_bytes if self._as_run else 0
 
     def _advice(self) -> tuple[Option, ...]:
@@ -204,7 +213,8 @@ class Case:
         if problem.unchanged_peak <= problem.budget and not any(
             each.recommended for each in advice
         ):
-            # What is over the budget is not the compiled gradient in reverse mode.
+            # The compiled reverse-mode gradient fits, so the cause is elsewhere, such as NumPyro's
+            # forward mode or the set-up.
             peak = problem.whole_peak(problem.unchanged)
             is_stuck = not all(each.is_runnable for each in self.set_up)
             if self.has_flag:
@@ -216,7 +226,10 @@ class Case:
         return tuple(advice)
 
     def _prefer_numpyros_flag(self) -> None:
-        """It needs no jaxmem, so it takes the place of our own forward mode wherever it fits."""
+        """Offers NumPyro's forward mode in place of ours, if it fits and saves much.
+
+        NumPyro's flag is preferred because the user then needs no jaxmem.
+        """
         search, problem = self._search, self.problem
         search.extend()
         ours = [c for c in search.candidates if chunk_of(c.rewrite)]
@@ -229,7 +242,10 @@ class Case:
 def with_postprocessing(
     allowance: Allowance, program: Program, remedies: Sequence[Remedy]
 ) -> Allowance:
-    """A deterministic site can need more than the gradient, even when it is shrunk."""
+    """Returns `allowance` with the memory of post-processing a draw, if no rewrite makes it fit.
+
+    A deterministic site can need more than the gradient, even when it is shrunk.
+    """
     if not allowance.for_program:
         return allowance
     problem = Problem(program, Transform(), default_device(), allowance, remedies=remedies)
@@ -241,7 +257,7 @@ def with_postprocessing(
 
 
 def with_findings(report: Report, found: list[Finding]) -> Report:
-    """Adds findings to a report. A mistake comes first, and then the largest cause."""
+    """Adds findings to a report. Accidental broadcasts come first, and then the largest causes."""
     findings = sorted(
         [*report.findings, *found],
         key=lambda each: (each.code != "accidental-broadcast", -(each.bytes or float("inf"))),
@@ -250,7 +266,11 @@ def with_findings(report: Report, found: list[Finding]) -> Report:
 
 
 def _zero_filled_buffers(needs: Estimate) -> Holder:
-    """Where several scans fill outputs of one shape, XLA keeps one of zeros to copy from."""
+    """Returns a holder of one zero-filled buffer for each shape of scan output at the peak.
+
+    Where several scans fill outputs of one shape, XLA keeps a buffer of zeros to copy from. Buffers
+    that the estimate already counts are left out.
+    """
     live = [(value, value.node.op) for value in needs.main.peak.values if value.node is not None]
     counted = {value.aval for value, op in live if op == ZERO_FILL}
     stacks = {value.aval: value.nbytes for value, op in live if op == "scan"}

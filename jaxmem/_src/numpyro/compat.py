@@ -35,7 +35,7 @@ def scoping_sites(
 ) -> contextlib.AbstractContextManager[None]:
     """Score and draw each site inside a context that `scope_for` makes.
 
-    That is given the site's name, whether it is replayed, and whether it is deterministic.
+    `scope_for` takes the site's name, whether it is replayed, and whether it is deterministic.
     NumPyro's scan states each site twice: in its body, and replayed after the loop.
     """
 
@@ -52,7 +52,10 @@ def scoping_sites(
 
 
 def _scoped(distribution: Distribution, scope: Callable[[], Any]) -> Distribution:
-    """A twin of the same type, since `kl_divergence` and others dispatch on that."""
+    """Returns a copy of the distribution that computes `log_prob` and samples inside `scope`.
+
+    The copy has the same type, since `kl_divergence` and others dispatch on the type.
+    """
 
     def call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with scope():
@@ -61,7 +64,8 @@ def _scoped(distribution: Distribution, scope: Callable[[], Any]) -> Distributio
     twin = _twin_of(distribution)
     for name in "log_prob", "sample_with_intermediates":
         vars(twin)[name] = functools.partial(call, getattr(twin, name))
-    vars(twin)["__reduce_ex__"] = distribution.__reduce_ex__  # a copy must not answer for the twin
+    # A copy of the twin is made from the original, or its methods would stay bound to the twin.
+    vars(twin)["__reduce_ex__"] = distribution.__reduce_ex__
     return twin
 
 
@@ -77,7 +81,7 @@ _validating = Hook(Distribution, "validate_args")
 def staging_validation() -> contextlib.AbstractContextManager[None]:
     """Trace the checks of a distribution's traced arguments, like any other code.
 
-    NumPyro runs what it can of them at once, and so builds real N x N masks for a covariance.
+    NumPyro runs what it can of them eagerly, and so builds real N x N masks for a covariance.
     """
 
     def is_staged(distribution: Any, name: str, value: Any) -> bool:
@@ -99,7 +103,7 @@ def staging_validation() -> contextlib.AbstractContextManager[None]:
 
 
 class Check(NamedTuple):
-    """Whether an argument of a distribution is valid, and what raises NumPyro's error if not."""
+    """Whether a distribution's argument is valid, and a function that raises NumPyro's error."""
 
     is_valid: Any
     fail: Callable[[], None]
@@ -108,10 +112,11 @@ class Check(NamedTuple):
 def postponing_validation(
     answer_of: Callable[[Any, Any], tuple[Any, bool]], checks: list[Check]
 ) -> contextlib.AbstractContextManager[None]:
-    """Add to `checks` those that NumPyro skips because their answer is no array yet.
+    """Collects in `checks` the argument checks that NumPyro would skip as not yet computed.
 
     Args:
-      answer_of: from a constraint and a value, to the answer and whether that has to wait.
+      answer_of: takes a constraint and a value. Returns whether the value meets the constraint,
+        and whether that answer is deferred.
     """
 
     def checking(distribution: Any, name: str, test: Callable[[Any], Any]) -> Distribution:
@@ -136,12 +141,12 @@ def postponing_validation(
 
 # Forward runs
 
-handling = Hook(primitives.Messenger, "__call__")  # a model's run under a handler
-under_handler = primitives.Messenger  # one that changes nothing
+handling = Hook(primitives.Messenger, "__call__")  # called to run a model under a handler
+under_handler = primitives.Messenger  # wraps a function in a handler that changes nothing
 
 
 def chosen_sites(handler: Any) -> list[dict[str, Any]]:
-    """The sites that a handler has recorded, but for the data and the deterministic ones."""
+    """Returns the sites that a `trace` handler has recorded, except observed and deterministic."""
     sites = handler.trace.values() if isinstance(handler, handlers.trace) else ()
     return [s for s in sites if s["type"] != "deterministic" and not s.get("is_observed")]
 
@@ -164,7 +169,7 @@ taking_turns = threading.RLock()  # NumPyro has one stack of handlers for all th
 
 
 class _PartialType(type):
-    """What `partial` means inside `util`, which binds its own `potential_energy` with it."""
+    """Makes `partial(potential_energy, ...)` in `numpyro.infer.util` bind our replacement."""
 
     def __call__(cls, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if func is vars(util)["potential_energy"]:
@@ -180,7 +185,10 @@ class _Partial(metaclass=_PartialType):
 
 
 class _Util(types.ModuleType):
-    """What `util` is to a kernel from outside NumPyro, which reads `util.potential_energy`."""
+    """A module class that makes `util.potential_energy` give this thread's replacement.
+
+    Kernels from outside NumPyro reach the potential through that attribute.
+    """
 
     def __getattribute__(self, name: str) -> Any:
         # A module that is being imported would keep the replacement for every thread.
@@ -190,10 +198,11 @@ class _Util(types.ModuleType):
 
 @contextlib.contextmanager
 def potential_energy_as(replacement: Callable[..., Any]) -> Iterator[None]:
-    """What this thread sets up in this block uses `replacement` for good, in any thread.
+    """Makes whatever this thread sets up in the block use `replacement` as `potential_energy`.
 
-    No other design covers the first gradient and also keeps the Jacobian terms and enumeration.
-    The name `potential_energy` is never rebound, so other threads get NumPyro's own function.
+    It keeps the replacement after the block has ended, and in any thread. No other design covers
+    the first gradient and also keeps the Jacobian terms and enumeration. The name
+    `potential_energy` is never rebound, so other threads get NumPyro's own function.
     """
     with taking_turns, _replacement.set_to(replacement):
         previous = util.partial, util.__class__
@@ -208,7 +217,7 @@ def potential_energy_as(replacement: Callable[..., Any]) -> Iterator[None]:
 
 
 def fresh_copy(kernel: MCMCKernel, class_for: Callable[[type], type]) -> Any:
-    """A kernel with the same settings that shares no state, down to its inner kernels."""
+    """Copies a kernel and its inner kernels, with the same settings and no shared state."""
     copies: dict[int, Any] = {}
 
     def detach(value: Any) -> Any:
@@ -224,7 +233,7 @@ def fresh_copy(kernel: MCMCKernel, class_for: Callable[[type], type]) -> Any:
                 return value
             keywords = {key: detach(item) for key, item in value.keywords.items()}
             return functools.partial(value.func, *map(detach, value.args), **keywords)
-        # Of the handlers, only that of HMCECS is changed by a kernel.
+        # The only handler that a kernel changes is HMCECS's `estimate_likelihood`, so it is copied.
         if not isinstance(value, MCMCKernel) and type(value).__name__ != "estimate_likelihood":
             return value
         twin: Any = object.__new__(class_for(type(value)))
@@ -236,7 +245,7 @@ def fresh_copy(kernel: MCMCKernel, class_for: Callable[[type], type]) -> Any:
 
 
 def kernels_in(kernel: MCMCKernel) -> list[MCMCKernel]:
-    """The kernel and those inside it, each once."""
+    """Returns the kernel and all its inner kernels, each once."""
     found = [kernel]
     for each in found:
         inner = jax.tree.leaves([v for v in vars(each).values() if not isinstance(v, dict)])
@@ -249,7 +258,7 @@ def model_of(kernel: MCMCKernel) -> Callable[..., Any] | None:
 
 
 def potential_fn_of(kernel: MCMCKernel) -> Callable[..., Any] | None:
-    """The function of a kernel that was given one in place of a model."""
+    """Returns the kernel's `potential_fn`, or None if the kernel has a model."""
     return None if model_of(kernel) else getattr(kernel, "_potential_fn", None)
 
 
@@ -274,7 +283,7 @@ class Sampler(NamedTuple):
     tree_depth: int
     dense_mass: bool | list[tuple[str, ...]]
     forward_mode: bool
-    heeds_forward_mode: bool  # whether the flag would cover each of its gradients
+    heeds_forward_mode: bool  # whether `forward_mode_differentiation` covers all its gradients
 
 
 def sampler_in(kernel: MCMCKernel) -> Sampler | None:
@@ -294,7 +303,10 @@ def sampler_in(kernel: MCMCKernel) -> Sampler | None:
 
 
 def fresh_run(mcmc: MCMC, kind: type, kernel: MCMCKernel) -> Any:
-    """A `kind` with the settings, results and warm-up of `mcmc`, but none of its compiled code."""
+    """Copies `mcmc` as an instance of `kind`, with `kernel` as its sampler.
+
+    The copy keeps the settings, the results and the warm-up, but none of the compiled code.
+    """
     twin: Any = object.__new__(kind)
     vars(twin).update(vars(mcmc), sampler=kernel, _cache={}, _init_state_cache={})
     twin._collection_params = dict(mcmc._collection_params)
@@ -302,23 +314,23 @@ def fresh_run(mcmc: MCMC, kind: type, kernel: MCMCKernel) -> Any:
 
 
 def draws_a_chain(mcmc: MCMC) -> int:
-    """How many draws the next `run` makes room for. `warmup` makes room too."""
+    """Returns how many draws of each chain the next `run` or `warmup` allocates room for."""
     return steps_kept(mcmc) // mcmc.thinning
 
 
 def steps_kept(mcmc: MCMC) -> int:
-    """Before thinning."""
+    """Returns how many steps of each chain the next run collects, before thinning."""
     size = mcmc._collection_params["collection_size"]
     return mcmc.num_samples if size is None else size
 
 
 def earlier_draws(mcmc: MCMC) -> Any:
-    """What the object holds until the next `run` has ended."""
+    """Returns the draws of the last run, which `mcmc` holds until the next `run` has ended."""
     return mcmc._states, mcmc._states_flat
 
 
 def draws_of(mcmc: MCMC) -> dict[str, PyTree]:
-    """By field, with an axis of chains."""
+    """Returns the stored draws by field. Each array starts with an axis of chains."""
     return mcmc._states
 
 
@@ -327,12 +339,14 @@ def set_results(mcmc: MCMC, draws: dict[str, PyTree], last_state: PyTree) -> Non
 
 
 class Loop(NamedTuple):
-    """The loop of a run.
+    """The sampling loop that `MCMC.run` would execute.
 
     Attributes:
-      step, collect: functions of a state and `data`, for the next state and for what is kept.
-      skipped: the steps before those of the first draw that is kept.
-      phase: "warmup" or "sample", for a step.
+      step: takes a state and `data`, and returns the next state.
+      collect: takes a state and `data`, and returns the fields that are kept of a draw.
+      skipped: how many steps are discarded at the start: the warm-up, and any that thinning
+        leaves over.
+      phase: takes the index of a step, and returns "warmup" or "sample".
     """
 
     step: Callable[[PyTree, PyTree], PyTree]
@@ -377,7 +391,10 @@ def taking_no_steps(mcmc: MCMC) -> Iterator[list[Loop]]:
 
 
 def set_up_again(mcmc: MCMC, state: PyTree) -> None:
-    """As `run` does in each trace of a chain, for a kernel that may keep tracers of the last."""
+    """Calls the kernel's `init` again, as `MCMC.run` does each time that it traces a chain.
+
+    A kernel may otherwise keep tracers from the last trace. One that has a `_sample_fn` is skipped.
+    """
     if getattr(mcmc.sampler, "_sample_fn", None) is None:
         start = getattr(state, mcmc.sampler.sample_field) if potential_fn_of(mcmc.sampler) else None
         mcmc.sampler.init(state.rng_key, mcmc.num_warmup, start, mcmc._args, mcmc._kwargs)
@@ -399,7 +416,7 @@ def traces_model_args(mcmc: MCMC) -> bool:
 
 
 def field_of(state: PyTree, path: str) -> Any:
-    """As `extra_fields` reads it: "adapt_state.step_size", or "z.mu"."""
+    """Returns the field of `state` that an `extra_fields` path names, such as "z.mu"."""
     for part in path.split("."):
         state = state[part] if isinstance(state, dict) else operator.attrgetter(part)(state)
     return state
@@ -422,9 +439,11 @@ def with_samples(predictive: Any, samples: PyTree, batch_shape: tuple[int, ...])
 
 @contextlib.contextmanager
 def predicting_only(start: Any, size: int) -> Iterator[list[PyTree]]:
-    """A Predictive in this block makes only these draws, each with the key that it has among all.
+    """Makes a Predictive in this block compute only `size` draws, from the index `start`.
 
-    Its samples are those of these draws. Yields what its guide and its model draw, in that order.
+    Each draw gets the key that it would have in the full call. The Predictive must hold the
+    posterior samples of these draws alone. Yields a list that receives the guide's draws, if there
+    is a guide, and then the model's.
     """
     made: list[PyTree] = []
 
@@ -446,7 +465,7 @@ guide_setup = Hook(autoguide.AutoGuide, "_setup_prototype")
 
 @contextlib.contextmanager
 def undoing_guide_setup() -> Iterator[None]:
-    """Put back each autoguide that is set up in this block, even one inside a closure."""
+    """Restores afterwards each autoguide that is set up in this block, even one in a closure."""
     saved: dict[int, tuple[Any, dict[str, Any]]] = {}
 
     def set_up(original: Callable[..., None], guide: Any, *args: Any, **kwargs: Any) -> None:

@@ -32,7 +32,7 @@ logger = logging.getLogger("jaxmem")
 
 @dataclasses.dataclass(frozen=True)
 class Fitted:
-    """A function of the parameters, and of the tracers that it closed over."""
+    """A function fitted to a budget. It takes the parameters and the tracers that it captured."""
 
     plan: Plan | None  # None for a value that fits even outside `jax.jit`
     program: Program
@@ -46,7 +46,7 @@ class Fitted:
 @dataclasses.dataclass
 class Fitter:
     given_budget: Budget | None
-    remedy_names: tuple[str, ...]  # and not the remedies, since a kernel can be pickled
+    remedy_names: tuple[str, ...]  # names, not `Remedy` objects, so that a kernel can be pickled
     device: Target = None
     _logged: set[Hashable] = dataclasses.field(default_factory=set)
 
@@ -73,10 +73,11 @@ class Fitter:
         batch: int = 1,
         is_loss: bool = False,
     ) -> Fitted:
-        """Raises BudgetError if nothing fits.
+        """Plans the gradient of `fn` within `allowance`. Raises BudgetError if nothing fits.
 
         Args:
-          is_loss: whether it is SVI's, which has auxiliary data and only runs under `jax.jit`.
+          is_loss: whether `fn` is SVI's loss, which has auxiliary data and only runs under
+            `jax.jit`.
         """
         with planning_for(self.device):
             problem = subject.problem(fn, params, is_loss, batch, allowance)
@@ -93,7 +94,7 @@ class Fitter:
         return Fitted(plan, program, wrapping.jitted(program, rewritten))
 
     def fit_value(self, program: Program, allowance: Allowance, batch: int = 1) -> Fitted:
-        """For a program that takes no gradient, and that NumPyro may run outside `jax.jit`.
+        """Plans a program that takes no gradient, and that NumPyro may run outside `jax.jit`.
 
         Args:
           batch: how many calls a `jax.vmap` makes at once. If they do not fit, they take turns.
@@ -107,7 +108,7 @@ class Fitter:
         return Fitted(plan, program, sequential_vmap(run) if batch > 1 else run)
 
     def log(self, plan: Plan | None, *also: str) -> None:
-        """Once, although NumPyro traces a model many times."""
+        """Logs each plan only once, although NumPyro traces a model many times."""
         if plan is None:
             return
         before = plan.plain_peak_bytes and format_size(plan.plain_peak_bytes)
@@ -125,10 +126,11 @@ class Fitter:
 
 
 def _in_one_piece(fn: FlatFunction) -> FlatFunction:
-    """A scalar function whose gradient is one compiled program, the one that XLA confirmed.
+    """Wraps the scalar function `fn` so that its value and gradient are computed together.
 
-    NumPyro takes its first gradient outside `jax.jit`, where JAX would run the two passes apart
-    and store all that goes between them.
+    Under `jax.jit` they then form one program, the one that XLA confirmed. NumPyro takes its first
+    gradient outside `jax.jit`, where JAX would run the two passes apart and store all that goes
+    between them.
     """
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:

@@ -1,8 +1,8 @@
 """Keep NumPyro's uncompiled runs of a model or a guide within the budget.
 
 NumPyro runs them forwards to find their sites and first values, and reads little of what they
-compute. So large operations are deferred, and only those are ever run that a site's value
-needs, or the check of a distribution's arguments.
+compute. So we defer large operations, and run one only if its result is needed, such as for a
+site's value or to check a distribution's arguments.
 """
 
 import contextlib
@@ -33,7 +33,10 @@ _AS_IT_IS = contextlib.nullcontext()
 
 @contextlib.contextmanager
 def deferring(fitter: Fitter, subject: Subject, validates: bool = True) -> Iterator[None]:
-    """For each run under a handler that this block makes outside any transformation."""
+    """Defers the large operations of each model or guide that this block runs under a handler.
+
+    Runs inside a JAX transformation are left as they are.
+    """
     under_way: list[_Deferral] = []
     refusals: list[BudgetError] = []
 
@@ -50,13 +53,14 @@ def deferring(fitter: Fitter, subject: Subject, validates: bool = True) -> Itera
             under_way.pop()
         try:
             _validate(deferral, checks)
-        except BudgetError as error:  # the gradient will most likely be refused too, and say more
+        except BudgetError as error:
+            # Raised later: the gradient will most likely be refused too, with a better message.
             refusals.append(error)
         _settle(deferral, numpyro_compat.chosen_sites(handler))
         return result
 
     def set_up_guide(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        # It checks its initial values only if they are arrays.
+        # An autoguide checks its initial values only if they are real arrays, not deferred ones.
         is_deferred = under_way and compat.current_trace() is under_way[-1]
         with compat.evaluating() if is_deferred else _AS_IT_IS:
             original(*args, **kwargs)
@@ -70,14 +74,17 @@ def deferring(fitter: Fitter, subject: Subject, validates: bool = True) -> Itera
 
 
 def validate(fitter: Fitter, subject: Subject, run: Callable[[], Any]) -> None:
-    """Raise what NumPyro's checks would in this run, which is otherwise made only compiled."""
+    """Calls `run` with large operations deferred, so that NumPyro's argument checks can raise.
+
+    A shrunk model otherwise runs only under `jax.jit`, where NumPyro skips those checks.
+    """
     with compat.evaluating(), deferring(fitter, subject):
         numpyro_compat.under_handler(run)()
 
 
 def _answer(constraint: Callable[[Any], Any], value: Any) -> tuple[Any, bool]:
     """Whether a value meets a constraint, and whether that answer has been deferred."""
-    # NumPyro may ask for that to be worked out at once, even inside a scan's body.
+    # NumPyro may check under `jax.ensure_compile_time_eval`, even inside a scan's body.
     is_folded = type(value) is Deferred and compat.folds_constants()
     with compat.set_current_trace(value.deferral) if is_folded else _AS_IT_IS:
         answer = constraint(value)
@@ -86,7 +93,10 @@ def _answer(constraint: Callable[[Any], Any], value: Any) -> tuple[Any, bool]:
 
 
 def _validate(deferral: Deferral, checks: Sequence[numpyro_compat.Check]) -> None:
-    """In one program, so that the model is computed only once for all of them."""
+    """Computes the deferred checks, and raises NumPyro's error for the first that fails.
+
+    They are computed in one program, so that the model runs only once for all of them.
+    """
     if deferred := [each.is_valid for each in checks if type(each.is_valid) is Deferred]:
         deferral.compute(deferred)
     for each in checks:
@@ -95,7 +105,7 @@ def _validate(deferral: Deferral, checks: Sequence[numpyro_compat.Check]) -> Non
 
 
 def _settle(deferral: Deferral, sites: Sequence[dict[str, Any]]) -> None:
-    """Give these sites arrays for values. All else is computed if it is ever read."""
+    """Replaces the deferred values of these sites by arrays. Other values stay deferred."""
     values = compat.leaves_of([site["value"] for site in sites])
     if needed := [x for x in values if type(x) is Deferred]:
         deferral.compute(needed)
@@ -109,7 +119,7 @@ def _lowered(x: Any) -> Any:
 
 class _Deferral(Deferral):
     def bytes_made(self, types: Sequence[Aval], params: dict[str, Any]) -> int:
-        """A jitted network or a loop can be large inside, and have a small result."""
+        """Counts inner jaxprs too, since a jitted network or a loop can be large only inside."""
         made = walk.Tally(avals.bytes_made)
         return max([super().bytes_made(types, params), *map(made, walk.jaxprs_in(params))])
 
@@ -126,7 +136,7 @@ class _Runner:
         return max(self.fitter.budget - max(_live_bytes() - self._held_before, 0), 0)
 
     def fits(self, jaxpr: Jaxpr) -> bool:
-        """So that nothing is computed before it is read."""
+        """Always returns False, so that a deferred value is computed only when it is needed."""
         return False
 
     def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays:
@@ -141,7 +151,10 @@ def _live_bytes() -> int:
 
 
 class DeferringModel:
-    """A shrunk kernel's `model`, for those who run it to find its sites, as ArviZ does."""
+    """A shrunk kernel's `model`, which defers its large operations when it is called.
+
+    Libraries such as ArviZ run `kernel.model` to find its sites.
+    """
 
     __wrapped__: Callable[..., Any]
 
@@ -154,7 +167,7 @@ class DeferringModel:
             return numpyro_compat.under_handler(self.__wrapped__)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__wrapped__":  # a copy that is still empty
+        if name == "__wrapped__":  # not yet set while the object is copied or unpickled
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

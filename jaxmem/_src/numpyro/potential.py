@@ -16,22 +16,22 @@ from jaxmem._src.numpyro.sampling.chains import Chains
 from jaxmem._src.numpyro.subjects import OfParameters, Subject
 from jaxmem._src.planning.allowance import Allowance
 
-_DRAW = object()  # in the place of a model
+_DRAW = object()  # passed as the `model` to plan the post-processing of a draw
 
 
 class _Known(NamedTuple):
     fitted: Fitted
-    places: list[int]  # of its captured tracers, among the leaves of the context
-    data: list[Any]  # kept, so that their ids are too
+    places: list[int]  # the index of each captured tracer among the leaves of the context
+    data: list[Any]  # kept alive, so that the ids in the cache's key are not reused
 
 
 @dataclasses.dataclass(eq=False)
 class Potential:
-    """Plans when it is first called with each set of data.
+    """Stands in for NumPyro's potential energy, and plans its gradient for each new set of data.
 
     Attributes:
-      potential_fn: the user's own, for a kernel that has no model.
-      headroom: the least that any plan in use leaves of the budget.
+      potential_fn: the user's own potential, for a kernel that has no model.
+      headroom: the fewest bytes of the budget that any plan in use leaves free.
     """
 
     fitter: Fitter
@@ -50,7 +50,7 @@ class Potential:
         return vars(self) | {"_known": {}}
 
     def forget(self) -> None:
-        """The data, or the share of the budget, may have changed."""
+        """Drops the cached plans, because the data or the share of the budget may have changed."""
         self._known.clear()
 
     def allowance(self, parameters: PyTree) -> Allowance:
@@ -70,7 +70,10 @@ class Potential:
         return self._answer(self.potential_fn, params, None, ())
 
     def of_draw(self, postprocess: OfParameters, context: Any, params: PyTree) -> Any:
-        """The constrained values and the deterministic sites, for which the model runs again."""
+        """Returns a draw's constrained values and deterministic sites, within the budget.
+
+        NumPyro runs the model again to compute them.
+        """
         fitted, captured = self.prepare(postprocess, params, _DRAW, context)
         return fitted(params, captured) if fitted.run else postprocess(params)
 
@@ -81,7 +84,8 @@ class Potential:
         fitted, captured = self.prepare(fn, params, model, context)
         if not fitted.run:
             return fn(params)
-        # NumPyro checks its distributions at the first values, since it does not compile that call.
+        # NumPyro does not compile its first call, and so checks the distributions' arguments there.
+        # The fitted function is compiled, so we make those checks here.
         values = jax.lax.stop_gradient(params)
         if not any(map(_is_tracer, jax.tree.leaves((values, captured)))) and compat.is_eager():
             forwards.validate(self.fitter, self.subject, lambda: fn(values))
@@ -90,10 +94,13 @@ class Potential:
     def prepare(
         self, fn: OfParameters, params: PyTree, model: Any = None, context: Any = ()
     ) -> tuple[Fitted, list[Any]]:
-        """`fn` as fitted, and the tracers in it. It closes over `model` and `context` alone."""
+        """Returns `fn` fitted to the budget, and the tracers that it closes over.
+
+        The result is cached by `model` and `context`, so `fn` must close over nothing else.
+        """
         leaves, tree = jax.tree.flatten(context)
         shapes, sites = jax.tree.flatten(jax.tree.map(jax.typeof, params))
-        # Data is known by its identity, since a model may depend on its values.
+        # Concrete data is keyed by its identity, since a model may depend on its values.
         marks = [jax.typeof(x) if _is_tracer(x) else id(x) for x in leaves]
         key = id(model), tree, *marks, sites, *shapes, compat.trace_settings()
         if known := self._known.get(key):
@@ -112,7 +119,8 @@ class Potential:
 
         captured = fitted.program.captured
         places = {id(x): i for i, x in enumerate(leaves) if _is_tracer(x)}
-        # A tracer that stood in two places became one input, which would not do for two tracers.
+        # Cache only if each captured tracer appears once in the context. One that appears twice
+        # became a single input, which would be wrong for a later call with two different tracers.
         if len(places) == sum(map(_is_tracer, leaves)) and all(id(x) in places for x in captured):
             data = [model, *(x for x in leaves if not _is_tracer(x))]
             self._known[key] = _Known(fitted, [places[id(x)] for x in captured], data)

@@ -26,7 +26,8 @@ from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.sizes import MIB, plural
 
-# Vectors of the size of the latent values. NUTS has two more for each level of its tree.
+# How many vectors of the size of the latent values each sampler holds. NUTS has two more for each
+# level of its tree.
 _STATE_VECTORS = {"NUTS": 30, "HMC": 17, "BarkerMH": 24}
 _VECTORIZED_NUTS_VECTORS = 16  # a chain that has turned keeps its old tree beside the new one
 _DENSE_MATRICES = 11
@@ -45,9 +46,9 @@ class Draws:
 
     Attributes:
       collected: the buffers that this run fills.
-      kinds: for each of those, `DRAWS`, `DETERMINISTIC_DRAWS` or the name of an extra field.
+      kinds: for each buffer, `DRAWS`, `DETERMINISTIC_DRAWS` or the name of an extra field.
       earlier: what the MCMC object still holds from its last run.
-      count: how many each chain keeps.
+      count: how many draws each chain keeps.
     """
 
     collected: tuple[Holder, ...] = ()
@@ -64,12 +65,12 @@ class Draws:
         return sum(holder.bytes for holder in self.collected)
 
     def stretch_rows(self, budget: int) -> int:
-        """How many of each chain are made at once, if they leave the device."""
+        """Returns the most draws of each chain in one stretch, when the draws leave the device."""
         room = min(budget // _STRETCHES_A_BUDGET, _LARGEST_STRETCH)
         return max(min(self.count * room // max(self.collected_bytes, 1), self.count), 1)
 
     def in_stretches(self, budget: int) -> "Draws":
-        """What stays on the device then."""
+        """Returns the draws that the device holds when the run samples a stretch at a time."""
         rows = self.stretch_rows(budget)
         label = Label("a stretch of draws", f"{rows:,} of each chain")
         stretch = Holder(self.collected_bytes * rows // max(self.count, 1), label)
@@ -95,7 +96,11 @@ class Draws:
 
 
 def takes_device_memory(array: Any) -> bool:
-    """The pages of a memory-mapped file are the system's to drop."""
+    """Whether an array counts against the device's memory.
+
+    A NumPy array counts only if the device shares the host's memory. A memory-mapped one never
+    does, since the operating system can drop its pages.
+    """
     if isinstance(array, np.ndarray):
         return default_device().shares_host_memory and not isinstance(array, np.memmap)
     return True
@@ -104,7 +109,7 @@ def takes_device_memory(array: Any) -> bool:
 def _fields(
     kernel: Any, shapes: AbstractRun, extra_fields: Sequence[str]
 ) -> Iterator[tuple[str, str | None, Any]]:
-    """What is kept of each draw: its kind, its site and its shapes."""
+    """Yields the kind, the site and the shapes of each field that is kept of a draw."""
     if not isinstance(extra_fields, tuple | list):
         raise UsageError(f"extra_fields is a tuple of names, not {extra_fields!r}.")
     drop = f"~{kernel.sample_field}."
@@ -180,7 +185,11 @@ def dense_blocks(sampler: Sampler, parameters: PyTree) -> list[int]:
 
 
 def of_svi(budget: int, state: PyTree, parameters: PyTree) -> Allowance:
-    """`run` holds the first state, the old and the new. The gradient's peak has the parameters."""
+    """Returns the allowance for SVI's gradient, with the optimiser's state held beside it.
+
+    `SVI.run` holds three states: the first, the old and the new. One copy of the parameters is
+    subtracted, since the gradient's peak already counts it.
+    """
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(parameters))
     label = f"the optimiser's state, three times over, for {plural(count, 'parameter')}"
     nbytes = max(3 * size_of(state) - size_of(parameters), 0)

@@ -1,4 +1,7 @@
-"""What `jaxmem.numpyro` is given: its name, whose code it is, and its stock and shrunk classes."""
+"""The subject that `jaxmem.numpyro` is given: its name, its module and its classes.
+
+A "stock" class or object is the original one. A "shrunk" one is what `shrink` makes of it.
+"""
 
 import contextlib
 import dataclasses
@@ -58,7 +61,7 @@ class Subject:
         batch: int,
         allowance: Allowance,
     ) -> Problem:
-        """That of the gradient of `fn`, for `batch` chains at once."""
+        """Returns the planning problem for the gradient of `fn`, for `batch` chains at once."""
         call = self._call(fn, params)
         if not call.arrays:
             raise UsageError(
@@ -70,7 +73,7 @@ class Subject:
         return Problem(program, transform, default_device(), allowance, call=call)
 
     def program(self, fn: OfParameters, params: PyTree) -> tracing.Program:
-        """Its inputs are all the leaves of `params`, and then the tracers that it captures."""
+        """Traces `fn`. The program takes the leaves of `params`, and then the captured tracers."""
         leaves, tree = jax.tree.flatten(params)
         call = self._call(
             lambda leaves: fn(jax.tree.unflatten(tree, leaves)),
@@ -79,7 +82,7 @@ class Subject:
         return tracing.trace(call, self.user)
 
     def _call(self, fn: OfParameters, params: PyTree) -> arguments.Call:
-        # NumPyro does not read back what a model changes in its parameters.
+        # The model gets a copy, since NumPyro ignores any change that it makes to its parameters.
         return arguments.Call.of(lambda params: fn(trees.copy(params)), [params], {}, self.name)
 
 
@@ -91,7 +94,10 @@ _classes: dict[tuple[type, type], type] = {}
 
 
 class ShrunkMixin:
-    """Comes before a NumPyro class among the bases, so that `isinstance` tests still pass."""
+    """The base of the mixins that make a shrunk subclass of a NumPyro class.
+
+    The mixin comes before the NumPyro class among the bases, so `isinstance` tests still pass.
+    """
 
     stock: ClassVar[type]
     mixin: ClassVar[type["ShrunkMixin"]]
@@ -122,7 +128,7 @@ def stock_class(kind: type) -> type:
 
 
 def stock_copy(kernel: MCMCKernel) -> Any:
-    """A kernel as NumPyro made it, which can be set up without touching the user's."""
+    """Returns an unshrunk copy of the kernel, which can be set up without changing the user's."""
     twin = numpyro_compat.fresh_copy(kernel, stock_class)
     for each in numpyro_compat.kernels_in(twin):
         if (potential := vars(each).pop("jaxmem_potential", None)) and potential.potential_fn:
@@ -137,7 +143,7 @@ def stock_twin(algorithm: SVI | Predictive) -> Any:
 
 
 def fitter_of(algorithm: Any) -> Any:
-    """The `Fitter` of what has been shrunk, or None."""
+    """Returns the algorithm's `Fitter`, or None if the algorithm has not been shrunk."""
     if isinstance(algorithm, MCMC):
         return fitter_of(algorithm.sampler)
     if not isinstance(algorithm, MCMCKernel):
@@ -153,7 +159,10 @@ def takes_gradients(kernel: MCMCKernel) -> bool:
 
 
 def call_on_shapes(fn: Callable[..., Any], args: tuple[Any, ...], name: str) -> arguments.Call:
-    """Real data stays real, as in NumPyro, since a model may read the values of a NumPy array."""
+    """Returns a call of `fn` in which only the `jax.ShapeDtypeStruct`s in `args` are traced.
+
+    Real data stays concrete, as in NumPyro, since a model may read the values of a NumPy array.
+    """
     arrays, skeleton = trees.split(args)
     shapes = {i: x for i, x in enumerate(arrays) if isinstance(x, jax.ShapeDtypeStruct)}
 
@@ -187,8 +196,11 @@ def _first_statement(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> _Fir
 
 
 def is_model(fn: Callable[..., Any], args: Args) -> bool:
-    """Whether it states sites and leaves their values to someone else, unlike a potential."""
-    with contextlib.suppress(JaxmemError):  # inspecting it says why
+    """Whether `fn` is a NumPyro model, and not a function such as a potential that runs one.
+
+    A model's first `sample` or `scan` has no key, and no `seed` or `trace` handler around it.
+    """
+    with contextlib.suppress(JaxmemError):  # the later inspection reports the error
         return bool((first := _first_statement(fn, args, {})) and first.is_left_open)
     return False
 
@@ -196,7 +208,8 @@ def is_model(fn: Callable[..., Any], args: Args) -> bool:
 def check_is_model(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
     try:
         first = _first_statement(fn, args, kwargs)
-    except JaxmemError:  # it may need a handler, as for a key; if not, inspecting it says why
+    except JaxmemError:
+        # It may only need a handler, such as `seed`. If not, the inspection reports the error.
         return
     if first is None or first.is_recorded:
         what = "runs a model itself" if first else "has no numpyro.sample statement"

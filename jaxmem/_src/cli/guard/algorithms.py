@@ -1,6 +1,6 @@
-"""What `jaxmem run` adds for NumPyro: room for the draws, and its own report and cures.
+"""What `jaxmem run` adds for NumPyro: a check of the draws, reports by site, and shrinking.
 
-These trace the model again, so they step in only where the script would otherwise be stopped.
+Those trace the model again, so they are used only where the script would otherwise be stopped.
 """
 
 import contextlib
@@ -64,10 +64,11 @@ def install(guard: Guard, compiles: Compiles, on_step: Callable[[], None]) -> No
 
 @dataclasses.dataclass
 class _Call:
-    """A call of one of those methods.
+    """One call of an MCMC's or an SVI's method that is listed in `_METHODS`.
 
     Attributes:
-      is_users: whether the user's own code makes it, and so has the object that advice would name.
+      is_users: whether the user's own code makes the call. Only then can the user wrap the object
+        as the advice says.
     """
 
     guard: Guard
@@ -94,12 +95,18 @@ class _Call:
         return None
 
     def marking_sites(self) -> contextlib.AbstractContextManager[Any]:
-        """So that a report can name a site's line. Not at each step of a loop outside `jax.jit`."""
+        """Returns a context that marks the sites, so that a report can name a site's line.
+
+        Nothing is marked in an `update` outside `jax.jit`, which is called at every step.
+        """
         is_repeated = self.method.endswith("update") and not compat.is_tracing()
         return contextlib.nullcontext() if is_repeated else sites.marking()
 
     def check_draws(self, task: Task) -> None:
-        """NumPyro copies the draws when it has sampled, and that is too late to stop."""
+        """Stops the script before it samples, if the draws and NumPyro's copy would not fit.
+
+        NumPyro makes that copy after sampling, when it is too late to stop.
+        """
         mcmc = self.algorithm
         if not isinstance(mcmc, MCMC) or numpyro_compat.is_inference_under_way():
             return
@@ -117,7 +124,11 @@ class _Call:
                 self.guard.stop(dataclasses.replace(self._entry, report=report))
 
     def can_be_cured(self) -> bool:
-        """Once the script has been stopped. If not, the stop gets NumPyro's report, with sites."""
+        """Whether a call that the guard has stopped should be tried again with a shrunk algorithm.
+
+        Without `--shrink`, the stop of a user's own call gets the NumPyro report, which names
+        sites.
+        """
         stop = self.guard.stopped_by
         if stop is None or self.has_too_many_draws:
             return False
@@ -128,7 +139,11 @@ class _Call:
         return False
 
     def shrunk(self, twins: "weakref.WeakKeyDictionary[Any, Any]") -> Any:
-        """Before differentiation there are more cures, such as forward mode."""
+        """Makes the call on a shrunk copy of the MCMC or the SVI.
+
+        The copy sees the model before it is differentiated, so it has more remedies than the guard
+        has for a finished program, such as forward mode.
+        """
         guard, stock = self.guard, self.algorithm
         if guard.stopped_by:
             guard.stopped_by = None

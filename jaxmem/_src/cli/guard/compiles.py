@@ -1,4 +1,7 @@
-"""Guard each program where JAX compiles it: it is whole there, and the user's code has run."""
+"""Guard each program at the point where JAX compiles it.
+
+There the jaxpr is complete, and the user's code has already been traced.
+"""
 
 import dataclasses
 import sys
@@ -22,21 +25,21 @@ from jaxmem._src.reports.contents import decisive_bytes
 
 
 class _Seen(NamedTuple):
-    task: Task  # without its jaxpr, which would keep the arrays in that alive
+    task: Task  # without its jaxpr, which would keep the jaxpr's constants alive
     all_bytes: float
     replacement: Jaxpr | None
 
 
 class Compiles:
-    """Once one has been made, every compile passes through it.
+    """Passes each program that JAX compiles to the guard, from the moment that it is constructed.
 
     Attributes:
-      also: a further check of this thread's programs, as a function of a `Task`.
+      also: an extra check for this thread, which is called with each new `Task` before the guard.
     """
 
     def __init__(self, guard: Guard) -> None:
         self._guard, self.also = guard, PerThread()
-        # A program with effects comes by at each call.
+        # Decisions are cached, since a program with effects is lowered again at each call.
         self._seen: weakref.WeakKeyDictionary[Jaxpr, dict[object, _Seen]]
         self._seen = weakref.WeakKeyDictionary()
         intercept_lowering(self._to_lower, may_wait=not guard.shrinks)
@@ -90,7 +93,11 @@ class Compiles:
                 output.show([report], sys.stderr)
 
     def _likeliest_to_have_failed(self) -> Entry | None:
-        """JAX runs ahead of Python, so the line at which a failure shows does not tell."""
+        """Returns an entry for the largest program so far, which most likely ran out of memory.
+
+        JAX dispatches asynchronously, so the line that raised the error may not be the one at
+        fault.
+        """
         known = [(jaxpr, seen) for jaxpr, each in self._seen.items() for seen in each.values()]
         if not known:
             return self._guard.largest
@@ -98,8 +105,9 @@ class Compiles:
         task = dataclasses.replace(seen.task, jaxpr=seen.replacement or jaxpr)
         beside = live.holders(task.others(), self._guard.user)
         peak = decisive_bytes(task.report(self._guard.budget_on(task.device), beside)) or 0
-        # JAX may have let go of the largest, whose report is then all that is left.
+        # JAX may have freed the largest program's jaxpr. The guard's report is then all that is
+        # left.
         if peak < self._guard.largest_bytes / 2:
             return self._guard.largest
-        # How much there really was is not known, so the advice is for half.
+        # We do not know how much memory was free, so the advice aims at half of the peak.
         return Entry(task.stack, task.name, task.report(peak // 2, beside, with_advice=True))

@@ -1,4 +1,4 @@
-"""Put an array in the place of each stand-in that a function has stored away, such as a metric."""
+"""Replace each `Deferred` that a function has stored away, such as a metric, by its array."""
 
 import gc
 import types
@@ -11,7 +11,7 @@ _DEEPEST = 8  # tuples within tuples
 
 
 def replace(stand_ins: list[Deferred]) -> None:
-    """In every container, attribute and closure that holds one."""
+    """Puts each stand-in's array in its place, in containers, attributes and closures."""
     olds: list[Any] = stand_ins
     news = {id(each): each.array for each in olds}
     for _ in range(_DEEPEST):
@@ -19,7 +19,7 @@ def replace(stand_ins: list[Deferred]) -> None:
             return
         tuples = []
         for holder in gc.get_referrers(*olds):
-            if isinstance(holder, tuple):  # it cannot change, so it is replaced in its turn
+            if isinstance(holder, tuple):  # a tuple is immutable, so the next pass replaces it
                 tuples.append(holder)
             elif holder is not olds:
                 _replace_in(holder, news)

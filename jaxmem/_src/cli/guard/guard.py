@@ -19,11 +19,12 @@ from jaxmem._src.reports.contents import Finding, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.sizes import Budget, format_size, plural
 
-_LARGER = 1.1  # times the largest program so far: what takes its place in the summary
+# A program becomes the summary's largest only if it needs this many times the largest so far.
+_LARGER = 1.1
 
 
 class OverBudget(BaseException):
-    """Not an `Exception`, so that the script's own handlers let it through."""
+    """Stops the script. It is a `BaseException`, so that `except Exception` lets it through."""
 
 
 @dataclasses.dataclass
@@ -52,7 +53,7 @@ class Guard:
         self.stopped_by: Entry | None = None
         self._is_debugging, self._is_at_work = is_debugging, PerThread()
         self._budgets: dict[str, int] = {}
-        self._entries: dict[str, Entry] = {}  # by their text, since a loop may repeat one
+        self._entries: dict[str, Entry] = {}  # keyed by their text, since a loop may repeat one
         self._mistakes: dict[source.Stack, Finding] = {}
         self.largest: Entry | None = None
         self.largest_bytes = self._programs = 0
@@ -72,7 +73,7 @@ class Guard:
 
     @contextlib.contextmanager
     def at_work(self, stack: source.Stack, name: str) -> Iterator[None]:
-        """A failure of ours in this block is told, and the script goes on."""
+        """Runs jaxmem's own work unguarded. A failure is reported, and the script goes on."""
         try:
             with self.unguarded():
                 yield
@@ -85,7 +86,10 @@ class Guard:
 
     @contextlib.contextmanager
     def stopping_on_failure(self, task: Task) -> Iterator[None]:
-        """For work on a program that is known to be over, and so must not run as it is."""
+        """Runs jaxmem's own work unguarded, and stops the script if that work fails.
+
+        It is for a program that is known to be over the budget, and so must not run as it is.
+        """
         try:
             with self.unguarded():
                 yield
@@ -93,7 +97,7 @@ class Guard:
             self.stop(Entry(task.stack, task.name, refusal=self._reason_for(error)))
 
     def _reason_for(self, error: Exception) -> str:
-        """In strict mode it raises the error."""
+        """Returns the reason to show the user for `error`. In strict mode it raises the error."""
         if self._is_debugging:
             sys.excepthook(type(error), error, error.__traceback__)
         if isinstance(error, JaxmemError) and not is_strict():
@@ -101,9 +105,12 @@ class Guard:
         return f"When jaxmem looked at it, {describe_bug(error)}."
 
     def admit(self, task: Task) -> Solution | None:
-        """The plan that is to run in its place, if it needs one. Raises OverBudget if none fits."""
+        """Returns the solution to run in place of `task`, or None if the task is to run as it is.
+
+        Raises OverBudget if the task is over the budget and may not, or cannot, be shrunk.
+        """
         if (verdict := self.fits(task)) is False:
-            gc.collect()  # the arrays in a cycle that nothing reaches are no reason to stop
+            gc.collect()  # arrays that only garbage still refers to are no reason to stop
             verdict = self.fits(task)
         if verdict:
             self.look_at(task)
@@ -114,13 +121,13 @@ class Guard:
             self.admit(task)
 
     def look_at(self, task: Task) -> None:
-        """For what fits."""
+        """Counts a task that fits for the summary, and warns of any accidental broadcasts in it."""
         with self.at_work(task.stack, task.name):
             self._tell_mistakes(task)
             self._count(task)
 
     def fits(self, task: Task) -> bool | None:
-        """None if it could not be judged."""
+        """Whether the task fits the budget beside the live arrays, or None if we cannot tell."""
         with self.at_work(task.stack, task.name):
             return self._fits(task)
         return None
@@ -167,7 +174,7 @@ class Guard:
         return self.stop(entry)
 
     def note(self, entry: Entry) -> bool:
-        """Add it to the summary. Returns whether it is new."""
+        """Adds the entry to the summary, and returns whether it is new."""
         return self._entries.setdefault(str(entry), entry) is entry
 
     def stop(self, entry: Entry) -> NoReturn:
@@ -188,7 +195,10 @@ class Guard:
                 print(f"\nTo apply the fix without an edit: {SHRINK_COMMAND}", file=sys.stderr)
 
     def summarise(self) -> list[Report]:
-        """On standard error, which leaves the script's own output as it is."""
+        """Prints the summary, and returns its reports.
+
+        It goes to standard error, which leaves the script's own output as it is.
+        """
         entries = [*self._entries.values(), *filter(None, [self.stopped_by])]
         if not (entries or self.largest):
             say("saw no JAX program.", start="\n")

@@ -17,26 +17,28 @@ from jaxmem._src.jaxprs.source import Stack, UserCode, place
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size, plural
 
-_WORTH_A_LOOK = MIB  # for whether two arrays share their memory
+_WORTH_A_LOOK = MIB  # smaller arrays are not checked for sharing a buffer
 
 
 class Live(NamedTuple):
     array: Array
-    nbytes: int  # on the one device
+    nbytes: int  # the bytes of its shard on this device
 
 
 def at_most(device: Device) -> float:
-    """A bound that is quick to get, however many arrays there are."""
+    """Returns an upper bound on the device's live bytes, quickly however many arrays there are."""
     if device.shares_host_memory:
         return host.resident_bytes()
     return ((device.handle and device.handle.memory_stats()) or {}).get("bytes_in_use", math.inf)
 
 
 def on(device: Device, but_for: Jaxpr | None = None, made: Collection[int] = ()) -> list[Live]:
-    """Less those that the figure of that program counts: its constants, and one for each input.
+    """Returns the live arrays on the device, except those that the figure of `but_for` counts.
+
+    That figure counts the jaxpr's constants, and one array of the shape and dtype of each input.
 
     Args:
-      made: the ids of the arrays that it has made already, which it counts too.
+      made: the ids of the arrays that `but_for` has made already, which are left out too.
     """
     counted = {*made, *map(id, compat.arrays_in(but_for) if but_for else ())}
     inputs = collections.Counter(

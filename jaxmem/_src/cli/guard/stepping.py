@@ -14,7 +14,10 @@ from jaxmem._src.watch.watch import Watcher
 
 
 class Stepper:
-    """A step is a call from whichever line most often calls a jitted function or a gradient."""
+    """Is called for each call of a jitted function or a gradient, and tells the watcher of steps.
+
+    A step is a call from whichever of the user's lines makes such calls most often.
+    """
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._user = watcher, UserCode()

@@ -26,13 +26,16 @@ from jaxmem._src.sizes import format_budget, format_size
 
 SHRINK_COMMAND = "jaxmem run --shrink"
 
-_MUCH_MORE = 1.25  # without `jit` than with it
-_A_CAUSE = 0.2  # of the peak
+_MUCH_MORE = 1.25  # how many times its compiled peak an eager program must need to get a note
+_A_CAUSE = 0.2  # the share of the peak from which other live arrays are reported as a cause
 
 
 @dataclasses.dataclass(frozen=True)
 class _CommandSpelling(Spelling):
-    """The program may be a library's, or a part of a gradient, so the cure is the command's."""
+    """Spells each fix as a `jaxmem run --shrink` command.
+
+    The program may be a library's, or a part of a gradient, which the user cannot wrap in `shrink`.
+    """
 
     def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str:
         return f"{SHRINK_COMMAND} --budget {budget}"
@@ -63,7 +66,7 @@ class Task:
         return bound.all_bytes(self.jaxpr)
 
     def others(self) -> list[live.Live]:
-        """The arrays that are live beside it."""
+        """Returns the live arrays on the device that the program's own figure does not count."""
         return live.on(self.device, self.jaxpr, self.made)
 
     def surely_fits(self, budget: int) -> bool:
@@ -73,7 +76,10 @@ class Task:
         )
 
     def mistakes(self) -> list[Finding]:
-        """Those of a loss or a likelihood. In a plain table, such a shape is as likely meant."""
+        """Returns the program's accidental broadcasts, but only if it has a backward pass.
+
+        Outside a loss or a likelihood, such a broadcast is as likely to be meant.
+        """
         program = self._program
         is_loss = reading.holds_backward_pass(program)
         return (
@@ -104,7 +110,10 @@ class Task:
         return eagerly(self.jaxpr, self.device, holds_variables=False)
 
     def peak_bytes(self, room: int, confirm: bool | None) -> int:
-        """As it is. XLA is asked if that may decide whether it fits in `room`."""
+        """Returns the peak of the unchanged program.
+
+        With `confirm=None`, a jitted program is compiled for XLA's figure if it may not fit `room`.
+        """
         if self.is_eager:
             return self._uncompiled.peak_bytes
         problem = self._problem
@@ -127,7 +136,7 @@ class Task:
                 whole = dataclasses.replace(whole, at_another_time=held)
                 notes = [f"It runs outside jax.jit. Under it, it needs {format_size(compiled)}."]
         report = assembly.assemble(problem.within(whole), problem.unchanged, "program", notes)
-        confirmed = None if notes else report.confirmed  # XLA's figure is for it under `jit`
+        confirmed = None if notes else report.confirmed  # XLA's figure holds only under `jit`
         report = dataclasses.replace(report, residual_bytes=None, confirmed=confirmed)
         if report.fits:
             return report
@@ -138,7 +147,8 @@ class Task:
         causes = [live.finding([*beside])] if others >= _A_CAUSE * peak else []
         if others > max((1 - _A_CAUSE) * peak, budget):  # the program plays no part
             return dataclasses.replace(report, findings=tuple(causes))
-        found = () if problem.fits(problem.unchanged) else report.findings  # those are under `jit`
+        # The findings describe the program under `jit`, so they are dropped if it fits there.
+        found = () if problem.fits(problem.unchanged) else report.findings
         advice = self._advice(problem) if with_advice else []
         return dataclasses.replace(report, findings=(*causes, *found), options=(*advice,))
 

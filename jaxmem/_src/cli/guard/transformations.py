@@ -81,14 +81,15 @@ class _Calls:
     def _eagerly(self, plain: Callable[..., Any], fun: Any, args: Any, kwargs: Any) -> Any:
         guard, leaves = self._guard, compat.leaves_of((args, kwargs))
         runner = _Runner(guard, self._plans, fun)
-        # Writing everything down takes time, so it is done once for each call site and shape.
+        # Recording every operation takes time, so it is done once for each call site and shape.
         caller = sys._getframe(2)
         key = caller.f_code, caller.f_lasti, *(x.shape for x in leaves if isinstance(x, _ARRAYS))
         is_new = key not in self._seen
         self._seen.add(key)
-        # Only a rewrite needs room to be left. Without one, no stand-in is made until it is over.
+        # With `--shrink`, deferring starts early, to leave room for a rewrite. Otherwise nothing is
+        # deferred until the call would go over the budget.
         deferral = Deferral(runner, leaves, is_new, EARLY if guard.shrinks else 1)
-        # A cycle would keep its arrays alive.
+        # A weak reference, since a cycle would keep the deferral's arrays alive.
         runner.deferral = cast(Deferral, weakref.proxy(deferral))
         with compat.set_current_trace(deferral):
             result = plain(*args, **kwargs)
@@ -99,7 +100,11 @@ class _Calls:
         return result
 
     def _reversible(self, fun: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
-        """JAX has failed at a `while_loop`, and does not say which. With `--shrink`, cure that."""
+        """Handles JAX's refusal to reverse a `while_loop`, which does not say which loop it is.
+
+        With `--shrink`, returns a shrunk `fun` that can be differentiated. Otherwise it prints a
+        report on `fun`, and returns None.
+        """
         guard = self._guard
         entry = Entry(guard.user.current_stack(), arguments.name_of(fun))
         with guard.at_work(entry.stack, entry.name):
@@ -109,7 +114,7 @@ class _Calls:
                 if guard.note(entry):
                     output.show([entry.report], sys.stderr)
                 return None
-            # A new one for each call, since what `fun` closes over may have changed.
+            # Shrink `fun` anew at each call, since what it closes over may have changed.
             small = shrink(fun, guard.budget_on(default_device()), grad=True, **options)
             try:
                 entry.remark = "; ".join(small.plan(*args, **kwargs).changes)
@@ -122,7 +127,7 @@ class _Calls:
         return None
 
 
-_Plans = collections.OrderedDict[Hashable, tuple[int, FlatFunction]]  # each with its own peak
+_Plans = collections.OrderedDict[Hashable, tuple[int, FlatFunction]]  # (peak bytes, function)
 
 
 @dataclasses.dataclass
@@ -132,7 +137,7 @@ class _Runner:
     guard: Guard
     plans: _Plans
     fun: Any
-    has_fitted: bool = True  # as it is, so far
+    has_fitted: bool = True  # whether everything so far has fitted without a rewrite
     deferral: Deferral = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -141,7 +146,8 @@ class _Runner:
         self._budget = self.guard.budget_on(self._device)
 
     def room(self) -> float:
-        # Counting arrays is slow, and the bound will do while it leaves most of the budget.
+        # Counting the live arrays is slow, so use the quick bound while it is under half the
+        # budget.
         if (used := live.at_most(self._device)) > self._budget / 2:
             used = live.total(live.on(self._device))
         return max(self._budget - used, 0)

@@ -28,7 +28,7 @@ logger = logging.getLogger("jaxmem")
 
 
 def path_of(folder: Any) -> Path:
-    """Absolute, since the script may change its directory before it samples."""
+    """Returns the folder's absolute path, since the script may change directory before sampling."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise UsageError(
             f'A folder of draws is given by its path, such as "draws", not {folder!r}.'
@@ -37,12 +37,12 @@ def path_of(folder: Any) -> Path:
 
 
 def free_bytes(folder: Path) -> int:
-    """Of the disk that it is on, or would be on."""
+    """Returns the free bytes of the disk that the folder is on, or would be on once it is made."""
     return shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free
 
 
 def begin_run(folder: Path) -> Path:
-    """A new, empty folder inside `folder`.
+    """Makes and returns a new, empty folder for a run, inside `folder`.
 
     It is made before anything else can fail, since it is what tells `load_draws` that the run
     before is no longer the last.
@@ -70,7 +70,7 @@ def is_last(run: Path) -> bool:
 
 
 def check_room(run: Path, nbytes: int) -> None:
-    """Refuse now what would fail after the warm-up."""
+    """Raises JaxmemError if the disk has no room for the draws, so that no warm-up is wasted."""
     if (free := free_bytes(run)) < nbytes:
         raise JaxmemError(
             f"The draws need {format_size(nbytes)}, and the disk of {run.parent} has only "
@@ -82,7 +82,7 @@ class Writer:
     """The files of one run, in the folder that `begin_run` has made.
 
     Args:
-      shapes: of the whole, by field. Each starts with the chains and the draws.
+      shapes: the shapes of all the draws, by field. Each starts with (chains, draws).
     """
 
     def __init__(self, folder: Path, shapes: dict[str, PyTree], sample_field: str) -> None:
@@ -104,7 +104,7 @@ class Writer:
         self.commit(0)
 
     def write(self, chain: int, start: int, stretch: Sequence[np.ndarray]) -> None:
-        # Not through a memory map, where a full disk kills the process.
+        # We write to the file and not through a memory map, where a full disk kills the process.
         row = chain * self._list["planned"] + start
         for entry, offset, rows in zip(self._list["arrays"], self._offsets, stretch, strict=True):
             with open(self.folder / entry["file"], "r+b") as file:
@@ -112,7 +112,10 @@ class Writer:
                 file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
 
     def commit(self, finished: int) -> None:
-        """The list is replaced in one step, once the draws that it names are on the disk."""
+        """Records in draws.json that each chain has `finished` draws.
+
+        The draws are flushed to the disk first, and draws.json is then replaced atomically.
+        """
         draft = self.folder / f"{_LIST}.new"
         draft.write_text(json.dumps(self._list | {"finished": finished}, indent=1), "utf-8")
         for name in *(entry["file"] for entry in self._list["arrays"]), draft.name:
@@ -126,7 +129,10 @@ class Writer:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Force its entries to the disk. Windows and some network file systems have no such call."""
+    """Flushes the folder's entries to the disk, where the system can.
+
+    Windows and some network file systems cannot.
+    """
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -177,7 +183,7 @@ class StoredDraws:
     """The finished draws of one run, memory-mapped.
 
     Attributes:
-      folder: the run's own.
+      folder: the folder of this run.
       finished: how many draws each chain has.
       planned: how many it would have if the run had ended.
     """

@@ -1,4 +1,4 @@
-"""The report on a whole MCMC: where its draws go, and where they could."""
+"""The report on a whole MCMC: where its draws are stored, and where else they could go."""
 
 import dataclasses
 from collections.abc import Callable
@@ -62,7 +62,7 @@ def report(mcmc: MCMC, draws: Draws, case_for: CaseFor, notes: list[str]) -> Rep
 
 
 def _room(case: Case, draws: Draws) -> int:
-    """The most that the draws may take, for the run to fit with no other change."""
+    """Returns the most bytes that the draws may take, for the run to fit with no other change."""
     allowance = case.problem.allowance
     if case.set_up_bytes > allowance.total:
         return -1

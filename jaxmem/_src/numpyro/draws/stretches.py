@@ -1,6 +1,7 @@
 """Sample a stretch at a time, and move each stretch's draws off the device.
 
-The steps are NumPyro's own, in the same order and with the same keys. Only the loop is new.
+A stretch is a series of consecutive steps, taken in one call of a compiled program. The steps are
+NumPyro's own, in the same order and with the same keys. Only the loop is new.
 """
 
 import contextlib
@@ -23,14 +24,16 @@ from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro.compat import Loop
 from jaxmem._src.numpyro.draws import folder as folders
 
-_SECONDS = 0.5  # a stretch grows until it takes this long, since a run that is killed loses one
+# A stretch grows until it takes about this long. A killed run loses only its current stretch.
+_SECONDS = 0.5
 
-# A group of chains' states, how many draws to keep, and how many steps to take for each.
+# Takes the state of a group of chains, how many draws to make, and how many steps to take for each.
+# Returns the new state and the draws.
 Advance = Callable[[PyTree, int, int], tuple[PyTree, PyTree]]
 
 
 def sample(mcmc: MCMC, set_up: Callable[[], None], rows: int, folder: Path | None) -> None:
-    """What `MCMC.run` does, with the draws in a folder or else on the host.
+    """Samples as `MCMC.run` does, but stores the draws in `folder`, or on the host if it is None.
 
     Args:
       set_up: calls NumPyro's own `run`, which takes no step here.
@@ -67,7 +70,10 @@ class _OnHost:
 
 
 class _Run:
-    """Sequential chains take turns by the stretch, so that all have equally many draws."""
+    """One run, which is sampled a stretch at a time.
+
+    Sequential chains take turns after each stretch, so that all have equally many draws.
+    """
 
     def __init__(self, mcmc: MCMC, loop: Loop, rows: int, folder: Path | None) -> None:
         self._mcmc, self._loop, self._rows, self._folder = mcmc, loop, rows, folder
@@ -107,7 +113,7 @@ class _Run:
                 self._take_stretch(count, each, is_kept)
                 if mcmc.progress_bar and mcmc.num_chains == 1:
                     bar.set_postfix_str(mcmc.sampler.get_diagnostics_str(self._states[0]), False)
-                if not done:  # it has just been compiled
+                if not done:  # free the memory that compiling the first stretch has left behind
                     heap.give_back()
                 bar.update(count * each)
                 done += count * each
@@ -119,7 +125,7 @@ class _Run:
             states.append(state)
             if is_kept:
                 self._write(turn, count, stretch)
-            del stretch  # before the next is made
+            del stretch  # free it before the next chain's stretch is made
         if is_kept:
             self._store.commit(self._finished + count)
         self._states, self._finished = states, self._finished + count * is_kept
@@ -153,14 +159,17 @@ def _stack(*arrays: Array) -> Array:
 
 
 def _strongly_typed(state: PyTree) -> PyTree:
-    """A step may change a weak type, and the next stretch would then be compiled anew."""
+    """Makes the state's weak types strong, or a step that changed one would cause a recompile."""
     return jax.tree.map(
         lambda x: jnp.asarray(x, aval.dtype) if (aval := jax.typeof(x)).weak_type else x, state
     )
 
 
 def _compile(mcmc: MCMC, loop: Loop, rows: int) -> Advance:
-    """One program for the warm-up and all stretches. Its draws start with an axis of chains."""
+    """Returns one compiled function that runs the warm-up and every stretch.
+
+    The draws that it returns are NumPy arrays that start with an axis of chains.
+    """
     method: Any = mcmc.chain_method if mcmc.num_chains > 1 else "sequential"
     is_mapped = method not in ("sequential", "vectorized")
 
@@ -190,7 +199,7 @@ def _compile(mcmc: MCMC, loop: Loop, rows: int) -> Advance:
 
     def with_chains_first(state: PyTree, count: int, each: int) -> tuple[PyTree, PyTree]:
         state, draws = compiled(state, loop.data, count, each)
-        draws = jax.tree.map(np.asarray, draws)  # whose views cost nothing
+        draws = jax.tree.map(np.asarray, draws)  # so that the new axes below are views, not copies
         if method == "vectorized":
             return state, jax.tree.map(lambda x: x.swapaxes(0, 1), draws)
         return state, draws if is_mapped else jax.tree.map(lambda x: x[None], draws)

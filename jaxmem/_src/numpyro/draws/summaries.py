@@ -11,13 +11,14 @@ import numpy as np
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.sizes import MIB
 
-# It sorts a site's draws, and takes their padded Fourier transform in double precision.
+# NumPyro's summary of a site needs this many times the bytes of the site's draws. It sorts them,
+# and takes their padded Fourier transform in double precision.
 TIMES_THE_DRAWS = 17
 _LARGEST_BLOCK = 32 * MIB  # a larger one is no faster
 
 
 def in_blocks(budget: int) -> contextlib.AbstractContextManager[None]:
-    """For each summary that this block makes."""
+    """Returns a context in which NumPyro summarises a large site a block of values at a time."""
     block_bytes = min(budget // 2, _LARGEST_BLOCK) // TIMES_THE_DRAWS
 
     def summary(

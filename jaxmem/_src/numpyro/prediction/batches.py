@@ -27,15 +27,18 @@ from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.sizes import plural
 
-SAMPLES = "(samples)"  # in the place of an argument's name
+SAMPLES = "(samples)"  # the name of the program's inputs that are posterior samples
 
 
 class Batch(NamedTuple):
-    """Its program takes the key, the index of its first draw, its samples, and what it captured."""
+    """The program that makes `size` draws at once.
+
+    It takes the key, the index of its first draw, its posterior samples, and what it captured.
+    """
 
     size: int
     problem: Problem
-    of_guide: Mapping[str, Any]  # shapes
+    of_guide: Mapping[str, Any]  # the shapes of the guide's draws, by site
 
     @property
     def results(self) -> Mapping[str, Any]:
@@ -108,13 +111,17 @@ class Prediction:
 
     @functools.cached_property
     def guide_draws(self) -> tuple[Holder, ...]:
-        """With `batch_ndims=1`, a guide draws for each of several sets of parameters."""
+        """The guide's draws, by site. With `batch_ndims=1`, it draws for each set of parameters."""
         params = jax.tree.leaves(self.predictive.params)
         copies = params[0].shape[0] if params and self.predictive.batch_ndims else 1
         return tuple(self._by_site("the guide's draws", self.batch(1).of_guide, copies))
 
     def _samples(self, is_shrunk: bool) -> Holder:
-        """NumPyro copies all those on the host to the device, even if the model reads none."""
+        """Returns a holder of the device memory that the posterior samples take.
+
+        Unless it is shrunk, a Predictive copies all the samples on the host to the device, even if
+        the model reads none.
+        """
         needs = self.batch(1).problem.needs
         leaves = jax.tree.leaves(self.predictive.posterior_samples)
         nbytes = 0
@@ -125,7 +132,7 @@ class Prediction:
         return Holder(nbytes, Label("the posterior samples"))
 
     def as_it_is(self) -> Problem:
-        """That of one draw, within all that NumPyro holds around it."""
+        """Returns the problem of one unshrunk draw, with all that NumPyro holds around it."""
         one = self.batch(1).problem
         held = (self._samples(is_shrunk=False), *self.guide_draws, *self.results)
         allowance = Allowance(self.budget, beside=held, subject="prediction")
@@ -143,7 +150,7 @@ class Prediction:
         """Whether NumPyro makes all the draws at once, outside `jax.jit`."""
         return self.predictive.parallel or self.count == 1
 
-    # What it holds when it is shrunk
+    # What the call holds when it is shrunk
 
     @functools.cached_property
     def keeps_results_on_host(self) -> bool:
@@ -152,7 +159,10 @@ class Prediction:
         return has_host and 2 * nbytes > self.budget
 
     def in_batches(self, passes: Callable[[Problem], bool]) -> Batch:
-        """One that keeps the device busy and `passes`, or else a single draw, which may not."""
+        """Returns a batch that is large enough to keep the device busy, and whose problem `passes`.
+
+        The size is halved until it passes. A batch of one draw is returned even if it does not.
+        """
         results = () if self.keeps_results_on_host else self.results
         beside = self._samples(is_shrunk=True), *results
         allowance = Allowance(self.budget, beside=beside, subject="prediction")
@@ -172,7 +182,7 @@ class Prediction:
 
     @property
     def _one_sample(self) -> PyTree:
-        """The parts of it that the model reads."""
+        """The shapes of those parts of one posterior sample that the model reads."""
         problem = self.batch(1).problem
         inputs = zip(problem.program.input_names, problem.needs.main.graph.inputs, strict=True)
         return [x.aval for name, x in inputs if name == SAMPLES and x in problem.needs.arguments]

@@ -104,7 +104,7 @@ def _about_batches(prediction: Prediction) -> Iterator[Finding]:
 def _options(
     prediction: Prediction, spelling: AlgorithmSpelling, confirm: bool | None
 ) -> Iterator[Option]:
-    """Those that fit. First come those that keep all the results."""
+    """Yields the options that fit the budget. Those that keep all the results come first."""
     is_parallel = prediction.predictive.parallel
     if is_parallel and (own := _if_it_fits(_changed(prediction, parallel=False), confirm)):
         yield own(summary="one draw at a time", how="Predictive(..., parallel=False)")
@@ -142,7 +142,7 @@ def _changed(prediction: Prediction, **settings: Any) -> Prediction:
 
 
 def _if_it_fits(prediction: Prediction, confirm: bool | None) -> Callable[..., Option] | None:
-    """Makes an option with its figure."""
+    """Returns a partial `Option` with the unshrunk call's peak, or None if that does not fit."""
     problem = prediction.as_it_is()
     if not problem.fits_as_asked(as_run := problem.unchanged, confirm):
         return None
@@ -151,7 +151,11 @@ def _if_it_fits(prediction: Prediction, confirm: bool | None) -> Callable[..., O
 
 
 def _fewer_sites(prediction: Prediction) -> Iterator[list[str]]:
-    """Without ever more of the large ones. The last that is drawn is what a prediction is for."""
+    """Yields ever shorter lists for `return_sites` whose results fit the budget.
+
+    The largest sites are dropped first. The last sampled site is always kept, since it is usually
+    the one to predict.
+    """
     sizes = {str(holder.site): holder.bytes for holder in prediction.results}
     sites = prediction.batch(1).problem.program.sites
     drawn = [name for name, site in sites.items() if name in sizes and not site.is_deterministic]

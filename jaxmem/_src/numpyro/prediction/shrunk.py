@@ -63,7 +63,7 @@ def _fits(problem: Problem) -> bool:
 
 
 def _first_draws(prediction: Prediction) -> Any:
-    """Two are enough for NumPyro to check what it would for all."""
+    """Makes the first two draws, which is enough for NumPyro to run its argument checks."""
     stock, size = prediction.predictive, min(prediction.count, 2)
     samples = jax.tree.map(
         lambda x: _rows(x, 0, size, len(prediction.batch_shape)), stock.posterior_samples
@@ -76,7 +76,7 @@ def _first_draws(prediction: Prediction) -> Any:
 def _predict(prediction: Prediction, batch: Batch, run: Callable[..., Arrays]) -> Any:
     program, shape, size = batch.problem.program, prediction.batch_shape, batch.size
     samples = jax.tree.leaves(prediction.predictive.posterior_samples)
-    # The last batch reaches back, so that all have one size and one program.
+    # The last batch overlaps the one before it, so that all have one size and share one program.
     starts = np.minimum(
         np.arange(0, prediction.count, size), prediction.count - size, dtype="int32"
     )
@@ -99,13 +99,17 @@ def _predict(prediction: Prediction, batch: Batch, run: Callable[..., Arrays]) -
                 whole.reshape(prediction.count, *part.shape[1:])[start : start + size] = part
     else:
         results = empty(jnp)
-        for start in starts:  # it waits, since each batch in the queue would hold its arrays
+        for start in starts:
+            # Wait for each batch, since every batch queued on the device would hold its arrays.
             results = jax.block_until_ready(_put_in_place(results, draw(start), start))
     return program.outputs.fill(results)
 
 
 def _rows(samples: Any, start: Any, size: int, batch_ndims: int) -> Any:
-    """Of a NumPy array, a view where it can be, so that what the model ignores is never read."""
+    """Returns `size` posterior samples from the index `start`, with one batch axis.
+
+    A NumPy array gives a view where it can, so that samples that the model ignores are never read.
+    """
     if not isinstance(samples, np.ndarray) or isinstance(start, jax.core.Tracer):
         return _rows_on_device(samples, start, size, batch_ndims)
     if batch_ndims > 1:

@@ -16,7 +16,7 @@ from jaxmem._src.errors import optional
 
 @dataclasses.dataclass(frozen=True)
 class Chains:
-    """Counts of chains.
+    """How many chains of a run use one device's memory.
 
     Attributes:
       batch: how many advance in one vectorized program.
@@ -45,7 +45,7 @@ class Chains:
 
     @classmethod
     def _of_transform(cls, transform: Callable[..., Any], count: int) -> "Chains":
-        """Trace it around a stand-in for a chain, to see how many it runs at once, and where."""
+        """Traces a `chain_method` on a dummy chain, to see how many run at once, and where."""
         seen: list[tuple[Chains, int]] = []
 
         def chain(start: tuple[Array, None, None]) -> tuple[Array, Array]:
@@ -61,7 +61,7 @@ class Chains:
 
     @classmethod
     def of_key(cls, rng_key: Array) -> "Chains":
-        """All that a kernel can tell, from the key that its `init` is given."""
+        """Infers the counts from the key given to `init`, since a kernel cannot see its MCMC."""
         batch = math.prod(key_batch_shape(rng_key)) * compat.vmapped_size(rng_key)
         return cls(batch, _sharing(_manual_devices()))
 
@@ -77,5 +77,5 @@ def key_batch_shape(rng_key: Array) -> tuple[int, ...]:
 
 
 def _sharing(devices: int) -> int:
-    """CPU devices all draw on the same RAM. An accelerator has memory of its own."""
+    """Returns how many of the devices share one memory: all on a CPU, and one on an accelerator."""
     return devices if default_device().shares_host_memory else 1

@@ -35,7 +35,10 @@ def _matters(nbytes: int, peak: int, budget: int) -> bool:
 
 
 def about_draws(mcmc: MCMC, draws: Draws, peak: int, budget: int, room: int) -> Iterator[Finding]:
-    """`room` is the most that the draws may take for the run to fit."""
+    """Yields a finding if the stored draws are a large part of the peak, with ways to store less.
+
+    `room` is the most bytes that the draws may take for the run to fit.
+    """
     total = draws.collected_bytes
     if not total or not _matters(2 * total, peak, budget):
         return
@@ -65,7 +68,10 @@ def about_draws(mcmc: MCMC, draws: Draws, peak: int, budget: int, room: int) -> 
 
 
 def summary_bytes(draws: Draws) -> int:
-    """What `print_summary` adds, on the host. It leaves out the deterministic sites."""
+    """Returns the host memory that `print_summary` needs beside the draws, or 0 if it is small.
+
+    Deterministic sites do not count, since `print_summary` leaves them out by default.
+    """
     sizes = [h.bytes for h, kind in zip(draws.collected, draws.kinds, strict=True) if kind == DRAWS]
     nbytes = summaries.TIMES_THE_DRAWS * max(sizes, default=0)
     return nbytes if nbytes >= _LARGE else 0
@@ -104,7 +110,10 @@ def about_dense_mass(
 
 
 def about_full_rank_guide(parameters: PyTree, peak: int, budget: int) -> Iterator[Finding]:
-    """A guide's Cholesky factor is to SVI what a dense mass matrix is to NUTS."""
+    """Yields a finding for each large Cholesky factor (`scale_tril`) among a guide's parameters.
+
+    Like a dense mass matrix, it grows with the square of the number of latent values.
+    """
     for name, shape in parameters.items():
         # The factor, its gradient and the optimiser's copies, spread out to full squares.
         nbytes = min(10 * run_costs.size_of(shape), peak)

@@ -34,7 +34,7 @@ class ShrunkKernel(ShrunkMixin):
         with planning_for(potential.fitter.device):
             potential.chains, potential.was_called = Chains.of_key(rng_key), False
         if potential.potential_fn and init_params is not None:
-            # Now, or NumPyro would allocate the mass matrix first.
+            # Plan now, so that a BudgetError comes before NumPyro allocates the mass matrix.
             start = first_chain(init_params, bool(key_batch_shape(rng_key)))
             potential.prepare(potential.potential_fn, start)
         with (
@@ -86,7 +86,7 @@ def shrink_kernel(kernel: Any, fitter: Fitter) -> Any:
         )
     if numpyro_compat.has_proxy(twin):
         logger.warning("jaxmem: %s", run_findings.PROXY_NOTE)
-    # The flag would carry one tangent for each parameter through whatever is planned.
+    # NumPyro's forward mode would push one tangent for each parameter through the planned program.
     numpyro_compat.use_reverse_mode(twin)
     sampler, own = numpyro_compat.sampler_in(twin), numpyro_compat.potential_fn_of(twin)
     potential = Potential(fitter, Subject.of(twin), sampler, own)

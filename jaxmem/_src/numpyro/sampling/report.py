@@ -56,7 +56,7 @@ def inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: Reque
     report = Case(gradient.problem.within(Allowance(budget)), spelling, confirm).report(
         "gradient", [*notes]
     )
-    if report.fits and chain.peak_bytes > budget:  # a gradient that fits is then of no use
+    if report.fits and chain.peak_bytes > budget:  # the gradient fits, but a chain does not
         return chain.report("mcmc", [f"One chain of NUTS, over {count}."])
     return report
 
@@ -107,7 +107,7 @@ def inspect_mcmc(
         report = draw_reports.report(mcmc, draws, case_for, notes)
     else:
         report = case_for(Draws(), fitter).report("mcmc", notes)
-    if report.fits and numpyro_compat.has_proxy(kernel):  # it has not been counted
+    if report.fits and numpyro_compat.has_proxy(kernel):  # the proxy's memory is not counted
         report = dataclasses.replace(report, fits=None)
     peak = decisive_bytes(report) or 0
     found = sampler and run_findings.about_dense_mass(

@@ -33,7 +33,7 @@ from jaxmem._src.sizes import format_size
 
 class ShrunkMCMC(ShrunkMixin):
     jaxmem_folder: Path | None = None
-    jaxmem_run: Path | None = None  # the folder of its latest run, inside that
+    jaxmem_run: Path | None = None  # the folder of the latest run, inside `jaxmem_folder`
     _holds_empty_draws = False
 
     def warmup(self: Any, *args: Any, collect_warmup: bool = False, **kwargs: Any) -> None:
@@ -92,7 +92,10 @@ def _has_draws_on_host(mcmc: Any) -> bool:
 
 
 def _read(get: Any, mcmc: Any, group_by_chain: bool) -> Any:
-    """NumPyro would join the chains on the device."""
+    """Returns the draws from `get`. If they are on the host, their chains are joined there.
+
+    NumPyro would copy them to the device to join them.
+    """
     if group_by_chain or not _has_draws_on_host(mcmc):
         return get(group_by_chain)
     return folders.in_one_chain(get(True))
@@ -123,7 +126,7 @@ class _Run:
                 return self._on_device(stock)
             else:
                 if 2 * self.draws.collected_bytes <= budget:
-                    with contextlib.suppress(BudgetError):  # which comes before any step
+                    with contextlib.suppress(BudgetError):  # it is raised before any step
                         return self._on_device(stock)
                 self._announce_move_to_host()
             self._make_room(self.draws.in_stretches(budget))
@@ -147,7 +150,7 @@ class _Run:
         logger.warning("jaxmem: the %s of draws go to the host, a stretch at a time.", size)
 
     def _make_room(self, draws: Draws) -> None:
-        """Count these draws from now on, and plan again if they leave too little."""
+        """Counts `draws` against the budget, and plans again if too little room is left."""
         potential = self._potential
         before, potential.draws = potential.draws, draws
         potential.headroom -= draws.nbytes - before.nbytes
@@ -155,7 +158,8 @@ class _Run:
             potential.forget()
             potential.headroom = float("inf")
             numpyro_compat.drop_compiled_code(self._mcmc)
-        # A run that follows a warm-up would allocate its draws before it met the potential.
+        # Plan now, to raise any BudgetError early. A run that follows a warm-up would allocate its
+        # draws before it calls the potential.
         if is_outgrown or 2 * draws.nbytes > self._fitter.budget:
             with planning_for(self._fitter.device):
                 for gradient in self._on_shapes().gradients:
@@ -164,7 +168,10 @@ class _Run:
 
     @contextlib.contextmanager
     def _compiling_a_mapped_set_up(self) -> Iterator[None]:
-        """Under `jax.vmap` alone, nothing of a forward run can be deferred."""
+        """Wraps a callable `chain_method` in `jax.jit`, if the set-up would not fit eagerly.
+
+        Under a plain `jax.vmap`, the operations of a forward run cannot be deferred.
+        """
         mcmc, method = self._mcmc, self._mcmc.chain_method
         if callable(method) and method is not jax.pmap:
             runs = [eagerly(each, self._device).peak_bytes for each in self._shapes.forward_runs]

@@ -34,7 +34,7 @@ def inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: Request) 
         shapes = abstract_run.of_svi(stock, args, kwargs, start)
         gradient = shapes.largest
         set_up = [each.problem for each in shapes.set_up]
-        # The flag of `run` does not reach an autoguide's set-up.
+        # `run`'s `forward_mode_differentiation` does not apply to an autoguide's set-up.
         is_enough = all(each.unchanged_peak <= budget for each in set_up)
         flag = f"svi.run(..., {FLAG})" if is_enough else None
         spelling = AlgorithmSpelling("svi", device=device, flag=flag)

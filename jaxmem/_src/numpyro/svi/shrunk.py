@@ -24,7 +24,7 @@ class ShrunkSVI(ShrunkMixin):
     jaxmem_fitter: Fitter
 
     def init(self, *args: Any, **kwargs: Any) -> Any:
-        vars(self).pop("jaxmem_steps", None)  # they know the guide as it was
+        vars(self).pop("jaxmem_steps", None)  # they were compiled before this set-up of the guide
         potential = Potential(self.jaxmem_fitter, Subject.of(self), is_quiet=True)
         try:
             with (
@@ -50,7 +50,7 @@ class ShrunkSVI(ShrunkMixin):
         return {name: value for name, value in vars(self).items() if name != "jaxmem_steps"}
 
     def _step(self, method: str, state: PyTree, args: Args, kwargs: dict[str, Any]) -> Any:
-        kwargs.pop("forward_mode_differentiation", None)  # the plan decides that
+        kwargs.pop("forward_mode_differentiation", None)  # the plan chooses the mode
 
         def step(state: PyTree, *args: Any, **kwargs: Any) -> Any:
             return _fitted_step(self, method, state, args, kwargs)
@@ -64,13 +64,14 @@ class ShrunkSVI(ShrunkMixin):
 
         def prepared(wrap: Any, args: Args, kwargs: dict[str, Any]) -> Callable[[], Any]:
             call, of_loss = (arguments.Call.of(wrap(f), args, kwargs, name) for f in (step, loss))
-            # The stock step would see a change in what the model closes over, so this one has to.
+            # NumPyro's own step would see a change in what the model closes over. So we trace the
+            # loss at each call, and look up the compiled step by that jaxpr.
             trace = hashing.exact(tracing.trace(of_loss).jaxpr) or object()
             return functools.partial(compiled(call, trace), call)
 
         try:
             answer = prepared(lambda fn: fn, [state, *args], kwargs)
-        except tracing.NeedsValues:  # it reads its data, so that has to stay real
+        except tracing.NeedsValues:  # the model reads its data's values, so keep them concrete
             data = types.SimpleNamespace(args=args, kwargs=kwargs)
             answer = prepared(lambda fn: lambda s, d: fn(s, *d.args, **d.kwargs), [state, data], {})
         return answer()
@@ -106,7 +107,10 @@ def _fitted_value(svi: Any, fn: OfParameters, state: PyTree) -> Any:
 
 
 class _FittingOptimiser:
-    """SVI hands its optimiser the very function to differentiate, whatever the ELBO."""
+    """Wraps an SVI's optimiser, and fits the loss to the budget before it is differentiated.
+
+    Whatever the ELBO, SVI hands its optimiser the exact function to differentiate.
+    """
 
     def __init__(self, svi: Any, changes: tuple[str, ...]) -> None:
         self._svi, self._changes = svi, changes
@@ -131,5 +135,8 @@ class _FittingOptimiser:
 
 
 def shrink_svi(svi: Any, fitter: Fitter) -> Any:
-    """It shares the guide, which the user will ask for samples once this has set it up."""
+    """Returns a shrunk copy of `svi` that shares its guide.
+
+    The copy sets the guide up, and the user will then ask that same guide for samples.
+    """
     return ShrunkSVI.of(subjects.stock_twin(svi), jaxmem_fitter=fitter)
