@@ -15,7 +15,7 @@ def is_strict() -> bool:
 
 
 def describe_bug(error: Exception) -> str:
-    """Words for an exception that jaxmem did not expect. In strict mode it is raised instead."""
+    """Returns a clause that describes an unexpected exception. In strict mode it raises it."""
     if is_strict():
         raise error
     words = " ".join(str(error).strip().partition("\n")[0].split())
@@ -27,7 +27,7 @@ def describe_bug(error: Exception) -> str:
 
 @contextlib.contextmanager
 def optional(task: str, *expected: type[Exception]) -> Iterator[None]:
-    """For work that jaxmem can do without. A failure that is not `expected` gets a warning."""
+    """Suppresses a failure of work that jaxmem can do without. An unexpected one gets a warning."""
     try:
         yield
     except expected:
@@ -38,7 +38,7 @@ def optional(task: str, *expected: type[Exception]) -> Iterator[None]:
 
 
 class JaxmemError(Exception):
-    """jaxmem cannot do what was asked. The message says why, and what would do."""
+    """jaxmem cannot do what was asked. The message says why, and what to do instead."""
 
 
 class BudgetError(JaxmemError):
@@ -46,7 +46,7 @@ class BudgetError(JaxmemError):
 
     Attributes:
       budget_bytes: the budget that was asked for.
-      smallest_bytes: the least that the search can reach. A budget of that size is met.
+      smallest_bytes: the lowest peak that the search can reach. A budget of that size can be met.
     """
 
     def __init__(self, message: str, budget_bytes: int, smallest_bytes: int) -> None:

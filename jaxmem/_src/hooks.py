@@ -1,4 +1,4 @@
-"""Step into a library's function where the library offers no hook of its own."""
+"""Intercept calls of a library's function, where the library offers no hook of its own."""
 
 import contextlib
 import functools
@@ -22,9 +22,9 @@ class PerThread(threading.local):
 
 
 class Hook:
-    """A function that is an attribute of `owner`, or an item if that is a dict.
+    """Intercepts calls of the function `owner.name`, or `owner[name]` if `owner` is a dict.
 
-    It is replaced only while some thread is inside `around`.
+    The function is replaced only while some thread is inside `around`.
     """
 
     def __init__(self, owner: Any, name: Any) -> None:
@@ -38,7 +38,10 @@ class Hook:
 
     @contextlib.contextmanager
     def around(self, wrapper: Callable[..., Any] | None) -> Iterator[None]:
-        """In this block and thread, calls go to `wrapper(original, *args, **kwargs)`, if any."""
+        """Sends this thread's calls in the block to `wrapper(original, *args, **kwargs)`.
+
+        If `wrapper` is None, they go to the original function.
+        """
         with self._lock:
             if not self._users:
                 self._original = self._get()

@@ -35,7 +35,8 @@ def import_on_first_use(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxmem' has no attribute {name!r}")
     if _HOMES[name] != "errors":
-        # `jaxmem run` imports the rest of jaxmem as soon as JAX is there, so none may be half done.
+        # Import JAX first. Under `jaxmem run` that triggers the import of the rest of jaxmem, which
+        # must not find one of our modules half imported.
         importlib.import_module("jax")
     value = getattr(importlib.import_module(f"jaxmem._src.{_HOMES[name]}"), name)
     setattr(sys.modules["jaxmem"], name, value)
@@ -43,7 +44,7 @@ def import_on_first_use(name: str) -> Any:
 
 
 def marking_sites() -> contextlib.AbstractContextManager[dict[str, Any]]:
-    """Any function may call a NumPyro model, but only if the user has imported NumPyro."""
+    """Returns a context that marks NumPyro's sites, or does nothing if NumPyro is not imported."""
     if "numpyro" not in sys.modules:
         return contextlib.nullcontext({})
     return importlib.import_module("jaxmem._src.numpyro.sites").marking()

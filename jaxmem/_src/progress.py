@@ -1,4 +1,4 @@
-"""Slow work says what it is doing, for whoever listens."""
+"""Lets slow work announce what it is doing to a listener, such as the command line."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Bytes to and from text."""
+"""Parse and format sizes in bytes."""
 
 import decimal
 import math
@@ -26,7 +26,7 @@ _EXAMPLES = 'Write a number of bytes, or text such as "512MiB", "2 GB" or "80%".
 def parse_size(size: Budget, capacity: Callable[[], int]) -> int:
     """The bytes that `size` stands for. A percentage is of `capacity()`.
 
-    A size above `UNLIMITED` counts as that.
+    The result is capped at `UNLIMITED`.
     """
     if isinstance(size, str):
         count = min(_parse_text(size, capacity), UNLIMITED)
@@ -57,7 +57,7 @@ def _parse_text(text: str, capacity: Callable[[], int]) -> float:
 
 
 def format_size(count: float) -> str:
-    """Two or three figures and a binary unit: "86 KiB", "1.7 GiB"."""
+    """Formats bytes with two or three figures and a binary unit, such as "86 KiB" or "1.7 GiB"."""
     if count >= UNLIMITED:
         return "unlimited"
     number, unit = _scaled(count)
@@ -65,9 +65,9 @@ def format_size(count: float) -> str:
 
 
 def format_budget(count: float, round_up: bool = True) -> str:
-    """Text that a person would type for a budget of at least, or else at most, `count` bytes."""
+    """Formats `count` bytes as a budget to type, such as "512MiB", rounded up or down."""
     number, unit = _scaled(count)
-    if number < 1 and unit != "B" and not round_up:  # 1000MiB, which is much more than 0.9GiB
+    if number < 1 and unit != "B" and not round_up:  # write 1000MiB, and not the smaller 0.9GiB
         number, unit = number * 1024, _scaled(count / 2)[1]
     step = 0.1 if number < 10 else 1
     rounding = math.ceil if round_up else math.floor

@@ -10,7 +10,7 @@ from jaxmem._src.sizes import Budget
 
 
 def check_choice(name: str, count: object, budget: Budget | None) -> None:
-    """A loop or a map takes a count or a budget."""
+    """Checks that at most one of `count` and `budget` is given, and that it is valid."""
     if count is not None and (not arguments.is_count(count) or count < 1):  # type: ignore[operator]
         raise UsageError(f"{name} is a whole number, 1 or more, not {count!r}. Or leave it out.")
     if count is not None and budget is not None:

@@ -20,7 +20,7 @@ from jaxmem._src.rewrites.registry import REMEDIES
 from jaxmem._src.sizes import Budget, format_size
 
 _FIRST_SIZE = 8
-_TOLERANCE, _TOLERANCE_WHEN_SHRUNK = 0.01, 0.05  # each size then costs a search for a rewrite
+_TOLERANCE, _TOLERANCE_WHEN_SHRUNK = 0.01, 0.05  # when shrinking, each size costs a search
 
 
 def largest_size(
@@ -33,8 +33,9 @@ def largest_size(
 ) -> int:
     """The largest `n` for which `fn(*make_args(n))`, or its gradient, fits in `budget`.
 
-    It searches on estimates, and then compiles, so that the answer fits by XLA's own figure. That
-    is within 1% of a size that does not fit. Nothing is run. Memory is taken to grow with `n`.
+    It searches on estimates, and then compiles, so that the answer fits by XLA's own figure. The
+    answer is within 1% of a size that does not fit. Nothing is run. It assumes that memory grows
+    with `n`.
 
     >>> import jax, jax.numpy as jnp
     >>> def loss(w, steps):
@@ -81,7 +82,7 @@ def largest_size(
 
 
 class _Sizes:
-    """One function at many sizes."""
+    """The search over the sizes of one function. Each size is traced only once."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ Carry = TypeVar("Carry")
 X = TypeVar("X")
 Y = TypeVar("Y")
 
-_MOST_WHILE_SLOTS = 1024  # they are allocated however few steps there turn out to be
+_MOST_WHILE_SLOTS = 1024  # a `while_loop` allocates all its checkpoints, even if it ends early
 
 
 def scan(
@@ -149,7 +149,10 @@ def while_loop(
 
 @compat.tracing_openly()
 def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Budget | None) -> Y:
-    """JAX traces the loop, so that every rule about carries and types is its own."""
+    """Traces the `jax.lax` loop `plain`, and runs it with a checkpointed backward pass.
+
+    JAX does the tracing, so its own rules and errors for carries and types apply.
+    """
     check_choice("checkpoints", checkpoints, budget)
     caller, device = f"jaxmem.{name}", default_device()
     jaxpr, shapes = compat.make_jaxpr(plain)
@@ -196,7 +199,8 @@ def _slots_within(
 ) -> Callable[[Indices], int]:
     loop, limit = Loop.of(eqn), device.budget_bytes(budget)
     least, carry = reversal.fewest_slots(loop.length), max(loop.carry_bytes, 1)
-    # Beyond a working set, a carry costs more to keep than to compute again.
+    # Once the checkpoints outgrow the device's working set, keeping a carry is slower than
+    # computing it again.
     useful = max(device.working_set_bytes // carry, 2 * reversal.default_slots(loop.length))
     most = min(
         _MOST_WHILE_SLOTS if loop.length is None else loop.length - 1, useful, limit // carry
@@ -209,7 +213,8 @@ def _slots_within(
         build = functools.partial(reversal.reversible, eqn)
         return sizing.size_that_fits(problem, build, sizes, plural(least, "checkpoint"))
 
-    # The perturbed operands are known only under a derivative. A hopeless budget need not wait.
+    # The size is chosen when a derivative shows which operands are perturbed. But if the budget
+    # cannot even hold the carries, raise the error now.
     if limit < (least + 1) * carry:
         slots(float_operands(eqn))
     return slots

@@ -51,7 +51,7 @@ def pairwise_sum(
     Args:
       f: a function of two rows. It may return a pytree of arrays.
       xs: a pytree of arrays whose leading axes have the same length.
-      ys: another. The default is `xs`.
+      ys: a second such pytree. The default is `xs`.
       pairs: "all", or a triangle: "i<=j" or "i<j". The other pairs are never computed, so `f` may
         be singular there.
       budget: a bound on the peak of this call or of its gradient, with its arguments and results:

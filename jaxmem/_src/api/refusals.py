@@ -57,7 +57,7 @@ def _about_the_batch(problem: Problem, call: Call, name: str) -> Iterator[str]:
 
 
 def _as_a_map(problem: Problem, call: Call, found: Coupling, name: str) -> Iterator[str]:
-    """The function on one row at a time, if that has been tried and fits."""
+    """Yields advice to use `jaxmem.map` or `sum_map` over the rows, if a trial of that fits."""
     (args, kwargs), results = call.arguments, problem.program.output_avals
     positions: list[Any] = [call.owners[i] for i in found.inputs if i < len(call.arrays)]
     is_plain = not kwargs and all(hasattr(args[at], "shape") for at in positions)

@@ -25,7 +25,7 @@ class ShrunkFunction(Protocol[P, R_co]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
-        """What is done for arguments of these shapes. Nothing is run."""
+        """Returns the plan for arguments of these shapes. Nothing is run."""
 
 
 @overload
@@ -88,7 +88,7 @@ def shrink(
     Args:
       fn: a function that `jax.jit` could trace. A loss is traced on each call, and so sees what it
         closes over as it is then. Any other program is traced as seldom as under `jax.jit`. It may
-        change its arguments in place. An array that a loss returns counts as summed.
+        change its arguments in place. If a loss returns an array, its sum is differentiated.
       budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
         saving that costs little time, and stays within 80% of the device.
       argnums: the arguments that the gradient will be taken with respect to.
@@ -98,9 +98,9 @@ def shrink(
       grad: whether the budget is for the gradient of `fn`. The guess is that of `jaxmem.inspect`.
         If `fn` is differentiated after all, the derivatives are still JAX's own.
       donate_argnums: the arguments whose memory the results may take over, as for `jax.jit`. A
-        jitted `fn` keeps its own. For a loss they only enter the figure: donate them where you
-        jit its gradient.
-      device: the one to plan for, as in `jaxmem.inspect`. The result still runs wherever JAX
+        jitted `fn` keeps its own. For a loss they only affect the planned figure: donate them
+        yourself where you jit its gradient.
+      device: the device to plan for, as in `jaxmem.inspect`. The result still runs wherever JAX
         would run `fn`.
 
     Returns:

@@ -1,7 +1,8 @@
 """Refuse a function that reaches one container both as an argument and in another way.
 
-It is traced on a copy of its arguments. A change that it makes to the copy would not show in the
-original, which it may also hold through a closure, a global or an object that is no pytree.
+The function is traced on a copy of its arguments, so a change to the copy would not show in the
+original. That matters if it also reads the original, through a closure, a global or an object that
+is not a pytree.
 """
 
 import contextlib
@@ -17,13 +18,16 @@ from jaxmem._src.jaxprs import hashing
 
 
 def check(call: Call, updates: Updates, jaxpr: Jaxpr, trace_again: Callable[[], Jaxpr]) -> None:
-    """Raise if the trace depends on the original of a field that the function changes."""
+    """Raises if the function changes a field of the copy, and also reads it from the original.
+
+    To find out, it traces the function again with unusable values in the original's fields.
+    """
     if not (fields := _within_reach(call, updates)):
         return
     with _spoiled(fields):
         try:
             is_read = hashing.outline(trace_again()) != hashing.outline(jaxpr)
-        except Exception as error:  # whatever the user's code makes of a spoiled value
+        except Exception as error:  # a spoiled value can make the user's code raise anything
             raise JaxmemError(ALIASED) from error
     if is_read:
         raise JaxmemError(ALIASED)
@@ -46,7 +50,7 @@ def _within_reach(call: Call, updates: Updates) -> list[tuple[Any, str]]:
 
 @contextlib.contextmanager
 def _spoiled(fields: list[tuple[Any, str]]) -> Iterator[None]:
-    """For the length of the block, these fields hold values that nothing can compute with."""
+    """Fills these fields with values that nothing can compute with, and restores them after."""
     saved = [objects.fields_of(obj).get(name, objects.ABSENT) for obj, name in fields]
     try:
         for (obj, name), value in zip(fields, saved, strict=True):

@@ -21,7 +21,10 @@ Kwargs = Mapping[str, Any]
 
 
 class Outcome(NamedTuple):
-    """What a call returned and what it changed. The `arrays` of the result come first."""
+    """What a call returned, and what it changed in its arguments.
+
+    `arrays` holds the arrays of the result, followed by those of the updates.
+    """
 
     arrays: list[Array]
     result: trees.Skeleton
@@ -62,7 +65,7 @@ class Call:
         """Call the function with other arrays, and leave the user's objects as they were.
 
         Args:
-          is_tied: whether a container that stands in several places is one object.
+          is_tied: whether a container that appears more than once stays one object in the copy.
         """
         args, kwargs = copy = self.skeleton.fill(arrays, is_tied)
         snapshot = Snapshot(copy)
@@ -72,18 +75,18 @@ class Call:
         return Outcome(outputs + new, result, updates)
 
     def signature(self) -> tuple[Hashable, list[Any]]:
-        """What a trace of this call depends on, and the objects that it knows only by type."""
+        """Returns a cache key for the trace, and the mutable objects it covers by type only."""
         mutables: list[Any] = []
         types = tuple(map(jax.typeof, self.arrays))
         return (self.skeleton.key(mutables), types, compat.trace_settings()), mutables
 
     @property
     def ties(self) -> Hashable:
-        """Which of its containers are one object."""
+        """A key that says which of the containers in the arguments are the same object."""
         return tuple(part.number for part in self.skeleton.parts())
 
     def changes_a_tie(self, updates: Updates) -> bool:
-        """Whether they change a container that stands in several places."""
+        """Whether `updates` change a container that appears more than once in the arguments."""
         changed = {id(objects.follow(self.arguments, field.path)) for field in updates.fields}
         apart = objects.reachable(self.skeleton.fill(self.arrays))
         originals = (objects.follow(self.arguments, path) for _, path, _ in apart)
@@ -119,7 +122,7 @@ class Call:
         ]
 
     def argument_paths(self) -> list[str]:
-        """For each array, as it would be written: params['dense'].kernel."""
+        """Returns the Python expression for each array, such as `params['dense'].kernel`."""
         args, kwargs = self.arguments
         owners, is_hole = dict.fromkeys(self.owners), _holes_of(self.fn)
         owned = (kwargs[at] if isinstance(at, str) else args[at] for at in owners)
@@ -128,14 +131,17 @@ class Call:
 
 
 def _holes_of(fn: Callable[..., Any]) -> Callable[[Any], bool]:
-    """A jitted function has said which ints are static. The others, such as a count, may change."""
+    """Returns the test for which leaves of the arguments of `fn` are traced.
+
+    Ints are traced only if `fn` is jitted, because it has then declared which of them are static.
+    """
     if not compat.is_jitted(fn):
         return trees.is_traced
     return lambda leaf: trees.is_traced(leaf) or type(leaf) is int or isinstance(leaf, np.integer)
 
 
 def is_host_value(array: object) -> bool:
-    """Whether it is Python's or NumPy's, which compute with it in double precision."""
+    """Whether `array` is a Python or NumPy value, whose arithmetic may be in double precision."""
     return not isinstance(array, jax.Array | jax.ShapeDtypeStruct)
 
 

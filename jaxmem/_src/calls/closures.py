@@ -1,4 +1,4 @@
-"""What a function can reach beside its arguments, and what of that has changed between traces."""
+"""Find the values that a function reaches besides its arguments, and the numbers that change."""
 
 import contextlib
 import functools
@@ -16,11 +16,11 @@ from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
 
 Place = tuple[int, int]  # the index of an equation, and which of its operands
 
-_DEEPEST = 3  # functions within functions
+_DEEPEST = 3  # how many levels of functions that hold other functions are followed
 
 
 def reached_by(fn: Any, depth: int = _DEEPEST) -> list[Any]:
-    """The values that it holds, is bound to, closes over or names as globals."""
+    """Returns the values that `fn` holds, is bound to, closes over or names as globals."""
     values = [getattr(fn, name, None) for name in ("func", "__self__", "__defaults__")]
     if isinstance(fn, functools.partial):
         values += [*fn.args, *fn.keywords.values()]
@@ -50,14 +50,14 @@ class Numbers:
         }
 
     def changed_since(self, before: "Numbers") -> set[Place] | None:
-        """None if the equations differ too."""
+        """Returns the places of the literals that have changed, or None if the equations differ."""
         if self._layout != before._layout:
             return None
         return {at for at, value in self._values.items() if value != before._values.get(at)}
 
 
 def with_numbers_as_inputs(jaxpr: Jaxpr, places: Collection[Place]) -> tuple[Jaxpr, list[Any]]:
-    """The jaxpr with a further input for each of these literals, and their values."""
+    """Turns the literals at `places` into further inputs. Returns the jaxpr and their values."""
     literals: dict[Place, Any] = {
         (id(jaxpr.eqns[i]), k): jaxpr.eqns[i].invars[k] for i, k in sorted(places)
     }

@@ -1,4 +1,4 @@
-"""Read and write the fields of Python objects, past the rules of their classes."""
+"""Read and write the fields of Python objects, bypassing their classes' own accessors."""
 
 import collections
 import contextlib
@@ -18,12 +18,12 @@ ABSENT = object()
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _CONTAINERS = collections.OrderedDict, dict, list, collections.deque, set, tuple
-# Their loggers, queues and caches are no part of the user's data.
+# We skip the attributes of these libraries' objects: loggers and caches are not the user's data.
 _LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "numpy"} - {"argparse", "collections"}
 
 
 def fields_of(obj: Any) -> dict[str, Any]:
-    """Its attributes, and under `ITEMS` a plain dict or list of its items."""
+    """Returns the attributes of `obj`, and under `ITEMS` a plain dict or list of its items."""
     kind: Any = type(obj)
     fields: dict[str, Any] = {}
     if (slots := _slots(kind)) is not None:
@@ -62,7 +62,7 @@ def set_item(container: Any, key: Any, value: Any) -> None:
 
 
 def reachable(root: Any) -> Iterator[tuple[Any, Path, dict[str, Any]]]:
-    """Each object that `root` holds at any depth, once, with its path and its fields."""
+    """Yields `root` and each object that it holds at any depth, once, with its path and fields."""
     queue: list[tuple[Any, Path]] = [(root, ())]
     seen = {id(root)}
     for obj, path in queue:
@@ -102,7 +102,7 @@ def _container(kind: Any) -> Any:
 
 @functools.lru_cache(1024)
 def _slots(kind: Any) -> tuple[str, ...] | None:
-    """None for a class whose attributes are not looked into."""
+    """Returns the names of a class's slots, or None if we do not look at its attributes."""
     if issubclass(kind, functools.partial):
         return "func", "args", "keywords"
     if kind is types.MethodType:

@@ -1,4 +1,4 @@
-"""Decide whether to differentiate a function, or to read it as it is."""
+"""Decide whether to plan for a function's gradient, or for the function as it is."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.source import Stack
 
-_MOST_EQUATIONS_SEARCHED = 2000  # for a name, which is not worth a long search
+_MOST_EQUATIONS_SEARCHED = 2000  # the limit on a search for the user's lines or a function's name
 
 
 def is_to_be_differentiated(call: Call, program: Program, argnums: Argnums, has_aux: bool) -> bool:
@@ -50,7 +50,7 @@ def looks_like_loss_with_aux(program: Program) -> bool:
 
 
 def _updates_by_gradient(program: Program) -> bool:
-    """Whether an array that it puts into its arguments is computed from a backward pass."""
+    """Whether the program stores in its arguments an array that depends on a backward pass."""
     if not (updated := program.jaxpr.outvars[program.outputs.size :]):
         return False
     backward_equations, reached = walk.Tally(_is_backward), set[int]()
@@ -85,7 +85,7 @@ def _ends_with_derivative(jaxpr: Jaxpr, index: int) -> bool:
 
 
 def own_donations(program: Program) -> list[int]:
-    """The inputs that a function donates because it was jitted so."""
+    """Returns the indices of the inputs that the function's own `jax.jit` donates."""
     donated = {
         id(var)
         for eqn in program.jaxpr.eqns
@@ -100,7 +100,7 @@ def has_users_lines(program: Program) -> bool:
 
 
 def outermost_function(program: Program, callers: Stack) -> str | None:
-    """The name of the first function of the user's that the program enters, below its callers."""
+    """Returns the name of the outermost user function in the program, leaving out `callers`."""
     frames = (frame for stack in _stacks(program) for frame in reversed(stack))
     names = (frame.function for frame in frames if frame not in callers)
     return next(filter(str.isidentifier, names), None)

@@ -19,9 +19,10 @@ _IMMUTABLE = (
 
 
 def key_of(value: Any, mutables: list[Any]) -> Hashable:
-    """A key that is equal for values that a function cannot tell apart, unlike 1 and True.
+    """Returns a key that is equal only for values that a function cannot tell apart.
 
-    A part that may change counts only by its type, and is appended to `mutables`.
+    So 1 and True get different keys. A mutable part of `value` enters the key only by its type, and
+    is appended to `mutables`.
     """
     kind: Any = type(value)
     if kind in (float, complex) or isinstance(value, np.number | np.bool_):
@@ -41,7 +42,7 @@ def key_of(value: Any, mutables: list[Any]) -> Hashable:
 
 
 def is_users_class(value: Any) -> bool:
-    """Whether it is a class with numbers or arrays as attributes, as one that holds settings is."""
+    """Whether `value` is a class with numbers, strings or arrays as attributes, like a config."""
     if not isinstance(value, type) or issubclass(value, enum.Enum | np.generic):
         return False
     attributes = (x for base in value.__mro__ for name, x in vars(base).items() if name[0] != "_")
@@ -63,13 +64,13 @@ def _immutable_parts(value: Any) -> Any:
     is_frozen = dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
     if is_frozen:
         return objects.fields_of(value).items()
-    # Such as Flax's FrozenDict.
+    # A hashable mapping that is not mutable, such as Flax's FrozenDict, is keyed by its items.
     is_constant = isinstance(value, Hashable) and not isinstance(value, MutableMapping)
     return value.items() if isinstance(value, Mapping) and is_constant else None
 
 
 def _is_sentinel(value: Any) -> bool:
-    """Whether it has no state and no methods, like the mark that Equinox gives a missing field."""
+    """Whether `value` has no state and no methods, like Equinox's marker for a missing field."""
     members = vars(type(value)).items()
     is_bare = all(
         name in ("__repr__", "__bool__") or (name.startswith("__") and not callable(member))
@@ -79,7 +80,7 @@ def _is_sentinel(value: Any) -> bool:
 
 
 def _is_jaxs_own(value: Any) -> bool:
-    """Whether it is a jitted function, a sharding, a tree's structure or the like."""
+    """Whether `value` is a hashable JAX object, such as a jitted function or a sharding."""
     package = type(value).__module__.partition(".")[0]
     if package not in ("jax", "jaxlib") or isinstance(value, np.ndarray | jax.core.Tracer):
         return False
@@ -91,7 +92,7 @@ def _is_jaxs_own(value: Any) -> bool:
 
 
 def contents_of(root: Any) -> Hashable:
-    """A key that changes when anything that `root` holds does, as far as Python can see it."""
+    """Returns a key that changes whenever anything in `root` does, as far as Python can see."""
 
     def mark(value: Any) -> Hashable:
         if isinstance(value, np.ndarray):

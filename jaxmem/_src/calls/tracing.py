@@ -15,15 +15,15 @@ from jaxmem._src.errors import JaxmemError, optional
 from jaxmem._src.jaxprs import limit, meshes, scopes, source, walk
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
 
-CLOSED_OVER = "(closed over)"  # in the place of an argument's name
+CLOSED_OVER = "(closed over)"  # the name of an input that is not an argument
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A call as a jaxpr with no tracers among its constants.
+    """A traced call: a jaxpr with no tracers among its constants.
 
-    Values that the function closed over, and that an outer transformation traces, are `captured`.
-    They follow the call's own arrays as inputs of the jaxpr. Arrays that it put into its arguments
+    If the function closes over tracers of an outer transformation, those are `captured`, and follow
+    the call's own arrays as inputs of the jaxpr. Arrays that the function stores in its arguments
     follow its results as outputs.
     """
 
@@ -34,14 +34,14 @@ class Program:
     outputs: trees.Skeleton
     user: source.UserCode
     sites: dict[str, scopes.Site]
-    shardings: list[Any]  # of its first inputs, where they are known
+    shardings: list[Any]  # those of the call's own arrays, where they are known
     updates: Updates = dataclasses.field(default_factory=Updates)
-    untraced: dict[int, Any] = dataclasses.field(default_factory=dict)  # outputs, by index
-    compiler_options: compat.CompilerOptions = ()  # of the function's own `jax.jit`
+    untraced: dict[int, Any] = dataclasses.field(default_factory=dict)  # concrete outputs, by index
+    compiler_options: compat.CompilerOptions = ()  # those given to the function's own `jax.jit`
 
     @classmethod
     def of_jaxpr(cls, name: str, jaxpr: Jaxpr) -> "Program":
-        """For code that is part of a larger program, and so has no call of its own."""
+        """Wraps a jaxpr that is part of a larger program, and so has no call of its own."""
         outputs = trees.split([0.0] * len(jaxpr.outvars))[1]
         return cls(name, jaxpr, [], [], outputs, source.UserCode(), {}, [])
 
@@ -61,7 +61,7 @@ class Program:
         return self.output_avals[: self.outputs.size]
 
     def result_paths(self) -> dict[int, str]:
-        """As the caller would reach each array: "result[1].position"."""
+        """Maps the index of each result to the expression for it, such as "result[1].position"."""
         shapes = [jax.ShapeDtypeStruct((), bool) for _ in self.result_avals]
         indices = {id(shape): index for index, shape in enumerate(shapes)}
         leaves = []
@@ -73,7 +73,7 @@ class Program:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether it can answer later calls too, because it hands out no mutable object."""
+        """Whether this trace can be reused, because its outputs hold no mutable object."""
         mutables = [field.owner for field in self.updates.fields if field.owner is not None]
         self.outputs.key(mutables)
         self.updates.values.key(mutables)
@@ -95,7 +95,11 @@ class Program:
 def trace(
     call: arguments.Call, user: source.UserCode | None = None, keeps_host_values: bool = False
 ) -> Program:
-    """With `keeps_host_values`, the function gets Python floats and NumPy arrays as they are."""
+    """Traces `call` to a `Program`.
+
+    With `keeps_host_values`, the function gets its Python floats and NumPy arrays as they are, and
+    not as tracers.
+    """
     name, user = call.name, user or source.UserCode(source.module_of(call.fn))
     outcomes: list[tuple[trees.Skeleton, Updates, dict[int, Any]]] = []
 
@@ -111,7 +115,8 @@ def trace(
 
     progress.announce(f"Tracing {name}")
     try:
-        # `[layer] * 12` stands for twelve layers, unless the function changes one of them.
+        # `[layer] * 12` is traced as twelve separate layers. If the function changes one of them,
+        # it is traced again with all twelve as one object.
         for is_tied in False, True:
             with (
                 limit.limiting_equations(name, user),
@@ -142,12 +147,12 @@ def trace(
 
 
 def with_arrays_as_inputs(program: Program) -> Program:
-    """The program, with the arrays that it closes over captured as its tracers are."""
+    """Returns the program with all the constants of its jaxpr turned into captured inputs."""
     return capturing(program, *_with_consts_as_inputs(program.jaxpr, object))
 
 
 def capturing(program: Program, jaxpr: Jaxpr, captured: list[Any]) -> Program:
-    """The program as a jaxpr that takes these values as further inputs."""
+    """Returns the program with `jaxpr` as its jaxpr, which takes `captured` as further inputs."""
     names = program.input_names + [CLOSED_OVER] * len(captured)
     captured = program.captured + captured
     return dataclasses.replace(program, jaxpr=jaxpr, captured=captured, input_names=names)
@@ -183,7 +188,7 @@ class NeedsValues(JaxmemError):
 def explain(
     error: Exception, failure: str, call: arguments.Call, user: source.UserCode
 ) -> JaxmemError:
-    """An exception from the user's code, as one short message that points at their line."""
+    """Turns an exception from the user's code into a short error that points at their line."""
     stack = user.stack_of_error(error) or _definition(call.fn, user)
     needs_values = isinstance(error, _NEEDS_VALUES)
     if needs_values:

@@ -15,7 +15,8 @@ from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.evaluate import restricted, retrace
 from jaxmem._src.jaxprs.rules import vjp_of_floats
 
-# Such a function can be differentiated, but not from its jaxpr: the rule holds a stale tracer.
+# The reason that we give if JAX can differentiate a function but not its jaxpr, because a custom
+# rule in the jaxpr holds a stale tracer.
 LEAKY_RULE = (
     "a custom derivative rule in it closes over one of its arguments, or over a value computed "
     "from one; pass that value to the rule's function as an argument"
@@ -40,7 +41,7 @@ class Transform:
         return fn(*inputs)
 
     def trace(self, fn: FlatFunction, program: Program) -> Jaxpr:
-        """The jaxpr that runs. `fn` is the program, or a rewrite of it."""
+        """Returns the jaxpr of `fn` under this transform. `fn` is the program or its rewrite."""
         if fn is program and not self.parameters:
             return program.jaxpr
         transformed, inputs = functools.partial(self, fn), program.input_avals
@@ -70,7 +71,7 @@ class Transform:
 
 
 class ValueAndGrad(Transform):
-    """The outputs, and the gradient of the first one's sum."""
+    """Computes the outputs, and the gradient of the sum of the first output."""
 
     @classmethod
     def of(
@@ -95,7 +96,7 @@ class ValueAndGrad(Transform):
 
 
 class Vjp(Transform):
-    """The outputs, and the pullback of cotangents for all of them: a part of a larger gradient."""
+    """Computes the outputs and pulls back a cotangent for each, as part of a larger gradient."""
 
     def __call__(self, fn: FlatFunction, *inputs: Array) -> Arrays:
         outputs, pullback = vjp_of_floats(fn, inputs, self.parameters)
@@ -117,7 +118,7 @@ def find_parameters(call: arguments.Call, argnums: arguments.Argnums) -> tuple[i
 
 
 def value_avals(program: Program, has_aux: bool) -> list[Aval]:
-    """The arrays that the program returns, less its auxiliary data."""
+    """Returns the types of the program's results, without its auxiliary data."""
     if not has_aux:
         return program.result_avals
     parts, kind = program.outputs.children, program.outputs.kind

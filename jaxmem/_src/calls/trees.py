@@ -39,7 +39,10 @@ class Skeleton(NamedTuple):
     number: int = 0  # the same for nodes that were one object
 
     def fill(self, arrays: Arrays, is_tied: bool = False) -> Any:
-        """With `is_tied`, a node that stood in several places is again one object."""
+        """Builds the pytree with `arrays` in its holes.
+
+        With `is_tied`, a node that appeared in several places is again one object.
+        """
         return self._build(iter(arrays), {} if is_tied else None)
 
     def parts(self) -> Iterator["Skeleton"]:
@@ -51,7 +54,7 @@ class Skeleton(NamedTuple):
         return [part.data for part in self.parts() if part.kind is None and not part.size]
 
     def key(self, mutables: list[Any]) -> Hashable:
-        """See `statics.key_of`."""
+        """Returns a cache key for the skeleton. `mutables` is as in `statics.key_of`."""
         data = self.data.node_data()[1] if self.kind and self.kind not in _DICTS else self.data
         if self.kind is None and statics.is_users_class(data):
             mutables.append(data)
@@ -91,7 +94,7 @@ def split(tree: PyTree, is_hole: Callable[[Any], bool] = is_traced) -> tuple[lis
             return Skeleton(None, _HOLE, 1)
         if (opened := _open(node)) is None:
             return Skeleton(None, node)
-        # Python shares equal tuples as it likes, and they cannot change.
+        # A tuple's identity is ignored: it cannot change, and Python may share equal tuples.
         identity = object() if isinstance(node, tuple) else hashing.Identity(node)
         number, start = numbers.setdefault(identity, len(numbers)), len(arrays)
         children = tuple(map(visit, opened[0]))
@@ -107,7 +110,7 @@ def copy(tree: PyTree) -> Any:
 
 
 def paths(tree: PyTree, is_hole: Callable[[Any], bool]) -> list[str]:
-    """For each array, the way to it: ['dense'].kernel."""
+    """Returns the key path of each array in `tree`, such as `['dense'].kernel`."""
     if is_hole(tree):
         return [""]
     if (opened := _open(tree)) is None:

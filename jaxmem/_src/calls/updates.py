@@ -28,8 +28,8 @@ ALIASED = (
 
 class _Field(NamedTuple):
     name: str
-    path: Path = ()  # from the arguments to the object that has it
-    owner: Any = None  # or the object itself, if it is no pytree and is not in the arguments
+    path: Path = ()  # the path from the arguments to the object that has the field
+    owner: Any = None  # that object itself, if it is not a pytree and is not in the arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Updates:
     """New values for fields of objects.
 
     Attributes:
-      values: a list with one for each of the `fields`.
+      values: the skeleton of a list that has one new value for each of the `fields`.
       sources: for each hole in `values`, the path to what the arguments already held, or None
         for an array that the function computed.
     """
@@ -55,7 +55,7 @@ class Updates:
                 )
             return found
 
-        # All is found first, since a change can move what lies below it.
+        # Follow all the paths before setting any field, since that can change where a path leads.
         computed = iter(arrays)
         holes = [next(computed) if path is None else find(path) for path in self.sources]
         owners = [find(field.path) if field.owner is None else field.owner for field in self.fields]
@@ -71,7 +71,11 @@ class Snapshot:
         self._known = {id(entry[0]): entry for entry in objects.reachable(copy)}
 
     def updates(self, result: trees.Skeleton) -> tuple[list[Any], Updates]:
-        """What has changed since, and the tracers in that or hidden in the leaves of `result`."""
+        """Returns the tracers that the call has stored in objects, and its `Updates`.
+
+        They cover the fields that have changed since the snapshot, and the fields that hold tracers
+        in new objects that are not pytrees, such as leaves of `result`.
+        """
         fields, values = [], []
         for _, path, name, _, new in self._changes():
             fields.append(_Field(name, path))
@@ -93,7 +97,11 @@ class Snapshot:
 
     @contextlib.contextmanager
     def protecting(self, arguments: Any) -> Iterator[None]:
-        """Afterwards, undo the changes to objects that the copy shares with `arguments`."""
+        """Undoes, after the block, any change to the user's own `arguments`.
+
+        Raises if the block changed one of their objects that the copy does not share, because the
+        function must then have reached it in another way.
+        """
         own = Snapshot(arguments)
         try:
             yield

@@ -19,20 +19,20 @@ from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import hashing
 
 _MOST_SIGNATURES = 128
-_MOST_VARIANTS = 8  # of one signature; few, since a custom rule can keep the user's objects alive
+_MOST_VARIANTS = 8  # rewrites for one signature; few, as a custom rule can keep objects alive
 
 
 @dataclasses.dataclass(frozen=True)
 class Replacement:
-    """Answers a call.
+    """What is run in place of a call of the user's function.
 
     Attributes:
       program: the trace of the call.
-      run: takes and returns what `program` does. None leaves the function as it is written.
-      plan: whatever its maker wants to keep with it.
+      run: a function with the inputs and outputs of `program`, or None if nothing is rewritten.
+      plan: anything that the creator wants to keep with it, such as the `Plan` of `shrink`.
       is_direct: whether to call the function itself, because its trace cannot stand in for it.
-      is_loss: whether it has to see what the function closes over anew in each call. Any other
-        replacement is traced as seldom as `jax.jit` would trace the function.
+      is_loss: whether to trace the function on each call, to see the current values that it closes
+        over. Otherwise it is traced as seldom as under `jax.jit`.
     """
 
     program: Program | None
@@ -65,7 +65,7 @@ def replacement(
     donated: Sequence[int] = (),
     is_loss: bool = False,
 ) -> Replacement:
-    """Answers a call with `fn`, which takes and returns what `program` does."""
+    """Returns a `Replacement` that runs `fn`, jitted. `fn` has the signature of `program`."""
     return Replacement(program, jitted(program, fn, donated), plan, is_loss=is_loss)
 
 
@@ -74,11 +74,11 @@ class _Prepared:
     """What has been prepared for the calls of one signature.
 
     Attributes:
-      settled: answers a call with no trace. The key is which arguments are one object, or None if
-        that does not matter.
+      settled: the replacements that are used without tracing again. The key is `Call.ties`, or None
+        if it does not matter which arguments are the same object.
       as_written: the last replacement that left the function alone.
-      first: the numbers in the first trace that was rewritten.
-      changing: those of them that have since been seen to change.
+      first: the literals of the first trace that was rewritten.
+      changing: the places of those literals that have had another value in a later trace.
       by_outline: the latest pairs of `hashing.outline` and a replacement that changes nothing.
       by_fingerprint: the latest pairs of a fingerprint and a rewrite.
     """
@@ -95,17 +95,21 @@ class _Prepared:
     )
 
     def matching(self, program: Program) -> Replacement | None:
-        """What was prepared for an equal trace."""
+        """Returns the replacement that was prepared for an equal trace, if there is one."""
         known = (
             _find(self.by_fingerprint, fingerprint := _fingerprint(program)) if self.first else None
         )
-        # Its rules and NumPy constants still read the objects that it was traced with.
+        # Check the old fingerprint again: the old program's custom rules and NumPy constants read
+        # objects that may have changed since it was traced.
         if known and known.program and _fingerprint(known.program) == fingerprint:
             return _for_trace(known, program)
         return None
 
     def with_changing_numbers(self, program: Program) -> Program:
-        """So that a weight that is annealed does not cost a new plan in each step."""
+        """Returns the program with the literals that have changed between calls as inputs.
+
+        A weight that is annealed then does not cost a new plan in each step.
+        """
         changed = closures.Numbers(program.jaxpr).changed_since(self.first) if self.first else None
         if changed is None:
             return program
@@ -123,7 +127,7 @@ class PerSignature:
     differs by more than the values of its arrays and numbers.
 
     Args:
-      by_contents: take a mutable object for unchanged while its contents are, without tracing.
+      by_contents: whether to compare mutable objects by their contents, instead of tracing again.
     """
 
     def __init__(self, prepare: Callable[[Call, Program], Any], by_contents: bool = False) -> None:
@@ -131,7 +135,7 @@ class PerSignature:
         self._prepared_for = functools.lru_cache(_MOST_SIGNATURES)(lambda *signature: _Prepared())
 
     def __call__(self, call: Call, context: Hashable = None) -> Replacement:
-        """`context` is whatever else decides the trace."""
+        """Returns the call's replacement. `context` is any further key that decides the trace."""
         signature, mutables = call.signature()
         if mutables and self._by_contents:
             signature, mutables = (signature, statics.contents_of(mutables)), []
@@ -215,7 +219,7 @@ def _fingerprint(program: Program) -> Hashable | None:
 
 
 def _has_leaked(call: Call, program: Program) -> bool:
-    """Whether tracing left a tracer in a closure: the function's, or one that it returns."""
+    """Whether tracing leaked a tracer into the closure of the function, or of one it returns."""
     returned = [leaf for leaf in program.outputs.static_leaves() if callable(leaf)]
     reached = [closures.reached_by(fn) for fn in (call.fn, *returned)]
     return any(map(compat.has_escaped, objects.tracers_in(reached)))
@@ -225,7 +229,7 @@ def jitted(program: Program, fn: FlatFunction, donated: Sequence[int] = ()) -> F
     types = program.output_avals
 
     def run(*inputs: Array) -> Any:
-        # `disable_jit` would unroll the loops whose rewriting is the point.
+        # Under the user's `disable_jit`, JAX would unroll the loops that we have rewritten.
         with jax.disable_jit(False), compat.tracing_openly():
             return [*map(compat.as_weak_as, fn(*inputs), types)]
 
@@ -235,5 +239,5 @@ def jitted(program: Program, fn: FlatFunction, donated: Sequence[int] = ()) -> F
 
 
 def wraps(fn: Callable[..., Any]) -> Callable[[Any], Any]:
-    # Not `__dict__`: a jitted function's holds methods that would bypass the wrapper.
+    # Do not copy `__dict__`. That of a jitted function holds methods that would bypass the wrapper.
     return functools.wraps(fn, updated=())

@@ -31,7 +31,7 @@ def assemble(
     notes: Sequence[str] = (),
     titles: Titles | None = None,
 ) -> Report:
-    """The figures, holders and findings of one candidate, with all that shares its budget."""
+    """Builds the report on the candidate `as_run`, counting all else that shares its budget."""
     program, allowance, needs = problem.program, problem.allowance, as_run.estimate
     peak, copies, confirmed = problem.whole_peak(as_run), allowance.copies, as_run.confirmed
     figures: Estimate | xla.Confirmed = needs
@@ -57,7 +57,7 @@ def assemble(
     is_at_peak = peak > allowance.peak(0) or not allowance.at_another_time
     compiled_bytes = copies * decisive.peak_bytes if is_at_peak else 0
     found = findings.diagnose(program, needs, shares, sharing, budget, fits)
-    if is_unsplit:  # the sizes in the others would be wrong too
+    if is_unsplit:  # the other findings would give sizes that ignore the sharding
         found = [*findings.accidental_broadcasts(program)]
     return Report(
         program.name,
@@ -89,7 +89,7 @@ def _shortage(device: Device, peak: int) -> str | None:
 def assemble_irreversible(
     problem: Problem, kind: str, notes: Sequence[str], stuck: Problem | None = None
 ) -> Report:
-    """For a problem that has no figures, because reverse mode fails on it or on `stuck`."""
+    """Builds a report with no peak, because reverse mode fails on `problem` or on `stuck`."""
     program, stuck = problem.program, stuck or problem
     loops = findings.irreversible_loops(stuck.program, stuck.irreversible_loops)
     return Report(

@@ -1,8 +1,8 @@
-"""Find a column of shape (N, 1) that meets a vector of shape (N,) by accident.
+"""Find a column of shape (N, 1) that is broadcast against a vector of shape (N,) by accident.
 
-It is deliberate if the program itself gave the column its extra axis, as `x[:, None]` does, if it
-wrote the vector as a row, or if the two are views of one array. What is left is a column that
-came out of a layer or in as data.
+The broadcast is deliberate if the program itself gave the column its extra axis, as `x[:, None]`
+does, if it wrote the vector as a row, or if the two are views of one array. That leaves the columns
+that came out of a layer, or were passed in as data.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,10 @@ class _Finder:
         self._visited: dict[tuple[Any, ...], list[bool]] = {}
 
     def visit(self, jaxpr: Jaxpr, given: Sequence[bool], parent: walk.Located | None) -> list[bool]:
-        """From whether each input was given an axis on purpose, the same for each output."""
+        """Records the accidents in `jaxpr`, and returns which outputs got an axis on purpose.
+
+        `given` says the same of each input.
+        """
         key = id(jaxpr), *given
         if key in self._visited:
             return self._visited[key]
@@ -61,7 +64,8 @@ class _Finder:
                     where = walk.Located(eqn, parent)
                     self.accidents.append(Accident(where, column.aval, eqn.outvars[0].aval))
             for inner in walk.inner_jaxprs(eqn):
-                # An inner jaxpr takes the last operands: a branch has no index, a body no test.
+                # An inner jaxpr takes the last operands: a branch is not passed the index, nor a
+                # `while` body the constants of its condition.
                 passed = ([True] * len(inner.invars) + flags)[len(flags) :]
                 returned = self.visit(inner, passed, walk.Located(eqn, parent))
                 results = returned if len(returned) == len(results) else results
@@ -77,7 +81,7 @@ def _unit_axes(atom: Atom) -> int:
 
 
 def _stray_column(eqn: Equation, makers: dict[Var, Equation]) -> Any:
-    """The operand of shape (..., N, 1), if another was passed with the shape (N,)."""
+    """Returns the operand of shape (..., N, 1) if an unrelated one has shape (N,), or else None."""
     shape = eqn.outvars[0].aval.shape
     if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < _SHORTEST:
         return None
@@ -90,7 +94,7 @@ def _stray_column(eqn: Equation, makers: dict[Var, Equation]) -> Any:
 
 
 def _as_passed(var: Var, eqn: Equation, makers: dict[Var, Equation]) -> Any:
-    """An operand before the call that `eqn` belongs to broadcast it."""
+    """Returns an operand of `eqn` as the user passed it, before that same call broadcast it."""
     while (maker := makers.get(var)) and not isinstance(maker.invars[0], core.Literal):
         site = compat.call_site(maker.source_info.traceback)
         if maker.primitive.name not in (*_ADD_AXES, "convert_element_type"):

@@ -28,7 +28,7 @@ _MOST_FUNCTIONS = 2  # each costs a trace
 
 
 def cures(problem: Problem, holders: Sequence[Holder], confirm: bool | None) -> list[Option]:
-    """For a program that is over its budget."""
+    """Returns the options that need no jaxmem, if the program is over its budget."""
     if not problem.is_runnable or problem.unchanged_peak <= problem.budget:
         return []
     found = [next(_checkpointed_functions(problem, holders, confirm), None)]
@@ -46,7 +46,7 @@ def _checkpointed_functions(
         return
     for module, name in _functions_that_hold(holders, problem.program.name)[:_MOST_FUNCTIONS]:
         progress.announce(f"Trying: jax.checkpoint on {name}")
-        # It fails as it would for the user, such as where an argument has to be static.
+        # Skip the function if `jax.checkpoint` fails on it, as when an argument has to be static.
         with contextlib.suppress(JaxmemError):
             with Hook(module, name).around(_checkpointed):
                 program = tracing.trace(call, problem.program.user)
@@ -70,7 +70,10 @@ def _checkpointed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _functions_that_hold(holders: Sequence[Holder], but: str) -> list[tuple[Any, str]]:
-    """Those that a module has by name, from the one under which the most is held."""
+    """Returns (module, name) for the module-level functions that hold much memory, largest first.
+
+    A function counts if a quarter of the bytes or more are made under it. `but` is a name to skip.
+    """
     held = collections.Counter[tuple[str, str]]()
 
     def count(holder: Holder) -> None:
@@ -97,7 +100,11 @@ def _module_of(file: str, name: str) -> types.ModuleType | None:
 
 
 def _with_another_scheduler(problem: Problem) -> Option | None:
-    """XLA is asked only if the estimate, in the order that it would then take, comes near."""
+    """Returns the option of XLA's memory-saving CPU scheduler, if the program fits with it.
+
+    It compiles only if the estimate for that scheduler saves a fifth, and is within twice the
+    budget.
+    """
     device, jaxpr = problem.device, problem.unchanged.jaxpr
     if device.is_accelerator or device.schedules_for_memory or problem.unchanged.needs_compiler:
         return None

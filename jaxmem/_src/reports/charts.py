@@ -15,7 +15,7 @@ Tick = tuple[float, str]
 
 @dataclasses.dataclass
 class Course:
-    """Memory against time."""
+    """The chart of memory over the course of the program."""
 
     reserved: str  # the points of a polygon
     filled: str
@@ -58,7 +58,7 @@ def course(report: Contents) -> Course | None:
 
 @dataclasses.dataclass
 class Tradeoffs:
-    """Memory against predicted time, both on a logarithmic scale."""
+    """The chart of each option's memory against its predicted time, on logarithmic scales."""
 
     points: list[tuple[float, float, int, Option | None]]  # None is the function as written
     budget: float | None

@@ -24,7 +24,7 @@ class Option:
 
     Attributes:
       peak_bytes: None where the option does not apply.
-      relative_time: predicted, over the time of the gradient as written.
+      relative_time: its predicted time, divided by that of the program as written.
       how: the line to type.
       why_not: why it does not apply or does not help.
       confirmed: whether `peak_bytes` rests on XLA's figure, and not on the estimate.
@@ -64,5 +64,5 @@ class Contents:
 
 
 def decisive_bytes(report: Contents) -> int | None:
-    """The figure that the verdict goes by, and that the holders add up to."""
+    """Returns XLA's peak if known, and else the estimate. The verdict and the holders use it."""
     return (report.confirmed or report).peak_bytes

@@ -1,4 +1,4 @@
-"""Name the causes of a program's memory. What cures them is for the options, which are measured."""
+"""Name the causes of a program's memory use. Their cures are measured in `options.py`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ CURABLE = ("loop-residuals", "while-not-reversible", "unrolled-loop", "large-int
 _LARGE = 16 * MIB
 _LARGE_CONSTANT = 8 * MIB
 _HUGE_CONSTANT = 128 * MIB
-_LARGE_SHARE = 0.2  # of the peak
+_LARGE_SHARE = 0.2  # this share of the peak counts as large
 _MOST_OF_A_KIND = 3
 _IN_PLACE_OF = {
     "triangle": 'jaxmem.pairwise_sum(term, xs, pairs="i<=j"), or with "i<j"',
@@ -36,17 +36,21 @@ _IN_PLACE_OF = {
 class _Case(NamedTuple):
     program: Program
     estimate: Estimate
-    budget: int  # zero if it is over
-    limit: int  # the budget in any case
+    budget: int  # the budget if the program fits, and otherwise zero
+    limit: int  # the budget, whether or not the program fits
     shares: list[Share]
-    figures: Estimate | Confirmed  # of which those are the shares
+    figures: Estimate | Confirmed  # the figures whose peak `shares` divides up
 
     @property
     def excess(self) -> int:
         return self.figures.peak_bytes - self.limit
 
     def matters(self, nbytes: int, times_the_data: int) -> bool:
-        """Whether so much memory is worth a word: it is a problem, or out of all proportion."""
+        """Whether `nbytes` is a large share of the peak, and deserves a finding.
+
+        It does if the program is over its budget, or if it is large beside the arguments and
+        results (`times_the_data` times their size) or beside the budget.
+        """
         peak = self.figures.peak_bytes
         if nbytes < _LARGE_SHARE * peak:
             return False
@@ -66,7 +70,7 @@ def diagnose(
     case = _Case(program, estimate, budget * fits, budget, shares, figures)
     mistakes = list(accidental_broadcasts(program))
     found = [*mistakes, *_loop_residuals(case), *_unrolled_loops(case), *_stacked_outputs(case)]
-    if not mistakes:  # else they are the large arrays
+    if not mistakes:  # an accidental broadcast already explains the large arrays
         found += _large_intermediates(case, explained=bool(found))
     return [*found, *_large_constants(case)]
 
@@ -174,7 +178,7 @@ def _origin_of_shape(share: Share, program: Program) -> str:
 
 def _stacked_outputs(case: _Case) -> Iterator[Finding]:
     if len(case.estimate.main.graph.outputs) != len(case.program.output_avals):
-        return  # they are those of its gradient
+        return  # the estimate's outputs are those of the gradient, not the function's own
     stacks = {k: share for k, share in of_results(case.estimate).items() if share.stacked_by}
     total = sum(share.nbytes for share in stacks.values())
     if not total or not case.matters(total, times_the_data=8):

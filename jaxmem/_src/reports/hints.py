@@ -1,4 +1,4 @@
-"""What to say if a function may have been read wrongly, or is better shrunk at another level."""
+"""Hints for when the guess for `grad` may be wrong, `jax.jit` is needed, or a step can shrink."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ from jaxmem._src.sizes import format_size
 
 
 def about_reading(call: Call, program: Program) -> list[str]:
-    """Why a function that takes no derivative itself was not differentiated."""
+    """Returns a note on how to ask for the gradient, if the function may be a loss after all."""
     if reading.looks_like_loss_with_aux(program):
         return ["If it returns (value, aux), pass has_aux=True for the gradient of the value."]
     if reading.has_one_real_result(program) and not reading.has_parameters(call):
@@ -28,7 +28,7 @@ def about_reading(call: Call, program: Program) -> list[str]:
 
 
 def about_the_value(problem: Problem) -> list[str]:
-    """For a gradient that is over the budget, and that perhaps nobody takes."""
+    """Returns a note that suggests `grad=False`, for a gradient that is over the budget."""
     if problem.value_needs.peak_bytes > problem.budget:
         return ["The value alone is over the budget. If no gradient is taken, pass grad=False."]
     return (
@@ -39,7 +39,7 @@ def about_the_value(problem: Problem) -> list[str]:
 
 
 def about_no_jit(problem: Problem) -> list[str]:
-    """For a program that fits when it is compiled."""
+    """Returns a note if a program that fits under `jax.jit` would be over the budget without it."""
     jaxpr, call = problem.unchanged.jaxpr, problem.call
     if call and compat.is_jitted(call.fn) and not problem.transform.parameters:
         return []
@@ -57,7 +57,7 @@ def about_no_jit(problem: Problem) -> list[str]:
 def shrinking_the_step(
     problem: Problem, spelling: Spelling, confirm: bool | None = None
 ) -> Option | None:
-    """For a loss that no remedy fits: a cure for the function that takes its gradient."""
+    """Returns the option of shrinking the step that takes a loss's gradient, if that helps."""
     if (search := search_after_differentiation(problem)) is None:
         return None
     best, *_ = options.advise(search, spelling.of_gradient(), confirm)

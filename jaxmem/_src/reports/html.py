@@ -16,7 +16,7 @@ def page(reports: Sequence[Contents]) -> str:
 
 
 def fragment(reports: Sequence[Contents]) -> str:
-    """It has no ids and styles only itself, so that a notebook can hold any number."""
+    """Returns HTML that has no ids and styles only itself, so a notebook can show many reports."""
     return _template().render(reports=reports, is_page=False)
 
 

@@ -1,4 +1,4 @@
-"""`jaxmem.inspect`: how much memory a gradient needs, who holds it, and what cures it."""
+"""`jaxmem.inspect`: how much memory a gradient needs, which lines hold it, and what cures it."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling, expression_for
 from jaxmem._src.sizes import MIB, Budget, format_size
 
-_MANY_RESIDUALS = 16 * MIB  # fewer would alarm nobody who looks at the jaxpr
+_MANY_RESIDUALS = 16 * MIB  # smaller residuals that XLA never stores are not worth a note
 
 
 def inspect(
@@ -50,14 +50,15 @@ def inspect(
     (False, 80, 'loop-residuals')
 
     Args:
-      fn: a function that `jax.jit` could trace. An array that it returns counts as summed.
+      fn: a function that `jax.jit` could trace. If it returns an array, the gradient is that of
+        the array's sum.
       args: its arguments. Arrays, floats and `jax.ShapeDtypeStruct`s in them are traced, and
         other leaves, ints included, stay as they are.
       kwargs: its keyword arguments.
       argnums: the arguments to differentiate with respect to.
       has_aux: whether `fn` returns `(value, aux)`.
-      grad: whether to differentiate `fn`. The guess is not to if it is a gradient, a Jacobian or a
-        train step, or if it returns anything but one array of floats.
+      grad: whether to differentiate `fn`. By default it is differentiated, unless it is a gradient,
+        a Jacobian or a train step, or returns anything but one array of floats.
       donate_argnums: the arguments whose memory the results may take over.
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
       confirm: whether to compile the program too, so that XLA's own figure decides. The default
@@ -92,7 +93,7 @@ def check_arguments(args: object, kwargs: object, example: str) -> None:
 def inspect_call(
     call: arguments.Call, spelling: Spelling, budget: Budget | None, confirm: bool | None
 ) -> Report:
-    """`spelling` holds the options as the user gave them."""
+    """Reports on a call. `spelling` holds the options of `inspect` as the user gave them."""
     with planning_for(spelling.device):
         return _inspect_call(call, spelling, budget, confirm)
 
@@ -180,7 +181,10 @@ def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool | N
 
 
 def _as_jax_traces_it(problem: Problem, call: arguments.Call) -> Jaxpr:
-    """JAX's coming form of `checkpoint` keeps other arrays than the form that we read."""
+    """Traces the transformed call with JAX's flags for high-level primitives left as they are.
+
+    Under those flags `jax.checkpoint` saves other arrays than in the jaxpr that jaxmem reads.
+    """
 
     def itself(*inputs: Array) -> list[Array]:
         return call.on(inputs[: len(call.arrays)]).arrays

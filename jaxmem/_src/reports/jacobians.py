@@ -1,4 +1,4 @@
-"""Find a Jacobian that is taken in the mode that suits its shape less."""
+"""Find a `jacrev` that would need much less memory as a `jacfwd`, or the other way round."""
 
 import functools
 
@@ -23,7 +23,10 @@ _PASSES = {"jacrev": ("output", "input"), "jacfwd": ("input", "output")}
 
 
 def in_wrong_mode(call: Call, problem: Problem) -> list[Finding]:
-    """The function is traced once more, since a jaxpr does not say what its Jacobians were of."""
+    """Returns a finding for each Jacobian that would take much less memory in the other mode.
+
+    It traces the call once more, since a jaxpr does not say which functions its Jacobians are of.
+    """
     program, found = problem.program, dict[Stack, Finding]()
     if not any(compat.is_part_of_jacobian(eqn) for eqn, _ in walk.equations(program.jaxpr)):
         return []

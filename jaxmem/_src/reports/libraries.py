@@ -1,4 +1,4 @@
-"""The settings by which libraries size the arrays of their own loops."""
+"""Name the setting of a library, such as diffrax, that decides the size of its loop's arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,17 +10,17 @@ from jaxmem._src.cost.shares import Share
 from jaxmem._src.jaxprs import source
 from jaxmem._src.jaxprs.loop import Loop
 
-_MARGIN = 0.9  # since the figure is an estimate
+_MARGIN = 0.9  # we suggest a little less than would fit, since the figure is an estimate
 
 
 class Setting(NamedTuple):
-    """One of a library's arguments.
+    """An argument of a library that decides how large some arrays of its loop are.
 
     Attributes:
       path: the folders of the code that makes the loop.
-      governs: whether it sizes this array of that loop.
-      fact: says so. `rows` is how many rows the arrays have.
-      cure: what to type, for the most `rows` that fit.
+      governs: whether the setting decides the size of a given array of that loop.
+      fact: the sentence that tells the user so. `{rows}` is how many rows the arrays have.
+      cure: the sentence that says what to type. `{rows}` is the most rows that fit.
     """
 
     path: tuple[str, ...]
@@ -53,10 +53,13 @@ SETTINGS = (
 
 
 def about(largest: Share, shares: Sequence[Share], excess: int) -> str:
-    """What sizes `largest`, or "". The program is `excess` bytes over its budget."""
+    """Returns sentences on the setting that decides the size of `largest`, or "" if none does.
+
+    `excess` is the number of bytes by which the program is over its budget.
+    """
     for setting in SETTINGS:
         own = [each for each in shares if _applies(setting, each)]
-        # The loop of the backward pass works on copies.
+        # Match by type, since `largest` may be a copy in the loop of the backward pass.
         if model := next((each for each in own if each.value.aval == largest.value.aval), None):
             rows = _rows_of_buffer(model)
             words = setting.fact.format(rows=rows)
@@ -77,7 +80,7 @@ def _applies(setting: Setting, share: Share) -> bool:
 
 
 def _files_of(node: Node) -> Iterator[str]:
-    """Of the frames that made it, innermost first."""
+    """Yields the file names in the tracebacks that made `node`, innermost first."""
     for eqn in node.origin.where.outwards():
         yield from (
             code.co_filename for code, _ in compat.code_locations(eqn.source_info.traceback)
@@ -85,7 +88,10 @@ def _files_of(node: Node) -> Iterator[str]:
 
 
 def _is_made_by_equinox(share: Share) -> bool:
-    """Its loop makes the room for checkpoints, and diffrax itself that for what it saves."""
+    """Whether Equinox made this carry's initial value.
+
+    Equinox allocates the buffers for checkpoints, and diffrax itself those for saved states.
+    """
     loop = share.value.node
     assert loop is not None
     start = loop.inputs[Loop.of(loop.origin.eqn).consts + loop.outputs.index(share.value)]
@@ -94,11 +100,11 @@ def _is_made_by_equinox(share: Share) -> bool:
 
 
 def _rows_of_buffer(share: Share) -> int:
-    """Of a forward loop's carry that holds many copies of another. Otherwise 0."""
+    """Returns how many copies of another carry this carry of a forward `while` holds, or 0."""
     loop, shape = share.value.node, share.value.aval.shape
     if loop is None or loop.op != "while" or loop.origin.backward:
         return 0
     others = {value.aval.shape for value in loop.outputs}
-    first = int(compat.is_vmapped(loop.origin.where.outwards()))  # the batch comes before it
+    first = int(compat.is_vmapped(loop.origin.where.outwards()))  # a batch axis comes first
     is_buffer = len(shape) > first and shape[:first] + shape[first + 1 :] in others
     return shape[first] if is_buffer else 0

@@ -11,18 +11,18 @@ from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.remedy import chunk_of
 from jaxmem._src.sizes import format_budget, parse_size
 
-_MARGIN = 1.2  # over an estimate, so that a budget that we suggest also holds by XLA's figure
-_A_LITTLE = 0.8  # of the peak as written: an option that leaves more does not help
+_MARGIN = 1.2  # a suggested budget is this many times the peak, in case XLA's figure is higher
+_A_LITTLE = 0.8  # an option that leaves more than this share of the peak "does not help"
 
 
 def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> list[Option]:
-    """The recommended option first, then the others that apply, then those that do not."""
+    """Returns the options: the recommended one, then others that help, then those that do not."""
     problem = search.problem
     search.extend()
     while (best := search.best()) and not holds(problem, best, confirm):
         search.extend()
     if best is None and confirm is not False and problem.unchanged_peak > problem.budget:
-        # Before it is said that nothing fits, since the estimate may be at fault.
+        # Before saying that nothing fits, compile the nearest miss: its estimate may be too high.
         near = sorted(
             (c for c in search.candidates if c.is_near(problem.budget)),
             key=lambda each: each.peak_bytes,
@@ -42,7 +42,11 @@ def in_order(options: Sequence[Option]) -> list[Option]:
 
 
 def holds(problem: Problem, candidate: Candidate, confirm: bool | None) -> bool:
-    """Whether it fits. XLA is asked if a cure is needed, or if it gave the verdict on a card."""
+    """Whether the candidate fits.
+
+    A fit is checked with XLA if the program as written is over the budget and `confirm` is not
+    False, or if XLA has judged that program on an accelerator.
+    """
     is_on_card = problem.device.is_accelerator and problem.is_runnable
     is_needed = problem.unchanged_peak > problem.budget and confirm is not False
     if problem.fits(candidate) and (is_needed or (is_on_card and problem.unchanged.has_verdict)):
@@ -67,7 +71,10 @@ def _by_hand(
 
 
 def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
-    """Of each remedy: the obvious use, which people will ask about, and the smallest."""
+    """Returns the candidates to list: each remedy's best or smallest, if it is usual or helps.
+
+    A usual remedy that always compares several proposals also shows its first, the obvious one.
+    """
     problem, shown = search.problem, {best}
     usual = {(remedy.name,): remedy for remedy in problem.remedies if remedy.is_usual}
     for remedies in {each.rewrite.remedies for each in search.candidates}:
@@ -94,7 +101,8 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
         why_not = "still over the budget"
 
     count, chunk = problem.transform.parameter_count(problem.program), chunk_of(rewrite)
-    # With no fallback it is plain forward mode, unless `shrink` has to take it and so checks it.
+    # Forward mode with no fallback is offered as `jaxmem.forward_mode`. If it is the recommended
+    # last resort, we offer `shrink` instead, which checks that the result is finite.
     is_plain = rewrite.risk and not (is_best and candidate.is_last_resort)
     if chunk and is_plain and (own_way := spelling.forward_mode(chunk, count)):
         how = own_way

@@ -18,12 +18,12 @@ _DEFAULTS = {"argnums": 0, "has_aux": False, "in_axes": 0, "out_axes": 0, "axis_
 
 @dataclasses.dataclass(frozen=True)
 class Spelling:
-    """How the cures are typed for a function. A subclass does the same for another subject."""
+    """Writes the calls that a report suggests. Subclasses do so for NumPyro and `jaxmem run`."""
 
     name: str
     argnums: Argnums = 0
     has_aux: bool = False
-    grad: bool | None = None  # if the guess would be wrong
+    grad: bool | None = None  # set only if jaxmem's guess would be wrong
     donate_argnums: Argnums = ()
     device: Target = None
     module: ClassVar[str] = "jaxmem"
@@ -39,12 +39,12 @@ class Spelling:
         return self._call("shrink", budget and f'"{budget}"', *extras)
 
     def forward_mode(self, chunk: int, parameters: int) -> str | None:
-        """None if `shrink` is the way to it."""
+        """Returns the call of `forward_mode`. A subclass returns None if `shrink` must be used."""
         is_default = chunk == min(parameters, DEFAULT_CHUNK)
         return self._call("forward_mode", None, None if is_default else f"chunk={chunk}")
 
     def of_gradient(self) -> "Spelling":
-        """For the function that gives this one's value and gradient."""
+        """Returns the spelling for `jax.value_and_grad` of this function."""
         gradient = dataclasses.replace(self, grad=None)._call("value_and_grad", None)
         name = gradient.replace(self.module, "jax", 1)
         return Spelling(name, donate_argnums=self.donate_argnums, device=self.device)
@@ -56,7 +56,10 @@ class Spelling:
 
 
 def expression_for(fn: Callable[..., Any]) -> str:
-    """What `fn` is in the user's code. What wraps a function has its name, but is not the same."""
+    """Returns an expression for `fn` in the user's code, such as "step" or "jax.grad(loss)".
+
+    `__name__` is not enough, because a wrapper has the name of the function that it wraps.
+    """
     own = name_of(fn)
     if hasattr(fn, "__wrapped__") or not own.isidentifier() or not hasattr(fn, "__name__"):
         if variable := _variable_holding(fn, own):

@@ -45,14 +45,14 @@ def render(report: Contents) -> RenderableType:
 
 
 def claim_of(report: Contents) -> str:
-    """The words before the figure."""
+    """Returns the words before the verdict's figure, such as "the gradient needs about "."""
     subject = "as it is, the step" if report.roles else _SUBJECTS.get(report.kind, "as it is, it")
     place = f"on {report.device}, " if is_on_accelerator(report) else ""
     return f"{place}{subject} needs {'' if _is_xlas(report) else 'about '}"
 
 
 def source_of(report: Contents) -> str:
-    """Whose figure that is."""
+    """Returns the sentence that says whether the figure is XLA's own or an estimate."""
     if report.peak_bytes is None:
         return ""
     if not report.confirmed or report.unconfirmed_bytes == report.confirmed.peak_bytes:
@@ -65,7 +65,7 @@ def source_of(report: Contents) -> str:
 
 
 def _is_xlas(report: Contents) -> bool:
-    """Whether the figure, as it is rounded, is that of the compiled program alone."""
+    """Whether the figure, once rounded, comes from XLA alone, with no estimated part added."""
     peak = report.confirmed.peak_bytes if report.confirmed else None
     return peak is not None and format_size(peak - report.unconfirmed_bytes) == format_size(peak)
 
@@ -143,7 +143,7 @@ def _largest(holders: Sequence[Holder], most: int, total: int) -> list[Holder]:
 
 
 def _describe(holder: Holder, total: int, loop: Holder | None = None) -> Iterator[RenderableType]:
-    """A holder, or a part of `loop`. Its source line is cut to the width, not wrapped."""
+    """Yields the lines for a holder, or for a part of `loop`. A long source line is cut short."""
     line = Text(f"{format_size(holder.bytes)}  " if loop else "")
     is_elsewhere = holder.stack[:1] != (loop.stack[:1] if loop else ())
     has_site = holder.site is not None and not (loop and loop.site == holder.site)

@@ -19,12 +19,16 @@ from jaxmem._src.sizes import MIB, format_size
 
 PARAMETERS, OPTIMISER, BATCH = "parameters", "optimiser state", "batch"
 
-_WORTH_DONATING = 0.05  # of the peak
+_WORTH_DONATING = 0.05  # donation is suggested if it saves this share of the peak
 _MOST_PATHS = 12
 
 
 def roles_of_inputs(needs: Estimate) -> list[str]:
-    """State comes back updated. It is a parameter if the loss reads it."""
+    """Returns the role of each input: parameters, optimiser state or batch.
+
+    An input that is returned updated is a parameter if the loss reads it, and otherwise optimiser
+    state. Any other input belongs to the batch.
+    """
 
     def role(value: Value) -> str:
         if not any(each.is_output for each in _copies(value)):
@@ -35,7 +39,7 @@ def roles_of_inputs(needs: Estimate) -> list[str]:
 
 
 def _copies(value: Value) -> Iterator[Value]:
-    """The value, and those of its size that are computed from it outside the derivative."""
+    """Yields `value`, and the values of its size computed from it outside the derivative."""
     queue, seen, size = [value], {value}, elements(value.aval)
     for each in queue:
         yield each
@@ -61,7 +65,7 @@ def _is_read_by_loss(value: Value, computation: Computation) -> bool:
 def split_peak(
     call: Call, needs: Estimate, shares: Sequence[Share], peak: int
 ) -> tuple[Holder, ...]:
-    """Parameters, optimiser state, batch, residuals and the rest, which add up to the peak."""
+    """Splits the peak into parameters, optimiser state, batch, residuals and the rest."""
     used, paths = set(needs.arguments), call.argument_paths()
     members: dict[str, list[tuple[str, Value]]] = collections.defaultdict(list)
     inputs = zip(paths, needs.main.graph.inputs, roles_of_inputs(needs), strict=False)

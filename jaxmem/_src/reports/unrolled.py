@@ -10,8 +10,8 @@ from jaxmem._src.jaxprs.python_loops import enclosing_loop, pattern
 from jaxmem._src.jaxprs.source import Frame, Stack
 
 _FEWEST_REPEATS = 8
-_MOST_COPIES = 4  # of one equation in each pass, as a second derivative makes
-_FEWEST_WITHOUT_SOURCE = 32  # with no `for` to see, only a long run is evidence of one
+_MOST_COPIES = 4  # the most copies of one equation in a pass, as in a second derivative
+_FEWEST_WITHOUT_SOURCE = 32  # the repeats that it takes to infer a loop whose source is missing
 
 
 @dataclasses.dataclass
@@ -19,12 +19,12 @@ class Unrolled:
     head: Frame  # the `for` statement, or else the line that is repeated
     repeats: int
     equations: int
-    lines: set[Frame]  # those of its body, as they stand in stacks
+    lines: set[Frame]  # the frames of its body's lines, as they appear in stacks
     pattern: str
 
 
 def find(program: Program) -> list[Unrolled]:
-    """The loops, the one that left the most equations first."""
+    """Returns the unrolled loops, starting with the one that left the most equations."""
     tally = walk.Tally()
     runs: dict[Hashable, list[walk.Located]] = collections.defaultdict(list)
     for found in walk.equations(program.jaxpr):

@@ -9,7 +9,7 @@ from jaxmem._src import compat
 from jaxmem._src.jaxprs.source import Stack, UserCode, place
 from jaxmem._src.reports.contents import Finding
 
-_MANY_STEPS = 8  # with a compile in each: more than a warm-up, or a few sizes of batch
+_MANY_STEPS = 8  # compiling in this many steps is more than a warm-up or a few batch sizes explain
 _FEWEST_STEPS = 4
 
 
@@ -41,7 +41,7 @@ class Compiles:
             record.first_seconds = record.first_seconds or record.seconds
 
     def findings(self) -> Iterator[Finding]:
-        """One for each line, since one line can compile many small functions."""
+        """Yields the worst recompilations, one for each line: a line may compile many functions."""
         enough = max(min(_MANY_STEPS, self.step * 0.7), _FEWEST_STEPS)
         lines: dict[Stack, list[tuple[str, _Record]]] = collections.defaultdict(list)
         for (stack, name), record in [*self._records.items()]:

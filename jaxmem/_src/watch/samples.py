@@ -1,4 +1,4 @@
-"""Who holds the device's arrays at one step, and whether that grows from sample to sample."""
+"""Sample the live arrays and the process's memory, and find what grows from sample to sample."""
 
 import collections
 import contextlib
@@ -19,25 +19,25 @@ from jaxmem._src.jaxprs.source import Stack, UserCode, place
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import KIB, MIB, format_size, plural
 
-WINDOW = 4  # samples, all of which have to show the growth
+WINDOW = 4  # the number of samples in a row that have to show the growth
 
-_LEAST_ARRAY_BYTES = 256  # a step: a list of losses does no harm
+_LEAST_ARRAY_BYTES = 256  # the least growth per step to report: a list of losses does no harm
 _LEAST_PROCESS_BYTES = KIB
-_LEAST_PROCESS_GROWTH = 4 * MIB  # over the window: an allocator's own swings are smaller
-_LEAST_RESIDENT_RISE = 128 * KIB  # from one sample to the next
-_STEADY = 0.3  # the slowest growth in the window, over the fastest
-_LEAST_SHARE = 0.2  # the slowest growth of the process, over the median
+_LEAST_PROCESS_GROWTH = 4 * MIB  # growth over the window; an allocator's own swings are smaller
+_LEAST_RESIDENT_RISE = 128 * KIB  # after a smaller rise, `freed` is not measured again
+_STEADY = 0.3  # growth is steady if its latest rate is at least this share of its fastest
+_LEAST_SHARE = 0.2  # the process's slowest rate of growth must be this share of its median rate
 _PAUSE = 1e-4  # seconds: XLA frees a step's temporaries just after its results are ready
 
 
 class Sample(NamedTuple):
-    """Numbers and source lines only, so that it keeps no array alive."""
+    """The memory at one step. It holds only numbers and source lines, to keep no array alive."""
 
     step: int
-    total: int  # of all the arrays
+    total: int  # the bytes of all the live arrays
     process: int  # resident bytes, less the arrays among them and `freed`
     freed: int  # what the allocator keeps for reuse
-    # Slow to find, and so left empty unless the total has grown since the sample before.
+    # These two are slow to compute, so they are empty unless the total has grown since last time.
     by_line: collections.Counter[Stack]
     arrays: collections.Counter[tuple[Stack, str]]
 
@@ -48,7 +48,7 @@ def take(step: int, before: Sample | None, user: UserCode) -> Sample:
     with contextlib.suppress(RuntimeError):  # a failed computation is the loop's own to report
         jax.block_until_ready(live[:32] + live[-32:])
     time.sleep(_PAUSE)
-    # Counted in C first: most arrays share a few types, and come from a few lines.
+    # For speed, group the arrays with `map` and `Counter`: most share a few types and lines.
     kinds = [*map(operator.attrgetter("aval"), live)]
     ids = [*map(id, kinds)]
     types = dict(zip(ids, kinds, strict=True))
@@ -71,13 +71,13 @@ def take(step: int, before: Sample | None, user: UserCode) -> Sample:
 
 
 def _rates(window: Sequence[Sample], values: Sequence[int]) -> list[float]:
-    """Bytes a step, from each sample to the next."""
+    """Returns the growth of `values` from each sample to the next, in bytes per step."""
     pairs = itertools.pairwise(zip(window, values, strict=True))
     return [(new - old) / (later.step - earlier.step) for (earlier, old), (later, new) in pairs]
 
 
 def _steady_rate(window: Sequence[Sample], values: Sequence[int]) -> float:
-    """Bytes a step, or zero if it does not keep growing."""
+    """Returns the mean growth in bytes per step, or zero if `values` do not keep growing."""
     rates = _rates(window, values)
     is_steady = min(rates) > 0 and rates[-1] >= _STEADY * max(rates)
     return (values[-1] - values[0]) / (window[-1].step - window[0].step) if is_steady else 0
@@ -85,7 +85,7 @@ def _steady_rate(window: Sequence[Sample], values: Sequence[int]) -> float:
 
 def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]:
     is_growing = _steady_rate(window, [each.total for each in window])
-    window = window[1:]  # the first may not know its lines
+    window = window[1:]  # the first sample's `by_line` may be empty
     if not is_growing or not all(each.by_line for each in window):
         return
     first, last = window[0], window[-1]

@@ -18,8 +18,8 @@ from jaxmem._src.watch.compiles import Compiles
 
 _ENOUGH_STEPS = 20
 _FIRST_SAMPLES = (7, 11, 15, 19)  # after a warm-up, and in time for the twentieth step
-_SPACING = 1.25  # then ever more rarely
-_WAIT = 200  # times what the last sample took
+_SPACING = 1.25  # later samples are at step numbers that grow by at least this factor
+_WAIT = 200  # the next sample waits at least this many times as long as the last one took
 
 
 class Watcher:
@@ -63,7 +63,7 @@ class Watcher:
     def _warn(self) -> None:
         if findings := self.report().findings:
             self._has_warned = True
-            self._next_time = 0.0  # the next sample may clear it, so it must not be skipped
+            self._next_time = 0.0  # do not delay the next sample, which may clear the finding
             lines = (f"jaxmem: {finding.code}: {finding.message}" for finding in findings)
             warnings.warn("\n".join(lines), RuntimeWarning, stacklevel=3)
 
