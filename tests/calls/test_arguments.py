@@ -297,7 +297,8 @@ def test_svi_sees_data_that_has_changed_in_place():
         assert_close(small.update(state, data, config)[1], stock.update(state, data, config)[1])
     traces.clear()
     small.update(state, data, config)
-    assert len(traces) <= 2  # to find that it reads its data, and that nothing has changed
+    # For NumPyro's checks, to find that it reads its data, and to see that nothing has changed.
+    assert len(traces) <= 3
 
 
 def test_shrinking_starts_no_device_but_checks_the_budget():

@@ -137,6 +137,25 @@ def test_a_stored_metric_is_an_array_and_settings_inside_a_gradient_hold(run, wo
     assert run(*words, script=script)[:2] == run(prefix=[sys.executable], script=script)[:2]
 
 
+def test_a_script_that_fits_is_as_under_python_where_it_fetches_raises_or_debugs(run):
+    script = with_loss("""
+        log, table = {}, lambda s: jnp.tanh(s * w[:500, None] - w[:500]).sum()
+        def stops(s):
+            log["fetched"] = jax.device_get(jax.lax.stop_gradient(table(s)))
+            log["last"] = jax.lax.stop_gradient(table(2 * s))
+            raise RuntimeError
+        for fn, is_debugged in (stops, False), (lambda s: jnp.log(-table(s) ** 2), True):
+            try:
+                with jax.debug_nans(is_debugged):
+                    jax.grad(fn)(0.5)
+            except Exception as error:
+                print(type(error))
+        print(type(log["fetched"]), type(jax.device_put(log["last"])))
+    """)
+    plain = run(prefix=[sys.executable], script=script)[:2]
+    assert run("--shrink", "--budget", "12MiB", script=script)[:2] == plain
+
+
 @pytest.mark.parametrize("call", ["step(rates)", "step.lower(rates).compile()(rates)"])
 def test_a_program_is_judged_with_its_compiler_options(run, call):
     script = with_loss(f"""

@@ -76,6 +76,8 @@ def _compare(case, script):
             raise ours
         got = np.asarray(ours(p, s))
     except jaxmem.JaxmemError as error:
+        if "Cannot trace" in str(error) and not _can_be_jitted(reference, p, s):
+            return Outcome("skipped", "plain JAX raises under jit")
         return Outcome("skipped" if _may_refuse(case, error) else "refused", _last_words(error))
     except Exception as error:
         if "_check_closed_call()" in str(error):  # as for any vmap over a checkpointed scan
@@ -110,6 +112,14 @@ def _compare(case, script):
         if not _is_close(np.asarray(reference(p, s)), want):
             return Outcome("skipped", "plain JAX disagrees with itself")
     return Outcome("wrong", detail)
+
+
+def _can_be_jitted(fn, *args):
+    try:
+        jax.jit(fn).trace(*args)
+    except Exception:
+        return False
+    return True
 
 
 def _by_accuracy(case, got, plain, exact):

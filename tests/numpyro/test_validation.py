@@ -60,3 +60,28 @@ def test_an_uncompiled_update_sees_what_the_model_closes_over():
         return [svi.update(state)[1] for settings["scale"] in (1.0, 0.5)]
 
     assert_close(losses(shrink(svi_of(tempered), "2MiB")), losses(svi_of(tempered)))
+
+
+def with_scale(scale):
+    slope = numpyro.sample("slope", dist.Normal())
+    numpyro.sample("y", dist.Normal(jnp.tanh(slope * X[:, None] - X).mean(1), scale), obs=X)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: shrink(MCMC(HMC(with_scale), num_warmup=1, num_samples=1), "2MiB").run(KEY, -X),
+        lambda: shrink(Predictive(with_scale, {"slope": jnp.ones(5)}), "2MiB")(KEY, -X),
+    ],
+    ids=["MCMC", "Predictive"],
+)
+def test_so_does_invalid_data(run):
+    with pytest.raises(ValueError, match=r"^Normal distribution got invalid scale"):
+        run()
+
+
+def test_and_a_bad_minibatch_in_an_uncompiled_update():
+    svi = shrink(svi_of(model), "2MiB")
+    state, _ = svi.update(svi.init(KEY, 0.5), 0.5)
+    with pytest.raises(ValueError, match="invalid probs"):
+        svi.update(state, 1.5)

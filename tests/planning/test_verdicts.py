@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import MIB, W, assert_close, f32, gradient_peak, recommended, rollout, xla_memory
 from jax import lax
+from jax.experimental import sparse
 from jax.sharding import AxisType, NamedSharding
 
 import jaxmem
@@ -120,3 +121,12 @@ def test_nor_from_the_same_program_on_a_larger_mesh():
         small = jaxmem.shrink(lambda x: jnp.sin(x), "1GiB", grad=False)
         jax.jit(lambda x, small=small: peaks.append(small.plan(x).peak_bytes)).trace(spread)
     assert peaks == [MIB // 2, MIB]
+
+
+def test_a_primitive_that_expands_to_large_arrays_is_not_taken_for_small():
+    def product(data, indices, x):
+        return sparse.BCOO((data, indices), shape=(1000, 1000)) @ x
+
+    args = f32(100_000), jax.ShapeDtypeStruct((100_000, 2), "int32"), f32(1000, 128)
+    report = jaxmem.inspect(product, args, budget="12MiB", grad=False)
+    assert report.confirmed.temp_bytes == xla_memory(product, *args).temp_size_in_bytes

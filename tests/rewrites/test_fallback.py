@@ -69,3 +69,17 @@ def test_with_no_room_to_fall_back_it_is_the_last_resort_and_raises_in_the_place
 
 def test_without_loops_it_is_never_chosen_for_a_loss_that_fits():
     assert "forward-mode" not in jaxmem.shrink(straight).plan(1.1).remedies
+
+
+def test_nor_through_a_solver_that_stops_early():
+    def loss(theta):
+        def step(u, _):
+            def matrix(v):
+                return v + 20 * theta[0] * (2 * v - jnp.roll(v, 1) - jnp.roll(v, -1))
+
+            return jax.scipy.sparse.linalg.cg(matrix, u + jnp.sin(theta[1] * u), maxiter=3)[0], None
+
+        return jnp.sum(lax.scan(step, jnp.sin(jnp.linspace(0, 60, 1000)), length=100)[0] ** 2)
+
+    with pytest.raises(jaxmem.BudgetError, match=r"solver at test_fallback.py:\d+ may stop early"):
+        jaxmem.shrink(loss, "300KiB", remedies=["forward-mode", "roll-loop"]).plan(THETA)

@@ -130,6 +130,11 @@ def with_wide_sums(fn: FlatFunction, outputs: Collection[int]) -> FlatFunction:
                 needed.update(walk.variables(eqn.invars) if name in _AFTER_A_SUM else ())
 
         def apply(eqn: Equation, *args: Array) -> Arrays:
+            if id(eqn) in wide and eqn.primitive.name == "scatter-add":  # its sum has a type too
+                names = "dimension_numbers", "indices_are_sorted", "unique_indices", "mode"
+                return [
+                    jax.lax.scatter_add(*map(widened, args), **{k: eqn.params[k] for k in names})
+                ]
             if id(eqn) in wide and eqn.primitive.name not in _PRODUCTS:
                 return bind(_with_wide_result(eqn, "new_dtype"), *map(widened, args))
             eqn = _with_wide_result(eqn, "preferred_element_type") if id(eqn) in wide else eqn

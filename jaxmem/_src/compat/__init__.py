@@ -109,6 +109,7 @@ from jaxmem._src.compat.primitives import (
 )
 from jaxmem._src.compat.private import VERSION
 from jaxmem._src.compat.rules import (
+    can_rebuild_scans_in_jvp_rules,
     file_that_calls,
     hoisting_drops_custom_jvp,
     is_called_by_solver,

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from traceback import walk_stack
 from typing import Any, NamedTuple
 
@@ -18,8 +19,9 @@ from jaxmem._src.compat.aliases import (
     Var,
 )
 from jaxmem._src.compat.jaxprs import closed_over, is_jaxpr
-from jaxmem._src.compat.private import Private
+from jaxmem._src.compat.private import Private, if_there
 from jaxmem._src.compat.tracing import current_mesh, evaluating
+from jaxmem._src.hooks import Hook
 
 config = Private("config")
 core = Private("core")
@@ -82,17 +84,28 @@ class BaseTrace(core.EvalTrace):  # type: ignore[name-defined]
             return core.eval_trace.process_shard_map(primitive, fun, arrays, *rest, **params)
 
 
-_RUN_FLAGS = (
-    config.enable_x64,
-    config.default_device,
-    config.default_matmul_precision,
-    config.debug_nans,
-    config.debug_infs,
-    config.disable_jit,
-    config.transfer_guard_host_to_device,
-    config.transfer_guard_device_to_device,
-    config.transfer_guard_device_to_host,
-)
+_RUN_FLAGS = [
+    getattr(config, name)
+    for name in """
+        enable_x64 default_device default_matmul_precision debug_nans debug_infs disable_jit
+        transfer_guard_host_to_device transfer_guard_device_to_device transfer_guard_device_to_host
+    """.split()
+    if hasattr(config, name)
+]
+_fetching = Hook(Private("api"), "_device_get")
+
+
+def checks_every_result() -> bool:
+    return bool(config.debug_nans.value or config.debug_infs.value)
+
+
+def fetching_values_of(kind: type[Any]) -> AbstractContextManager[None]:
+    """Makes `jax.device_get` compute a tracer of this kind. It would return that as it is."""
+
+    def fetch(original: Callable[[Any], Any], x: Any) -> Any:
+        return original(x.full_lower() if type(x) is kind else x)
+
+    return if_there(_fetching.around(fetch))
 
 
 class RunSettings(NamedTuple):

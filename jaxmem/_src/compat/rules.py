@@ -90,6 +90,11 @@ def is_custom_vjp_error(error: BaseException) -> bool:
     return "forward-mode autodiff (jvp) to a custom_vjp" in str(error)
 
 
+def can_rebuild_scans_in_jvp_rules() -> bool:
+    """Before 0.10, such a scan marks which operands are linear, and a rebuilt one would not."""
+    return VERSION >= (0, 10)
+
+
 def hoisting_drops_custom_jvp() -> bool:
     """Whether a scan inlines a `custom_jvp` in its body when it moves constant work out of that."""
     return VERSION < (0, 12)

@@ -7,18 +7,31 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.cost.device import Device
 from jaxmem._src.jaxprs import avals, primitives, walk
 
-# These expand to code that their equation does not show.
-_HIDING_CODE = primitives.names("call_hi_primitive linear_solve linear_call jaxmem_tangent vprim")
+# Beside those that JAX exports, these make no large arrays other than their results. Any other
+# primitive may expand to code that its equation does not show, as a sparse product does.
+_IN_PLAIN_SIGHT = (
+    primitives.ELEMENTWISE
+    | primitives.VIEWS
+    | primitives.FILLERS
+    | primitives.ADDITIVE
+    | primitives.CALLS
+    | primitives.FACTORISATIONS
+    | primitives.OVER_THE_BATCH
+    | primitives.names("""
+        split unstack tile optimization_barrier platform_index lu_pivots_to_permutation
+        debug_callback debug_print pure_callback io_callback psum_invariant
+    """)
+)
 
 
 def all_bytes(jaxpr: Jaxpr) -> float:
     """Returns the bytes of all the jaxpr's arrays together, as if none were fused or freed.
 
-    Returns infinity if an equation expands to code whose arrays the jaxpr does not show.
+    Returns infinity if an equation may expand to code whose arrays the jaxpr does not show.
     """
 
     def made_by(eqn: Equation) -> float:
-        if eqn.primitive.name in _HIDING_CODE:
+        if not (eqn.primitive.name in _IN_PLAIN_SIGHT or compat.is_jaxs_own_primitive(eqn)):
             return math.inf
         solves = filter(None, eqn.params.get("jaxprs", ()))  # of a `custom_linear_solve`
         further_steps = walk.inner_jaxprs(eqn) * max(eqn.params.get("unroll", 1) - 1, 0)

@@ -23,6 +23,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import not_jax_tracer
 
 from jaxmem._src.compat import PyTree
+from jaxmem._src.errors import JaxmemError
 from jaxmem._src.hooks import Hook, PerThread
 
 # Sites
@@ -100,6 +101,18 @@ def staging_validation() -> contextlib.AbstractContextManager[None]:
         return original(twin, strict)
 
     return _validating.around(validate)
+
+
+@contextlib.contextmanager
+def raising_as_stock() -> Iterator[None]:
+    """Lets NumPyro's error for an invalid argument through, where a trace of ours has met it."""
+    try:
+        yield
+    except JaxmemError as error:
+        cause = error.__cause__
+        if isinstance(cause, ValueError) and "distribution got invalid" in str(cause):
+            raise cause from None
+        raise
 
 
 class Check(NamedTuple):

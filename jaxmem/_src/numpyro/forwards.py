@@ -8,7 +8,7 @@ site's value or to check a distribution's arguments.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,24 +18,32 @@ from jax.extend import core
 from jaxmem._src import compat
 from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.compat import Arrays, Aval, Jaxpr
+from jaxmem._src.compat import Arrays, Aval, FlatFunction, Jaxpr
 from jaxmem._src.cost import heap
 from jaxmem._src.errors import BudgetError
-from jaxmem._src.jaxprs import avals, walk
+from jaxmem._src.jaxprs import avals, hashing, walk
 from jaxmem._src.jaxprs.deferral import Deferral, Deferred
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.planning.allowance import Allowance
 
+Compiled = dict[Hashable, FlatFunction]  # by `hashing.exact` of the deferred jaxpr
+
 _AS_IT_IS = contextlib.nullcontext()
+_MOST_KEPT = 32
 
 
 @contextlib.contextmanager
-def deferring(fitter: Fitter, subject: Subject, validates: bool = True) -> Iterator[None]:
+def deferring(
+    fitter: Fitter, subject: Subject, validates: bool = True, compiled: Compiled | None = None
+) -> Iterator[None]:
     """Defers the large operations of each model or guide that this block runs under a handler.
 
     Runs inside a JAX transformation are left as they are.
+
+    Args:
+      compiled: keeps the deferred programs, for a caller that makes the same run many times.
     """
     under_way: list[_Deferral] = []
     refusals: list[BudgetError] = []
@@ -43,7 +51,9 @@ def deferring(fitter: Fitter, subject: Subject, validates: bool = True) -> Itera
     def handle(original: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
         if compat.is_tracing():
             return original(handler, *args, **kwargs)
-        under_way.append(deferral := _Deferral(_Runner(fitter, subject), (), records=False))
+        under_way.append(
+            deferral := _Deferral(_Runner(fitter, subject, compiled), (), records=False)
+        )
         checks: list[numpyro_compat.Check] = []
         validation = numpyro_compat.postponing_validation(_answer, checks)
         try:
@@ -73,12 +83,14 @@ def deferring(fitter: Fitter, subject: Subject, validates: bool = True) -> Itera
         heap.give_back()
 
 
-def validate(fitter: Fitter, subject: Subject, run: Callable[[], Any]) -> None:
+def validate(
+    fitter: Fitter, subject: Subject, run: Callable[[], Any], compiled: Compiled | None = None
+) -> None:
     """Calls `run` with large operations deferred, so that NumPyro's argument checks can raise.
 
     A shrunk model otherwise runs only under `jax.jit`, where NumPyro skips those checks.
     """
-    with compat.evaluating(), deferring(fitter, subject):
+    with compat.evaluating(), deferring(fitter, subject, compiled=compiled):
         numpyro_compat.under_handler(run)()
 
 
@@ -128,6 +140,7 @@ class _Deferral(Deferral):
 class _Runner:
     fitter: Fitter
     subject: Subject
+    compiled: Compiled | None
 
     def __post_init__(self) -> None:
         self._held_before = _live_bytes()
@@ -140,9 +153,14 @@ class _Runner:
         return False
 
     def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays:
+        key = None if self.compiled is None else hashing.exact(jaxpr, with_rules=False)
+        if self.compiled and key in self.compiled:
+            return self.compiled[key](*inputs)
         program = Program.of_jaxpr(self.subject.name, jaxpr)
         program = dataclasses.replace(program, user=self.subject.user)
         fitted = self.fitter.fit_value(program, Allowance(self.fitter.budget, subject="set-up"))
+        if self.compiled is not None and key and fitted.run and len(self.compiled) < _MOST_KEPT:
+            self.compiled[key] = fitted.run
         return (fitted.run or core.jaxpr_as_fun(jaxpr))(*inputs)
 
 

@@ -5,12 +5,19 @@ import types
 from typing import Any
 
 from jaxmem._src.calls import objects
-from jaxmem._src.jaxprs.deferral import Deferred
+from jaxmem._src.jaxprs.deferral import Deferral, Deferred
 
 _DEEPEST = 8  # tuples within tuples
 
 
-def replace(stand_ins: list[Deferred]) -> None:
+def finish(deferral: Deferral, result: Any) -> Any:
+    """Returns `result` with arrays for its stand-ins, and replaces those that have been stored."""
+    result = deferral.finish(result)
+    _replace(deferral.escaped())
+    return result
+
+
+def _replace(stand_ins: list[Deferred]) -> None:
     """Puts each stand-in's array in its place, in containers, attributes and closures."""
     olds: list[Any] = stand_ins
     news = {id(each): each.array for each in olds}

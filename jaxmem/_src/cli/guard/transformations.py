@@ -23,11 +23,11 @@ from jaxmem._src.cli import output
 from jaxmem._src.cli.guard import escapes, live
 from jaxmem._src.cli.guard.guard import Entry, Guard, say
 from jaxmem._src.cli.guard.task import Task
-from jaxmem._src.compat import Arrays, FlatFunction, Jaxpr
+from jaxmem._src.compat import Arrays, FlatFunction, Jaxpr, eager
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError
 from jaxmem._src.jaxprs import hashing, source, walk
-from jaxmem._src.jaxprs.deferral import EARLY, Deferral
+from jaxmem._src.jaxprs.deferral import EARLY, Deferral, Deferred
 from jaxmem._src.reports.inspect import inspect
 
 _GRADIENTS = "grad", "value_and_grad"
@@ -87,14 +87,20 @@ class _Calls:
         is_new = key not in self._seen
         self._seen.add(key)
         # With `--shrink`, deferring starts early, to leave room for a rewrite. Otherwise nothing is
-        # deferred until the call would go over the budget.
-        deferral = Deferral(runner, leaves, is_new, EARLY if guard.shrinks else 1)
+        # deferred until the call would go over the budget. Nor is it if JAX is to look for NaN in
+        # every result, since a deferred one that nobody reads is never computed.
+        starts_early = guard.shrinks and not eager.checks_every_result()
+        deferral = Deferral(runner, leaves, is_new, EARLY if starts_early else 1)
         # A weak reference, since a cycle would keep the deferral's arrays alive.
         runner.deferral = cast(Deferral, weakref.proxy(deferral))
-        with compat.set_current_trace(deferral):
-            result = plain(*args, **kwargs)
-        result = deferral.finish(result)
-        escapes.replace(deferral.escaped())
+        try:
+            with compat.set_current_trace(deferral), eager.fetching_values_of(Deferred):
+                result = plain(*args, **kwargs)
+        except Exception as error:  # the script may go on, and use what the function has stored
+            if not compat.is_while_reversal_error(error):
+                escapes.finish(deferral, None)
+            raise
+        result = escapes.finish(deferral, result)
         if is_new and runner.has_fitted:
             guard.look_at(runner.task(deferral.whole()))
         return result

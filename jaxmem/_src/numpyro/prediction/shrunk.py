@@ -29,6 +29,7 @@ from jaxmem._src.planning.problem import Problem
 class ShrunkPredictive(ShrunkMixin):
     jaxmem_fitter: Fitter
 
+    @numpyro_compat.raising_as_stock()
     def __call__(self, rng_key: Array, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(rng_key, jax.Array | np.ndarray):
             raise UsageError(f"A Predictive takes a key first, not a {type(rng_key).__name__}.")

@@ -40,6 +40,7 @@ class ShrunkMCMC(ShrunkMixin):
         super().warmup(*args, collect_warmup=collect_warmup, **kwargs)  # type: ignore[misc]
         self._holds_empty_draws = not collect_warmup
 
+    @numpyro_compat.raising_as_stock()
     def run(
         self: Any,
         rng_key: Array,

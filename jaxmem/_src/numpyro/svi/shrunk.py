@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxmem._src import compat
 from jaxmem._src.calls import arguments, tracing, wrapping
 from jaxmem._src.calls.arguments import Args
 from jaxmem._src.compat import PyTree
@@ -49,6 +50,7 @@ class ShrunkSVI(ShrunkMixin):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "jaxmem_steps"}
 
+    @numpyro_compat.raising_as_stock()
     def _step(self, method: str, state: PyTree, args: Args, kwargs: dict[str, Any]) -> Any:
         kwargs.pop("forward_mode_differentiation", None)  # the plan chooses the mode
 
@@ -60,10 +62,16 @@ class ShrunkSVI(ShrunkMixin):
         # Outside `jax.jit`, each step would be planned and compiled anew.
         steps = vars(self).setdefault("jaxmem_steps", {})
         compiled = steps.setdefault(method, wrapping.PerSignature(_compile, by_contents=True))
-        name, loss = Subject.of(self).name, subjects.stock_twin(self).evaluate
+        subject, loss = Subject.of(self), subjects.stock_twin(self).evaluate
+        # NumPyro checks its distributions in each step that is not compiled.
+        if not compat.is_tracing():
+            run = functools.partial(loss, state, *args, **kwargs)
+            forwards.validate(self.jaxmem_fitter, subject, run, steps.setdefault("checks", {}))
 
         def prepared(wrap: Any, args: Args, kwargs: dict[str, Any]) -> Callable[[], Any]:
-            call, of_loss = (arguments.Call.of(wrap(f), args, kwargs, name) for f in (step, loss))
+            call, of_loss = (
+                arguments.Call.of(wrap(f), args, kwargs, subject.name) for f in (step, loss)
+            )
             # NumPyro's own step would see a change in what the model closes over. So we trace the
             # loss at each call, and look up the compiled step by that jaxpr.
             trace = hashing.exact(tracing.trace(of_loss).jaxpr) or object()

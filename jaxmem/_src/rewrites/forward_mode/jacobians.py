@@ -22,7 +22,7 @@ from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, Pushed
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import avals, dependence, effects, walk
+from jaxmem._src.jaxprs import avals, dependence, effects, primitives, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
 from jaxmem._src.jaxprs.rules import jvp_with_zeros, perturbed_among, with_zeros
 from jaxmem._src.rewrites.checkpoint_loop.reversal import in_both_modes
@@ -78,6 +78,21 @@ class ForwardMode:
         if collective := walk.outer_collective(jvp):
             name, place = collective.eqn.primitive.name, collective.place(program.user)
             return f"the {name} at {place} passes values along an outer axis"
+        return None
+
+    def inexact_solver(self) -> str | None:
+        """Names a solver for which the two modes could give different gradients, if there is one.
+
+        A tangent is solved with the matrix and a cotangent with its transpose. If the solver stops
+        early, as conjugate gradients do, each has an error of its own.
+        """
+        jvp = self._pushforward(self.transform.parameters).jaxpr
+        for found in walk.find(jvp, "custom_linear_solve", "linear_solve", "linear_call"):
+            solves = found.eqn.params.get("jaxprs")
+            is_direct = solves and walk.find(solves.solve, "triangular_solve")
+            if not (solves and is_direct) or walk.find(solves.solve, *primitives.LOOPS):
+                place = found.place(self.program.user)
+                return f"the solver at {place} may stop early, and then gives another gradient"
         return None
 
     def has_leaky_rule(self) -> bool:

@@ -61,6 +61,9 @@ def propose(start: Start, budget: int) -> Proposals:
     if start.irreversible_loops and start.transform.irreversible_loops(backwards):
         yield from in_sizes(_ALONE)  # reverse mode is impossible, so there is nothing to match
         return
+    if not start.is_only_remedy and (reason := start.once(_mode, True).inexact_solver()):
+        yield Obstacle(NAME, "forward mode", reason)
+        return
     has_loops = backwards.jaxpr is not start.program.jaxpr
     if has_loops and start.estimate_of(backwards).peak_bytes <= budget:
         yield from in_sizes(_FALLS_BACK)

@@ -160,6 +160,10 @@ class Splitter:
                 else self._checked(eqn, wiring, [*split.operands, *guess[count:]], True)
             )
         if eqn.primitive.name in primitives.CUSTOM_CALLS:
+            is_jvp = eqn.primitive.name == "custom_jvp_call"
+            has_scan = is_jvp and any(step.primitive.name == "scan" for step, _ in steps)
+            if has_scan and not compat.can_rebuild_scans_in_jvp_rules():
+                return None
             if SUMMED in results or (of_rule := self._steps_of_rule(eqn, split)) is None:
                 self.coupled[id(eqn)] = eqn
                 return None
