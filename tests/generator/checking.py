@@ -78,6 +78,8 @@ def _compare(case, script):
     except jaxmem.JaxmemError as error:
         if "Cannot trace" in str(error) and not _can_be_jitted(reference, p, s):
             return Outcome("skipped", "plain JAX raises under jit")
+        if "JAX cannot differentiate" in str(error) and not _has_a_gradient(script):
+            return Outcome("skipped", "plain JAX raises for the gradient that is planned")
         return Outcome("skipped" if _may_refuse(case, error) else "refused", _last_words(error))
     except Exception as error:
         if "_check_closed_call()" in str(error):  # as for any vmap over a checkpointed scan
@@ -120,6 +122,12 @@ def _can_be_jitted(fn, *args):
     except Exception:
         return False
     return True
+
+
+def _has_a_gradient(script):
+    loss, extra = script["program"](prelude.reference_loops()), script["make_extra"](0.5)
+    gradient = jax.grad(lambda p, s: loss(p, s, extra)[0], (0, 1))
+    return _can_be_jitted(gradient, script["P"], script["S"])
 
 
 def _by_accuracy(case, got, plain, exact):

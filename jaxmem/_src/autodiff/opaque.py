@@ -133,7 +133,11 @@ _tie = compat.new_primitive(
     expand=lambda *args: args,
     batched=lambda args, axes, axis: (tie(*args), axes),
 )
-ad.primitive_jvps[_tie] = lambda primals, tangents: (tie(*primals), tangents)
+# A tangent can be a Python float, which JAX fails to pass into a call within a scan.
+ad.primitive_jvps[_tie] = lambda primals, tangents: (
+    tie(*primals),
+    [jax.numpy.asarray(t) if type(t) is float else t for t in tangents],
+)
 ad.primitive_transposes[_tie] = transpose_identity
 
 
