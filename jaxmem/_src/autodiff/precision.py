@@ -137,7 +137,10 @@ def with_wide_sums(fn: FlatFunction, outputs: Collection[int]) -> FlatFunction:
                 ]
             if id(eqn) in wide and eqn.primitive.name not in _PRODUCTS:
                 return bind(_with_wide_result(eqn, "new_dtype"), *map(widened, args))
-            eqn = _with_wide_result(eqn, "preferred_element_type") if id(eqn) in wide else eqn
+            if id(eqn) in wide:
+                eqn = _with_wide_result(eqn, "preferred_element_type")
+                if not compat.has_every_widening_product():
+                    return bind(eqn, *map(widened, args))
             return bind(eqn, *(narrowed(x, v.aval) for x, v in zip(args, eqn.invars, strict=True)))
 
         results = zip(evaluate(jaxpr, *args, apply=apply), jaxpr.outvars, strict=True)

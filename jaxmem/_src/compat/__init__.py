@@ -52,6 +52,7 @@ from jaxmem._src.compat.compiling import (
     compiling_for_figures,
     cpu_keeps_checkpoint_barriers,
     erf_inv_scratch_copies,
+    has_every_widening_product,
     is_compile_only,
     stop_listening,
     xla_counts_constants,

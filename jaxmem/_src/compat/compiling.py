@@ -91,6 +91,11 @@ def cpu_keeps_checkpoint_barriers() -> bool:
     return VERSION >= (0, 11)
 
 
+def has_every_widening_product() -> bool:
+    """Whether XLA can multiply any bfloat16 matrices into float32. On CPU, 0.10 fails for some."""
+    return VERSION >= (0, 12)
+
+
 def erf_inv_scratch_copies() -> int:
     """Returns how many temporary arrays XLA stores for `erf_inv`, which normal draws use."""
     return 6 if VERSION >= (0, 12) else 0

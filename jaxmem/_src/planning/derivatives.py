@@ -39,9 +39,9 @@ def for_any_derivative(solution: Solution) -> FlatFunction:
     @functools.cache
     def derivative(perturbed: Indices) -> FlatFunction:
         if not divides_a_stack(inputs := tuple(i - count for i in perturbed if i >= count)):
-            return lambda *results_and_inputs: results_and_inputs[:count]
+            return lambda *results_and_inputs: [*results_and_inputs[:count]]
         fn = planned_gradient(problem, inputs)
-        return lambda *results_and_inputs: fn(*results_and_inputs[count:])
+        return lambda *results_and_inputs: [*fn(*results_and_inputs[count:])]
 
     def run(*args: Array) -> Arrays:
         inputs = second_order.with_whole_cotangents(program.jaxpr, args)

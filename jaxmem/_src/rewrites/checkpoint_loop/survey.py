@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+from jaxmem._src import compat
 from jaxmem._src.autodiff.transpose import has_custom_transpose
 from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.jaxprs import effects, primitives, rules, walk
@@ -52,7 +53,9 @@ class Loops:
             key = identity.key_of(eqn)
             if rule or any(map(_is_users_rule, found.outwards())):
                 self.in_rules.add(key)
-            if reason := self._why_unsafe(found):
+            if key in self.in_rules and not compat.can_rebuild_scans_in_jvp_rules():
+                self.blocked[key] = "it is inside a custom_jvp rule, which needs JAX 0.10"
+            elif reason := self._why_unsafe(found):
                 self.blocked[key] = reason
             elif key not in self.found or _length(eqn) > _length(self.found[key].eqn):
                 self.found[key], self.paths[key] = found, path
