@@ -11,6 +11,7 @@ import jaxmem
 
 RNG = np.random.default_rng(0)
 ROWS = 8192
+BUDGET = "200KiB" if jax.__version_info__ >= (0, 12) else "300KiB"  # older XLA widens all the rows
 X = RNG.normal(size=(ROWS, 4)) + 1
 LAYERS = RNG.normal(size=(4, 128)) / 2, RNG.normal(size=128) / 32
 
@@ -57,8 +58,8 @@ def mapped_rows(a, b, x, y):
 
 
 IN_PARTS = {
-    "tiles of a loss": lambda: gradient(shrunk(network, "200KiB")),
-    "tiles of a program": lambda: jaxmem.shrink(gradient(network), "200KiB"),
+    "tiles of a loss": lambda: gradient(shrunk(network, BUDGET)),
+    "tiles of a program": lambda: jaxmem.shrink(gradient(network), BUDGET),
     "sum_map": lambda: gradient(summed_rows),
     "map": lambda: gradient(mapped_rows),
 }
@@ -106,7 +107,7 @@ def test_a_stacked_output_that_is_reduced_inside_its_loop(dtype):
 @pytest.mark.parametrize(
     ("loss", "rewrite", "args"),
     [
-        (network, lambda: shrunk(network, "200KiB"), [*LAYERS, X, np.full(ROWS, 2.0)]),
+        (network, lambda: shrunk(network, BUDGET), [*LAYERS, X, np.full(ROWS, 2.0)]),
         (network, lambda: summed_rows, [*LAYERS, X, np.full(ROWS, 2.0)]),
         (scored, lambda: shrunk(scored, "200KiB"), SCORED),
     ],

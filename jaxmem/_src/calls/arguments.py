@@ -74,6 +74,10 @@ class Call:
             new, updates = snapshot.updates(result)
         return Outcome(outputs + new, result, updates)
 
+    def flat(self, *inputs: Array) -> list[Array]:
+        """The function itself, with the inputs and the outputs that its `Program` has."""
+        return self.on(inputs[: len(self.arrays)]).arrays
+
     def signature(self) -> tuple[Hashable, list[Any]]:
         """Returns a cache key for the trace, and the mutable objects it covers by type only."""
         mutables: list[Any] = []

@@ -12,7 +12,7 @@ from jaxmem._src.calls import reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform, ValueAndGrad
-from jaxmem._src.compat import Array, FlatFunction, Jaxpr
+from jaxmem._src.compat import FlatFunction, Jaxpr
 from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.cost.estimate import Estimate, estimate
 from jaxmem._src.errors import JaxmemError
@@ -174,17 +174,14 @@ class Problem:
             raise JaxmemError(f"JAX cannot differentiate the jaxpr of {program.name}.")
 
         # Differentiating the function itself either works, or fails with the user's frames.
-        def itself(*inputs: Array) -> list[Array]:
-            return call.on(inputs[: len(call.arrays)]).arrays
-
         try:
-            jaxpr = self.transform.trace(itself, program)
+            jaxpr = self.transform.trace(call.flat, program)
         except JaxmemError:
             raise
         except Exception as error:
             failure = f"JAX cannot differentiate {program.name}"
             raise tracing.explain(error, failure, call, program.user) from error
-        return _Traced(self._as_written(itself, jaxpr), is_rewritable=False)
+        return _Traced(self._as_written(call.flat, jaxpr), is_rewritable=False)
 
     def _as_written(self, fn: FlatFunction, jaxpr: Jaxpr) -> Candidate:
         needs = estimate(jaxpr, self.device, self.donated)

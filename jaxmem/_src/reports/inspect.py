@@ -8,7 +8,7 @@ from typing import Any
 from jaxmem._src import compat
 from jaxmem._src.calls import arguments, reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
-from jaxmem._src.compat import Array, Jaxpr
+from jaxmem._src.compat import Jaxpr
 from jaxmem._src.cost.device import Target, planning_for
 from jaxmem._src.cost.holders import scaled_to
 from jaxmem._src.errors import UsageError
@@ -185,10 +185,6 @@ def _as_jax_traces_it(problem: Problem, call: arguments.Call) -> Jaxpr:
 
     Under those flags `jax.checkpoint` saves other arrays than in the jaxpr that jaxmem reads.
     """
-
-    def itself(*inputs: Array) -> list[Array]:
-        return call.on(inputs[: len(call.arrays)]).arrays
-
     with compat.taking_compiler_options():
-        transformed = functools.partial(problem.transform, itself)
+        transformed = functools.partial(problem.transform, call.flat)
         return compat.make_jaxpr(transformed, *problem.program.input_avals)[0]
