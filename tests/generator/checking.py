@@ -189,6 +189,8 @@ def _may_refuse(case, error):
     """Whether the manual says that this is refused."""
     if isinstance(error, jaxmem.BudgetError):  # another transformation can make the call larger
         return "JAX raised" not in str(error)
+    if "cannot tell whether" in str(error):
+        return case.configuration == "a GPU's rules" and "shard_map" in case.stack
     if "a second derivative" in str(error).lower():
         return sum(name.startswith(("grad", "jvp")) for name in case.stack) > 1
     if case.form == "ref" and "mutable ref" in str(error):

@@ -60,7 +60,7 @@ def shrinking_the_step(
     """Returns the option of shrinking the step that takes a loss's gradient, if that helps."""
     if (search := search_after_differentiation(problem)) is None:
         return None
-    best, *_ = options.advise(search, spelling.of_gradient(), confirm)
-    if not best.recommended:
+    advice = options.advise(search, spelling.of_gradient(), confirm)
+    if (best := next((option for option in advice if option.recommended), None)) is None:
         return None
     return dataclasses.replace(best, summary=f"shrink the whole step; {best.summary}")
