@@ -76,7 +76,8 @@ def _compare(case, script):
             raise ours
         got = np.asarray(ours(p, s))
     except jaxmem.JaxmemError as error:
-        if "Cannot trace" in str(error) and not _can_be_jitted(reference, p, s):
+        jitted = script["transformed"](script["program"](prelude.reference_loops()), jax.jit)
+        if "Cannot trace" in str(error) and not _can_be_jitted(jitted, p, s):
             return Outcome("skipped", "plain JAX raises under jit")
         if "JAX cannot differentiate" in str(error) and not _has_a_gradient(script):
             return Outcome("skipped", "plain JAX raises for the gradient that is planned")
