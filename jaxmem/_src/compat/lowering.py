@@ -41,7 +41,7 @@ def intercept_lowering(replace: Callable[[Lowering], Jaxpr], may_wait: bool) -> 
     def lower(jaxpr: Jaxpr, shardings: Any, *rest: Any, **options: Any) -> Any:
         if options.get("lowering_platforms"):  # it is for export
             return original(jaxpr, shardings, *rest, **options)
-        _, _, _, is_donated, _, name, _, _, own = rest
+        _, _, _, is_donated, _, name, *_, own = rest
         placed = [each for each in shardings if getattr(each, "_is_concrete", False)]
         local = (device for each in placed for device in each.addressable_devices)
         device = min(local, key=lambda device: device.id, default=None)
