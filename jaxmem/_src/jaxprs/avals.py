@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmem._src.compat import Arrays, Aval, Equation, is_ref
 
@@ -45,6 +46,12 @@ def is_inexact(value: Any) -> bool:
 def may_have_tangent(value: Any) -> bool:
     """Whether it is a traced array of floats, and so neither a constant nor a ref."""
     return isinstance(value, jax.core.Tracer) and is_inexact(value) and not is_ref(value.aval)
+
+
+def is_at_hand(value: Any) -> bool:
+    """Whether `value` is a JAX array of plain numbers, all of which this process can read."""
+    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_array and isinstance(value.dtype, np.dtype) and value.is_fully_addressable
 
 
 def is_narrow(value: Any) -> bool:

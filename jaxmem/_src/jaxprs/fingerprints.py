@@ -5,13 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Jaxpr
-from jaxmem._src.jaxprs import meshes, walk
+from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.sizes import MIB
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -41,12 +40,7 @@ def _constants(jaxpr: Jaxpr) -> Iterator[np.ndarray]:
         if isinstance(atom, core.Literal)
     )
     for array in {id(x): x for x in (*compat.consts_of(jaxpr), *nested, *literals)}.values():
-        is_at_hand = isinstance(array, compat.HOST_VALUES) or (
-            isinstance(array, jax.Array)
-            and not isinstance(array, jax.core.Tracer)
-            and isinstance(array.dtype, np.dtype)
-            and array.is_fully_addressable
-        )
+        is_at_hand = isinstance(array, compat.HOST_VALUES) or avals.is_at_hand(array)
         # Where JAX passes large constants as arguments, they need not be fetched.
         if is_at_hand and (np.size(array) <= MIB or not compat.xla_counts_constants()):
             yield np.asarray(array)

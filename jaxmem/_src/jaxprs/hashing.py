@@ -14,7 +14,7 @@ from jax.extend import core
 from jaxmem._src import compat
 from jaxmem._src.compat import Atom, Equation, Jaxpr
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import effects, primitives, rules, walk
+from jaxmem._src.jaxprs import avals, effects, primitives, rules, walk
 from jaxmem._src.jaxprs.source import UserCode
 
 _DEEPEST_RULE = 2  # a rule may call its own function
@@ -222,8 +222,7 @@ def _is_small_and_at_hand(value: Any) -> bool:
 
     Libraries make such constants anew in each trace, so their identity says nothing.
     """
-    is_plain = isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
-    return is_plain and value.size <= _FEW_ELEMENTS and value.is_fully_addressable
+    return avals.is_at_hand(value) and value.size <= _FEW_ELEMENTS
 
 
 def _is_jaxs(value: Any) -> bool:
