@@ -1,35 +1,61 @@
-"""How close inspect's temporaries are to XLA's, and its time beside compiling the gradient."""
+"""How close the estimate is to XLA's figure, on this machine's device and for a named card."""
 
-import functools
 import statistics
+from collections.abc import Iterator
+from typing import Any
 
 import jax
-from common import MIB, compile_gradient, timed, workloads
-from programs import PROGRAMS
 
 import jaxmem
+from benchmarks.measuring import compile_gradient, load, paths, timed
+from benchmarks.subjects.small_programs import PROGRAMS
+from benchmarks.tables import RATIO, SHARE, TEXT, WHOLE, Row, benchmark
+
+CARD = "a100-40gb"
+UNLIMITED = 10**100
+_COLUMNS = {"Programs": TEXT, "Count": WHOLE, "Median error": SHARE}
+_COLUMNS |= {"Lowest": RATIO, "Highest": RATIO, "Furthest off": TEXT}
 
 
-def compare(title, programs):
-    ratios, times = [], []
-    for name, (fn, args) in programs:
-        jax.clear_caches()
-        report, inspecting = timed(functools.partial(jaxmem.inspect, confirm=False), fn, args)
-        jax.clear_caches()
-        compiled, compiling = timed(compile_gradient, fn, args)
-        xla = compiled.memory_analysis().temp_size_in_bytes
-        ratios.append(report.temp_bytes / xla)
-        times.append(inspecting / compiling)
-        print(
-            f"{name:36} XLA {xla / MIB:5.0f} MiB  estimate {ratios[-1]:.2f}x  time {times[-1]:.2f}x"
-        )
-    print(
-        f"{title}, jax {jax.__version__}: median error "
-        f"{statistics.median(abs(ratio - 1) for ratio in ratios):.1%}, from {min(ratios):.2f}x to "
-        f"{max(ratios):.2f}x; mean time {statistics.geometric_mean(times):.2f}x\n"
-    )
+def built(folder: str, *options: Any) -> Iterator[tuple[str, Any]]:
+    return ((path.stem, load(path).build(*options)) for path in paths(folder))
 
 
-if __name__ == "__main__":
-    compare("workloads", ((module.__name__, module.build()) for module in workloads()))
-    compare("programs", PROGRAMS.items())
+def summary(title: str, ratios: dict[str, float]) -> Row:
+    values = ratios.values()
+    furthest = max(ratios, key=lambda name: max(ratios[name], 1 / ratios[name]))
+    error = statistics.median(abs(ratio - 1) for ratio in values)
+    return title, len(ratios), error, min(values), max(values), furthest
+
+
+@benchmark(_COLUMNS | {"Time": RATIO})
+def estimates() -> Iterator[Row]:
+    for title, programs in ("workloads", built("workloads")), ("small programs", PROGRAMS.items()):
+        ratios, times = {}, []
+        for name, (fn, args) in programs:
+            jax.clear_caches()
+            report, inspecting = timed(lambda *call: jaxmem.inspect(*call, confirm=False), fn, args)
+            jax.clear_caches()
+            compiled, compiling = timed(compile_gradient, fn, args)
+            ratios[name] = report.temp_bytes / compiled.memory_analysis().temp_size_in_bytes
+            times.append(inspecting / compiling)
+        yield *summary(title, ratios), statistics.geometric_mean(times)
+
+
+@benchmark(_COLUMNS)
+def cards() -> Iterator[Row]:
+    groups = {
+        "workloads": built("workloads"),
+        "small programs": PROGRAMS.items(),
+        "whole programs": built("whole_programs"),
+        "libraries": built("libraries", True),
+    }
+    for title, programs in groups.items():
+        ratios, options = {}, {"grad": title != "whole programs", "device": CARD}
+        for name, (fn, args) in programs:
+            plan = jaxmem.shrink(fn, UNLIMITED, remedies=[], **options).plan(*args)
+            if not plan.confirmed:
+                raise SystemExit(f"XLA has not compiled for the card.\n{plan}")
+            report = jaxmem.inspect(fn, args, budget=UNLIMITED, confirm=False, **options)
+            ratios[name] = report.peak_bytes / plan.peak_bytes
+        yield summary(title, ratios)

@@ -1,0 +1,1 @@
+"""Every measured figure of the manual. Run `python -m benchmarks --help`."""
