@@ -2,25 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from jaxmem._src.version import VERSION as __version__  # noqa: F401
+import lazy_loader
 
-if TYPE_CHECKING:
-    from jaxmem import numpyro as numpyro
-    from jaxmem import testing as testing
-    from jaxmem._src.api.forward_mode import forward_mode
-    from jaxmem._src.api.largest_size import largest_size
-    from jaxmem._src.api.loops import fori_loop, scan, while_loop
-    from jaxmem._src.api.maps import map, sum_map
-    from jaxmem._src.api.pairwise import pairwise_sum
-    from jaxmem._src.api.shrink import shrink
-    from jaxmem._src.errors import BudgetError, JaxmemError
-    from jaxmem._src.planning.plan import Plan
-    from jaxmem._src.reports.inspect import inspect
-    from jaxmem._src.reports.report import Report
-    from jaxmem._src.watch.watch import watch
-else:
-    from jaxmem._src.lazy import import_on_first_use as __getattr__  # noqa: F401
-    from jaxmem._src.lazy import public_names as __dir__  # noqa: F401
+from jaxmem._src.errors import BudgetError, JaxmemError
+from jaxmem._src.version import VERSION as __version__  # noqa: F401
 
 __all__ = [
     "BudgetError",
@@ -39,3 +24,13 @@ __all__ = [
     "watch",
     "while_loop",
 ]
+
+# These load on first use. So only those who use NumPyro need it, and the command line leaves JAX
+# alone until the user's code has set its environment variables.
+if TYPE_CHECKING:
+    from jaxmem import numpyro as numpyro
+    from jaxmem import testing as testing
+    from jaxmem._src.public import *  # noqa: F403
+else:
+    __getattr__, *_ = lazy_loader.attach(__name__, ["numpyro", "testing"], {"_src.public": __all__})
+    __dir__ = __all__.copy

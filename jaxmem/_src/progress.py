@@ -1,21 +1,10 @@
 """Lets slow work announce what it is doing to a listener, such as the command line."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from jaxmem._src.hooks import PerThread
 
-_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+listener = PerThread()  # a function that takes the words
 
 
 def announce(activity: str) -> None:
-    if listener := _listener.get():
-        listener(activity)
-
-
-@contextlib.contextmanager
-def listening(listener: Callable[[str], None]) -> Iterator[None]:
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+    if listener.value:
+        listener.value(activity)

@@ -15,8 +15,8 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxmem
+from jaxmem._src.rewrites.blocks import scan_in_blocks
 from jaxmem._src.rewrites.checkpoint_loop import binomial
-from jaxmem._src.rewrites.checkpoint_loop.nested import Nesting, nested_scan
 
 X = jnp.array([0.3, 0.7, 0.5])
 
@@ -350,9 +350,11 @@ def test_any_nesting_of_any_length_is_the_same_scan(length, block, reverse):
         outputs, pullback = jax.vjp(scan, jnp.float32(0.3), 1.0 + jnp.arange(length))
         return outputs, pullback(outputs)
 
-    nesting = Nesting(block)
+    def steps(count, u, xs):
+        return lax.scan(step, u, xs, count, reverse)
+
     got = jax.jit(
-        lambda: derivatives(lambda u, xs: nested_scan(step, u, xs, length, nesting, reverse, 1))
+        lambda: derivatives(lambda u, xs: scan_in_blocks(steps, u, xs, length, block, reverse))
     )()
     assert_close(got, derivatives(lambda u, xs: lax.scan(step, u, xs, reverse=reverse)))
 

@@ -184,8 +184,8 @@ def test_jaxs_coming_form_of_checkpoint_is_stopped_or_shrunk_too(run, call):
 
 def test_a_program_that_cannot_be_judged_is_called_so_or_raises(run, monkeypatch):
     script = with_loss("""
-        from jaxmem._src.planning import problem
-        problem.estimate = lambda *args: 1 / 0
+        from jaxmem._src.rewrites import steps
+        steps.estimate = lambda *args: 1 / 0
         print(jax.jit(jax.grad(loss))(w).shape)
     """)
     status, out, err = run("--budget", "1MiB", script=script)

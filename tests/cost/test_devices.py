@@ -155,7 +155,7 @@ def test_on_a_tpu_no_estimate_is_trusted(monkeypatch):
     asked.clear()
     jax.eval_shape(lambda xs: jaxmem.map(jnp.sin, xs), f32(7, 5))
     assert asked
-    monkeypatch.setattr(xla, "obstacle", lambda *args: "it uses an outer axis")
+    monkeypatch.setattr(xla, "why_not_ask", lambda *args: "it uses an outer axis")
     report = jaxmem.inspect(rollout, (W,))
     assert (report.fits, "can be far off" in report.notes[0]) == (None, True)
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from helpers import MIB, f32, rollout, xla_memory
 from jax import lax
-from programs import PROGRAMS
 
 import jaxmem
+from benchmarks.subjects.small_programs import PROGRAMS
 from jaxmem._src.cost.device import CPU
 from jaxmem._src.cost.estimate import estimate
 

@@ -19,12 +19,14 @@ from jaxmem._src.cost import xla
 from jaxmem._src.cost.device import CPU, GPU, default_device
 from jaxmem._src.cost.estimate import estimate
 from jaxmem._src.jaxprs.evaluate import as_function
-from jaxmem._src.planning import steps
+from jaxmem._src.planning import search
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import solve
 from jaxmem._src.planning.problem import Problem
+from jaxmem._src.rewrites import registry
 from jaxmem._src.rewrites.registry import REMEDIES, remedies_named
-from jaxmem._src.rewrites.remedy import Proposal, Remedy, Rewrite, Step
+from jaxmem._src.rewrites.remedy import Proposal, Remedy
+from jaxmem._src.rewrites.steps import Rewrite, Step
 
 
 def problem_of(fn, x, budget, device, transform):
@@ -68,14 +70,14 @@ def test_a_gpus_rules_give_the_same_gradient(remedy):
 
     problem = problem_of(loss, W[:256], 0, GPU, ValueAndGrad((0,)))
     budget = Allowance(int(0.8 * problem.needs.peak_bytes))
-    plan, rewrite, *_ = solve(problem.within(budget).allowing(remedies_named(remedy)))
+    plan, rewrite, *_ = solve(problem.within(budget).changing(remedies=remedies_named(remedy)))
     assert plan.remedies == (remedy,)
     got = jax.jit(jax.grad(lambda x: rewrite.fn(x)[0]))(W[:256])
     assert_close(got, jax.jit(jax.grad(loss))(W[:256]))
 
 
-def test_the_search_takes_a_remedy_that_it_has_never_heard_of():
-    def propose(start, budget):
+def test_the_search_takes_a_remedy_that_it_has_never_heard_of(monkeypatch):
+    def propose(start, goal):
         for size in 512, 128, 32, 8:
             yield Proposal((Step("batches", (size,)),))
 
@@ -87,9 +89,10 @@ def test_the_search_takes_a_remedy_that_it_has_never_heard_of():
 
         return Rewrite(fn, f"{size} rows")
 
-    problem = problem_of(spread, W[:1024], 400 * KIB, default_device(), Transform())
     remedy = Remedy("batches", "batches", propose, apply)
-    plan, rewrite, *_ = solve(problem.allowing([*REMEDIES[:2], remedy]))
+    monkeypatch.setattr(registry, "REMEDIES", (*REMEDIES, remedy))
+    problem = problem_of(spread, W[:1024], 400 * KIB, default_device(), Transform())
+    plan, rewrite, *_ = solve(problem.changing(remedies=[*REMEDIES[:2], remedy]))
     assert (plan.remedies, rewrite.steps) == (("batches",), (Step("batches", (32,)),))
 
 
@@ -104,16 +107,16 @@ def test_a_plans_steps_are_data_from_which_the_same_program_is_made_again():
     plan, rewrite, *_ = solve(problem())
     assert plan.remedies == ("tile", "checkpoint-loop")
     sent = pickle.loads(pickle.dumps(rewrite.steps))
-    again = steps.cost(problem(), sent)
+    again = problem().cost(sent)
     again.confirm()
     assert (again.rewrite.details, again.peak_bytes) == (plan.changes, plan.peak_bytes)
-    assert steps.cost(problem(), sent[:1]).peak_bytes > 4 * MIB
+    assert problem().cost(sent[:1]).peak_bytes > 4 * MIB
 
 
 def test_no_file_of_the_planner_imports_a_remedy():
-    for path in Path(steps.__file__).parent.glob("*.py"):
-        imported = set(re.findall(r"from jaxmem._src.rewrites.(\w+)", path.read_text()))
-        assert imported <= {"remedy", "registry", "sizes"}, path
+    for path in Path(search.__file__).parent.glob("*.py"):
+        imported = set(re.findall(r"from jaxmem._src.rewrites\.(\w+)", path.read_text()))
+        assert imported <= {"remedy", "registry", "sizes", "steps"}, path
 
 
 def test_shrink_compiles_nothing_that_inspect_has_compiled(monkeypatch):

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxmem
 from jaxmem._src.cost import xla
 from jaxmem._src.cost.device import MEMORY_SCHEDULER
-from jaxmem._src.planning import problem
+from jaxmem._src.reports import assembly
 
 
 def lengths(segments, positions):
@@ -54,7 +54,7 @@ def test_a_long_unrolled_program_keeps_its_estimate_and_says_why(monkeypatch):
             w = jnp.sin(w)
         return w, w
 
-    monkeypatch.setattr(problem, "_MOST_TO_WAIT_FOR", 20)
+    monkeypatch.setattr(assembly, "_MOST_TO_WAIT_FOR", 20)
     report = jaxmem.inspect(unrolled, (W,), budget="100KiB")
     assert not report.confirmed and "30 unrolled operations" in " ".join(report.notes)
     assert jaxmem.inspect(unrolled, (W,), budget="100KiB", confirm=True).confirmed

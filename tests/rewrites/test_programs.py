@@ -93,7 +93,7 @@ def test_a_forward_and_a_backward_scan_share_a_schedule(schedule, reverse):
     step = sgd(functools.partial(recurrent, reverse=reverse))
     program, peak = tracing.trace(Call.of(step, [W], {})), peak_of(step, W)
     problem = Problem(program, Transform(), default_device(), Allowance(int(0.03 * peak)))
-    (search := Search(problem.allowing(remedies_named("checkpoint-loop")))).extend()
+    (search := Search(problem.changing(remedies=remedies_named("checkpoint-loop")))).extend()
     rewrite = next(c.rewrite for c in search.candidates if schedule in c.rewrite.summary)
     assert "scan at test_programs.py" in rewrite.details[0]
     most = {"each step": 0.5, "in blocks": 0.11, "checkpoints": 0.05}[schedule]

@@ -3,20 +3,19 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 
 from jaxmem._src.calls import arguments, tracing, trees
-from jaxmem._src.calls.arguments import Argnums, Args, Kwargs
-from jaxmem._src.cost.device import Target, default_device, planning_for
+from jaxmem._src.calls.arguments import Args
+from jaxmem._src.cost.device import default_device, planning_for
 from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
 from jaxmem._src.planning import choice, refusal
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.threshold import MOST, Probe, largest_that_fits
 from jaxmem._src.reports.inspect import check_arguments
-from jaxmem._src.rewrites.registry import REMEDIES
 from jaxmem._src.sizes import Budget, format_size
 
 _FIRST_SIZE = 8
@@ -62,116 +61,82 @@ def largest_size(
         raise UsageError(
             "make_args is a function from a size to the arguments: lambda n: (x[:n],)."
         )
-    device: Target = inspect_options.pop("device", None)
-    confirm = inspect_options.pop("confirm", None)
+    confirm, kwargs = inspect_options.pop("confirm", None), inspect_options.pop("kwargs", None)
+    device = inspect_options.pop("device", None)
+    if unknown := inspect_options.keys() - {"argnums", "has_aux", "grad", "donate_argnums"}:
+        raise UsageError(f"Neither largest_size nor inspect has an option {min(unknown)!r}.")
+
+    @functools.cache
+    def problem_at(size: int) -> Problem:
+        args = _as_shapes(functools.partial(make_args, size))
+        check_arguments(args, kwargs, "make_args=lambda n: (x[:n],)")
+        call = arguments.Call.of(fn, args, kwargs or {})
+        try:
+            program = tracing.trace(call)
+        except JaxmemError as error:
+            raise JaxmemError(f"At size {size:,}: {error}") from error
+        problem = Problem.of_call(call, program, budget, **inspect_options)
+        return problem if shrink else problem.changing(remedies=())
+
     with planning_for(device):
-        problem_at = functools.partial(_problem, fn, make_args, budget, **inspect_options)
-        sizes = _Sizes(problem_at, budget, shrink, confirm)
-        size = sizes.largest()
+        limit = default_device().budget_bytes(budget)
+        size, chosen = _largest(problem_at, limit, confirm)
         if size == 0:
-            sizes.refuse_smallest()
+            over = refusal.over_budget(*choice.choose(problem_at(1), confirm=False))
+            raise BudgetError(f"Not even size 1 fits. {over}", limit, over.smallest_bytes)
     if size == MOST:
         raise JaxmemError(
-            f"No size is too large: {arguments.name_of(fn)} fits in {format_size(sizes.budget)} "
+            f"No size is too large: {arguments.name_of(fn)} fits in {format_size(limit)} "
             f"even at size {MOST:,}. Check that make_args uses its argument."
         )
-    if doubt := sizes.doubts.get(size):
-        message = f"jaxmem: largest_size went by the estimate alone, because {doubt}."
+    if chosen and chosen.why_unconfirmed:
+        message = (
+            f"jaxmem: largest_size went by the estimate alone, because {chosen.why_unconfirmed}."
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return size
 
 
-class _Sizes:
-    """The search over the sizes of one function. Each size is traced only once."""
+def _largest(
+    problem_at: Callable[[int], Problem], budget: int, confirm: bool | None
+) -> tuple[int, Candidate | None]:
+    """Returns the largest size that fits, and the candidate that XLA was asked about there.
 
-    def __init__(
-        self,
-        problem_at: Callable[[int], Problem],
-        budget: Budget | None,
-        shrinks: bool,
-        confirm: bool | None,
-    ) -> None:
-        self._problem_at = functools.cache(problem_at)
-        self._shrinks, self._confirm, self._has_budget = shrinks, confirm, budget is not None
-        self.budget = default_device().budget_bytes(budget)
-        self.doubts: dict[int, str | None] = {}  # why XLA could not be asked about a size
+    It searches on estimates first, and then compiles near their answer.
+    """
+    shrinks, asked = bool(problem_at(_FIRST_SIZE).remedies), dict[int, Candidate]()
 
-    def largest(self) -> int:
-        size = largest_that_fits(self._estimated, self.budget, _FIRST_SIZE, _TOLERANCE)
-        if self._shrinks and size < MOST:
-            start, tolerance = min(max(4 * size, 1), MOST), _TOLERANCE_WHEN_SHRUNK
-            size = largest_that_fits(self._estimated_shrunk, self.budget, start, tolerance)
-        if self._confirm is False:
-            return size
-        start = max(size, 1)
-        if self._shrinks:
-            return largest_that_fits(
-                self._shrunk, self.budget, start, _TOLERANCE_WHEN_SHRUNK, start
-            )
-        return largest_that_fits(self._compiled, self.budget, start, _TOLERANCE)
-
-    def refuse_smallest(self) -> NoReturn:
-        problem = self._problem_at(1)
-        error = refusal.over_budget(
-            *choice.by_estimates(problem if self._shrinks else problem.allowing(()))
-        )
-        message = f"Not even size 1 fits. {error}"
-        raise BudgetError(message, error.budget_bytes, error.smallest_bytes)
-
-    def _estimated(self, size: int) -> Probe:
-        problem = self._problem_at(size)
-        if problem.is_runnable:
+    def as_written(size: int) -> Probe:
+        if (problem := problem_at(size)).is_runnable:
             return Probe(problem.fits(problem.unchanged), problem.unchanged.peak_bytes)
-        if self._shrinks:
+        if shrinks:
             return Probe(False)
         raise JaxmemError(
             f"{problem.program.name} has no gradient as it is written, because of a while_loop. "
             "Pass shrink=True, or see jaxmem.inspect for the line."
         )
 
-    def _compiled(self, size: int) -> Probe:
-        problem = self._problem_at(size)
-        self._ask(size, problem.unchanged)
-        return self._estimated(size)
+    def shrunk(size: int) -> Probe:
+        least = choice.choose(problem_at(size), confirm=False)[1].peak_bytes
+        return Probe(True) if least <= budget else Probe(False, least)
 
-    def _estimated_shrunk(self, size: int) -> Probe:
-        least = choice.by_estimates(self._problem_at(size))[1].peak_bytes
-        return Probe(True) if least <= self.budget else Probe(False, least)
-
-    def _shrunk(self, size: int) -> Probe:
-        problem = self._problem_at(size).allowing(REMEDIES, saves_anyway=not self._has_budget)
+    def compiled(size: int) -> Probe:
+        problem = problem_at(size)
         try:
-            _, chosen = choice.best_that_fits(problem)
+            asked[size] = choice.best_that_fits(problem)[1] if shrinks else problem.unchanged
         except BudgetError as error:
             return Probe(False, error.smallest_bytes)
-        self._ask(size, chosen)
-        return Probe(problem.fits(chosen))
+        asked[size].confirm(is_required=bool(confirm))
+        return Probe(problem.fits(asked[size])) if shrinks else as_written(size)
 
-    def _ask(self, size: int, candidate: Candidate) -> None:
-        candidate.confirm(is_required=bool(self._confirm))
-        self.doubts[size] = candidate.obstacle
-
-
-def _problem(
-    fn: Callable[..., Any],
-    make_args: Callable[[int], Args],
-    budget: Budget | None,
-    size: int,
-    *,
-    kwargs: Kwargs | None = None,
-    argnums: Argnums = 0,
-    has_aux: bool = False,
-    grad: bool | None = None,
-    donate_argnums: Argnums = (),
-) -> Problem:
-    args = _as_shapes(functools.partial(make_args, size))
-    check_arguments(args, kwargs, "make_args=lambda n: (x[:n],)")
-    call = arguments.Call.of(fn, args, kwargs or {})
-    try:
-        program = tracing.trace(call)
-    except JaxmemError as error:
-        raise JaxmemError(f"At size {size:,}: {error}") from error
-    return Problem.of_call(call, program, budget, argnums, has_aux, grad, donate_argnums)[0]
+    size, tolerance = largest_that_fits(as_written, budget, _FIRST_SIZE, _TOLERANCE), _TOLERANCE
+    if shrinks and size < MOST:
+        tolerance = _TOLERANCE_WHEN_SHRUNK
+        size = largest_that_fits(shrunk, budget, min(max(4 * size, 1), MOST), tolerance)
+    if confirm is not False:
+        start = max(size, 1)
+        size = largest_that_fits(compiled, budget, start, tolerance, start if shrinks else MOST)
+    return size, asked.get(size)
 
 
 def _as_shapes(make: Callable[[], Args]) -> Args:

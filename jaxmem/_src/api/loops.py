@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.extend import source_info_util
 
 from jaxmem._src import compat
 from jaxmem._src.api.checks import check_choice, count_rows
 from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.second_order import with_whole_cotangents
 from jaxmem._src.calls import arguments
+from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Array, Arrays, Equation, Indices
 from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.errors import UsageError
@@ -157,7 +157,7 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
     caller, device = f"jaxmem.{name}", default_device()
     jaxpr, shapes = compat.make_jaxpr(plain)
     effects.refuse_unrepeatable(jaxpr, caller, f"jax.lax.{name}")
-    here = source_info_util.current().traceback
+    here = compat.current_traceback()
 
     def apply(eqn: Equation, *args: Array) -> Arrays:
         if not _has_steps_to_drop(eqn):
@@ -178,14 +178,10 @@ def _run(plain: Callable[[], Y], name: str, checkpoints: int | None, budget: Bud
         return jax.tree.unflatten(jax.tree.structure(shapes), run(*consts))
 
     def check(perturbed: Indices) -> int:
-        if not perturbed:
-            return 1
-        problem = sizing.part_of_program(
-            caller, closed, perturbed, device.budget_bytes(budget), device
-        )
-        return sizing.size_that_fits(problem, lambda _: run, Sizes(1, 1), "no step to drop")
+        options = budget, device, lambda _: run, Sizes(1, 1), "no step to drop"
+        return sizing.size_that_fits(whole, perturbed, *options) if perturbed else 1
 
-    closed = retrace(run, avals.of(consts))
+    whole = Program.of_jaxpr(caller, retrace(run, avals.of(consts)))
     results = sized_on_use(lambda _: run, check, consts, is_mapped_first=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -209,9 +205,9 @@ def _slots_within(
 
     @functools.cache
     def slots(perturbed: Indices) -> int:
-        problem = sizing.part_of_program(caller, jaxpr_of(eqn), perturbed, limit, device)
+        whole, smallest = Program.of_jaxpr(caller, jaxpr_of(eqn)), plural(least, "checkpoint")
         build = functools.partial(reversal.reversible, eqn)
-        return sizing.size_that_fits(problem, build, sizes, plural(least, "checkpoint"))
+        return sizing.size_that_fits(whole, perturbed, limit, device, build, sizes, smallest)
 
     # The size is chosen when a derivative shows which operands are perturbed. But if the budget
     # cannot even hold the carries, raise the error now.

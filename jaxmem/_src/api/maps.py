@@ -13,6 +13,7 @@ from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
 from jaxmem._src.autodiff.precision import has_narrow_floats, on_batches
 from jaxmem._src.autodiff.second_order import with_whole_cotangents
+from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import avals
@@ -122,14 +123,16 @@ def _over_rows(
             if rule and batch_size < count:
                 warnings.warn(f"The gradient of {caller} takes {_at_once(rule)}.", stacklevel=1)
             return count if rule else batch_size
-        device, most = default_device(), max(count, 1)
-        whole = retrace(build(most), inputs)
-        problem = sizing.part_of_program(
-            caller, whole, perturbed, device.budget_bytes(budget), device
+        most = max(count, 1)
+        size = sizing.size_that_fits(
+            Program.of_jaxpr(caller, retrace(build(most), inputs)),
+            perturbed,
+            budget,
+            default_device(),
+            lambda n: build(even_size(count, n)),
+            Sizes(most if rule else 1, most),
+            _at_once(rule) if rule else "one row at a time",
         )
-        sizes = Sizes(most if rule else 1, most)
-        smallest = _at_once(rule) if rule else "one row at a time"
-        size = sizing.batch_size(problem, lambda n: build(even_size(count, n)), sizes, smallest)
         return even_size(count, size)
 
     results = sized_on_use(build, size_for, args, traced.needs_mapping_first)

@@ -14,6 +14,7 @@ from jaxmem._src.autodiff.deferred import sized_on_use
 from jaxmem._src.autodiff.opaque import tie
 from jaxmem._src.autodiff.precision import narrowed, shared_by_steps, widened
 from jaxmem._src.autodiff.second_order import with_whole_cotangents
+from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Indices, PyTree
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import UsageError
@@ -104,12 +105,13 @@ def pairwise_sum(
         return run
 
     def area_for(perturbed: Indices) -> int:
-        problem = sizing.part_of_program("jaxmem.pairwise_sum", tiled, perturbed, limit, device)
-        return sizing.batch_size(problem, build, Sizes(_SMALLEST_AREA, most), "the smallest tile")
+        return sizing.size_that_fits(
+            tiled, perturbed, limit, device, build, Sizes(_SMALLEST_AREA, most), "the smallest tile"
+        )
 
     widest = device.widest_pair_tile or max(rows, columns)
     most = max(min(rows * columns, widest**2), _SMALLEST_AREA)
-    tiled = retrace(build(most), avals.of(args))
+    tiled = Program.of_jaxpr("jaxmem.pairwise_sum", retrace(build(most), avals.of(args)))
     operands = [*args[:first_y], *(args[first_y:] or args[first_x:first_y])]
     inputs = with_whole_cotangents(traced.jaxpr, operands)[: len(args)]
     results = sized_on_use(build, area_for, inputs, traced.needs_mapping_first)

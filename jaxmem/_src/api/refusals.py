@@ -77,8 +77,8 @@ def _as_a_map(problem: Problem, call: Call, found: Coupling, name: str) -> Itera
     guess = max(int(found.rows * problem.budget / (4 * problem.unchanged_peak)), 1)
     for size in 2 ** (guess.bit_length() - 1), 1:
         program = tracing.trace(dataclasses.replace(call, fn=functools.partial(by_rows, size)))
-        mapped = dataclasses.replace(problem, program=program, call=None)
-        if mapped.is_runnable and mapped.unchanged.fits_when_compiled(mapped.budget):
+        mapped = problem.with_program(program)
+        if mapped.is_runnable and mapped.fits(mapped.unchanged, confirm=True):
             break
     else:
         return

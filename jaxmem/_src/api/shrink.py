@@ -126,8 +126,8 @@ def shrink(
     name = arguments.name_of(fn) if arguments.name_of(fn).isidentifier() else "loss"
 
     def prepare(call: Call, program: Program) -> wrapping.Replacement:
-        problem, _ = Problem.of_call(call, program, budget, argnums, has_aux, grad, donate_argnums)
-        problem = problem.allowing(allowed, saves_anyway=budget is None)
+        problem = Problem.of_call(call, program, budget, argnums, has_aux, grad, donate_argnums)
+        problem = problem.changing(remedies=allowed, saves_anyway=budget is None)
         try:
             solution = solve(problem)
         except BudgetError as error:

@@ -8,10 +8,9 @@ from collections.abc import Hashable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array
+from jaxmem._src.compat import Array, Primitive
 
 
 def max_over_batch(count: Array) -> Array:
@@ -46,7 +45,7 @@ _batch_max = compat.new_primitive(
     expand=lambda count: [count],
     batched=lambda args, axes, axis: ([max_over_batch(jnp.max(args[0], initial=0))], [None]),
 )
-_true: core.Primitive = compat.new_primitive(
+_true: Primitive = compat.new_primitive(
     "jaxmem_true",
     abstract_eval=lambda flag: [flag],
     expand=lambda flag: [jnp.ones_like(flag)],

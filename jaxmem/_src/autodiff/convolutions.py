@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
-from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, Pushed
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, Primitive, Pushed
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import evaluate, restricted, retrace
 
@@ -95,6 +95,6 @@ def _types(*operands: compat.Aval, **params: Any) -> list[compat.Aval]:
 
 
 # This primitive has the same name as JAX's, so all of jaxmem's rules for that name apply to it.
-_convolve = compat.new_primitive(lax.conv_general_dilated_p.name, _types, _expand, _batched)
-ad.primitive_jvps[_convolve] = _jvp
-ad.primitive_transposes[_convolve] = _transpose
+_convolve: Primitive = compat.new_primitive(
+    lax.conv_general_dilated_p.name, _types, _expand, _batched, jvp=_jvp, transpose=_transpose
+)

@@ -13,11 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Arrays, BatchAxes, BatchAxis, Batched, FlatFunction, Pushed
+from jaxmem._src.compat import (
+    Array,
+    Arrays,
+    BatchAxes,
+    BatchAxis,
+    Batched,
+    FlatFunction,
+    Primitive,
+    Pushed,
+)
 from jaxmem._src.jaxprs import avals, meshes, walk
 from jaxmem._src.jaxprs.dependence import Dependence
 
@@ -103,31 +111,36 @@ def _no_tangent(primals: Arrays, tangents: Arrays) -> Pushed:
 
 # Returns a dummy value that is mapped if any operand is, or if the `vmap` has an axis name. That
 # tells `_aligned` whether to map a result.
-_witness = compat.new_primitive(
+_witness: Primitive = compat.new_primitive(
     "jaxmem_witness",
     abstract_eval=lambda *args: [jax.typeof(np.True_)],
     expand=lambda *args: [jnp.ones((), bool)],
     batched=_witness_batched,
+    jvp=_no_tangent,
+    transpose=lambda cotangents, *args: [None] * len(args),
 )
-ad.primitive_jvps[_witness] = _no_tangent
-ad.primitive_transposes[_witness] = lambda cotangents, *args: [None] * len(args)
 
 
 def _first(x: Array, *others: Array, **params: Any) -> list[Array]:
     return [x]
 
 
-def _identity(name: str, batched: Callable[..., Any]) -> core.Primitive:
+def _identity(name: str, batched: Callable[..., Any]) -> Primitive:
     """A primitive that returns its first operand. The others matter only to its batching rule."""
-    primitive = compat.new_primitive(name, _first, _first, batched)
-    ad.primitive_jvps[primitive] = lambda primals, tangents, **params: (
-        primitive.bind(*primals, **params),
-        tangents[:1],
+    primitive: Primitive = compat.new_primitive(
+        name,
+        _first,
+        _first,
+        batched,
+        jvp=lambda primals, tangents, **params: (
+            primitive.bind(*primals, **params),
+            tangents[:1],
+        ),
+        transpose=lambda cotangents, x, *others, **params: [
+            cotangents[0] if ad.is_undefined_primal(x) else None,
+            *[None] * len(others),
+        ],
     )
-    ad.primitive_transposes[primitive] = lambda cotangents, x, *others, **params: [
-        cotangents[0] if ad.is_undefined_primal(x) else None,
-        *[None] * len(others),
-    ]
     return primitive
 
 

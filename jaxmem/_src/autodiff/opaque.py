@@ -20,7 +20,16 @@ from jax import lax
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, Pushed
+from jaxmem._src.compat import (
+    Array,
+    Arrays,
+    Equation,
+    FlatFunction,
+    Indices,
+    Jaxpr,
+    Primitive,
+    Pushed,
+)
 from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted
 from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
@@ -93,14 +102,14 @@ def _transpose(cotangents: Arrays, *args: Array, jaxpr: Jaxpr, derivative: Any) 
     return [found.get(i) for i in range(len(args))]
 
 
-_opaque_call = compat.new_primitive(
+_opaque_call: Primitive = compat.new_primitive(
     primitives.OPAQUE_CALL,
     abstract_eval=lambda *args, jaxpr, derivative: [atom.aval for atom in jaxpr.outvars],
     expand=lambda *args, jaxpr, derivative: evaluate(jaxpr, *args),
     batched=_batched,
+    jvp=_jvp,
+    transpose=_transpose,
 )
-ad.primitive_jvps[_opaque_call] = _jvp
-ad.primitive_transposes[_opaque_call] = _transpose
 
 
 def mapped_first(jaxpr: Jaxpr, rewrite: Callable[[Jaxpr], FlatFunction]) -> FlatFunction:
@@ -127,18 +136,18 @@ def transpose_identity(cotangents: Arrays, *args: Array, **params: Any) -> Array
     ]
 
 
-_tie = compat.new_primitive(
+_tie: Primitive = compat.new_primitive(
     "jaxmem_tie",
     abstract_eval=lambda *avals: avals,
     expand=lambda *args: args,
     batched=lambda args, axes, axis: (tie(*args), axes),
+    # A tangent can be a Python float, which JAX fails to pass into a call within a scan.
+    jvp=lambda primals, tangents: (
+        tie(*primals),
+        [jax.numpy.asarray(t) if type(t) is float else t for t in tangents],
+    ),
+    transpose=transpose_identity,
 )
-# A tangent can be a Python float, which JAX fails to pass into a call within a scan.
-ad.primitive_jvps[_tie] = lambda primals, tangents: (
-    tie(*primals),
-    [jax.numpy.asarray(t) if type(t) is float else t for t in tangents],
-)
-ad.primitive_transposes[_tie] = transpose_identity
 
 
 def stored(x: Array) -> Array:
@@ -152,11 +161,11 @@ def _beyond_fusion(x: Array) -> list[Array]:
     return [lax.cond(lax.optimization_barrier(np.True_), lambda x: x, lax.neg, x)]
 
 
-_stored = compat.new_primitive(
+_stored: Primitive = compat.new_primitive(
     "jaxmem_stored",
     abstract_eval=lambda aval: [aval],
     expand=_beyond_fusion,
     batched=lambda args, axes, axis: ([stored(*args)], axes),
+    jvp=lambda primals, tangents: ([stored(*primals)], tangents),
+    transpose=lambda cotangents, x: cotangents,
 )
-ad.primitive_jvps[_stored] = lambda primals, tangents: ([stored(*primals)], tangents)
-ad.primitive_transposes[_stored] = lambda cotangents, x: cotangents

@@ -16,7 +16,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.interpreters import ad
 
 from jaxmem._src import compat
@@ -33,6 +32,7 @@ from jaxmem._src.compat import (
     FlatFunction,
     Indices,
     Jaxpr,
+    Primitive,
     Pushed,
 )
 from jaxmem._src.jaxprs import avals, primitives, walk
@@ -196,23 +196,23 @@ def _cast(cotangent: Any, dtype: Any) -> Array:
     return None if type(cotangent) is ad.Zero else cotangent.astype(dtype)
 
 
-_twin: core.Primitive = compat.new_primitive(
+_twin: Primitive = compat.new_primitive(
     "jaxmem_twin",
     abstract_eval=lambda x: [x.update(dtype=_FLOAT32, weak_type=False)],
     expand=lambda x: [widened(x)],
     batched=lambda args, axes, axis: (_twin.bind(*args), axes),
+    jvp=lambda primals, tangents: (_twin.bind(*primals), [widened(*tangents)]),
+    transpose=lambda cotangents, x: [_cast(cotangents[0], x.aval.dtype)],
 )
-ad.primitive_jvps[_twin] = lambda primals, tangents: (_twin.bind(*primals), [widened(*tangents)])
-ad.primitive_transposes[_twin] = lambda cotangents, x: [_cast(cotangents[0], x.aval.dtype)]
 
-_via_twin = compat.new_primitive(
+_via_twin: Primitive = compat.new_primitive(
     "jaxmem_via_twin",
     abstract_eval=lambda x, twin: [x],
     expand=lambda x, twin: [x],
     batched=_via_twin_batched,
+    jvp=_via_twin_jvp,
+    transpose=lambda cotangents, x, twin: [
+        None,
+        _cast(cotangents[0], _FLOAT32),
+    ],
 )
-ad.primitive_jvps[_via_twin] = _via_twin_jvp
-ad.primitive_transposes[_via_twin] = lambda cotangents, x, twin: [
-    None,
-    _cast(cotangents[0], _FLOAT32),
-]

@@ -5,13 +5,10 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from jax.extend import core
-from jax.interpreters import ad
-
 from jaxmem._src import compat
 from jaxmem._src.autodiff.opaque import transpose_identity
 from jaxmem._src.autodiff.recompute import as_differentiated
-from jaxmem._src.compat import Array, Arrays, Equation, Indices, Jaxpr, Pushed
+from jaxmem._src.compat import Array, Arrays, Equation, Indices, Jaxpr, Primitive, Pushed
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, dependence, primitives, rules, walk
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
@@ -99,12 +96,12 @@ def _without_unused(used: list[bool], eqn: Equation) -> tuple[list[bool], Any]:
     return used, eqn.replace(invars=invars, outvars=outvars, params=params) if places else None
 
 
-_checked: core.Primitive = compat.new_primitive(
+_checked: Primitive = compat.new_primitive(
     "jaxmem_checked",
     abstract_eval=lambda *args, state: args,
     expand=lambda *args, state: args,
     batched=lambda args, axes, axis, state: (_checked.bind(*args, state=state), axes),
+    jvp=_jvp,
+    transpose=transpose_identity,
+    dce=_without_unused,
 )
-ad.primitive_jvps[_checked] = _jvp
-ad.primitive_transposes[_checked] = transpose_identity
-compat.register_dce(_checked, _without_unused)

@@ -16,7 +16,16 @@ from jax.interpreters import ad
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.custom import custom_jvp, mapped_as_in
-from jaxmem._src.compat import Array, Arrays, BatchAxes, BatchAxis, Batched, Indices, Jaxpr
+from jaxmem._src.compat import (
+    Array,
+    Arrays,
+    BatchAxes,
+    BatchAxis,
+    Batched,
+    Indices,
+    Jaxpr,
+    Primitive,
+)
 from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.dependence import Dependence
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
@@ -210,9 +219,12 @@ def _vmapped(linear: _LinearMap, known_axes: BatchAxes, axis: BatchAxis) -> _Lin
     )
 
 
-_linear = compat.new_primitive(
-    "jaxmem_tangent", lambda *args, linear: linear.outputs, _apply, _batched
+_linear: Primitive = compat.new_primitive(
+    "jaxmem_tangent",
+    lambda *args, linear: linear.outputs,
+    _apply,
+    _batched,
+    jvp=_jvp,
+    transpose=_transpose,
+    dce=_without_unused,
 )
-ad.primitive_jvps[_linear] = _jvp
-ad.primitive_transposes[_linear] = _transpose
-compat.register_dce(_linear, _without_unused)

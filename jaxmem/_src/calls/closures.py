@@ -7,10 +7,9 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Equation, Jaxpr
+from jaxmem._src.compat import Array, Equation, Jaxpr, Literal
 from jaxmem._src.jaxprs import hashing
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, input_avals, retrace
 
@@ -46,7 +45,7 @@ class Numbers:
             (index, k): hashing.constant_key(atom.val)
             for index, eqn in enumerate(jaxpr.eqns)
             for k, atom in enumerate(eqn.invars)
-            if isinstance(atom, core.Literal) and isinstance(atom.val, compat.HOST_VALUES)
+            if isinstance(atom, Literal) and isinstance(atom.val, compat.HOST_VALUES)
         }
 
     def changed_since(self, before: "Numbers") -> set[Place] | None:

@@ -5,19 +5,18 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.compat import Equation, Jaxpr
+from jaxmem._src.compat import Equation, Jaxpr, Literal
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.source import Stack
 
 _MOST_EQUATIONS_SEARCHED = 2000  # the limit on a search for the user's lines or a function's name
 
 
-def is_to_be_differentiated(call: Call, program: Program, argnums: Argnums, has_aux: bool) -> bool:
+def is_loss(call: Call, program: Program, argnums: Argnums, has_aux: bool) -> bool:
     """The guess for `grad=None`: whether the function is a loss."""
     if has_aux or argnums != 0:
         return True
@@ -72,7 +71,7 @@ def _ends_with_derivative(jaxpr: Jaxpr, index: int) -> bool:
     """Whether this output is itself a gradient or a Jacobian."""
     output = jaxpr.outvars[index]
     for eqn in reversed(jaxpr.eqns):
-        if isinstance(output, core.Literal) or output not in eqn.outvars:
+        if isinstance(output, Literal) or output not in eqn.outvars:
             continue
         if _is_backward(eqn) or compat.is_part_of_jacobian(eqn):
             return True

@@ -1,13 +1,17 @@
 """Trace a call to a program, without running it."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from jaxmem._src import compat, lazy, progress
+from jaxmem._src import compat, progress
 from jaxmem._src.calls import aliases, arguments, trees
 from jaxmem._src.calls.updates import Updates
 from jaxmem._src.compat import Array, Arrays, Aval, FlatFunction, Jaxpr
@@ -114,23 +118,19 @@ def trace(
         return outputs
 
     progress.announce(f"Tracing {name}")
-    try:
+    with explaining(f"Cannot trace {name}", call, user):
         # `[layer] * 12` is traced as twelve separate layers. If the function changes one of them,
         # it is traced again with all twelve as one object.
         for is_tied in False, True:
             with (
                 limit.limiting_equations(name, user),
-                lazy.marking_sites() as met,
+                _marking_sites() as met,
                 compat.taking_compiler_options() as options,
             ):
                 jaxpr = retrace(functools.partial(flat, is_tied), call.arrays)
             result, updates, untraced = outcomes[-1]
             if not (updates.fields and call.changes_a_tie(updates)):
                 break
-    except JaxmemError:
-        raise
-    except Exception as error:
-        raise explain(error, f"Cannot trace {name}", call, user) from error
     again = functools.partial(retrace, functools.partial(flat, is_tied), call.arrays)
     with compat.taking_compiler_options():
         aliases.check(call, updates, jaxpr, again)
@@ -185,22 +185,29 @@ class NeedsValues(JaxmemError):
     """The function cannot be traced with only the shapes of its arguments."""
 
 
-def explain(
-    error: Exception, failure: str, call: arguments.Call, user: source.UserCode
-) -> JaxmemError:
+@contextlib.contextmanager
+def explaining(failure: str, call: arguments.Call, user: source.UserCode) -> Iterator[None]:
     """Turns an exception from the user's code into a short error that points at their line."""
-    stack = user.stack_of_error(error) or _definition(call.fn, user)
-    needs_values = isinstance(error, _NEEDS_VALUES)
-    if needs_values:
-        reason = (
-            "This line needs an array's values, but jaxmem, like jax.jit, knows only shapes. "
-            "Use jnp.where or jax.lax.cond for a branch, jax.numpy in place of NumPy, and "
-            "Python ints for sizes."
-        )
-    else:
-        reason = source.summarise(error)
-    kind = NeedsValues if needs_values else JaxmemError
-    return kind(f"{failure}:{source.quote(stack)}\n{reason}")
+    try:
+        yield
+    except JaxmemError:
+        raise
+    except Exception as error:
+        line = source.quote(user.stack_of_error(error) or _definition(call.fn, user))
+        if isinstance(error, _NEEDS_VALUES):
+            raise NeedsValues(
+                f"{failure}:{line}\nThis line needs an array's values, but jaxmem, like jax.jit, "
+                "knows only shapes. Use jnp.where or jax.lax.cond for a branch, jax.numpy in place "
+                "of NumPy, and Python ints for sizes."
+            ) from error
+        raise JaxmemError(f"{failure}:{line}\n{source.summarise(error)}") from error
+
+
+def _marking_sites() -> contextlib.AbstractContextManager[dict[str, scopes.Site]]:
+    """Returns a context that marks NumPyro's sites, or does nothing if NumPyro is not imported."""
+    if "numpyro" not in sys.modules:
+        return contextlib.nullcontext({})
+    return importlib.import_module("jaxmem._src.numpyro.sites").marking()
 
 
 def _definition(fn: Any, user: source.UserCode) -> source.Stack:

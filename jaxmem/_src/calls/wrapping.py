@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.calls import closures, objects, statics, tracing
@@ -46,8 +45,7 @@ class Replacement:
             return call.directly()
         if self.run is not None:
             return program.finish(call, self.run(*call.arrays, *program.captured))
-        # Unlike `evaluate`, this frees each array after its last use, as Python would.
-        outputs = core.jaxpr_as_fun(program.jaxpr)(*call.arrays, *program.captured)
+        outputs = compat.eval_jaxpr(program.jaxpr, *call.arrays, *program.captured)
         return program.finish(call, [program.untraced.get(k, x) for k, x in enumerate(outputs)])
 
 

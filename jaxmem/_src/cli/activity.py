@@ -17,5 +17,5 @@ def showing_progress() -> Iterator[None]:
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as line:
         task = line.add_task("Starting", total=None)
-        with progress.listening(lambda activity: line.update(task, description=activity)):
+        with progress.listener.set_to(lambda activity: line.update(task, description=activity)):
             yield

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
 
+from jaxmem._src import files
 from jaxmem._src.errors import JaxmemError
 
 if TYPE_CHECKING:
@@ -67,22 +67,9 @@ def write(reports: "Sequence[Report]", form: str, file: str | None) -> None:
         print(text, flush=True)
         return
     try:
-        _replace(Path(file), text + "\n")
+        if (path := Path(file)).exists() and not path.is_file():  # a pipe or a device
+            path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+        else:
+            files.replace_text(path.resolve(), text + "\n")
     except OSError as error:
         raise JaxmemError(f"Cannot write to {file}: {error.strerror}.") from error
-
-
-def _replace(path: Path, text: str) -> None:
-    """Writes `text` through a temporary file, so that an existing file survives a failed write."""
-    if path.exists() and not path.is_file():  # a pipe or a device
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-        return
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -40,7 +40,7 @@ def inspect_all(
     return reports, failures
 
 
-def _inspect(target: targets.Target, options: argparse.Namespace) -> Report:
+def _inspect(target: targets.Selected, options: argparse.Namespace) -> Report:
     args = target.make_args()
     if "numpyro" in sys.modules and options.grad is not False:
         from jaxmem._src.numpyro import inspect, subjects

@@ -15,7 +15,7 @@ from jaxmem._src.errors import JaxmemError
 _SUFFIX = "_args"
 
 
-class Target(NamedTuple):
+class Selected(NamedTuple):
     name: str
     fn: Callable[..., Any]
     make_args: Callable[[], tuple[Any, ...]]
@@ -36,7 +36,7 @@ def _is_reportable(value: object) -> bool:
 
 def select(
     module: ModuleType, place: str, name: str | None, given: tuple[Any, ...] | None
-) -> list[Target]:
+) -> list[Selected]:
     """Returns the function `name` as a target, or with no name each `f` that has an `f_args`.
 
     `given` holds the arguments from `--args`. With those, there must be exactly one function.
@@ -52,20 +52,20 @@ def select(
 
     fn = _look_up(module, place, name)
     if given is not None:
-        return [Target(name, fn, lambda: given)]
+        return [Selected(name, fn, lambda: given)]
     # For prior.log_prob, look for prior.log_prob_args, prior_log_prob_args or log_prob_args.
     siblings = [name, name.replace(".", "_"), name.rpartition(".")[2]]
     if is_algorithm(fn):
-        from jaxmem._src.numpyro.subjects import Subject
+        from jaxmem._src.numpyro.subjects import ModelCode
 
-        siblings.append(Subject.of(fn).name)  # the name of its model
+        siblings.append(ModelCode.of(fn).name)  # the name of its model
     for sibling in siblings:
         found: Any = module
         for part in (sibling + _SUFFIX).split("."):
             found = getattr(found, part, None)
         if found is not None:
             make_args = functools.partial(_arguments, sibling + _SUFFIX, found, place)
-            return [Target(name, fn, make_args)]
+            return [Selected(name, fn, make_args)]
     raise JaxmemError(f"{name} needs arguments.\n{_both_ways(place, name)}")
 
 

@@ -28,6 +28,8 @@ from jaxmem._src.compat.aliases import (
     FlatFunction,
     Indices,
     Jaxpr,
+    Literal,
+    Primitive,
     Pushed,
     PyTree,
     Traceback,
@@ -83,6 +85,7 @@ from jaxmem._src.compat.jaxprs import (
     arrays_in,
     bind,
     consts_of,
+    eval_jaxpr,
     expand,
     full_text,
     function_name,
@@ -106,7 +109,7 @@ from jaxmem._src.compat.primitives import (
     batch_jaxpr,
     batched_aval,
     new_primitive,
-    register_dce,
+    threefry2x32,
 )
 from jaxmem._src.compat.private import VERSION
 from jaxmem._src.compat.rules import (
@@ -124,6 +127,7 @@ from jaxmem._src.compat.rules import (
     is_while_reversal_error,
 )
 from jaxmem._src.compat.sources import (
+    at_source,
     call_site,
     calling_line,
     code_locations,

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jax.extend import core
+from jaxmem._src.compat import private
 
 if TYPE_CHECKING:
     # JAX's classes with `aval` as a `ShapedArray`. JAX says `AbstractValue`, which has no shape.
     from jax.core import ShapedArray
+    from jax.extend import core
+    from jax.extend.core import Primitive
 
     class Var(core.Var):
         aval: ShapedArray
@@ -27,7 +29,10 @@ if TYPE_CHECKING:
         eqns: list[Equation]  # type: ignore[assignment]
         outvars: list[Var | Literal]  # type: ignore[assignment]
 else:
-    Var, Literal, Equation, Jaxpr = core.Var, core.Literal, core.JaxprEqn, core.ClosedJaxpr
+    # `jax.extend` has these too, but importing it imports Pallas and all that Pallas needs.
+    core = private.core
+    Var, Literal, Equation, Primitive = core.Var, core.Literal, core.JaxprEqn, core.Primitive
+    Jaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
 
 Atom = Var | Literal
 Aval = Any  # an abstract value, or a `jax.ShapeDtypeStruct` or an array that stands for one

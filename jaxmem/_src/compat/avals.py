@@ -5,14 +5,7 @@ from collections.abc import Hashable
 import jax
 
 from jaxmem._src.compat.aliases import Array, Aval
-from jaxmem._src.compat.private import Private
-
-ad_util = Private("ad_util")
-batching = Private("interpreters.batching")
-config = Private("config")
-core = Private("core")
-lax_internal = Private("lax.lax")
-state = Private("state")
+from jaxmem._src.compat.private import ad_util, batching, config, core, lax_internal, state
 
 
 def without_weak_type(aval: Aval) -> Aval:

@@ -11,15 +11,17 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from jaxmem._src.compat.private import VERSION, Private
+from jaxmem._src.compat.private import (
+    VERSION,
+    Private,
+    _jax,
+    compiler,
+    dispatch,
+    monitoring,
+    path,
+    xla_bridge,
+)
 from jaxmem._src.hooks import Hook
-
-compiler = Private("compiler")
-dispatch = Private("dispatch")
-monitoring = Private("monitoring")
-path = Private("path")
-xla_bridge = Private("xla_bridge")
-_jax = Private("lib:_jax")
 
 
 def compile_only_gpu(target_config: str) -> jax.Device | None:

@@ -9,25 +9,19 @@ from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Primitive
 
 from jaxmem._src.compat.aliases import (
     Arrays,
     Aval,
     Equation,
     Jaxpr,
+    Primitive,
     Var,
 )
 from jaxmem._src.compat.jaxprs import closed_over, is_jaxpr
-from jaxmem._src.compat.private import Private, if_there
+from jaxmem._src.compat.private import Private, config, core, if_there, source_info_util, util
 from jaxmem._src.compat.tracing import current_mesh, evaluating
 from jaxmem._src.hooks import Hook
-
-config = Private("config")
-core = Private("core")
-source_info_util = Private("source_info_util")
-util = Private("util")
-
 
 _TRACERS_TAKE_AVALS = "aval" in inspect.signature(core.Tracer.__init__).parameters
 
@@ -105,7 +99,7 @@ def fetching_values_of(kind: type[Any]) -> AbstractContextManager[None]:
     def fetch(original: Callable[[Any], Any], x: Any) -> Any:
         return original(x.full_lower() if type(x) is kind else x)
 
-    return if_there(_fetching.around(fetch))
+    return if_there(lambda: _fetching.around(fetch))
 
 
 class RunSettings(NamedTuple):

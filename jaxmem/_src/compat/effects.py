@@ -4,12 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from jaxmem._src.compat.aliases import Equation, Jaxpr
-from jaxmem._src.compat.private import Private
-
-core = Private("core")
-debugging = Private("debugging")
-pxla = Private("interpreters.pxla")
-state = Private("state")
+from jaxmem._src.compat.private import core, debugging, pxla, state
 
 
 def has_side_effects(code: Jaxpr | Equation) -> bool:

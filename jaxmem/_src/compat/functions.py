@@ -13,11 +13,9 @@ from jaxmem._src.compat.aliases import (
     Equation,
     PyTree,
 )
-from jaxmem._src.compat.private import JAX_FOLDER, Private, if_there
+from jaxmem._src.compat.private import JAX_FOLDER, api, if_there
 from jaxmem._src.compat.sources import code_locations
 from jaxmem._src.hooks import Hook
-
-api = Private("api")
 
 
 def is_jitted(fn: Callable[..., Any]) -> bool:
@@ -86,5 +84,5 @@ def observing_jacobians(observer: Callable[[JacobianCall], None]) -> Iterator[No
         return original(tree)
 
     # XLA metadata is in the key of JAX's tracing caches, so a new value makes `jit` trace again.
-    with if_there(_making_basis.around(basis)), set_xla_metadata(jaxmem=uuid.uuid4().hex):
+    with if_there(lambda: _making_basis.around(basis)), set_xla_metadata(jaxmem=uuid.uuid4().hex):
         yield

@@ -6,19 +6,10 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Primitive
-from jax.extend.core import Jaxpr as OpenJaxpr
 
-from jaxmem._src.compat.aliases import Array, Arrays, Equation, Jaxpr, PyTree
-from jaxmem._src.compat.private import Private
+from jaxmem._src.compat.aliases import Array, Arrays, Equation, Jaxpr, Primitive, PyTree
+from jaxmem._src.compat.private import ad, core, literals, partial_eval, sharding_impls
 from jaxmem._src.errors import JaxmemError
-
-ad = Private("interpreters.ad")
-core = Private("core")
-literals = Private("literals")
-partial_eval = Private("interpreters.partial_eval")
-sharding_impls = Private("sharding_impls")
-
 
 # JAX's own class for array literals. In older versions it is not a subclass of `np.ndarray`.
 _LITERAL_ARRAY = getattr(literals, "TypedNdArray", None) or getattr(
@@ -26,6 +17,7 @@ _LITERAL_ARRAY = getattr(literals, "TypedNdArray", None) or getattr(
 )
 
 
+_JAXPR_TYPES = core.Jaxpr, Jaxpr
 HOST_VALUES = int, float, complex, np.generic, np.ndarray, _LITERAL_ARRAY
 
 
@@ -33,6 +25,11 @@ def bind(eqn: Equation, args: Arrays) -> Any:
     params = eqn.primitive.get_bind_params(eqn.params)
     functions, params = params if isinstance(params, tuple) else ((), params)
     return eqn.primitive.bind(*functions, *args, **params)
+
+
+def eval_jaxpr(closed: Jaxpr, *args: Array) -> Arrays:
+    """Runs the jaxpr, and frees each array after its last use, as Python would."""
+    return core.eval_jaxpr(closed.jaxpr, closed.consts, *args)
 
 
 def make_jaxpr(fn: Callable[..., Any], *args: PyTree) -> tuple[Jaxpr, PyTree]:
@@ -45,12 +42,12 @@ def make_jaxpr(fn: Callable[..., Any], *args: PyTree) -> tuple[Jaxpr, PyTree]:
 
 def closed_over(jaxpr: Any, consts: Arrays) -> Jaxpr:
     """Closes an open jaxpr. From JAX 0.11, every jaxpr has its constants already."""
-    closed: Any = jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, consts)
+    closed: Any = jaxpr if hasattr(jaxpr, "consts") else Jaxpr(jaxpr, consts)
     return closed
 
 
 def is_jaxpr(value: object) -> bool:
-    return isinstance(value, (OpenJaxpr, ClosedJaxpr))
+    return isinstance(value, _JAXPR_TYPES)
 
 
 def consts_of(jaxpr: Jaxpr) -> Arrays:

@@ -10,11 +10,7 @@ import jax
 
 from jaxmem._src.compat.aliases import CompilerOptions, Indices, Jaxpr
 from jaxmem._src.compat.jaxprs import closed_over
-from jaxmem._src.compat.private import Private
-
-partial_eval = Private("interpreters.partial_eval")
-pjit = Private("pjit")
-pxla = Private("interpreters.pxla")
+from jaxmem._src.compat.private import partial_eval, pjit, pxla
 
 
 class Lowering(NamedTuple):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Primitive
 
 from jaxmem._src.compat.aliases import (
     Array,
@@ -14,19 +13,30 @@ from jaxmem._src.compat.aliases import (
     BatchAxes,
     FlatFunction,
     Jaxpr,
+    Primitive,
 )
-from jaxmem._src.compat.private import MissingName, Private
+from jaxmem._src.compat.private import (
+    MissingName,
+    ad,
+    batching,
+    checkify,
+    core,
+    mlir,
+    partial_eval,
+)
 from jaxmem._src.compat.tracing import tracing_openly
 
-batching = Private("interpreters.batching")
-checkify = Private("checkify")
-core = Private("core")
-mlir = Private("interpreters.mlir")
-partial_eval = Private("interpreters.partial_eval")
+Rule = Callable[..., Any]
 
 
 def new_primitive(
-    name: str, abstract_eval: Callable[..., Any], expand: FlatFunction, batched: Callable[..., Any]
+    name: str,
+    abstract_eval: Rule,
+    expand: FlatFunction,
+    batched: Rule,
+    jvp: Rule | None = None,
+    transpose: Rule | None = None,
+    dce: Rule | None = None,
 ) -> Primitive:
     """Defines a primitive with multiple results, and registers the rules that are given.
 
@@ -35,6 +45,8 @@ def new_primitive(
         `linear`, if it has one.
       expand: a JAX function that implements it. Evaluation, lowering and `checkify` use this.
       batched: `batched(args, axes, axis, **params)` returns the results and their batch axes.
+      jvp, transpose: as in `jax.interpreters.ad`. Both are given, or neither.
+      dce: `dce(used_outputs, eqn)` returns which inputs are used, and what is left of the equation.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -46,6 +58,10 @@ def new_primitive(
     primitive.def_effectful_abstract_eval(with_effects)
     _register_expansion(primitive, expand)
     _register_batching(primitive, batched)
+    if jvp and transpose:
+        ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
+    if dce:
+        partial_eval.dce_rules[primitive] = lambda used, *args: dce(used, args[-1])
     return primitive
 
 
@@ -66,9 +82,10 @@ def _register_expansion(primitive: Primitive, expand: Callable[..., Any]) -> Non
         checkify.error_checks[primitive] = check
 
 
-def register_dce(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """`rule(used_outputs, eqn)` returns which inputs are used, and what is left of the equation."""
-    partial_eval.dce_rules[primitive] = lambda used, *args: rule(used, args[-1])
+def threefry2x32(*keys_and_counts: Array) -> Arrays:
+    from jax.extend.random import threefry2x32_p
+
+    return threefry2x32_p.bind(*keys_and_counts)
 
 
 class BatchAxis(NamedTuple):

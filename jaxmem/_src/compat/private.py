@@ -3,7 +3,7 @@
 import contextlib
 import os
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -43,10 +43,37 @@ class Private:
         setattr(self._resolved(), attribute, value)
 
 
+_jax = Private("lib:_jax")
+ad = Private("interpreters.ad")
+ad_util = Private("ad_util")
+api = Private("api")
+batching = Private("interpreters.batching")
+checkify = Private("checkify")
+compiler = Private("compiler")
+config = Private("config")
+core = Private("core")
+debugging = Private("debugging")
+dispatch = Private("dispatch")
+lax_internal = Private("lax.lax")
+literals = Private("literals")
+mesh = Private("mesh")
+mlir = Private("interpreters.mlir")
+monitoring = Private("monitoring")
+partial_eval = Private("interpreters.partial_eval")
+path = Private("path")
+pjit = Private("pjit")
+pxla = Private("interpreters.pxla")
+sharding_impls = Private("sharding_impls")
+source_info_util = Private("source_info_util")
+state = Private("state")
+util = Private("util")
+xla_bridge = Private("xla_bridge")
+
+
 @contextlib.contextmanager
-def if_there(hook: AbstractContextManager[Any]) -> Iterator[None]:
+def if_there(hook: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
     """Enters a hook that jaxmem can do without, unless its function has gone from JAX."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(MissingName):
-            stack.enter_context(hook)
+            stack.enter_context(hook())
         yield

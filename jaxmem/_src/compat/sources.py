@@ -1,13 +1,11 @@
 """Where an equation comes from: its traceback, and its stack of scopes and transformations."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from jaxmem._src.compat.aliases import Equation, Traceback
-from jaxmem._src.compat.private import JAX_FOLDER, VERSION, Private
-
-source_info_util = Private("source_info_util")
-
+from jaxmem._src.compat.private import JAX_FOLDER, VERSION, source_info_util
 
 _KEEPS_OUTER_FRAMES = VERSION < (0, 10)
 
@@ -35,6 +33,12 @@ def calling_line(traceback: Traceback) -> Any:
 
 def current_traceback() -> Traceback:
     return source_info_util.current().traceback
+
+
+def at_source(traceback: Traceback, name_stack: Any) -> AbstractContextManager[None]:
+    """What is traced in this context gets the traceback, and these scopes inside the current."""
+    names = source_info_util.current_name_stack() + name_stack
+    return source_info_util.user_context(traceback, name_stack=names)
 
 
 def empty_name_stack() -> Any:

@@ -17,15 +17,17 @@ from jaxmem._src.compat.aliases import (
     PyTree,
     Traceback,
 )
-from jaxmem._src.compat.private import VERSION, MissingName, Private, if_there
+from jaxmem._src.compat.private import (
+    VERSION,
+    Private,
+    config,
+    core,
+    if_there,
+    mesh,
+    partial_eval,
+    pjit,
+)
 from jaxmem._src.hooks import Hook
-
-config = Private("config")
-core = Private("core")
-mesh = Private("mesh")
-partial_eval = Private("interpreters.partial_eval")
-pjit = Private("pjit")
-
 
 OPAQUE_PMAP = "xla_pmap" if VERSION < (0, 8) else None  # the name of its primitive
 
@@ -125,9 +127,7 @@ def tracing_openly() -> Iterator[None]:
         yield
 
 
-@functools.cache
-def _staging_jit() -> Hook:
-    return Hook(partial_eval.custom_staging_rules, pjit.jit_p)
+_staging_jit = functools.cache(lambda: Hook(partial_eval.custom_staging_rules, pjit.jit_p))
 
 
 @contextlib.contextmanager
@@ -142,9 +142,7 @@ def taking_compiler_options() -> Iterator[dict[str, Any]]:
         taken.update(params["compiler_options_kvs"])
         return original(*args, **params | {"compiler_options_kvs": ()})
 
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(MissingName):
-            stack.enter_context(_staging_jit().around(stage))
+    with if_there(lambda: _staging_jit().around(stage)):
         yield taken
 
 
@@ -161,7 +159,7 @@ def observing_equations(observer: Callable[[Traceback], None]) -> AbstractContex
         original(frame, eqn)
         observer(eqn.source_info.traceback)
 
-    return if_there(_adding_equation.around(add))
+    return if_there(lambda: _adding_equation.around(add))
 
 
 def leaves_of(tree: PyTree) -> list[Any]:

@@ -137,7 +137,7 @@ class Device:
 CPU = Device(
     "cpu",
     frozenset({"cpu"}),
-    # Fitted to the programs in benchmarks/ on two cores. predicted_time.py checks the outcome.
+    # Fitted to the programs in benchmarks/ on two cores.
     Speeds(kernel=1.2e-6, operation=8.5e-11, cached_byte=1.2e-11, byte=8e-11, fresh_byte=4.5e-10),
     cache_bytes=8 * MIB,
     working_set_bytes=32 * MIB,  # more at once was slower

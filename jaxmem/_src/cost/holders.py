@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxmem._src.calls.tracing import Program
@@ -75,7 +75,7 @@ def find_holders(
     to more, and an unnamed holder takes the rest if it comes to less.
     """
     temporaries, fixed = group(shares, program.user), _inputs_and_outputs(estimate, program, titles)
-    room = peak - sum(holder.bytes for holder in fixed)
+    room = peak - total_of(fixed)
     if program.automatic_devices > 1 or room < 0:
         holders = scaled_to([*temporaries, *fixed], peak)
     elif room < _total(shares):
@@ -85,9 +85,13 @@ def find_holders(
     return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
 
 
+def total_of(holders: Iterable[Holder]) -> int:
+    return sum(holder.bytes for holder in holders)
+
+
 def scaled_to(holders: Sequence[Holder], peak: int) -> list[Holder]:
-    total = sum(holder.bytes for holder in holders)
-    return [holder if total == peak else holder.times(peak / total) for holder in holders]
+    own = total_of(holders)
+    return [holder if own == peak else holder.times(peak / own) for holder in holders]
 
 
 def group(shares: Sequence[Share], user: UserCode, depth: int = 0) -> list[Holder]:

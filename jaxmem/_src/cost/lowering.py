@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Atom, Equation, Jaxpr
+from jaxmem._src.compat import Atom, Equation, Jaxpr, Literal
 from jaxmem._src.cost import operations, simplifications
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Builder, Graph, Origin, Value
@@ -49,7 +48,7 @@ def _inline(
         values[var] = builder.constant(array, var.aval)
 
     def read(atom: Atom) -> Value:
-        if isinstance(atom, core.Literal):
+        if isinstance(atom, Literal):
             return builder.constant(atom.val, atom.aval)
         return values[atom]
 

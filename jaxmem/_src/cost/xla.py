@@ -55,7 +55,7 @@ def is_being_asked() -> bool:
     return bool(_asking.value)
 
 
-def obstacle(jaxpr: Jaxpr, needs: Estimate) -> str | None:
+def why_not_ask(jaxpr: Jaxpr, needs: Estimate) -> str | None:
     """Why XLA cannot be asked about this program, or None if it can."""
     device = needs.device
     if device.handle is None:

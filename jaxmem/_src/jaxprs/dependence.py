@@ -7,10 +7,8 @@ import functools
 import operator
 from collections.abc import Collection, Iterator, Sequence
 
-from jax.extend import core
-
 from jaxmem._src import compat
-from jaxmem._src.compat import Atom, Equation, Jaxpr, Var
+from jaxmem._src.compat import Atom, Equation, Jaxpr, Literal, Var
 from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.loop import Loop
 
@@ -85,7 +83,7 @@ class Dependence:
 
         def add(atoms: Sequence[Atom], more: Marks) -> None:
             for atom, mark in zip(atoms, more, strict=True):
-                if not isinstance(atom, core.Literal):
+                if not isinstance(atom, Literal):
                     marks[atom] = marks.get(atom, 0) | mark
 
         add(jaxpr.outvars, outputs)
@@ -137,7 +135,7 @@ class Dependence:
 
 
 def read(marks: dict[Var, int], atoms: Sequence[Atom]) -> Marks:
-    return tuple(0 if isinstance(atom, core.Literal) else marks.get(atom, 0) for atom in atoms)
+    return tuple(0 if isinstance(atom, Literal) else marks.get(atom, 0) for atom in atoms)
 
 
 def _has_rule(name: str) -> bool:

@@ -8,10 +8,20 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, FlatFunction, Jaxpr, Var
+from jaxmem._src.compat import (
+    Array,
+    Arrays,
+    Atom,
+    Aval,
+    Equation,
+    FlatFunction,
+    Jaxpr,
+    Literal,
+    Primitive,
+    Var,
+)
 
 T = TypeVar("T")
 
@@ -30,11 +40,7 @@ def bind(eqn: Equation, *args: Array) -> list[Array]:
 @contextlib.contextmanager
 def context_of(eqn: Equation) -> Iterator[None]:
     """What is traced in here has the equation's source lines, scopes and mesh."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
+    with compat.at_source(eqn.source_info.traceback, eqn.source_info.name_stack), eqn.ctx.manager:
         yield
 
 
@@ -51,7 +57,7 @@ def interpret(
 
 
 def value_of(values: dict[Var, Array], atom: Atom) -> Array:
-    return atom.val if isinstance(atom, core.Literal) else values[atom]
+    return atom.val if isinstance(atom, Literal) else values[atom]
 
 
 def in_context(apply: FlatFunction = bind) -> FlatFunction:
@@ -82,7 +88,17 @@ def as_function(jaxpr: Jaxpr) -> FlatFunction:
     return functools.partial(evaluate, jaxpr)
 
 
-GROUP = core.Primitive("jaxmem_group")  # it is never traced: `bind` calls its function
+def function_of(eqns: Sequence[Equation], inputs: list[Var], outputs: list[Var]) -> FlatFunction:
+    """Returns a stretch of a jaxpr as a function."""
+
+    def run(*args: Array) -> list[Array]:
+        interpret(eqns, values := dict(zip(inputs, args, strict=True)), in_context())
+        return [values[var] for var in outputs]
+
+    return run
+
+
+GROUP = Primitive("jaxmem_group")  # it is never traced: `bind` calls its function
 
 
 def group_equation(
@@ -114,7 +130,7 @@ def restricted(fn: Callable[..., T], inputs: Arrays, indices: Sequence[int]) -> 
 
 def jaxpr_of(eqn: Equation) -> Jaxpr:
     """Returns a jaxpr of this one equation, with its operands as inputs."""
-    with source_info_util.user_context(eqn.source_info.traceback):
+    with compat.at_source(eqn.source_info.traceback, compat.empty_name_stack()):
         return retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
 
 

@@ -9,10 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Atom, Equation, Jaxpr
+from jaxmem._src.compat import Atom, Equation, Jaxpr, Literal
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, effects, primitives, rules, walk
 from jaxmem._src.jaxprs.source import UserCode
@@ -106,7 +105,7 @@ class StructuralHash:
             names = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
             def name(atom: Atom) -> Hashable:
-                return self._constant(atom.val) if isinstance(atom, core.Literal) else names[atom]
+                return self._constant(atom.val) if isinstance(atom, Literal) else names[atom]
 
             parts = [*map(self._constant, compat.consts_of(jaxpr)), *map(_type, names)]
             for eqn in jaxpr.eqns:

@@ -1,16 +1,17 @@
 """A `scan` or a `while` equation, taken apart."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Equation, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, PyTree
 from jaxmem._src.jaxprs import avals
 
 T = TypeVar("T")
+ScanBody = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,19 @@ class Loop:
     @property
     def carry_bytes(self) -> int:
         return sum(avals.nbytes(atom.aval) for atom in self.body.outvars[: self.carries])
+
+    def stepping(self, body: FlatFunction, consts: Arrays) -> ScanBody:
+        """Returns `body`, which has the signature of this loop's, as a function for `lax.scan`."""
+
+        def step(carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
+            results = [*body(*consts, *carry, *row)]
+            return results[: self.carries], results[self.carries :]
+
+        return step
+
+    def scan(self, step: ScanBody, length: int | None, init: PyTree, xs: PyTree) -> PyTree:
+        """Runs `length` steps, in this scan's direction and unrolled as it is."""
+        return lax.scan(step, init, xs, length, self.reverse, self.unroll)
 
     def reaching(self, results: Sequence[int]) -> set[int]:
         """Returns the indices of the operands that these results depend on, over all the steps."""

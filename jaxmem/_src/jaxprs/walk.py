@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
-from jax.extend import core
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Atom, Equation, Jaxpr, Traceback, Var
+from jaxmem._src.compat import Array, Atom, Equation, Jaxpr, Literal, Traceback, Var
 from jaxmem._src.jaxprs import primitives, scopes, source
 
 # The address of an equation: its index in `equations(jaxpr)`. Each further index picks an equation
@@ -80,17 +79,24 @@ def find(jaxpr: Jaxpr, *primitives: str) -> list[Located]:
 
 
 def is_variable(atom: Atom) -> TypeGuard[Var]:
-    return not isinstance(atom, core.Literal)
+    return not isinstance(atom, Literal)
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     """Returns the atoms that are variables and not literals. Only variables can be hashed."""
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def unread_results(eqns: Sequence[Equation]) -> list[Var]:
     read = {var for eqn in eqns for var in variables(eqn.invars)}
     return [var for eqn in eqns for var in eqn.outvars if var not in read]
+
+
+def free_variables(eqns: Sequence[Equation]) -> list[Var]:
+    """Returns the variables that these equations read and do not make, each once."""
+    made = {var for eqn in eqns for var in eqn.outvars}
+    read = variables(atom for eqn in eqns for atom in eqn.invars)
+    return [var for var in dict.fromkeys(read) if var not in made]
 
 
 def live_equations(eqns: Sequence[Equation], outputs: Iterable[Atom]) -> list[Equation]:
@@ -111,12 +117,15 @@ def last_reads(eqns: Sequence[Equation], outputs: Iterable[Atom] = ()) -> dict[V
 
 def holds_tracers(jaxpr: Jaxpr) -> bool:
     """Whether a tracer is among its constants, or among those of a jaxpr within it."""
-    nested = (inner for found in equations(jaxpr) for inner in inner_jaxprs(found.eqn))
-    return any(
-        isinstance(const, jax.core.Tracer)
-        for each in itertools.chain([jaxpr], nested)
-        for const in compat.consts_of(each)
-    )
+    return any(isinstance(const, jax.core.Tracer) for const in constants(jaxpr))
+
+
+def constants(jaxpr: Jaxpr) -> Iterator[Array]:
+    """Yields the `consts` of the jaxpr and of those within it, and the values of their literals."""
+    yield from compat.consts_of(jaxpr)
+    for eqn, _ in equations(jaxpr):
+        yield from (const for inner in inner_jaxprs(eqn) for const in compat.consts_of(inner))
+        yield from (atom.val for atom in eqn.invars if isinstance(atom, Literal))
 
 
 class Tally:

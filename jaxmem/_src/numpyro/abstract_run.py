@@ -19,7 +19,7 @@ from jaxmem._src.jaxprs.scopes import Site, marks_of
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.sampling.chains import Chains
-from jaxmem._src.numpyro.subjects import OfParameters, Subject
+from jaxmem._src.numpyro.subjects import ModelCode, OfParameters
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
 
@@ -77,15 +77,15 @@ class _Recorder:
     The dummy is the sum of the parameters, since reverse mode may fail on the real function.
     """
 
-    def __init__(self, subject: Subject, batch: int, is_wanted: bool = True) -> None:
-        self._subject, self._batch, self._is_wanted = subject, batch, is_wanted
+    def __init__(self, code: ModelCode, batch: int, is_wanted: bool = True) -> None:
+        self._code, self._batch, self._is_wanted = code, batch, is_wanted
         self.gradients: dict[Any, Gradient] = {}
 
     def record(self, fn: OfParameters, params: PyTree, has_aux: bool = False) -> Any:
         shapes = jax.tree.map(jax.typeof, params)
         key = jax.tree.structure(params)
         if self._is_wanted and key not in self.gradients:
-            problem = self._subject.problem(fn, params, has_aux, self._batch, Allowance(0))
+            problem = self._code.problem(fn, params, has_aux, self._batch, Allowance(0))
             self.gradients[key] = Gradient(problem.trace_now(), shapes)
         return sum(map(jnp.sum, jax.tree.leaves(params)), jnp.zeros(()))
 
@@ -113,8 +113,8 @@ def of_kernel(
       batch: how many chains each gradient serves.
       trace_args: trace all the arguments, ints too, as `jit_model_args` does.
     """
-    subject = Subject.of(kernel)
-    recorder = _Recorder(subject, batch, with_gradients)
+    code = ModelCode.of(kernel)
+    recorder = _Recorder(code, batch, with_gradients)
     kernel = subjects.stock_copy(kernel)
     if potential_fn := numpyro_compat.potential_fn_of(kernel):
         numpyro_compat.set_potential_fn(kernel, lambda z: recorder.record(potential_fn, z))
@@ -129,11 +129,11 @@ def of_kernel(
         point = getattr(state, kernel.sample_field)
         finish = postprocess or kernel.postprocess_fn(args, kwargs)
         point = jax.tree.map(lambda x: x[0], point) if is_ensemble else point
-        finishes.append(subject.program(finish, point))
+        finishes.append(code.program(finish, point))
         return state
 
     with numpyro_compat.potential_energy_as(recorder.potential_energy):
-        found = _on_shapes(subject, start, (args, kwargs, init_params), trace_args)
+        found = _on_shapes(code, start, (args, kwargs, init_params), trace_args)
     return AbstractRun([*recorder.gradients.values()], [], *found, finishes[-1])
 
 
@@ -157,8 +157,8 @@ def of_mcmc(
 
 
 def of_svi(svi: SVI, args: Args, kwargs: Kwargs, init_params: PyTree) -> AbstractRun:
-    subject = Subject.of(svi)
-    set_up, steps = _Recorder(subject, 1), _Recorder(subject, 1)
+    code = ModelCode.of(svi)
+    set_up, steps = _Recorder(code, 1), _Recorder(code, 1)
     svi = subjects.stock_twin(svi)
     svi.optim = optimiser = copy.copy(svi.optim)
 
@@ -182,12 +182,12 @@ def of_svi(svi: SVI, args: Args, kwargs: Kwargs, init_params: PyTree) -> Abstrac
         return state.optim_state
 
     with numpyro_compat.potential_energy_as(energy), numpyro_compat.undoing_guide_setup():
-        found = _on_shapes(subject, start, (args, kwargs, init_params), False)
+        found = _on_shapes(code, start, (args, kwargs, init_params), False)
     return AbstractRun([*steps.gradients.values()], [*set_up.gradients.values()], *found)
 
 
 def _on_shapes(
-    subject: Subject, fn: Callable[..., Any], inputs: tuple[Any, ...], trace_args: bool
+    code: ModelCode, fn: Callable[..., Any], inputs: tuple[Any, ...], trace_args: bool
 ) -> tuple[Any, Mapping[str, Site], list[Jaxpr]]:
     """Traces `fn`, and returns the shapes of its result, its sites and its forward runs.
 
@@ -196,7 +196,7 @@ def _on_shapes(
     if trace_args:
         inputs = jax.tree.map(_as_shape, inputs)
     with numpyro_compat.handling.around(_mark_run):
-        program = tracing.trace(subjects.call_on_shapes(fn, inputs, subject.name), subject.user)
+        program = tracing.trace(subjects.call_on_shapes(fn, inputs, code.name), code.user)
     return program.outputs.fill(program.output_avals), program.sites, _marked_runs(program.jaxpr)
 
 

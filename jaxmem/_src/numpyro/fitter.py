@@ -19,7 +19,7 @@ from jaxmem._src.cost.device import Target, default_device, planning_for
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.jaxprs.evaluate import restricted
 from jaxmem._src.jaxprs.rules import perturbed_among
-from jaxmem._src.numpyro.subjects import OfParameters, Subject
+from jaxmem._src.numpyro.subjects import ModelCode, OfParameters
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.plan import Plan, solve
 from jaxmem._src.planning.problem import Problem
@@ -45,6 +45,9 @@ class Fitted:
 
 @dataclasses.dataclass
 class Fitter:
+    """Makes the programs of one model fit, with the options that `shrink` was given."""
+
+    code: ModelCode
     given_budget: Budget | None
     remedy_names: tuple[str, ...]  # names, not `Remedy` objects, so that a kernel can be pickled
     device: Target = None
@@ -61,11 +64,10 @@ class Fitter:
 
     def set_for(self, problem: Problem) -> Problem:
         """The problem, with the user's remedies. With no budget, any large saving is taken."""
-        return problem.allowing(self.remedies, saves_anyway=self.given_budget is None)
+        return problem.changing(remedies=self.remedies, saves_anyway=self.given_budget is None)
 
     def fit(
         self,
-        subject: Subject,
         fn: OfParameters,
         params: PyTree,
         allowance: Allowance,
@@ -80,7 +82,7 @@ class Fitter:
             `jax.jit`.
         """
         with planning_for(self.device):
-            problem = subject.problem(fn, params, is_loss, batch, allowance)
+            problem = self.code.problem(fn, params, is_loss, batch, allowance)
             plan, rewrite, _, problem = solve(self.set_for(problem))
         program = problem.program
         if not rewrite.remedies:
@@ -103,7 +105,7 @@ class Fitter:
             problem = Problem(program, Transform(), default_device(), allowance)
             if batch * eagerly(program.jaxpr, problem.device).peak_bytes <= problem.budget:
                 return Fitted(None, program, None)
-            plan, rewrite, *_ = solve(problem.allowing(self.remedies))
+            plan, rewrite, *_ = solve(problem.changing(remedies=self.remedies))
         run = wrapping.jitted(program, rewrite.fn)
         return Fitted(plan, program, sequential_vmap(run) if batch > 1 else run)
 

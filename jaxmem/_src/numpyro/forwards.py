@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.calls import wrapping
@@ -25,7 +24,6 @@ from jaxmem._src.jaxprs import avals, hashing, walk
 from jaxmem._src.jaxprs.deferral import Deferral, Deferred
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro.fitter import Fitter
-from jaxmem._src.numpyro.subjects import Subject
 from jaxmem._src.planning.allowance import Allowance
 
 Compiled = dict[Hashable, FlatFunction]  # by `hashing.exact` of the deferred jaxpr
@@ -36,7 +34,7 @@ _MOST_KEPT = 32
 
 @contextlib.contextmanager
 def deferring(
-    fitter: Fitter, subject: Subject, validates: bool = True, compiled: Compiled | None = None
+    fitter: Fitter, validates: bool = True, compiled: Compiled | None = None
 ) -> Iterator[None]:
     """Defers the large operations of each model or guide that this block runs under a handler.
 
@@ -51,9 +49,7 @@ def deferring(
     def handle(original: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
         if compat.is_tracing():
             return original(handler, *args, **kwargs)
-        under_way.append(
-            deferral := _Deferral(_Runner(fitter, subject, compiled), (), records=False)
-        )
+        under_way.append(deferral := _Deferral(_Runner(fitter, compiled), (), records=False))
         checks: list[numpyro_compat.Check] = []
         validation = numpyro_compat.postponing_validation(_answer, checks)
         try:
@@ -83,14 +79,12 @@ def deferring(
         heap.give_back()
 
 
-def validate(
-    fitter: Fitter, subject: Subject, run: Callable[[], Any], compiled: Compiled | None = None
-) -> None:
+def validate(fitter: Fitter, run: Callable[[], Any], compiled: Compiled | None = None) -> None:
     """Calls `run` with large operations deferred, so that NumPyro's argument checks can raise.
 
     A shrunk model otherwise runs only under `jax.jit`, where NumPyro skips those checks.
     """
-    with compat.evaluating(), deferring(fitter, subject, compiled=compiled):
+    with compat.evaluating(), deferring(fitter, compiled=compiled):
         numpyro_compat.under_handler(run)()
 
 
@@ -139,7 +133,6 @@ class _Deferral(Deferral):
 @dataclasses.dataclass
 class _Runner:
     fitter: Fitter
-    subject: Subject
     compiled: Compiled | None
 
     def __post_init__(self) -> None:
@@ -156,12 +149,12 @@ class _Runner:
         key = None if self.compiled is None else hashing.exact(jaxpr, with_rules=False)
         if self.compiled and key in self.compiled:
             return self.compiled[key](*inputs)
-        program = Program.of_jaxpr(self.subject.name, jaxpr)
-        program = dataclasses.replace(program, user=self.subject.user)
-        fitted = self.fitter.fit_value(program, Allowance(self.fitter.budget, subject="set-up"))
+        program = Program.of_jaxpr(self.fitter.code.name, jaxpr)
+        program = dataclasses.replace(program, user=self.fitter.code.user)
+        fitted = self.fitter.fit_value(program, Allowance(self.fitter.budget, purpose="set-up"))
         if self.compiled is not None and key and fitted.run and len(self.compiled) < _MOST_KEPT:
             self.compiled[key] = fitted.run
-        return (fitted.run or core.jaxpr_as_fun(jaxpr))(*inputs)
+        return fitted.run(*inputs) if fitted.run else compat.eval_jaxpr(jaxpr, *inputs)
 
 
 def _live_bytes() -> int:
@@ -176,9 +169,9 @@ class DeferringModel:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, model: Callable[..., Any], fitter: Fitter, subject: Subject) -> None:
+    def __init__(self, model: Callable[..., Any], fitter: Fitter) -> None:
         wrapping.wraps(model)(self)
-        self._deferring = functools.partial(deferring, fitter, subject, validates=False)
+        self._deferring = functools.partial(deferring, fitter, validates=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._deferring(), numpyro_compat.staging_validation():

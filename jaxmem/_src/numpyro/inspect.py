@@ -11,7 +11,7 @@ from jaxmem._src.cost.device import Target, default_device, planning_for
 from jaxmem._src.errors import UsageError
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import subjects
-from jaxmem._src.numpyro.case import Request
+from jaxmem._src.numpyro.inspection import Request
 from jaxmem._src.numpyro.prediction.report import inspect_predictive
 from jaxmem._src.numpyro.sampling.report import inspect_mcmc, inspect_model
 from jaxmem._src.numpyro.svi.report import inspect_svi

@@ -1,5 +1,6 @@
 """One gradient as a NumPyro algorithm takes it, and the report on the run around it."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -14,21 +15,26 @@ from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import ZERO_FILL
 from jaxmem._src.cost.holders import Holder, Label, Titles, find_holders
 from jaxmem._src.numpyro.fitter import Fitter
-from jaxmem._src.planning import steps
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.candidate import Candidate
-from jaxmem._src.planning.choice import by_estimates, choose
+from jaxmem._src.planning.choice import choose
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.ranking import saves_much
+from jaxmem._src.planning.refusal import NoGradient
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports import options
-from jaxmem._src.reports.assembly import assemble, assemble_irreversible, needs_advice
+from jaxmem._src.reports.assembly import (
+    assemble,
+    assemble_irreversible,
+    confirm_as_asked,
+    needs_advice,
+)
 from jaxmem._src.reports.contents import Finding, Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode
 from jaxmem._src.rewrites.forward_mode.remedy import chunk_of, in_chunks
-from jaxmem._src.rewrites.remedy import Remedy, Rewrite
+from jaxmem._src.rewrites.remedy import Remedy
 from jaxmem._src.sizes import format_budget, format_size
 
 # A run outside `jax.jit` is reported as the peak if it needs `_MORE` times the compiled peak. The
@@ -73,7 +79,7 @@ class AlgorithmSpelling(Spelling):
 
 
 @dataclasses.dataclass
-class Case:
+class Inspection:
     """What is known about a subject and its gradient, for its report.
 
     Attributes:
@@ -105,14 +111,12 @@ class Case:
 
     @functools.cached_property
     def _as_run(self) -> Candidate | None:
-        problem, program = self.problem, self.problem.program
+        problem = self.problem
         if not self.takes_gradient:
-            return Candidate(
-                program, Rewrite(program, "the value"), program.jaxpr, problem.value_needs
-            )
+            return Candidate(dataclasses.replace(problem.start, transform=Transform()))
         if self.fitter:
-            passes = functools.partial(problem.fits_as_asked, confirm=self.confirm)
-            return choose(self._search, passes)
+            with contextlib.suppress(NoGradient):
+                return choose(self._search.problem, self.confirm)[1]
         if self.has_flag and (forwards := self._with_numpyros_flag()):
             return forwards
         return problem.unchanged if problem.is_runnable else None
@@ -123,9 +127,7 @@ class Case:
         Returns None if forward mode cannot be used.
         """
         mode = ForwardMode(self.problem.program, self.problem.transform)
-        return (
-            None if mode.obstacle() else steps.cost(self.problem, in_chunks(mode.parameter_count))
-        )
+        return None if mode.obstacle() else self.problem.cost(in_chunks(mode.parameter_count))
 
     def first_gradient(self) -> Eager | None:
         """Returns the gradient's memory outside `jax.jit`, or None unless that is much more."""
@@ -146,7 +148,7 @@ class Case:
             report = assemble_irreversible(problem, kind, notes, stuck[0] if as_run else None)
             return dataclasses.replace(report, options=self._advice())
 
-        problem.confirm_as_asked(as_run, self.confirm)
+        confirm_as_asked(problem, as_run, self.confirm)
         gradient_bytes = allowance.copies * as_run.peak_bytes
         if kind != "gradient" and self.takes_gradient:
             notes[0] += f" Each step takes a gradient, which needs {format_size(gradient_bytes)}."
@@ -249,7 +251,7 @@ def with_postprocessing(
     if not allowance.for_program:
         return allowance
     problem = Problem(program, Transform(), default_device(), allowance, remedies=remedies)
-    if problem.fits(chosen := by_estimates(problem)[1]):
+    if problem.fits(chosen := choose(problem, confirm=False)[1]):
         return allowance
     titles = TITLES._replace(results="the values of one draw")
     held = find_holders(chosen.estimate, chosen.shares(), chosen.peak_bytes, program, titles)

@@ -13,7 +13,7 @@ from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import forwards, run_costs
 from jaxmem._src.numpyro.fitter import Fitted, Fitter
 from jaxmem._src.numpyro.sampling.chains import Chains
-from jaxmem._src.numpyro.subjects import OfParameters, Subject
+from jaxmem._src.numpyro.subjects import OfParameters
 from jaxmem._src.planning.allowance import Allowance
 
 _DRAW = object()  # passed as the `model` to plan the post-processing of a draw
@@ -35,7 +35,6 @@ class Potential:
     """
 
     fitter: Fitter
-    subject: Subject
     sampler: numpyro_compat.Sampler | None = None
     potential_fn: Callable[..., Any] | None = None
     chains: Chains = dataclasses.field(default_factory=Chains)
@@ -88,7 +87,7 @@ class Potential:
         # The fitted function is compiled, so we make those checks here.
         values = jax.lax.stop_gradient(params)
         if not any(map(_is_tracer, jax.tree.leaves((values, captured)))) and compat.is_eager():
-            forwards.validate(self.fitter, self.subject, lambda: fn(values))
+            forwards.validate(self.fitter, lambda: fn(values))
         return fitted(params, captured)
 
     def prepare(
@@ -108,10 +107,10 @@ class Potential:
 
         allowance = self.allowance(jax.tree.unflatten(sites, shapes))
         if model is _DRAW:
-            program = self.subject.program(fn, params)
+            program = self.fitter.code.program(fn, params)
             fitted = self.fitter.fit_value(program, allowance, self.chains.batch)
         else:
-            fitted = self.fitter.fit(self.subject, fn, params, allowance, batch=self.chains.batch)
+            fitted = self.fitter.fit(fn, params, allowance, batch=self.chains.batch)
         if fitted.plan:
             self.headroom = min(self.headroom, allowance.total - fitted.plan.peak_bytes)
         if model is not _DRAW and not self.is_quiet:

@@ -1,6 +1,6 @@
 """What a run holds beside its gradient: draws, the sampler's state, the optimiser's state.
 
-The multiples here were counted in real runs. benchmarks/numpyro_runs.py checks them.
+The multiples here were counted in real runs. The benchmark numpyro_runs checks them.
 """
 
 import collections
@@ -15,14 +15,14 @@ from numpyro.infer import MCMC
 
 from jaxmem._src.compat import PyTree
 from jaxmem._src.cost.device import default_device
-from jaxmem._src.cost.holders import Holder, Label
+from jaxmem._src.cost.holders import Holder, Label, total_of
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro.abstract_run import AbstractRun
 from jaxmem._src.numpyro.compat import Sampler
 from jaxmem._src.numpyro.sampling.chains import Chains
-from jaxmem._src.numpyro.subjects import Subject
+from jaxmem._src.numpyro.subjects import ModelCode
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.sizes import MIB, plural
 
@@ -58,11 +58,11 @@ class Draws:
 
     @property
     def nbytes(self) -> int:
-        return sum(holder.bytes for holder in (*self.collected, *self.earlier))
+        return total_of((*self.collected, *self.earlier))
 
     @property
     def collected_bytes(self) -> int:
-        return sum(holder.bytes for holder in self.collected)
+        return total_of(self.collected)
 
     def stretch_rows(self, budget: int) -> int:
         """Returns the most draws of each chain in one stretch, when the draws leave the device."""
@@ -79,7 +79,7 @@ class Draws:
     @classmethod
     def of(cls, mcmc: MCMC, shapes: AbstractRun, extra_fields: Sequence[str]) -> "Draws":
         chains, count = Chains.of_run(mcmc).stored, numpyro_compat.draws_a_chain(mcmc)
-        user = Subject.of(mcmc.sampler).user
+        user = ModelCode.of(mcmc.sampler).user
         times = f"{plural(chains, 'chain')} x {plural(count, 'draw')}"
         holders, kinds = [], []
         for kind, site, one in _fields(mcmc.sampler, shapes, extra_fields):
@@ -144,7 +144,7 @@ def of_mcmc(
         chains.programs,
         beside=(*state, *draws.collected, *draws.earlier),
         at_another_time=(*twice, *draws.earlier),
-        subject="run",
+        purpose="run",
     )
 
 
@@ -193,4 +193,4 @@ def of_svi(budget: int, state: PyTree, parameters: PyTree) -> Allowance:
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(parameters))
     label = f"the optimiser's state, three times over, for {plural(count, 'parameter')}"
     nbytes = max(3 * size_of(state) - size_of(parameters), 0)
-    return Allowance(budget, beside=(Holder(nbytes, Label(label)),), subject="fit")
+    return Allowance(budget, beside=(Holder(nbytes, Label(label)),), purpose="fit")

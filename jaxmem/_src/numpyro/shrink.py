@@ -11,10 +11,11 @@ from jaxmem._src.cost.device import Target, check_budget, check_target
 from jaxmem._src.errors import UsageError
 from jaxmem._src.numpyro.draws.folder import path_of
 from jaxmem._src.numpyro.fitter import Fitter
-from jaxmem._src.numpyro.prediction.shrunk import shrink_predictive
+from jaxmem._src.numpyro.prediction.shrunk import ShrunkPredictive
 from jaxmem._src.numpyro.sampling.kernels import shrink_kernel
 from jaxmem._src.numpyro.sampling.runs import shrink_mcmc
-from jaxmem._src.numpyro.svi.shrunk import shrink_svi
+from jaxmem._src.numpyro.subjects import ModelCode, stock_twin
+from jaxmem._src.numpyro.svi.shrunk import ShrunkSVI
 from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget
 
@@ -58,7 +59,13 @@ def shrink(
     """
     check_budget(budget)
     check_target(device)
-    fitter = Fitter(budget, tuple(remedy.name for remedy in remedies_named(remedies)), device)
+    names = tuple(remedy.name for remedy in remedies_named(remedies))
+    if not isinstance(subject, MCMCKernel | MCMC | SVI | Predictive):
+        raise UsageError(
+            "jaxmem.numpyro.shrink takes a kernel, an MCMC, an SVI or a Predictive, not a "
+            f"{type(subject).__name__}. For a model, write jaxmem.numpyro.shrink(NUTS(model))."
+        )
+    fitter = Fitter(ModelCode.of(subject), budget, names, device)
     if isinstance(subject, MCMC):
         return shrink_mcmc(subject, fitter, None if draws is None else path_of(draws))
     if draws is not None:
@@ -66,13 +73,8 @@ def shrink(
             f"draws= is for an MCMC, not a {type(subject).__name__}. Write "
             'jaxmem.numpyro.shrink(MCMC(...), budget, draws="draws").'
         )
-    if isinstance(subject, Predictive):
-        return shrink_predictive(subject, fitter)
-    if isinstance(subject, SVI):
-        return shrink_svi(subject, fitter)
     if isinstance(subject, MCMCKernel):
         return shrink_kernel(subject, fitter)
-    raise UsageError(
-        "jaxmem.numpyro.shrink takes a kernel, an MCMC, an SVI or a Predictive, not a "
-        f"{type(subject).__name__}. For a model, write jaxmem.numpyro.shrink(NUTS(model))."
-    )
+    # An SVI's copy shares its guide: the copy sets that up, and the user then asks it for samples.
+    mixin = ShrunkSVI if isinstance(subject, SVI) else ShrunkPredictive
+    return mixin.of(stock_twin(subject), jaxmem_fitter=fitter)

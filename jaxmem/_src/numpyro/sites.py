@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
 
+from jaxmem._src import compat
 from jaxmem._src.jaxprs.scopes import Site
 from jaxmem._src.numpyro import compat as numpyro_compat
 
@@ -23,7 +23,7 @@ def marking() -> Iterator[dict[str, Site]]:
     def scope(name: str, is_replayed: bool, is_deterministic: bool) -> Callable[[], Any]:
         site = Site(name)
         in_loop = met[name].tracebacks if is_replayed and name in met else ()
-        site.tracebacks = *in_loop, source_info_util.current().traceback
+        site.tracebacks = *in_loop, compat.current_traceback()
         site.is_deterministic, met[name] = is_deterministic, site
         return lambda: jax.named_scope(site)
 

@@ -31,8 +31,8 @@ IN_TURN = "one particle at a time"
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
-    """The user's model, or their potential."""
+class ModelCode:
+    """The name of the user's model or potential, and the module whose lines count as theirs."""
 
     name: str
     module: str
@@ -42,11 +42,11 @@ class Subject:
         return source.UserCode(self.module)
 
     @classmethod
-    def of(cls, algorithm: Any) -> "Subject":
+    def of(cls, algorithm: Any) -> "ModelCode":
         if isinstance(algorithm, SVI | Predictive):
             fn = algorithm.model
         else:
-            kernel = stock_copy(algorithm)
+            kernel = stock_copy(algorithm.sampler if isinstance(algorithm, MCMC) else algorithm)
             fn = numpyro_compat.model_of(kernel) or numpyro_compat.potential_fn_of(kernel) or kernel
         # Kernels wrap the model in partials of their own.
         while isinstance(fn, functools.partial) and _is_numpyros(fn.func) and fn.args:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jaxmem._src.cost.holders import Holder
+from jaxmem._src.cost.holders import Holder, total_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,36 +14,34 @@ class Allowance:
       copies: how many copies of the program run at once.
       beside: the other arrays that are held while those copies run.
       at_another_time: the arrays held at the fullest moment at which the program is not running.
-      subject: what the budget is for, if that is more than the program.
+      purpose: what the budget is for, if that is more than the program.
     """
 
     total: int
     copies: int = 1
     beside: tuple[Holder, ...] = ()
     at_another_time: tuple[Holder, ...] = ()
-    subject: str | None = None
+    purpose: str | None = None
 
     @property
     def for_program(self) -> int:
-        if _total(self.at_another_time) > self.total:
+        if total_of(self.at_another_time) > self.total:
             return 0
-        return max(self.total - _total(self.beside), 0) // self.copies
+        return max(self.total - total_of(self.beside), 0) // self.copies
 
     def or_at_another_time(self, held: Sequence[Holder]) -> "Allowance":
         """Returns a copy with `held` as its `at_another_time`, if `held` takes more bytes."""
-        largest = max(self.at_another_time, tuple(held), key=_total)
+        largest = max(self.at_another_time, tuple(held), key=total_of)
         return dataclasses.replace(self, at_another_time=largest)
 
     def peak(self, program_bytes: int) -> int:
         """Returns the peak of all that shares the budget, if one run needs `program_bytes`."""
-        return max(self.copies * program_bytes + _total(self.beside), _total(self.at_another_time))
+        return max(
+            self.copies * program_bytes + total_of(self.beside), total_of(self.at_another_time)
+        )
 
     def holders(self, of_program: list[Holder]) -> list[Holder]:
         """Returns what holds memory at the peak of all that shares the budget, largest first."""
         during = [*(holder.times(self.copies) for holder in of_program), *self.beside]
-        at_peak = max(during, self.at_another_time, key=_total)
+        at_peak = max(during, self.at_another_time, key=total_of)
         return sorted((holder for holder in at_peak if holder.bytes), key=lambda h: -h.bytes)
-
-
-def _total(holders: Sequence[Holder]) -> int:
-    return sum(holder.bytes for holder in holders)

@@ -20,7 +20,7 @@ def for_any_derivative(solution: Solution) -> FlatFunction:
 
     A derivative that perturbs only a part of a set in `Rewrite.stacked` gets a plan of its own.
     """
-    problem, rewrite = solution.problem.without_call(), solution.rewrite
+    problem, rewrite = solution.problem.with_program(solution.problem.program), solution.rewrite
     program, count = problem.program, len(problem.program.output_avals)
     if not rewrite.remedies:
         return rewrite.fn
@@ -67,7 +67,9 @@ def planned_gradient(problem: Problem, perturbed: Indices) -> FlatFunction:
     except BudgetError as error:
         message = f"jaxmem: {problem.program.name} is differentiated after all. {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-        solution = solve(problem.within(Allowance(error.smallest_bytes)).allowing(problem.remedies))
+        solution = solve(
+            problem.changing(allowance=Allowance(error.smallest_bytes), saves_anyway=False)
+        )
     except JaxmemError:  # no reverse mode: JAX will raise, unless only forward mode is used
         return problem.program
     return for_any_derivative(solution)

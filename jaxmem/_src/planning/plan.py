@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxmem._src.planning import choice, ranking, refusal, saved
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.rewrites.remedy import Rewrite
+from jaxmem._src.rewrites.steps import Rewrite
 from jaxmem._src.sizes import format_size
 
 
@@ -89,7 +89,7 @@ def solve(problem: Problem) -> Solution:
 def _search(problem: Problem, entry: saved.Entry) -> tuple[saved.Result, Rewrite]:
     search, chosen = choice.best_that_fits(problem)
     problem, rewrite = search.problem, chosen.rewrite
-    knows_original = problem.is_runnable and not problem.previous
+    knows_original = problem.is_runnable and not problem.start.rewrite.steps
     notes = *refusal.obstacles(search, rewrite.remedies), rewrite.risk, chosen.caveat()
     result = saved.Result(
         steps=rewrite.steps,
@@ -99,7 +99,7 @@ def _search(problem: Problem, entry: saved.Entry) -> tuple[saved.Result, Rewrite
         relative_time=ranking.relative_time(problem, chosen) if knows_original else None,
         notes=tuple(filter(None, notes)),
     )
-    has_failed = chosen.obstacle and problem.device.handle  # a later compile may succeed
+    has_failed = chosen.why_unconfirmed and problem.device.handle  # a later compile may succeed
     if problem.is_rewritable and not has_failed:
         entry.save(result, rewrite)
     return result, rewrite

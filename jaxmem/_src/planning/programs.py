@@ -26,8 +26,8 @@ def for_program(solution: Solution, is_guess: bool) -> wrapping.Replacement:
       is_guess: whether jaxmem only guessed that no gradient is taken. A function that could be a
         loss then gets its gradient planned too, if one is taken after all.
     """
-    plan, problem = solution.plan, solution.problem.without_call()
-    program = problem.program
+    plan, program = solution.plan, solution.problem.program
+    problem = solution.problem.with_program(program)
     is_loss_like = reading.has_one_real_result(program) or reading.looks_like_loss_with_aux(program)
     may_be_loss = is_guess and is_loss_like
 

@@ -10,6 +10,10 @@ from jaxmem._src.planning.search import Search
 from jaxmem._src.sizes import format_budget, format_size
 
 
+class NoGradient(JaxmemError):
+    """Reverse mode cannot pass through a loop, and no rewrite changes that."""
+
+
 def obstacles(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
     """Returns a line for each obstacle that these remedies met. With none given, all count."""
     return tuple(
@@ -22,7 +26,7 @@ def obstacles(search: Search, remedies: Sequence[str] = ()) -> tuple[str, ...]:
 def over_budget(search: Search, smallest: Candidate) -> BudgetError:
     problem = search.problem
     program, allowance, least = problem.program, problem.allowance, problem.whole_peak(smallest)
-    whole = allowance.subject or ("gradient" if problem.transform.parameters else None)
+    whole = allowance.purpose or ("gradient" if problem.transform.parameters else None)
     subject = f"The {whole} of" if whole else "One call of"
     lines = [
         f"{subject} {program.name} does not fit in {format_size(allowance.total)}. The least that "
@@ -45,13 +49,13 @@ def over_budget(search: Search, smallest: Candidate) -> BudgetError:
     return BudgetError("\n".join(lines), allowance.total, least)
 
 
-def no_gradient(search: Search) -> JaxmemError:
+def no_gradient(search: Search) -> NoGradient:
     program = search.problem.program
-    loop = search.problem.irreversible_loops[0].stack(program.user)
+    loop = search.problem.start.irreversible_loops[0].stack(program.user)
     lines = [
         f"{program.name} has no gradient, because reverse mode cannot pass through this loop of "
         f"unknown length:{source.quote(loop)}",
         *obstacles(search),
         "Write it as a jax.lax.scan or jax.lax.fori_loop with a fixed number of steps.",
     ]
-    return JaxmemError("\n".join(lines))
+    return NoGradient("\n".join(lines))

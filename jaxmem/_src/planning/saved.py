@@ -10,18 +10,16 @@ import dataclasses
 import functools
 import hashlib
 import json
-import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxmem._src import compat
+from jaxmem._src import compat, files
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Equation
 from jaxmem._src.errors import optional
 from jaxmem._src.jaxprs import fingerprints, primitives, walk
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.planning.steps import apply
-from jaxmem._src.rewrites.remedy import Rewrite, Step, Steps
+from jaxmem._src.rewrites.steps import Rewrite, Step, Steps
 from jaxmem._src.version import VERSION
 
 
@@ -50,22 +48,18 @@ class Entry:
         with contextlib.suppress(Exception):
             check, (steps, *figures) = _with_tuples(json.loads(self._file.read_bytes()))
             result = Result(tuple(Step(*step) for step in steps), *figures)
-            if self._check(result, rewrite := apply(self._problem, result.steps)) == check:
+            if (
+                self._check(result, rewrite := self._problem.start.apply(result.steps).rewrite)
+                == check
+            ):
                 return result, rewrite
         return None
 
     def save(self, result: Result, rewrite: Rewrite) -> None:
-        """Writes a draft and renames it, so that no other process sees a half-written file."""
-        if self._file is None:
-            return
-        draft = self._file.with_suffix(f".{uuid.uuid4().hex}")
         with optional("save the plan", OSError):  # the folder may be read-only, or the disk full
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_text(json.dumps([self._check(result, rewrite), result]))
-                draft.replace(self._file)
-            finally:
-                draft.unlink(missing_ok=True)
+            if self._file:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                files.replace_text(self._file, json.dumps([self._check(result, rewrite), result]))
 
     def _check(self, result: Result, rewrite: Rewrite) -> str:
         program, transform = self._problem.program, self._problem.transform
@@ -93,8 +87,8 @@ def _key(problem: Problem) -> str:
 @functools.cache
 def _digest_of_jaxmem() -> str:
     """An install from git changes its code and keeps its version, so the code is digested."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join([VERSION.encode(), *map(Path.read_bytes, files)])).hexdigest()
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join([VERSION.encode(), *map(Path.read_bytes, sources)])).hexdigest()
 
 
 def _hides_its_derivative(eqn: Equation) -> bool:

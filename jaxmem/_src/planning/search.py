@@ -14,8 +14,8 @@ from jaxmem._src.jaxprs import limit, source
 from jaxmem._src.planning import ranking
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.planning.steps import Stage
-from jaxmem._src.rewrites.remedy import Obstacle, Remedy, Role
+from jaxmem._src.rewrites.remedy import Goal, Obstacle, Remedy, Role
+from jaxmem._src.rewrites.steps import Stage
 
 _MOST_CANDIDATES = 16  # the most that one remedy may propose, since each costs a trace
 _MOST_STALLS = 3  # a remedy is stopped after this many candidates in a row that make no progress
@@ -38,11 +38,12 @@ class Search:
     """The candidates found so far. A report and `shrink` both get theirs here."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self._start = problem, Stage.first(problem)
+        self.problem, self._start = problem, problem.start
         self.candidates: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
         remedies = [r for r in problem.remedies if r.name not in self._start.rewrite.remedies]
         remedies.sort(key=lambda remedy: (not remedy.is_usual, remedy.role is Role.SHORTENS))
+        self._is_only_remedy = len({remedy.name for remedy in problem.remedies}) == 1
         self._alone = {
             r: _Stream(self._propose(r, self._start), r.always_compared) for r in remedies
         }
@@ -55,6 +56,13 @@ class Search:
 
     def best(self) -> Candidate | None:
         return ranking.best(self.problem, self.candidates)
+
+    def find(self, confirm: bool | None) -> Candidate | None:
+        """Searches until its best candidate fits. `confirm` is as in `Problem.fits`."""
+        self.extend()
+        while (best := self.best()) and not self.problem.fits(best, confirm):
+            self.extend()
+        return best
 
     def known(self) -> list[Candidate]:
         """Returns the unchanged program, if it can run, followed by the candidates found so far."""
@@ -76,7 +84,7 @@ class Search:
         The other remedies are then not tried. They are slow on a long program, and rank lower.
         """
         for remedy, following in self._following.items():
-            if remedy.role is Role.SHORTENS and limit.is_long(self.problem.program.jaxpr):
+            if remedy.role is Role.SHORTENS and limit.is_long(self._start.program.jaxpr):
                 self._draw(self._alone[remedy])
                 if all(each.peak_bytes >= negligible for each in self.candidates):
                     self._draw(following)
@@ -89,7 +97,7 @@ class Search:
         for remedy, stream in self._alone.items():
             if not remedy.is_usual and self._has_a_faster_fit():
                 continue
-            if self._start.is_only_remedy or self._promises(remedy, self._start):
+            if self._is_only_remedy or self._promises(remedy, self._start):
                 self._draw(stream)
         for remedy, following in reversed(self._following.items()):
             if any(self._is_worth_following(remedy, each) for each in self._found_by(remedy)):
@@ -102,8 +110,13 @@ class Search:
         best = self.best()
         return best is not None and (ranking.relative_time(self.problem, best) or 1) < 1
 
+    def _applies(self, remedy: Remedy, start: Stage) -> bool:
+        return self.problem.is_rewritable and (
+            remedy.reverses_loops or not start.irreversible_loops
+        )
+
     def _promises(self, remedy: Remedy, start: Stage) -> bool:
-        return _applies(remedy, start) and remedy.is_promising(start, self._goal())
+        return self._applies(remedy, start) and remedy.is_promising(start, Goal(self._goal()))
 
     def _is_worth_following(self, remedy: Remedy, candidate: Candidate) -> bool:
         if remedy.role is Role.SHORTENS:
@@ -134,16 +147,16 @@ class Search:
             return budget
         return min(max(int(peak) // ranking.LARGE_SAVING, ranking.SMALLEST_SAVING // 2), budget)
 
-    def _estimated_goal(self) -> int:
+    def _for_remedies(self) -> Goal:
         """Returns the goal to give the remedies, which compare it with estimates.
 
         If only XLA's figures can be trusted, the goal is scaled by the ratio of the unchanged
         program's estimate to XLA's figure for it.
         """
-        problem = self.problem
-        if not (problem.is_runnable and problem.unchanged.needs_compiler):
-            return self._goal()
-        return int(self._goal() * problem.needs.peak_bytes // problem.unchanged_peak)
+        problem, nbytes = self.problem, self._goal()
+        if problem.is_runnable and problem.unchanged.needs_compiler:
+            nbytes = int(nbytes * problem.needs.peak_bytes // problem.unchanged_peak)
+        return Goal(nbytes, self._is_only_remedy)
 
     # One remedy
 
@@ -156,19 +169,18 @@ class Search:
             if not self.problem.is_rewritable:
                 raise JaxmemError(LEAKY_RULE)
             for each in (
-                remedy.propose(start, self._estimated_goal()) if _applies(remedy, start) else ()
+                remedy.propose(start, self._for_remedies()) if self._applies(remedy, start) else ()
             ):
                 if isinstance(each, Obstacle):
                     yield each
                     continue
-                candidate = self.problem.cost((stage := start.after(each.steps)).rewrite)
-                candidate.weakness, candidate.is_last_resort = each.weakness, each.is_last_resort
+                candidate = Candidate(start.apply(each.steps), each.weakness, each.is_last_resort)
                 yield candidate
                 if each.followed_by and not is_in_chain:
                     yield from self._chain(
                         candidate, [r for r in self._alone if r.name == each.followed_by]
                     )
-                if _has_stalled(peaks := [*peaks, stage.needs.peak_bytes]):
+                if _has_stalled(peaks := [*peaks, candidate.estimate.peak_bytes]):
                     break
             return
         except JaxmemError as error:
@@ -195,7 +207,7 @@ class Search:
     def _chain_of_cures(self) -> Iterator[Candidate]:
         """Yields candidates that apply later remedies on top of the first that helped by itself."""
         # If a loop stops reverse mode, a remedy that reverses it goes first: the others need that.
-        order = sorted(self._cures_after(None), key=lambda r: not _applies(r, self._start))
+        order = sorted(self._cures_after(None), key=lambda r: not self._applies(r, self._start))
         for index, remedy in enumerate(order):
             if first := _next_in_chain(self.problem.unchanged_peak, self._found_by(remedy)):
                 yield from self._chain(first, order[index + 1 :])
@@ -204,21 +216,16 @@ class Search:
     def _chain(self, last: Candidate, order: Sequence[Remedy]) -> Iterator[Candidate]:
         """Tries each remedy in turn, starting from `last`, on the best candidate so far."""
         for remedy in order:
-            start = self._start.after(last.rewrite.steps[len(self._start.rewrite.steps) :])
-            if remedy.is_slow_to_try and not self._promises(remedy, start):
+            if remedy.is_slow_to_try and not self._promises(remedy, last.stage):
                 continue
             found = []
-            for proposal in self._propose(remedy, start, is_in_chain=True):
+            for proposal in self._propose(remedy, last.stage, is_in_chain=True):
                 if isinstance(proposal, Candidate):
                     found.append(proposal)
                     yield proposal
                 elif not self.problem.is_runnable:  # else it is reported when tried by itself
                     self.obstacles.append(proposal)
             last = _next_in_chain(last.peak_bytes, found) or last
-
-
-def _applies(remedy: Remedy, start: Stage) -> bool:
-    return remedy.reverses_loops or not start.irreversible_loops
 
 
 def _next_in_chain(peak_before: float, found: Sequence[Candidate]) -> Candidate | None:

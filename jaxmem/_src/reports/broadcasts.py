@@ -8,10 +8,8 @@ that came out of a layer, or were passed in as data.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend import core
-
 from jaxmem._src import compat
-from jaxmem._src.compat import Atom, Aval, Equation, Jaxpr, Var
+from jaxmem._src.compat import Atom, Aval, Equation, Jaxpr, Literal, Var
 from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.avals import elements
 
@@ -95,7 +93,7 @@ def _stray_column(eqn: Equation, makers: dict[Var, Equation]) -> Any:
 
 def _as_passed(var: Var, eqn: Equation, makers: dict[Var, Equation]) -> Any:
     """Returns an operand of `eqn` as the user passed it, before that same call broadcast it."""
-    while (maker := makers.get(var)) and not isinstance(maker.invars[0], core.Literal):
+    while (maker := makers.get(var)) and not isinstance(maker.invars[0], Literal):
         site = compat.call_site(maker.source_info.traceback)
         if maker.primitive.name not in (*_ADD_AXES, "convert_element_type"):
             break

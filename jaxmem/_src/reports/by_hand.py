@@ -12,14 +12,12 @@ import jax
 
 from jaxmem._src import progress
 from jaxmem._src.calls import reading, tracing
-from jaxmem._src.cost import xla
+from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cost.device import MEMORY_SCHEDULER
-from jaxmem._src.cost.estimate import estimate
-from jaxmem._src.cost.holders import Holder
+from jaxmem._src.cost.holders import Holder, total_of
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.hooks import Hook
 from jaxmem._src.jaxprs.source import Frame
-from jaxmem._src.planning import ranking
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports import options
 from jaxmem._src.reports.contents import Option
@@ -50,19 +48,13 @@ def _checkpointed_functions(
         with contextlib.suppress(JaxmemError):
             with Hook(module, name).around(_checkpointed):
                 program = tracing.trace(call, problem.program.user)
-            changed = dataclasses.replace(problem, program=program, call=None)
+            changed = problem.with_program(program)
             if changed.is_runnable and options.holds(changed, changed.unchanged, confirm):
                 code = getattr(module, name).__code__
                 place = Frame(code.co_filename, code.co_firstlineno, name)
-                time = ranking.relative_time(problem, changed.unchanged)
-                yield Option(
-                    (),
-                    f"without jaxmem: checkpoint {name}",
-                    changed.whole_peak(changed.unchanged),
-                    options.rounded(time),
-                    how=f"@jax.checkpoint  # on {name}, at {place}",
-                    confirmed=changed.unchanged.has_verdict,
-                )
+                summary = f"without jaxmem: checkpoint {name}"
+                how = f"@jax.checkpoint  # on {name}, at {place}"
+                yield options.of_candidate(problem, changed.unchanged, summary=summary, how=how)
 
 
 def _checkpointed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +76,7 @@ def _functions_that_hold(holders: Sequence[Holder], but: str) -> list[tuple[Any,
 
     for holder in holders:
         count(holder)
-    much = sum(holder.bytes for holder in holders) / 4
+    much = total_of(holders) / 4
     places = [place for place, nbytes in held.most_common() if nbytes >= much and place[1] != but]
     found = ((_module_of(*place), place[1]) for place in places)
     return [(module, name) for module, name in found if module]
@@ -105,21 +97,17 @@ def _with_another_scheduler(problem: Problem) -> Option | None:
     It compiles only if the estimate for that scheduler saves a fifth, and is within twice the
     budget.
     """
-    device, jaxpr = problem.device, problem.unchanged.jaxpr
+    device, stage = problem.device, problem.unchanged.stage
     if device.is_accelerator or device.schedules_for_memory or problem.unchanged.needs_compiler:
         return None
-    needs = estimate(jaxpr, device.compiling_with((MEMORY_SCHEDULER,)), problem.donated)
-    if needs.peak_bytes > min(2 * problem.budget, 0.8 * problem.needs.peak_bytes):
+    device = device.compiling_with((MEMORY_SCHEDULER,))
+    program = dataclasses.replace(problem.program, jaxpr=stage.jaxpr)
+    other = Problem(program, Transform(), device, problem.allowance, problem.donated).unchanged
+    if other.estimate.peak_bytes > min(2 * problem.budget, 0.8 * problem.needs.peak_bytes):
         return None
-    if xla.obstacle(jaxpr, needs):
-        return None
-    progress.announce("Trying: XLA's scheduler for the least memory")
-    try:
-        peak = xla.confirm(jaxpr, needs, problem.program.shardings, problem.donated).peak_bytes
-    except JaxmemError:  # an older XLA has no such option
-        return None
-    if peak > problem.budget:
+    # An older XLA has no such option, and then gives no figure.
+    if not (problem.fits(other, confirm=True) and other.confirmed):
         return None
     how = 'jax.jit(..., compiler_options={{"{}": "{}"}})'.format(*MEMORY_SCHEDULER)
     summary = "without jaxmem: XLA's other scheduler"
-    return Option((), summary, problem.allowance.peak(peak), how=how, confirmed=True)
+    return Option((), summary, problem.whole_peak(other), how=how, confirmed=True)

@@ -33,7 +33,7 @@ _IN_PLACE_OF = {
 }
 
 
-class _Case(NamedTuple):
+class _Peak(NamedTuple):
     program: Program
     estimate: Estimate
     budget: int  # the budget if the program fits, and otherwise zero
@@ -67,12 +67,12 @@ def diagnose(
     budget: int,
     fits: bool,
 ) -> list[Finding]:
-    case = _Case(program, estimate, budget * fits, budget, shares, figures)
+    at = _Peak(program, estimate, budget * fits, budget, shares, figures)
     mistakes = list(accidental_broadcasts(program))
-    found = [*mistakes, *_loop_residuals(case), *_unrolled_loops(case), *_stacked_outputs(case)]
+    found = [*mistakes, *_loop_residuals(at), *_unrolled_loops(at), *_stacked_outputs(at)]
     if not mistakes:  # an accidental broadcast already explains the large arrays
-        found += _large_intermediates(case, explained=bool(found))
-    return [*found, *_large_constants(case)]
+        found += _large_intermediates(at, explained=bool(found))
+    return [*found, *_large_constants(at)]
 
 
 def irreversible_loops(program: Program, loops: Sequence[walk.Located]) -> Iterator[Finding]:
@@ -101,11 +101,11 @@ def accidental_broadcasts(program: Program) -> Iterator[Finding]:
         yield Finding("accidental-broadcast", message, avals.nbytes(result), stack)
 
 
-def _loop_residuals(case: _Case) -> Iterator[Finding]:
-    kept = [share for share in case.shares if share.is_loop_residual]
-    if not case.matters(sum(share.nbytes for share in kept), times_the_data=2):
+def _loop_residuals(at: _Peak) -> Iterator[Finding]:
+    kept = [share for share in at.shares if share.is_loop_residual]
+    if not at.matters(sum(share.nbytes for share in kept), times_the_data=2):
         return
-    loops = holders.group(kept, case.program.user)
+    loops = holders.group(kept, at.program.user)
     for loop in loops[:_MOST_OF_A_KIND]:
         if loop.bytes >= loops[0].bytes / 4:
             copies = f", in each of its {loop.count} runs" if loop.count > 1 else ""
@@ -116,15 +116,15 @@ def _loop_residuals(case: _Case) -> Iterator[Finding]:
             yield Finding("loop-residuals", message, loop.bytes, loop.stack)
 
 
-def _unrolled_loops(case: _Case) -> Iterator[Finding]:
-    loose = [share for share in case.shares if not share.stacked_by]
-    lines = holders.group(loose, case.program.user)
-    for loop in unrolled.find(case.program)[:_MOST_OF_A_KIND]:
+def _unrolled_loops(at: _Peak) -> Iterator[Finding]:
+    loose = [share for share in at.shares if not share.stacked_by]
+    lines = holders.group(loose, at.program.user)
+    for loop in unrolled.find(at.program)[:_MOST_OF_A_KIND]:
         held = sum(line.bytes for line in lines if loop.lines.intersection(line.stack))
         costs = []
         if loop.equations >= MANY_EQUATIONS:
             costs.append(f"XLA has {plural(loop.equations, 'operation')} to compile")
-        if case.matters(held, times_the_data=8):
+        if at.matters(held, times_the_data=8):
             costs.append(f"the arrays add up to {format_size(held)}")
         if costs:
             message = (
@@ -135,23 +135,23 @@ def _unrolled_loops(case: _Case) -> Iterator[Finding]:
             yield Finding("unrolled-loop", message, held, (loop.head,))
 
 
-def _large_intermediates(case: _Case, explained: bool) -> Iterator[Finding]:
-    loose = [share for share in case.shares if not share.is_loop_residual]
-    if not loose or not case.matters(sum(share.nbytes for share in loose), times_the_data=8):
+def _large_intermediates(at: _Peak, explained: bool) -> Iterator[Finding]:
+    loose = [share for share in at.shares if not share.is_loop_residual]
+    if not loose or not at.matters(sum(share.nbytes for share in loose), times_the_data=8):
         return
     largest = max(loose, key=lambda share: share.nbytes)
-    if explained and largest.nbytes < case.figures.peak_bytes / 20:
+    if explained and largest.nbytes < at.figures.peak_bytes / 20:
         return
-    (holder,) = holders.group([largest], case.program.user)
+    (holder,) = holders.group([largest], at.program.user)
     alike = sum(share.nbytes == largest.nbytes for share in loose)
     others = f", and {alike:,} arrays of that size are held at once" if alike > 1 else ""
     size = format_size(largest.nbytes)
     sentences = (
         f"At {place(holder.stack)}, {holders.describe(largest)} takes {size}{others}.",
-        libraries.about(largest, loose, case.excess)
+        libraries.about(largest, loose, at.excess)
         # XLA may give a loop's carry to the line that made its first value.
-        or libraries.about(largest, at_peak(case.estimate), 0)
-        or _origin_of_shape(largest, case.program),
+        or libraries.about(largest, at_peak(at.estimate), 0)
+        or _origin_of_shape(largest, at.program),
     )
     message = " ".join(filter(None, sentences))
     yield Finding("large-intermediate", message, alike * largest.nbytes, holder.stack)
@@ -176,37 +176,37 @@ def _origin_of_shape(share: Share, program: Program) -> str:
     return f"That is {plural(math.prod(shape[1:]), 'number')} for {each_row}."
 
 
-def _stacked_outputs(case: _Case) -> Iterator[Finding]:
-    if len(case.estimate.main.graph.outputs) != len(case.program.output_avals):
+def _stacked_outputs(at: _Peak) -> Iterator[Finding]:
+    if len(at.estimate.main.graph.outputs) != len(at.program.output_avals):
         return  # the estimate's outputs are those of the gradient, not the function's own
-    stacks = {k: share for k, share in of_results(case.estimate).items() if share.stacked_by}
+    stacks = {k: share for k, share in of_results(at.estimate).items() if share.stacked_by}
     total = sum(share.nbytes for share in stacks.values())
-    if not total or not case.matters(total, times_the_data=8):
+    if not total or not at.matters(total, times_the_data=8):
         return
     index, largest = max(stacks.items(), key=lambda item: item[1].nbytes)
     loop = largest.stacked_by[0]
-    stack = holders.stack_of(loop, (), case.program.user)
+    stack = holders.stack_of(loop, (), at.program.user)
     steps, name = loop.origin.eqn.params["length"], scopes.loop_name(loop.origin.eqn)
     own = sum(share.nbytes for share in stacks.values() if share.stacked_by[0] is loop)
-    path = case.program.result_paths().get(index, "an updated argument")
+    path = at.program.result_paths().get(index, "an updated argument")
     sentences = (
         f"The {name} at {place(stack)} returns {format_size(own / steps)} from each of its "
         f"{plural(steps, 'step')}: {format_size(own)} in all.",
         f"The largest part is {path}." if len(stacks) > 1 else "",
         "No rewrite makes a result smaller.",
-        libraries.about(largest, [*stacks.values()], case.excess),
+        libraries.about(largest, [*stacks.values()], at.excess),
     )
     yield Finding("stacked-outputs", " ".join(filter(None, sentences)), own, stack)
 
 
-def _large_constants(case: _Case) -> Iterator[Finding]:
-    total = case.estimate.constant_bytes
-    is_much = total >= max(_LARGE_CONSTANT, _LARGE_SHARE * case.figures.peak_bytes)
+def _large_constants(at: _Peak) -> Iterator[Finding]:
+    total = at.estimate.constant_bytes
+    is_much = total >= max(_LARGE_CONSTANT, _LARGE_SHARE * at.figures.peak_bytes)
     if is_much or total >= _HUGE_CONSTANT:
-        largest = max(case.estimate.constants, key=lambda value: value.nbytes)
-        stack = holders.first_use(largest, case.program.user)
+        largest = max(at.estimate.constants, key=lambda value: value.nbytes)
+        stack = holders.first_use(largest, at.program.user)
         message = (
-            f"{case.program.name} closes over {format_size(total)} of arrays, such as the "
+            f"{at.program.name} closes over {format_size(total)} of arrays, such as the "
             f"{avals.describe(largest.aval)} used at {place(stack)}. JAX may copy them into the "
             "compiled program, which costs memory and compile time. Pass them as arguments."
         )

@@ -6,10 +6,11 @@ from jaxmem._src import compat
 from jaxmem._src.calls import reading
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.jaxprs import avals, walk
-from jaxmem._src.planning.choice import search_after_differentiation
 from jaxmem._src.planning.problem import Problem
+from jaxmem._src.planning.search import Search
 from jaxmem._src.reports import options
 from jaxmem._src.reports.contents import Option
 from jaxmem._src.reports.spelling import Spelling
@@ -29,7 +30,7 @@ def about_reading(call: Call, program: Program) -> list[str]:
 
 def about_the_value(problem: Problem) -> list[str]:
     """Returns a note that suggests `grad=False`, for a gradient that is over the budget."""
-    if problem.value_needs.peak_bytes > problem.budget:
+    if problem.start.value_needs.peak_bytes > problem.budget:
         return ["The value alone is over the budget. If no gradient is taken, pass grad=False."]
     return (
         ["If no gradient is taken, pass grad=False."]
@@ -58,9 +59,13 @@ def shrinking_the_step(
     problem: Problem, spelling: Spelling, confirm: bool | None = None
 ) -> Option | None:
     """Returns the option of shrinking the step that takes a loss's gradient, if that helps."""
-    if (search := search_after_differentiation(problem)) is None:
+    program = problem.program
+    if not (problem.is_runnable and walk.find(program.jaxpr, "custom_vjp_call")):
         return None
-    advice = options.advise(search, spelling.of_gradient(), confirm)
+    # In the gradient's jaxpr, the rule of a `custom_vjp` is ordinary equations.
+    gradient = dataclasses.replace(program, jaxpr=problem.unchanged.jaxpr)
+    step = Problem(gradient, Transform(), problem.device, problem.allowance, problem.donated)
+    advice = options.advise(Search(step), spelling.of_gradient(), confirm)
     if (best := next((option for option in advice if option.recommended), None)) is None:
         return None
     return dataclasses.replace(best, summary=f"shrink the whole step; {best.summary}")

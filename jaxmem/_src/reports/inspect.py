@@ -94,24 +94,23 @@ def inspect_call(
     call: arguments.Call, spelling: Spelling, budget: Budget | None, confirm: bool | None
 ) -> Report:
     """Reports on a call. `spelling` holds the options of `inspect` as the user gave them."""
+    argnums, has_aux, grad = spelling.argnums, spelling.has_aux, spelling.grad
     with planning_for(spelling.device):
-        return _inspect_call(call, spelling, budget, confirm)
+        program = tracing.trace(call)
+        given = argnums, has_aux, grad, spelling.donate_argnums
+        problem = Problem.of_call(call, program, budget, *given)
+        if grad == reading.is_loss(call, program, argnums, has_aux):  # no line needs to repeat it
+            spelling = dataclasses.replace(spelling, grad=None)
+        if not problem.transform.parameters:
+            return _inspect_as_it_is(call, problem, spelling, confirm)
+        report = _inspect_gradient(problem, spelling, confirm)
+        is_in_doubt = report.fits is False and grad is None
+        return (
+            assembly.with_notes(report, *hints.about_the_value(problem)) if is_in_doubt else report
+        )
 
 
-def _inspect_call(
-    call: arguments.Call, spelling: Spelling, budget: Budget | None, confirm: bool | None
-) -> Report:
-    given = spelling.argnums, spelling.has_aux, spelling.grad, spelling.donate_argnums
-    problem, is_guess = Problem.of_call(call, tracing.trace(call), budget, *given)
-    spelling = dataclasses.replace(spelling, grad=None if is_guess else spelling.grad)
-    if not problem.transform.parameters:
-        return _inspect_as_it_is(call, problem, spelling, confirm)
-    report = inspect_gradient(problem, spelling, confirm)
-    notes = hints.about_the_value(problem) if report.fits is False and given[2] is None else []
-    return dataclasses.replace(report, notes=(*report.notes, *notes))
-
-
-def inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None) -> Report:
+def _inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None) -> Report:
     value, copies = problem.program.output_avals[0], problem.allowance.copies
     summed = f"It returns {avals.describe(value)}; this is the gradient of the sum."
     notes = [summed] if value.shape else []
@@ -168,16 +167,17 @@ def _inspect_as_it_is(
 def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool | None) -> Report:
     if problem.call and compat.traces_opaquely() and confirm is not False:
         problem.unchanged.native = _as_jax_traces_it(problem, problem.call)
-    problem.confirm_as_asked(problem.unchanged, confirm)
+    assembly.confirm_as_asked(problem, problem.unchanged, confirm)
     report, needs = assembly.assemble(problem, problem.unchanged, kind, notes), problem.needs
     if report.fits:
-        report = dataclasses.replace(report, notes=(*report.notes, *hints.about_no_jit(problem)))
+        report = assembly.with_notes(report, *hints.about_no_jit(problem))
     temporaries = (report.confirmed or needs).temp_bytes
     if report.findings or needs.residual_bytes < max(_MANY_RESIDUALS, 4 * temporaries):
         return report
     size = format_size(needs.residual_bytes)
-    note = f"Its jaxpr shows {size} of residuals, but XLA never stores them."
-    return dataclasses.replace(report, notes=(*report.notes, note))
+    return assembly.with_notes(
+        report, f"Its jaxpr shows {size} of residuals, but XLA never stores them."
+    )
 
 
 def _as_jax_traces_it(problem: Problem, call: arguments.Call) -> Jaxpr:

@@ -1,6 +1,8 @@
 """The candidates of a search, as advice that a person can type."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jaxmem._src.planning import ranking
 from jaxmem._src.planning.candidate import Candidate
@@ -18,17 +20,12 @@ _A_LITTLE = 0.8  # an option that leaves more than this share of the peak "does 
 def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> list[Option]:
     """Returns the options: the recommended one, then others that help, then those that do not."""
     problem = search.problem
-    search.extend()
-    while (best := search.best()) and not holds(problem, best, confirm):
-        search.extend()
+    best = search.find(_is_to_be_confirmed(problem, confirm))
     if best is None and confirm is not False and problem.unchanged_peak > problem.budget:
         # Before saying that nothing fits, compile the nearest miss: its estimate may be too high.
-        near = sorted(
-            (c for c in search.candidates if c.is_near(problem.budget)),
-            key=lambda each: each.peak_bytes,
-        )
-        for candidate in near[:1]:
-            candidate.confirm()
+        near = filter(problem.is_near, search.candidates)
+        if nearest := min(near, key=lambda each: each.peak_bytes, default=None):
+            nearest.confirm()
         best = search.best()
     shown = _worth_showing(search, best)
     options = [_option(problem, each, each is best, spelling) for each in shown]
@@ -42,20 +39,29 @@ def in_order(options: Sequence[Option]) -> list[Option]:
 
 
 def holds(problem: Problem, candidate: Candidate, confirm: bool | None) -> bool:
-    """Whether the candidate fits.
+    """Whether the candidate fits by the estimate, and by XLA too where that matters."""
+    is_asked = _is_to_be_confirmed(problem, confirm)
+    return problem.fits(candidate) and problem.fits(candidate, is_asked)
 
-    A fit is checked with XLA if the program as written is over the budget and `confirm` is not
-    False, or if XLA has judged that program on an accelerator.
-    """
+
+def _is_to_be_confirmed(problem: Problem, confirm: bool | None) -> bool:
+    """Whether a cure is needed and may be compiled, or the verdict on a card is XLA's already."""
     is_on_card = problem.device.is_accelerator and problem.is_runnable
     is_needed = problem.unchanged_peak > problem.budget and confirm is not False
-    if problem.fits(candidate) and (is_needed or (is_on_card and problem.unchanged.has_verdict)):
-        candidate.confirm()
-    return problem.fits(candidate)
+    return is_needed or (is_on_card and problem.unchanged.has_verdict)
 
 
-def rounded(time: float | None) -> float | None:
-    return None if time is None else float(f"{time:.3g}")
+def of_candidate(problem: Problem, candidate: Candidate, **fields: Any) -> Option:
+    """Returns an option with the candidate's figures and words, except for the given `fields`."""
+    time = ranking.relative_time(problem, candidate)
+    option = Option(
+        candidate.rewrite.remedies,
+        candidate.rewrite.summary,
+        problem.whole_peak(candidate),
+        time and float(f"{time:.3g}"),
+        confirmed=candidate.has_verdict,
+    )
+    return dataclasses.replace(option, **fields)
 
 
 def _by_hand(
@@ -64,10 +70,10 @@ def _by_hand(
     for each in candidates:
         helps = problem.unchanged_peak > problem.budget or ranking.saves_much(problem, each)
         if each.rewrite.by_hand and helps and holds(problem, each, confirm):
-            time = rounded(ranking.relative_time(problem, each))
             summary = "without jaxmem: checkpoint each step"
-            peak, how = problem.whole_peak(each), each.rewrite.by_hand
-            yield Option((), summary, peak, time, how=how, confirmed=each.has_verdict)
+            yield of_candidate(
+                problem, each, remedies=(), summary=summary, how=each.rewrite.by_hand
+            )
 
 
 def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
@@ -113,6 +119,4 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
         how = spelling.shrink(budget if was_over else None, None)
     else:
         how = spelling.shrink(format_budget(_MARGIN * peak), rewrite.remedies)
-    time = rounded(ranking.relative_time(problem, candidate))
-    figures = peak, time, is_best, how, why_not, candidate.has_verdict
-    return Option(rewrite.remedies, rewrite.summary, *figures)
+    return of_candidate(problem, candidate, recommended=is_best, how=how, why_not=why_not)

@@ -1,20 +1,25 @@
 """The report that users hold: its JSON form, and its views, which are imported when needed."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxmem._src.cost.holders import Holder, Label
-from jaxmem._src.cost.timeline import Moment
-from jaxmem._src.cost.xla import Confirmed
+import cattrs
+
+from jaxmem._src.cost.holders import Label
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs.source import Frame
-from jaxmem._src.reports.contents import Contents, Finding, Option
+from jaxmem._src.reports.contents import Contents
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 SCHEMA = 1
+
+_JSON = cattrs.Converter(forbid_extra_keys=True, unstruct_collection_overrides={tuple: list})
+_JSON.register_unstructure_hook(Label, str)
+_JSON.register_structure_hook(Label, lambda text, _: Label(*text.split(": ", 1)))
+_JSON.register_unstructure_hook(Frame, Frame._asdict)
+_JSON.register_structure_hook(Frame, lambda fields, _: Frame(**fields))
 
 
 class Report(Contents):
@@ -22,7 +27,7 @@ class Report(Contents):
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data, which every later version of jaxmem can read."""
-        return {"schema": SCHEMA, **_plain(self)}
+        return {"schema": SCHEMA, **_JSON.unstructure(self)}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Report":
@@ -36,9 +41,10 @@ class Report(Contents):
         if schema > SCHEMA:
             raise UsageError(f"This report has schema {schema}. Upgrade jaxmem to read it.")
         try:
-            return _load(cls, {key: value for key, value in data.items() if key != "schema"})
-        except (TypeError, AttributeError) as error:
-            raise UsageError(f"This jaxmem report is damaged: {error}") from error
+            return _JSON.structure({key: data[key] for key in data.keys() - {"schema"}}, cls)
+        except cattrs.BaseValidationError as error:
+            faults = "; ".join(cattrs.transform_error(error))
+            raise UsageError(f"This jaxmem report is damaged: {faults}") from error
 
     def to_html(self) -> str:
         """The report as one page, which needs no network and no JavaScript."""
@@ -60,28 +66,3 @@ class Report(Contents):
         from jaxmem._src.reports import text
 
         return text.plain(self)
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
-    if isinstance(value, Frame):
-        return value._asdict()
-    if isinstance(value, Label):
-        return str(value)
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
-
-
-_FIELD_TYPES: dict[str, type] = dict.fromkeys(["holders", "parts", "roles"], Holder)
-_FIELD_TYPES |= {"findings": Finding, "options": Option, "timeline": Moment}
-_FIELD_TYPES |= {"confirmed": Confirmed, "label": Label, "stack": Frame}
-
-
-def _load(kind: Any, data: Any) -> Any:
-    if isinstance(data, list | tuple):
-        return tuple(_load(kind, item) for item in data)
-    if kind is None or data is None or isinstance(data, bool):
-        return data
-    if kind is Label:
-        return Label(*data.split(": ", 1))
-    return kind(**{key: _load(_FIELD_TYPES.get(key), value) for key, value in data.items()})

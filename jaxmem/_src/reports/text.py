@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from jaxmem._src.cost.holders import Holder
+from jaxmem._src.cost.holders import Holder, total_of
 from jaxmem._src.jaxprs.source import Frame, Stack
 from jaxmem._src.reports.contents import Contents, Option, decisive_bytes
 from jaxmem._src.sizes import format_size
@@ -124,7 +124,7 @@ def _table() -> Table:
 
 
 def _holders(report: Contents) -> Iterator[RenderableType]:
-    total = sum(holder.bytes for holder in report.holders)
+    total = total_of(report.holders)
     if not total:
         return
     table = _table()
@@ -132,7 +132,7 @@ def _holders(report: Contents) -> Iterator[RenderableType]:
     for holder in shown:
         size, share = Text(format_size(holder.bytes), "bold"), Text(f"{holder.bytes / total:.0%}")
         table.add_row(size, share, Group(*_describe(holder, total)))
-    if (rest := total - sum(holder.bytes for holder in shown)) >= _SMALLEST_SHARE * total:
+    if (rest := total - total_of(shown)) >= _SMALLEST_SHARE * total:
         table.add_row(format_size(rest), f"{rest / total:.0%}", "all the rest", style="dim")
     yield Text("Growing" if report.kind == "watch" else "Held at the peak", "bold")
     yield table

@@ -10,7 +10,7 @@ from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost.estimate import Computation, Estimate, estimate
 from jaxmem._src.cost.graph import Value
-from jaxmem._src.cost.holders import Holder, Label
+from jaxmem._src.cost.holders import Holder, Label, total_of
 from jaxmem._src.cost.shares import Share
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.avals import elements
@@ -74,9 +74,9 @@ def split_peak(
             members[role].append((path, value))
     holders = [_role(role, members[role]) for role in (PARAMETERS, OPTIMISER, BATCH)]
     kept = sum(share.nbytes for share in shares if share.is_residual)
-    kept = min(kept, max(peak - sum(holder.bytes for holder in holders), 0))
+    kept = min(kept, max(peak - total_of(holders), 0))
     holders.append(Holder(kept, Label("residuals", "kept for the backward pass")))
-    rest = max(peak - sum(holder.bytes for holder in holders), 0)
+    rest = max(peak - total_of(holders), 0)
     return *holders, Holder(rest, Label("the rest", "gradients, results and work in progress"))
 
 

@@ -1,96 +1,160 @@
-"""From a list of steps to the rewritten program, and to what that costs."""
+"""A plan is a list of steps. Apply those to a program, and estimate what the result needs."""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from jaxmem._src import compat, progress
 from jaxmem._src.autodiff.convolutions import with_features_last
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.compat import FlatFunction
+from jaxmem._src.calls.transforms import Transform
+from jaxmem._src.compat import FlatFunction, Jaxpr
+from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.estimate import Estimate, estimate
 from jaxmem._src.jaxprs import walk
-from jaxmem._src.planning.candidate import Candidate
-from jaxmem._src.planning.problem import AS_WRITTEN, Problem
-from jaxmem._src.rewrites.registry import REMEDIES
-from jaxmem._src.rewrites.remedy import Rewrite, Steps
+
+if TYPE_CHECKING:
+    from jaxmem._src.rewrites.remedy import Remedy
 
 T = TypeVar("T")
 
 
-def apply(problem: Problem, steps: Steps) -> Rewrite:
-    """The problem's program, with these steps applied in their order. No gradient is traced."""
-    return Stage.first(problem).after(steps).rewrite
+class Step(NamedTuple):
+    """One change to a program. It is plain data, and means the same in every process.
 
-
-def cost(problem: Problem, steps: Steps) -> Candidate:
-    """Applies the steps, traces the result under the problem's transform, and estimates it."""
-    return problem.cost(apply(problem, steps))
-
-
-class Stage:
-    """The program after some steps, which is the `Start` for the remedy that comes next.
-
-    The stages of a search form a tree, so that no steps are applied twice.
+    Attributes:
+      action: names the `Remedy` that applies it.
+      params: numbers, strings and tuples of them, which only that remedy reads.
+      where: the path to the equation that it changes, or empty for the whole program.
     """
 
-    def __init__(self, problem: Problem, rewrite: Rewrite, is_first: bool = False) -> None:
-        self.rewrite, self.transform, self.device = rewrite, problem.transform, problem.device
-        self.is_only_remedy = len({remedy.name for remedy in problem.remedies}) == 1
-        self._problem, self._is_first = problem, is_first
-        self._made: dict[Hashable, Any] = {}
+    action: str
+    params: tuple[Any, ...] = ()
+    where: walk.Path = ()
 
-    @classmethod
-    def first(cls, problem: Problem) -> "Stage":
-        previous = problem.previous and problem.previous.rewrite
-        return cls(problem, previous or Rewrite(problem.program, AS_WRITTEN), is_first=True)
 
-    def after(self, steps: Steps) -> "Stage":
+Steps = tuple[Step, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewrite:
+    """A program with some steps applied. It has the same results and derivatives.
+
+    Attributes:
+      summary: a few words on what was done, for the table of options.
+      details: one line for each change, which names the user's own line.
+      risk: a note for the plan, which says when the gradient may differ from reverse mode's.
+      by_hand: the line that does the same without jaxmem, if there is one.
+      stacked: sets of inputs that have become the rows of one array. The rewrite is right only for
+        a derivative that perturbs all of a set or none of it.
+      steps, remedies: the steps and their remedies' names. The planner fills these in.
+    """
+
+    fn: FlatFunction
+    summary: str = ""
+    details: tuple[str, ...] = ()
+    _: dataclasses.KW_ONLY
+    risk: str | None = None
+    by_hand: str | None = None
+    stacked: tuple[frozenset[int], ...] = ()
+    steps: Steps = ()
+    remedies: tuple[str, ...] = ()
+
+    def then(self, later: "Rewrite") -> "Rewrite":
+        """Returns `later`, with this rewrite's summary, details and steps put before its own.
+
+        `later` is a rewrite of this rewrite's program.
+        """
+        return Rewrite(
+            later.fn,
+            f"{self.summary}; {later.summary}" if self.steps else later.summary,
+            self.details + later.details,
+            risk=self.risk or later.risk,
+            by_hand=None if self.steps else later.by_hand,
+            stacked=self.stacked + later.stacked,
+            steps=self.steps + later.steps,
+            remedies=self.remedies + later.remedies,
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class Stage:
+    """The program after some steps. A remedy starts from one stage, and leads to others.
+
+    Stages form a tree whose root is the program as written. Each is traced only when it is asked
+    for, and only once, however many searches pass through it.
+
+    Attributes:
+      remedies: those whose steps it can apply.
+    """
+
+    original: Program
+    transform: Transform
+    device: Device
+    donated: Sequence[int]
+    remedies: "Sequence[Remedy]"
+    rewrite: Rewrite
+    _made: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    def apply(self, steps: Steps) -> "Stage":
+        """Returns the stage after these further steps. No gradient is traced for that."""
         stage = self
-        for _, own in itertools.groupby(steps, key=lambda step: step.action):
-            stage = stage.once(Stage._after_one_remedy, tuple(own))
+        for _, of_one_remedy in itertools.groupby(steps, key=lambda step: step.action):
+            stage = stage.once(Stage._apply_remedy, tuple(of_one_remedy))
         return stage
 
-    def _after_one_remedy(self, steps: Steps) -> "Stage":
-        known = *self._problem.remedies, *REMEDIES
-        remedy = next(each for each in known if each.action == steps[0].action)
-        own = dataclasses.replace(
-            self.once(remedy.apply, steps), steps=steps, remedies=(remedy.name,)
-        )
-        return Stage(self._problem, self.rewrite.then(own) if self.rewrite.steps else own)
+    def _apply_remedy(self, steps: Steps) -> "Stage":
+        remedy = next(each for each in self.remedies if each.action == steps[0].action)
+        own = self.once(remedy.apply, steps)
+        own = dataclasses.replace(own, steps=steps, remedies=(remedy.name,))
+        return dataclasses.replace(self, rewrite=self.rewrite.then(own))
+
+    def with_function(self, fn: FlatFunction) -> "Stage":
+        """Returns a stage in which `fn` stands in for the program."""
+        return dataclasses.replace(self, rewrite=dataclasses.replace(self.rewrite, fn=fn))
 
     def once(self, make: Callable[..., T], *args: Hashable) -> T:
+        """Returns `make(self, *args)`, and caches the result for later calls."""
         if (key := (make, args)) not in self._made:
             self._made[key] = make(self, *args)
         return self._made[key]
 
     @functools.cached_property
     def program(self) -> Program:
-        program = self._problem.program
-        if not self._is_first:
+        program = self.original
+        if self.rewrite.steps:
             return program.rewritten(self.rewrite.fn)
         # A rewrite may put a convolution into a loop, where XLA would leave it in a slow layout.
-        is_due = self.device.wants_features_last and not self.rewrite.steps
-        if is_due and walk.find(program.jaxpr, "conv_general_dilated"):
+        if self.device.wants_features_last and walk.find(program.jaxpr, "conv_general_dilated"):
             return dataclasses.replace(program, jaxpr=with_features_last(program.jaxpr))
         return program
 
-    @property
-    def irreversible_loops(self) -> Sequence[walk.Located]:
-        return self._problem.irreversible_loops if self._is_first else ()
+    @functools.cached_property
+    def jaxpr(self) -> Jaxpr:
+        """The program under its transform, such as its value and gradient."""
+        progress.announce(f"Tracing {self.original.name}, {self.rewrite.summary}")
+        return self.transform.trace(self.rewrite.fn, self.original)
 
-    @property
+    @functools.cached_property
+    def irreversible_loops(self) -> Sequence[walk.Located]:
+        """The loops that stop reverse mode. If there are any, `jaxpr` and `needs` raise."""
+        try:
+            _ = self.jaxpr
+        except ValueError as error:
+            is_while = compat.is_while_reversal_error(error)
+            if is_while and (loops := self.transform.irreversible_loops(self.program)):
+                return loops
+            raise
+        return ()
+
+    @functools.cached_property
     def needs(self) -> Estimate:
-        return self._problem.needs if self._is_first else self._problem.cost(self.rewrite).estimate
+        """The estimate for the program under its transform."""
+        return estimate(self.jaxpr, self.device, self.donated)
 
     @functools.cached_property
     def value_needs(self) -> Estimate:
-        is_first = self._is_first
-        return self._problem.value_needs if is_first else estimate(self.program.jaxpr, self.device)
-
-    def estimate(self, steps: Steps) -> Estimate:
-        return self.after(steps).needs
-
-    def estimate_of(self, fn: FlatFunction) -> Estimate:
-        return self._problem.cost(Rewrite(fn)).estimate
+        """The estimate for the program with no transform."""
+        return estimate((self.program if self.rewrite.steps else self.original).jaxpr, self.device)

@@ -15,8 +15,8 @@ from numpyro.infer import MCMC, SVI
 
 from jaxmem._src import compat
 from jaxmem._src.cli.guard.compiles import Compiles
+from jaxmem._src.cli.guard.dispatch import Dispatch
 from jaxmem._src.cli.guard.guard import Entry, Guard, OverBudget
-from jaxmem._src.cli.guard.task import Task
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError
 from jaxmem._src.jaxprs import avals
@@ -81,7 +81,7 @@ class _Call:
 
     @functools.cached_property
     def _entry(self) -> Entry:
-        name = subjects.Subject.of(getattr(self.algorithm, "sampler", self.algorithm)).name
+        name = subjects.ModelCode.of(self.algorithm).name
         return Entry(self.guard.user.current_stack(), name)
 
     @functools.cached_property
@@ -102,7 +102,7 @@ class _Call:
         is_repeated = self.method.endswith("update") and not compat.is_tracing()
         return contextlib.nullcontext() if is_repeated else sites.marking()
 
-    def check_draws(self, task: Task) -> None:
+    def check_draws(self, dispatch: Dispatch) -> None:
         """Stops the script before it samples, if the draws and NumPyro's copy would not fit.
 
         NumPyro makes that copy after sampling, when it is too late to stop.
@@ -114,10 +114,10 @@ class _Call:
         in_turn = mcmc.num_chains if mcmc.chain_method == "sequential" else 1
         draws = sum(
             avals.nbytes(atom.aval) * (in_turn if atom.aval.shape[0] == rows else 1)
-            for atom in task.jaxpr.outvars
+            for atom in dispatch.jaxpr.outvars
             if rows in getattr(atom.aval, "shape", ())[:2]
         )
-        if 2 * draws > self.guard.budget_on(task.device) and (report := self._report):
+        if 2 * draws > self.guard.budget_on(dispatch.device) and (report := self._report):
             codes = [finding.code for finding in report.findings]
             if report.fits is False and "stored-draws" in codes:
                 self.has_too_many_draws = True

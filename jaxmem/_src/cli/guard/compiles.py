@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, cast
 from jaxmem._src import compat
 from jaxmem._src.cli import output
 from jaxmem._src.cli.guard import live
+from jaxmem._src.cli.guard.dispatch import Dispatch
 from jaxmem._src.cli.guard.guard import Entry, Guard, say
-from jaxmem._src.cli.guard.task import Task
 from jaxmem._src.compat import Jaxpr
 from jaxmem._src.compat.lowering import Lowering, intercept_lowering, ready_to_lower
 from jaxmem._src.cost import xla
@@ -25,7 +25,7 @@ from jaxmem._src.reports.contents import decisive_bytes
 
 
 class _Seen(NamedTuple):
-    task: Task  # without its jaxpr, which would keep the jaxpr's constants alive
+    dispatch: Dispatch  # without its jaxpr, which would keep the jaxpr's constants alive
     all_bytes: float
     replacement: Jaxpr | None
 
@@ -34,7 +34,7 @@ class Compiles:
     """Passes each program that JAX compiles to the guard, from the moment that it is constructed.
 
     Attributes:
-      also: an extra check for this thread, which is called with each new `Task` before the guard.
+      also: an extra check for this thread, which sees each new `Dispatch` before the guard.
     """
 
     def __init__(self, guard: Guard) -> None:
@@ -51,28 +51,32 @@ class Compiles:
         variants = self._seen.setdefault(jaxpr, {})
         key = lowering.donated, lowering.shardings, lowering.compiler_options
         if key not in variants:
-            task = self._task(lowering)
-            check: Callable[[Task], None] | None = self.also.value
+            dispatch = self._dispatch(lowering)
+            check: Callable[[Dispatch], None] | None = self.also.value
             if check:
-                check(task)
+                check(dispatch)
             replacement = None
-            if solution := self._guard.admit(task):
-                with self._guard.stopping_on_failure(task):
+            if solution := self._guard.admit(dispatch):
+                with self._guard.stopping_on_failure(dispatch):
                     rewritten = retrace(solution.rewrite.fn, input_avals(jaxpr))
                     replacement = ready_to_lower(rewritten, like=jaxpr)
             variants[key] = _Seen(
-                dataclasses.replace(task, jaxpr=cast(Jaxpr, None)), task.all_bytes, replacement
+                dataclasses.replace(dispatch, jaxpr=cast(Jaxpr, None)),
+                dispatch.all_bytes,
+                replacement,
             )
         return variants[key].replacement or jaxpr
 
-    def _task(self, lowering: Lowering) -> Task:
+    def _dispatch(self, lowering: Lowering) -> Dispatch:
         user, handle = self._guard.user, lowering.device
         # In a backward pass, JAX knows the line of the operation that is being transposed.
         stack = user.stack(compat.current_traceback()) or user.current_stack()
         device = of_handle(handle) if handle else default_device()
         shardings = [*map(meshes.if_spread, lowering.shardings)]
-        task = Task(lowering.name, lowering.jaxpr, stack, device, lowering.donated, shardings)
-        return dataclasses.replace(task, compiler_options=lowering.compiler_options)
+        dispatch = Dispatch(
+            lowering.name, lowering.jaxpr, stack, device, lowering.donated, shardings
+        )
+        return dataclasses.replace(dispatch, compiler_options=lowering.compiler_options)
 
     def explain_failure(self, error: BaseException) -> None:
         """Report on the program that most likely ran out of memory, with what is live now."""
@@ -102,12 +106,14 @@ class Compiles:
         if not known:
             return self._guard.largest
         jaxpr, seen = max(known, key=lambda pair: pair[1].all_bytes)
-        task = dataclasses.replace(seen.task, jaxpr=seen.replacement or jaxpr)
-        beside = live.holders(task.others(), self._guard.user)
-        peak = decisive_bytes(task.report(self._guard.budget_on(task.device), beside)) or 0
+        dispatch = dataclasses.replace(seen.dispatch, jaxpr=seen.replacement or jaxpr)
+        beside = live.holders(dispatch.others(), self._guard.user)
+        peak = decisive_bytes(dispatch.report(self._guard.budget_on(dispatch.device), beside)) or 0
         # JAX may have freed the largest program's jaxpr. The guard's report is then all that is
         # left.
         if peak < self._guard.largest_bytes / 2:
             return self._guard.largest
         # We do not know how much memory was free, so the advice aims at half of the peak.
-        return Entry(task.stack, task.name, task.report(peak // 2, beside, with_advice=True))
+        return Entry(
+            dispatch.stack, dispatch.name, dispatch.report(peak // 2, beside, with_advice=True)
+        )

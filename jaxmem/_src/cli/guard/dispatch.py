@@ -13,7 +13,7 @@ from jaxmem._src.compat import Jaxpr
 from jaxmem._src.cost import bound
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.eager import Eager, eagerly
-from jaxmem._src.cost.holders import Holder
+from jaxmem._src.cost.holders import Holder, total_of
 from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
@@ -42,7 +42,7 @@ class _CommandSpelling(Spelling):
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class Dispatch:
     """A jaxpr, and how it is to run.
 
     Attributes:
@@ -141,7 +141,7 @@ class Task:
         if report.fits:
             return report
         others, peak = (
-            sum(holder.bytes for holder in beside),
+            total_of(beside),
             whole.peak(problem.unchanged.peak_bytes),
         )
         causes = [live.finding([*beside])] if others >= _A_CAUSE * peak else []
@@ -156,8 +156,8 @@ class Task:
         spelling = _CommandSpelling(self.name)
         budget = format_budget(problem.allowance.total, round_up=False)
         if problem.fits(problem.unchanged):
-            peak, how = problem.whole_peak(problem.unchanged), spelling.shrink(budget, None)
-            summary, confirmed = "compile it, as jax.jit does", problem.unchanged.has_verdict
-            return [Option((), summary, peak, None, True, how, confirmed=confirmed)]
+            own = {"summary": "compile it, as jax.jit does", "how": spelling.shrink(budget, None)}
+            option = options.of_candidate(problem, problem.unchanged, recommended=True, **own)
+            return [dataclasses.replace(option, relative_time=None)]
         advice = options.advise(Search(problem), spelling)
         return [option for option in advice if option.recommended or option.why_not]

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from jaxmem._src.cli import output
 from jaxmem._src.cli.guard import live
-from jaxmem._src.cli.guard.task import SHRINK_COMMAND, Task
+from jaxmem._src.cli.guard.dispatch import SHRINK_COMMAND, Dispatch
 from jaxmem._src.cost.device import Device
 from jaxmem._src.errors import BudgetError, JaxmemError, describe_bug, is_strict
 from jaxmem._src.hooks import PerThread
@@ -85,7 +85,7 @@ class Guard:
                 say(f"{source.place(stack)}  {name} is not judged, and runs as it is. {reason}")
 
     @contextlib.contextmanager
-    def stopping_on_failure(self, task: Task) -> Iterator[None]:
+    def stopping_on_failure(self, dispatch: Dispatch) -> Iterator[None]:
         """Runs jaxmem's own work unguarded, and stops the script if that work fails.
 
         It is for a program that is known to be over the budget, and so must not run as it is.
@@ -94,7 +94,7 @@ class Guard:
             with self.unguarded():
                 yield
         except Exception as error:
-            self.stop(Entry(task.stack, task.name, refusal=self._reason_for(error)))
+            self.stop(Entry(dispatch.stack, dispatch.name, refusal=self._reason_for(error)))
 
     def _reason_for(self, error: Exception) -> str:
         """Returns the reason to show the user for `error`. In strict mode it raises the error."""
@@ -104,73 +104,76 @@ class Guard:
             return str(error)
         return f"When jaxmem looked at it, {describe_bug(error)}."
 
-    def admit(self, task: Task) -> Solution | None:
-        """Returns the solution to run in place of `task`, or None if the task is to run as it is.
+    def admit(self, dispatch: Dispatch) -> Solution | None:
+        """Returns the solution to run in place of `dispatch`, or None if it is to run as it is.
 
-        Raises OverBudget if the task is over the budget and may not, or cannot, be shrunk.
+        Raises OverBudget if the dispatch is over the budget and may not, or cannot, be shrunk.
         """
-        if (verdict := self.fits(task)) is False:
+        if (verdict := self.fits(dispatch)) is False:
             gc.collect()  # arrays that only garbage still refers to are no reason to stop
-            verdict = self.fits(task)
+            verdict = self.fits(dispatch)
         if verdict:
-            self.look_at(task)
-        return self._shrink_or_stop(task) if verdict is False else None
+            self.look_at(dispatch)
+        return self._shrink_or_stop(dispatch) if verdict is False else None
 
-    def stop_if_over(self, task: Task) -> None:
-        if self.fits(task) is False:
-            self.admit(task)
+    def stop_if_over(self, dispatch: Dispatch) -> None:
+        if self.fits(dispatch) is False:
+            self.admit(dispatch)
 
-    def look_at(self, task: Task) -> None:
-        """Counts a task that fits for the summary, and warns of any accidental broadcasts in it."""
-        with self.at_work(task.stack, task.name):
-            self._tell_mistakes(task)
-            self._count(task)
+    def look_at(self, dispatch: Dispatch) -> None:
+        """Counts a program that fits for the summary, and warns of its accidental broadcasts."""
+        with self.at_work(dispatch.stack, dispatch.name):
+            self._tell_mistakes(dispatch)
+            self._count(dispatch)
 
-    def fits(self, task: Task) -> bool | None:
-        """Whether the task fits the budget beside the live arrays, or None if we cannot tell."""
-        with self.at_work(task.stack, task.name):
-            return self._fits(task)
+    def fits(self, dispatch: Dispatch) -> bool | None:
+        """Whether it fits the budget beside the live arrays, or None if we cannot tell."""
+        with self.at_work(dispatch.stack, dispatch.name):
+            return self._fits(dispatch)
         return None
 
-    def _fits(self, task: Task) -> bool:
-        if task.surely_fits(budget := self.budget_on(task.device)):
+    def _fits(self, dispatch: Dispatch) -> bool:
+        if dispatch.surely_fits(budget := self.budget_on(dispatch.device)):
             return True
-        room = budget - live.total(task.others())
-        return task.peak_bytes(room, self.confirm) <= room
+        room = budget - live.total(dispatch.others())
+        return dispatch.peak_bytes(room, self.confirm) <= room
 
-    def _count(self, task: Task) -> None:
-        budget, least = self.budget_on(task.device), _LARGER * self.largest_bytes
-        if task.all_bytes > least and (peak := task.peak_bytes(budget, self.confirm)) > least:
+    def _count(self, dispatch: Dispatch) -> None:
+        budget, least = self.budget_on(dispatch.device), _LARGER * self.largest_bytes
+        if (
+            dispatch.all_bytes > least
+            and (peak := dispatch.peak_bytes(budget, self.confirm)) > least
+        ):
             self.largest_bytes = peak
-            self.largest = Entry(task.stack, task.name, task.report(budget))
+            self.largest = Entry(dispatch.stack, dispatch.name, dispatch.report(budget))
         self._programs += 1
 
-    def _tell_mistakes(self, task: Task) -> None:
-        for mistake in task.mistakes():
+    def _tell_mistakes(self, dispatch: Dispatch) -> None:
+        for mistake in dispatch.mistakes():
             if self._mistakes.setdefault(mistake.stack[:1], mistake) is mistake:
                 say(f"{mistake.code}: {mistake.message}{source.quote(mistake.stack)}")
 
-    def _shrink_or_stop(self, task: Task) -> Solution:
-        with self.stopping_on_failure(task):
-            self._tell_mistakes(task)
-            return self._solution(task)
+    def _shrink_or_stop(self, dispatch: Dispatch) -> Solution:
+        with self.stopping_on_failure(dispatch):
+            self._tell_mistakes(dispatch)
+            return self._solution(dispatch)
 
-    def _solution(self, task: Task) -> Solution:
-        budget, entry = self.budget_on(task.device), Entry(task.stack, task.name)
-        beside = live.holders(task.others(), self.user)
+    def _solution(self, dispatch: Dispatch) -> Solution:
+        budget, entry = self.budget_on(dispatch.device), Entry(dispatch.stack, dispatch.name)
+        beside = live.holders(dispatch.others(), self.user)
         if self.shrinks:
             try:
-                solution = solve(task.problem(budget, beside))
+                solution = solve(dispatch.problem(budget, beside))
             except BudgetError as error:
                 entry.refusal = str(error)
             else:
                 changes = "; ".join(solution.plan.changes) or "compiled as one program"
-                entry.report = task.report(budget, beside)
+                entry.report = dispatch.report(budget, beside)
                 entry.remark = f"shrunk to {format_size(solution.plan.peak_bytes)}: {changes}"
                 if self.note(entry):
                     say(str(entry))
                 return solution
-        entry.report = task.report(budget, beside, with_advice=not self.shrinks)
+        entry.report = dispatch.report(budget, beside, with_advice=not self.shrinks)
         return self.stop(entry)
 
     def note(self, entry: Entry) -> bool:

@@ -11,7 +11,7 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Array, Jaxpr
 from jaxmem._src.cost import host
 from jaxmem._src.cost.device import Device
-from jaxmem._src.cost.holders import Holder, Label
+from jaxmem._src.cost.holders import Holder, Label, total_of
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.source import Stack, UserCode, place
 from jaxmem._src.reports.contents import Finding
@@ -83,7 +83,7 @@ def _holder(stack: Stack, arrays: list[Live]) -> Holder:
 
 
 def finding(held: list[Holder]) -> Finding:
-    nbytes, most = sum(holder.bytes for holder in held), held[0]
+    nbytes, most = total_of(held), held[0]
     message = (
         f"{format_size(nbytes)} of other arrays are live when it starts, with "
         f"{format_size(most.bytes)} in {plural(most.count, 'array')} from {place(most.stack)}. "

@@ -13,7 +13,6 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.api.shrink import shrink
@@ -21,8 +20,8 @@ from jaxmem._src.calls import arguments, reading, wrapping
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cli import output
 from jaxmem._src.cli.guard import escapes, live
+from jaxmem._src.cli.guard.dispatch import Dispatch
 from jaxmem._src.cli.guard.guard import Entry, Guard, say
-from jaxmem._src.cli.guard.task import Task
 from jaxmem._src.compat import Arrays, FlatFunction, Jaxpr, eager
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError
@@ -102,7 +101,7 @@ class _Calls:
             raise
         result = escapes.finish(deferral, result)
         if is_new and runner.has_fitted:
-            guard.look_at(runner.task(deferral.whole()))
+            guard.look_at(runner.dispatch(deferral.whole()))
         return result
 
     def _reversible(self, fun: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
@@ -158,33 +157,33 @@ class _Runner:
             used = live.total(live.on(self._device))
         return max(self._budget - used, 0)
 
-    def task(self, jaxpr: Jaxpr) -> Task:
+    def dispatch(self, jaxpr: Jaxpr) -> Dispatch:
         name, user = arguments.name_of(self.fun), self.guard.user
         if not user.owns_function(self.fun):  # a library has wrapped the user's
             name = (
                 reading.outermost_function(Program.of_jaxpr(name, jaxpr), user.current_stack())
                 or name
             )
-        return Task(name, jaxpr, user.current_stack(), self._device, is_eager=True)
+        return Dispatch(name, jaxpr, user.current_stack(), self._device, is_eager=True)
 
     def fits(self, jaxpr: Jaxpr) -> bool:
         if self._judged[0] is not jaxpr:
-            verdict = self.guard.fits(self.task(jaxpr))
+            verdict = self.guard.fits(self.dispatch(jaxpr))
             self.has_fitted &= verdict is not None
             self._judged = jaxpr, verdict is not False  # what cannot be judged runs as it is
         return self._judged[1]
 
     def run(self, jaxpr: Jaxpr, inputs: Arrays) -> Arrays:
         if self.fits(jaxpr):
-            return core.jaxpr_as_fun(jaxpr)(*inputs)
+            return compat.eval_jaxpr(jaxpr, *inputs)
         if self.deferral.records and not self.guard.shrinks:  # the report is on the whole call
             whole, made = self.deferral.leading_to(walk.variables(jaxpr.outvars))
-            self.guard.stop_if_over(dataclasses.replace(self.task(whole), made=made))
+            self.guard.stop_if_over(dataclasses.replace(self.dispatch(whole), made=made))
         self.has_fitted, key = False, hashing.exact(jaxpr, with_rules=False)
         room = self._budget - live.total(live.on(self._device, but_for=jaxpr))
         if key is None or key not in self.plans or self.plans[key][0] > room:
-            if (solution := self.guard.admit(self.task(jaxpr))) is None:
-                return core.jaxpr_as_fun(jaxpr)(*inputs)
+            if (solution := self.guard.admit(self.dispatch(jaxpr))) is None:
+                return compat.eval_jaxpr(jaxpr, *inputs)
             _, rewrite, peak_bytes, problem = solution
             self.plans[key] = peak_bytes, wrapping.jitted(problem.program, rewrite.fn)
             if len(self.plans) > _MOST_PLANS:

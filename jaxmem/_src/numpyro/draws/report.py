@@ -7,10 +7,11 @@ from numpyro.infer import MCMC
 
 from jaxmem._src.cost import host
 from jaxmem._src.cost.device import default_device
+from jaxmem._src.cost.holders import total_of
 from jaxmem._src.numpyro import subjects
-from jaxmem._src.numpyro.case import Case
 from jaxmem._src.numpyro.draws import folder as folders
 from jaxmem._src.numpyro.fitter import Fitter
+from jaxmem._src.numpyro.inspection import Inspection
 from jaxmem._src.numpyro.run_costs import Draws
 from jaxmem._src.numpyro.sampling import findings as run_findings
 from jaxmem._src.numpyro.sampling.chains import Chains
@@ -19,19 +20,21 @@ from jaxmem._src.reports.report import Report
 from jaxmem._src.rewrites.registry import REMEDIES
 from jaxmem._src.sizes import format_size
 
-CaseFor = Callable[[Draws, Fitter | None], Case]
+InspectionFor = Callable[[Draws, Fitter | None], Inspection]
 
 
-def report(mcmc: MCMC, draws: Draws, case_for: CaseFor, notes: list[str]) -> Report:
+def report(mcmc: MCMC, draws: Draws, inspection_for: InspectionFor, notes: list[str]) -> Report:
     fitter, folder = subjects.fitter_of(mcmc), getattr(mcmc, "jaxmem_folder", None)
-    case = case_for(draws, fitter)
-    budget = case.problem.allowance.total
+    inspection = inspection_for(draws, fitter)
+    budget = inspection.problem.allowance.total
     of_all = draws.collected_bytes * mcmc.num_chains // Chains.of_run(mcmc).stored
     has_host = not default_device().shares_host_memory and of_all <= host.capacity()
 
     def in_stretches(*more: str) -> Report:
-        own = fitter or Fitter(budget, tuple(remedy.name for remedy in REMEDIES))
-        return case_for(draws.in_stretches(budget), own).report("mcmc", [*notes, *more])
+        own = fitter or Fitter(
+            subjects.ModelCode.of(mcmc), budget, tuple(remedy.name for remedy in REMEDIES)
+        )
+        return inspection_for(draws.in_stretches(budget), own).report("mcmc", [*notes, *more])
 
     if folder:
         free = folders.free_bytes(folder)
@@ -41,15 +44,15 @@ def report(mcmc: MCMC, draws: Draws, case_for: CaseFor, notes: list[str]) -> Rep
 
     summary = 0 if fitter else run_findings.summary_bytes(draws)
     afterwards = [f"Afterwards, print_summary needs {format_size(summary)} more."] * bool(summary)
-    found = case.report("mcmc", [*notes, *afterwards])
+    found = inspection.report("mcmc", [*notes, *afterwards])
     if fitter and has_host and found.fits is False:
         return in_stretches(f"The {format_size(of_all)} of draws go to the host.")
 
-    peak = decisive_bytes(found) or case.peak_bytes
-    stored = [*run_findings.about_draws(mcmc, draws, peak, budget, _room(case, draws))]
+    peak = decisive_bytes(found) or inspection.peak_bytes
+    stored = [*run_findings.about_draws(mcmc, draws, peak, budget, _room(inspection, draws))]
     options = found.options
-    if stored and case.takes_gradient and (moved := in_stretches()).fits:
-        line = case.shrink_line()
+    if stored and inspection.takes_gradient and (moved := in_stretches()).fits:
+        line = inspection.shrink_line()
         if has_host and not found.fits:
             summary_of_option = "keep the draws on the host"
         else:
@@ -61,11 +64,11 @@ def report(mcmc: MCMC, draws: Draws, case_for: CaseFor, notes: list[str]) -> Rep
     return dataclasses.replace(found, findings=(*found.findings, *stored), options=options)
 
 
-def _room(case: Case, draws: Draws) -> int:
+def _room(inspection: Inspection, draws: Draws) -> int:
     """Returns the most bytes that the draws may take, for the run to fit with no other change."""
-    allowance = case.problem.allowance
-    if case.set_up_bytes > allowance.total:
+    allowance = inspection.problem.allowance
+    if inspection.set_up_bytes > allowance.total:
         return -1
-    beside = sum(holder.bytes for holder in allowance.beside) - draws.collected_bytes
+    beside = total_of(allowance.beside) - draws.collected_bytes
     earlier = draws.nbytes - draws.collected_bytes
-    return min(allowance.total - case.step_bytes - beside, (allowance.total - earlier) // 2)
+    return min(allowance.total - inspection.step_bytes - beside, (allowance.total - earlier) // 2)

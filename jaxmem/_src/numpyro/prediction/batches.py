@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,13 +16,13 @@ from jaxmem._src.compat import PyTree
 from jaxmem._src.cost import host
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.eager import eagerly
-from jaxmem._src.cost.holders import Holder, Label
+from jaxmem._src.cost.holders import Holder, Label, total_of
 from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import subjects
 from jaxmem._src.numpyro.run_costs import size_of, takes_device_memory
-from jaxmem._src.numpyro.subjects import Subject
+from jaxmem._src.numpyro.subjects import ModelCode
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.sizes import plural
@@ -57,13 +57,13 @@ class Prediction:
     budget: int
 
     def __post_init__(self) -> None:
-        self.subject = Subject.of(self.predictive)
+        self.code = ModelCode.of(self.predictive)
         self.batch_shape = numpyro_compat.batch_shape_of(self.predictive)
         self.count = math.prod(self.batch_shape)
         self.batch: Callable[[int], Batch] = functools.cache(self._trace)
         if not self.batch(1).problem.program.sites:
             raise UsageError(
-                f"{self.subject.name} is no NumPyro model: it has no numpyro.sample statement."
+                f"{self.code.name} is no NumPyro model: it has no numpyro.sample statement."
             )
 
     def _trace(self, size: int) -> Batch:
@@ -85,8 +85,8 @@ class Prediction:
         rows = [shape((size, *x.shape[len(self.batch_shape) :]), _dtype_of(x)) for x in leaves]
         own = shape(self.rng_key.shape, self.rng_key.dtype), shape((), np.int32), rows
         inputs = *own, self.predictive.params, tuple(self.args), dict(self.kwargs)
-        call = subjects.call_on_shapes(predict, inputs, self.subject.name)
-        program = tracing.with_arrays_as_inputs(tracing.trace(call, self.subject.user))
+        call = subjects.call_on_shapes(predict, inputs, self.code.name)
+        program = tracing.with_arrays_as_inputs(tracing.trace(call, self.code.user))
         names = [tracing.CLOSED_OVER] * len(program.input_names)
         names[2 : 2 + len(rows)] = [SAMPLES] * len(rows)
         program = dataclasses.replace(program, input_names=names)
@@ -135,9 +135,11 @@ class Prediction:
         """Returns the problem of one unshrunk draw, with all that NumPyro holds around it."""
         one = self.batch(1).problem
         held = (self._samples(is_shrunk=False), *self.guide_draws, *self.results)
-        allowance = Allowance(self.budget, beside=held, subject="prediction")
+        allowance = Allowance(self.budget, beside=held, purpose="prediction")
         if len(self.batch_shape) > 1:
-            copy = Holder(total(self.results), Label("a copy of the results, in their last shape"))
+            copy = Holder(
+                total_of(self.results), Label("a copy of the results, in their last shape")
+            )
             allowance = allowance.or_at_another_time([*held, copy])
         if self.is_uncompiled or self.predictive.infer_discrete:
             whole = self.batch(self.count if self.is_uncompiled else 1).problem
@@ -154,18 +156,18 @@ class Prediction:
 
     @functools.cached_property
     def keeps_results_on_host(self) -> bool:
-        nbytes = total(self.results)
+        nbytes = total_of(self.results)
         has_host = not default_device().shares_host_memory and nbytes <= host.capacity()
         return has_host and 2 * nbytes > self.budget
 
-    def in_batches(self, passes: Callable[[Problem], bool]) -> Batch:
-        """Returns a batch that is large enough to keep the device busy, and whose problem `passes`.
+    def in_batches(self, confirm: bool | None) -> Batch:
+        """Returns a batch that is large enough to keep the device busy, and that fits.
 
-        The size is halved until it passes. A batch of one draw is returned even if it does not.
+        The size is halved until it fits. A batch of one draw is returned even if it does not.
         """
         results = () if self.keeps_results_on_host else self.results
         beside = self._samples(is_shrunk=True), *results
-        allowance = Allowance(self.budget, beside=beside, subject="prediction")
+        allowance = Allowance(self.budget, beside=beside, purpose="prediction")
         one = self.batch(1)
         needs = one.problem.needs
         each = size_of([one.results, one.of_guide, self._one_sample])
@@ -176,7 +178,7 @@ class Prediction:
             size = math.ceil(self.count / math.ceil(self.count / size))
             batch = self.batch(size)
             batch = batch._replace(problem=batch.problem.within(allowance))
-            if size == 1 or passes(batch.problem):
+            if size == 1 or batch.problem.fits_unchanged(confirm):
                 return batch
             size //= 2
 
@@ -190,7 +192,3 @@ class Prediction:
 
 def _dtype_of(x: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-
-
-def total(holders: Sequence[Holder]) -> int:
-    return sum(holder.bytes for holder in holders)

@@ -12,16 +12,16 @@ import jax
 from jaxmem._src.calls.arguments import Args, Kwargs
 from jaxmem._src.calls.tracing import CLOSED_OVER
 from jaxmem._src.cost.device import Target
-from jaxmem._src.cost.holders import Titles
+from jaxmem._src.cost.holders import Titles, total_of
 from jaxmem._src.numpyro import subjects
-from jaxmem._src.numpyro.case import AlgorithmSpelling
-from jaxmem._src.numpyro.prediction.batches import SAMPLES, Batch, Prediction, total
+from jaxmem._src.numpyro.inspection import AlgorithmSpelling
+from jaxmem._src.numpyro.prediction.batches import SAMPLES, Batch, Prediction
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.choice import choose
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.planning.search import Search
-from jaxmem._src.reports.assembly import assemble
+from jaxmem._src.reports.assembly import assemble, confirm_as_asked
 from jaxmem._src.reports.contents import Finding, Option
+from jaxmem._src.reports.options import of_candidate
 from jaxmem._src.reports.report import Report
 from jaxmem._src.rewrites.registry import REMEDIES
 from jaxmem._src.sizes import format_budget, format_size, plural
@@ -39,11 +39,11 @@ def inspect_predictive(
     prediction = Prediction(stock, jax.random.key(0), args, kwargs, budget)
     problem = prediction.as_it_is()
     as_run, notes = problem.unchanged, [_describe(prediction)]
-    if fitter and not problem.fits_as_asked(as_run, confirm):
+    if fitter and not problem.fits_unchanged(confirm):
         batch, problem, as_run = _shrunk(prediction, confirm, fitter.remedies)
         changes = describe_batches(prediction, batch), *as_run.rewrite.details
         notes.append(f"jaxmem has shrunk it: {'; '.join(changes)}.")
-    problem.confirm_as_asked(as_run, confirm)
+    confirm_as_asked(problem, as_run, confirm)
     report = assemble(problem, as_run, "predictive", notes, _TITLES)
     mistakes = [each for each in report.findings if each.code == "accidental-broadcast"]
     if report.fits:
@@ -68,14 +68,12 @@ def describe_batches(prediction: Prediction, batch: Batch) -> str:
 def _shrunk(
     prediction: Prediction, confirm: bool | None, remedies: Any = REMEDIES
 ) -> tuple[Batch, Problem, Candidate]:
-    batch = prediction.in_batches(lambda each: each.fits_as_asked(each.unchanged, confirm))
-    problem = batch.problem
-    chosen = choose(Search(problem.allowing(remedies)), lambda c: problem.fits_as_asked(c, confirm))
-    return batch, problem, chosen or problem.unchanged
+    batch = prediction.in_batches(confirm)
+    return batch, batch.problem, choose(batch.problem.changing(remedies=remedies), confirm)[1]
 
 
 def about_results(prediction: Prediction) -> Iterator[Finding]:
-    nbytes = total(prediction.results)
+    nbytes = total_of(prediction.results)
     if nbytes < _LARGE_SHARE * prediction.budget:
         return
     largest = max(prediction.results, key=lambda holder: holder.bytes)
@@ -92,7 +90,7 @@ def about_results(prediction: Prediction) -> Iterator[Finding]:
 
 
 def _about_batches(prediction: Prediction) -> Iterator[Finding]:
-    nbytes = total(prediction.guide_draws)
+    nbytes = total_of(prediction.guide_draws)
     if nbytes >= _LARGE_SHARE * prediction.budget:
         largest = max(prediction.guide_draws, key=lambda holder: holder.bytes)
         message = (
@@ -131,8 +129,7 @@ def _shrinking(
     line = spelling.shrink(format_budget(prediction.budget, round_up=False), None)
     summary = describe_batches(prediction, batch)
     summary += f"; {chosen.rewrite.summary}" if chosen.rewrite.remedies else ""
-    peak = problem.whole_peak(chosen)
-    return Option(chosen.rewrite.remedies, summary, peak, how=line, confirmed=chosen.has_verdict)
+    return of_candidate(problem, chosen, summary=summary, how=line, relative_time=None)
 
 
 def _changed(prediction: Prediction, **settings: Any) -> Prediction:
@@ -144,10 +141,8 @@ def _changed(prediction: Prediction, **settings: Any) -> Prediction:
 def _if_it_fits(prediction: Prediction, confirm: bool | None) -> Callable[..., Option] | None:
     """Returns a partial `Option` with the unshrunk call's peak, or None if that does not fit."""
     problem = prediction.as_it_is()
-    if not problem.fits_as_asked(as_run := problem.unchanged, confirm):
-        return None
-    peak = problem.whole_peak(as_run)
-    return functools.partial(Option, (), peak_bytes=peak, confirmed=as_run.has_verdict)
+    option = functools.partial(of_candidate, problem, problem.unchanged, relative_time=None)
+    return option if problem.fits_unchanged(confirm) else None
 
 
 def _fewer_sites(prediction: Prediction) -> Iterator[list[str]]:

@@ -23,7 +23,6 @@ from jaxmem._src.numpyro.prediction import report as predictive_report
 from jaxmem._src.numpyro.prediction.batches import Batch, Prediction
 from jaxmem._src.numpyro.subjects import ShrunkMixin
 from jaxmem._src.planning.plan import solve
-from jaxmem._src.planning.problem import Problem
 
 
 class ShrunkPredictive(ShrunkMixin):
@@ -38,29 +37,23 @@ class ShrunkPredictive(ShrunkMixin):
         with numpyro_compat.taking_turns, planning_for(fitter.device):
             prediction = Prediction(stock, rng_key, args, kwargs, fitter.budget)
             as_it_is = prediction.as_it_is()
-            if as_it_is.fits(as_it_is.unchanged) and _fits(as_it_is):
+            if as_it_is.fits(as_it_is.unchanged) and as_it_is.fits_unchanged(confirm=None):
                 return stock(rng_key, *args, **kwargs)
-            batch = prediction.in_batches(_fits)
+            batch = prediction.in_batches(confirm=None)
             try:
-                plan, rewrite, *_ = solve(batch.problem.allowing(fitter.remedies))
+                plan, rewrite, *_ = solve(batch.problem.changing(remedies=fitter.remedies))
             except BudgetError as error:
                 advice = [each.message for each in predictive_report.about_results(prediction)]
                 message = "\n".join([str(error), *advice])
                 raise BudgetError(message, error.budget_bytes, error.smallest_bytes) from None
             if not compat.is_tracing():
-                forwards.validate(fitter, prediction.subject, lambda: _first_draws(prediction))
+                forwards.validate(fitter, lambda: _first_draws(prediction))
         plain = as_it_is.whole_peak(as_it_is.unchanged)
         fitter.log(
             dataclasses.replace(plan, plain_peak_bytes=plain),
             predictive_report.describe_batches(prediction, batch),
         )
         return _predict(prediction, batch, wrapping.jitted(batch.problem.program, rewrite.fn))
-
-
-def _fits(problem: Problem) -> bool:
-    is_near = problem.unchanged.is_near(problem.budget)
-    unless_sure = not problem.device.is_accelerator
-    return is_near and problem.unchanged.fits_when_compiled(problem.budget, unless_sure)
 
 
 def _first_draws(prediction: Prediction) -> Any:
@@ -132,7 +125,3 @@ def _put(results: Arrays, batch: Arrays, start: Any) -> Arrays:
 
 
 _put_in_place = jax.jit(_put, donate_argnums=0)
-
-
-def shrink_predictive(predictive: Any, fitter: Fitter) -> Any:
-    return ShrunkPredictive.of(subjects.stock_twin(predictive), jaxmem_fitter=fitter)

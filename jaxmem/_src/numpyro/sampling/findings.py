@@ -10,6 +10,7 @@ from numpyro.infer import MCMC
 from jaxmem._src.compat import PyTree
 from jaxmem._src.cost import host
 from jaxmem._src.cost.device import default_device
+from jaxmem._src.cost.holders import total_of
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import run_costs
@@ -90,7 +91,7 @@ def about_summary(draws: Draws, budget: int) -> Iterator[Finding]:
 def about_dense_mass(
     sampler: Sampler, chains: Chains, parameters: PyTree, peak: int, budget: int
 ) -> Iterator[Finding]:
-    total = sum(holder.bytes for holder in run_costs.dense_mass(sampler, chains, parameters))
+    total = total_of(run_costs.dense_mass(sampler, chains, parameters))
     if not total or not _matters(total, peak, budget):
         return
     cure = "Use dense_mass=False."

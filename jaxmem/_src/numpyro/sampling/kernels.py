@@ -15,7 +15,7 @@ from jaxmem._src.numpyro.fitter import Fitter, logger
 from jaxmem._src.numpyro.potential import Potential
 from jaxmem._src.numpyro.sampling import findings as run_findings
 from jaxmem._src.numpyro.sampling.chains import Chains, key_batch_shape
-from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin, Subject
+from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin
 
 
 class ShrunkKernel(ShrunkMixin):
@@ -39,7 +39,7 @@ class ShrunkKernel(ShrunkMixin):
             potential.prepare(potential.potential_fn, start)
         with (
             numpyro_compat.potential_energy_as(potential.of_model),
-            forwards.deferring(potential.fitter, potential.subject),
+            forwards.deferring(potential.fitter),
         ):
             state = super().init(  # type: ignore[misc]
                 rng_key, num_warmup, init_params, model_args, model_kwargs or {}
@@ -62,7 +62,7 @@ class ShrunkKernel(ShrunkMixin):
     def model(self) -> Any:
         model = vars(self)["model"] if "model" in vars(self) else super().model  # type: ignore[misc]
         potential = self.jaxmem_potential
-        return model and forwards.DeferringModel(model, potential.fitter, potential.subject)
+        return model and forwards.DeferringModel(model, potential.fitter)
 
     @model.setter
     def model(self, model: Any) -> None:
@@ -89,7 +89,7 @@ def shrink_kernel(kernel: Any, fitter: Fitter) -> Any:
     # NumPyro's forward mode would push one tangent for each parameter through the planned program.
     numpyro_compat.use_reverse_mode(twin)
     sampler, own = numpyro_compat.sampler_in(twin), numpyro_compat.potential_fn_of(twin)
-    potential = Potential(fitter, Subject.of(twin), sampler, own)
+    potential = Potential(fitter, sampler, own)
     if own:
         numpyro_compat.set_potential_fn(twin, potential.of_params)
     return ShrunkKernel.of(twin, jaxmem_potential=potential)

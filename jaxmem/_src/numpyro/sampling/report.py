@@ -10,16 +10,16 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.numpyro import abstract_run, run_costs, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro.abstract_run import AbstractRun
-from jaxmem._src.numpyro.case import (
+from jaxmem._src.numpyro.draws import report as draw_reports
+from jaxmem._src.numpyro.fitter import Fitter
+from jaxmem._src.numpyro.inspection import (
     FLAG,
     AlgorithmSpelling,
-    Case,
+    Inspection,
     Request,
     with_findings,
     with_postprocessing,
 )
-from jaxmem._src.numpyro.draws import report as draw_reports
-from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.run_costs import Draws
 from jaxmem._src.numpyro.sampling import findings as run_findings
 from jaxmem._src.numpyro.sampling.chains import Chains
@@ -40,7 +40,7 @@ def inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: Reque
     spelling = AlgorithmSpelling(f"NUTS({name})", device=device, flag=f"NUTS({name}, {FLAG})")
     sampler = numpyro_compat.sampler_in(kernel)
     allowance = run_costs.of_mcmc(budget, sampler, Chains(), gradient.parameters, Draws())
-    chain = Case(
+    chain = Inspection(
         gradient.problem.within(_with_draw(allowance, shapes, None)),
         spelling,
         confirm,
@@ -53,7 +53,7 @@ def inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: Reque
         notes.append(
             f"NumPyro takes the first one uncompiled, which needs {format_size(first.peak_bytes)}."
         )
-    report = Case(gradient.problem.within(Allowance(budget)), spelling, confirm).report(
+    report = Inspection(gradient.problem.within(Allowance(budget)), spelling, confirm).report(
         "gradient", [*notes]
     )
     if report.fits and chain.peak_bytes > budget:  # the gradient fits, but a chain does not
@@ -87,9 +87,9 @@ def inspect_mcmc(
         "mcmc" if mcmc else "kernel", device=device, flag=flag if heeds else None
     )
 
-    def case_for(draws: Draws, fitter: Fitter | None) -> Case:
+    def inspection_for(draws: Draws, fitter: Fitter | None) -> Inspection:
         allowance = run_costs.of_mcmc(budget, sampler, chains, gradient.parameters, draws)
-        return Case(
+        return Inspection(
             gradient.problem.within(_with_draw(allowance, shapes, fitter)),
             spelling,
             confirm,
@@ -104,9 +104,9 @@ def inspect_mcmc(
     notes += [run_findings.PROXY_NOTE] if numpyro_compat.has_proxy(kernel) else []
     if mcmc:
         draws = Draws.of(mcmc, shapes, extra_fields)
-        report = draw_reports.report(mcmc, draws, case_for, notes)
+        report = draw_reports.report(mcmc, draws, inspection_for, notes)
     else:
-        report = case_for(Draws(), fitter).report("mcmc", notes)
+        report = inspection_for(Draws(), fitter).report("mcmc", notes)
     if report.fits and numpyro_compat.has_proxy(kernel):  # the proxy's memory is not counted
         report = dataclasses.replace(report, fits=None)
     peak = decisive_bytes(report) or 0

@@ -8,10 +8,10 @@ from numpyro.infer import SVI
 from jaxmem._src.calls.arguments import Args
 from jaxmem._src.numpyro import abstract_run, run_costs, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro.case import (
+from jaxmem._src.numpyro.inspection import (
     FLAG,
     AlgorithmSpelling,
-    Case,
+    Inspection,
     Request,
     with_findings,
 )
@@ -28,7 +28,7 @@ def inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: Request) 
     for keyword in "progress_bar", "stable_update", "init_state":
         kwargs.pop(keyword, None)
 
-    def case_for(loss: Any) -> tuple[Case, Any]:
+    def inspection_for(loss: Any) -> tuple[Inspection, Any]:
         stock = subjects.stock_twin(svi)
         stock.loss = loss
         shapes = abstract_run.of_svi(stock, args, kwargs, start)
@@ -40,7 +40,7 @@ def inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: Request) 
         spelling = AlgorithmSpelling("svi", device=device, flag=flag)
         allowance = run_costs.of_svi(budget, shapes.state, gradient.parameters)
         fitter = subjects.fitter_of(svi)
-        case = Case(
+        inspection = Inspection(
             gradient.problem.within(allowance),
             spelling,
             confirm,
@@ -49,21 +49,21 @@ def inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: Request) 
             set_up=set_up,
             forward_runs=shapes.forward_runs,
         )
-        return case, gradient.parameters
+        return inspection, gradient.parameters
 
-    case, parameters = case_for(svi.loss)
+    inspection, parameters = inspection_for(svi.loss)
     particles = plural(getattr(svi.loss, "num_particles", 1), "particle")
     notes = [f"{type(svi.loss).__name__} with {particles}."]
-    report = case.report("svi", notes)
+    report = inspection.report("svi", notes)
     is_stuck = report.fits is False and not any(option.recommended for option in report.options)
     if is_stuck and (in_turn := numpyro_compat.with_particles_in_turn(svi.loss)):
-        other = case_for(in_turn)[0].report("svi", [*notes])
+        other = inspection_for(in_turn)[0].report("svi", [*notes])
         cures = [
-            dataclasses.replace(each, summary=subjects.IN_TURN, how=case.shrink_line())
+            dataclasses.replace(each, summary=subjects.IN_TURN, how=inspection.shrink_line())
             for each in other.options
             if each.recommended
         ]
-        if case.fitter and other.fits:
+        if inspection.fitter and other.fits:
             report = other
         report = dataclasses.replace(report, options=(*cures, *report.options))
     peak = decisive_bytes(report) or 0

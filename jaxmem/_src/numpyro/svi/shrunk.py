@@ -17,7 +17,7 @@ from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import forwards, run_costs, subjects
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.potential import Potential
-from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin, Subject
+from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin
 from jaxmem._src.planning.allowance import Allowance
 
 
@@ -26,11 +26,11 @@ class ShrunkSVI(ShrunkMixin):
 
     def init(self, *args: Any, **kwargs: Any) -> Any:
         vars(self).pop("jaxmem_steps", None)  # they were compiled before this set-up of the guide
-        potential = Potential(self.jaxmem_fitter, Subject.of(self), is_quiet=True)
+        potential = Potential(self.jaxmem_fitter, is_quiet=True)
         try:
             with (
                 numpyro_compat.potential_energy_as(potential.of_model),
-                forwards.deferring(potential.fitter, potential.subject),
+                forwards.deferring(potential.fitter),
             ):
                 return super().init(*args, **kwargs)  # type: ignore[misc]
         finally:
@@ -62,16 +62,14 @@ class ShrunkSVI(ShrunkMixin):
         # Outside `jax.jit`, each step would be planned and compiled anew.
         steps = vars(self).setdefault("jaxmem_steps", {})
         compiled = steps.setdefault(method, wrapping.PerSignature(_compile, by_contents=True))
-        subject, loss = Subject.of(self), subjects.stock_twin(self).evaluate
+        name, loss = self.jaxmem_fitter.code.name, subjects.stock_twin(self).evaluate
         # NumPyro checks its distributions in each step that is not compiled.
         if not compat.is_tracing():
             run = functools.partial(loss, state, *args, **kwargs)
-            forwards.validate(self.jaxmem_fitter, subject, run, steps.setdefault("checks", {}))
+            forwards.validate(self.jaxmem_fitter, run, steps.setdefault("checks", {}))
 
         def prepared(wrap: Any, args: Args, kwargs: dict[str, Any]) -> Callable[[], Any]:
-            call, of_loss = (
-                arguments.Call.of(wrap(f), args, kwargs, subject.name) for f in (step, loss)
-            )
+            call, of_loss = (arguments.Call.of(wrap(f), args, kwargs, name) for f in (step, loss))
             # NumPyro's own step would see a change in what the model closes over. So we trace the
             # loss at each call, and look up the compiled step by that jaxpr.
             trace = hashing.exact(tracing.trace(of_loss).jaxpr) or object()
@@ -109,8 +107,8 @@ def _fitted_step(svi: Any, method: str, state: PyTree, args: Args, kwargs: dict[
 
 
 def _fitted_value(svi: Any, fn: OfParameters, state: PyTree) -> Any:
-    fitter, program = svi.jaxmem_fitter, Subject.of(svi).program(fn, state)
-    fitted = fitter.fit_value(program, Allowance(fitter.budget, subject="loss"))
+    fitter, program = svi.jaxmem_fitter, svi.jaxmem_fitter.code.program(fn, state)
+    fitted = fitter.fit_value(program, Allowance(fitter.budget, purpose="loss"))
     return fitted(state, program.captured) if fitted.run else fn(state)
 
 
@@ -137,14 +135,6 @@ class _FittingOptimiser:
         if not jax.tree.leaves(params):
             return fn
         allowance = run_costs.of_svi(fitter.budget, state, params)
-        fitted = fitter.fit(Subject.of(self._svi), fn, params, allowance, is_loss=True)
+        fitted = fitter.fit(fn, params, allowance, is_loss=True)
         fitter.log(fitted.plan, *self._changes)
         return (lambda params: fitted(params, fitted.program.captured)) if fitted.run else fn
-
-
-def shrink_svi(svi: Any, fitter: Fitter) -> Any:
-    """Returns a shrunk copy of `svi` that shares its guide.
-
-    The copy sets the guide up, and the user will then ask that same guide for samples.
-    """
-    return ShrunkSVI.of(subjects.stock_twin(svi), jaxmem_fitter=fitter)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.autodiff.transpose import has_custom_transpose
-from jaxmem._src.compat import Array, Arrays, Equation, PyTree
+from jaxmem._src.compat import Array, Arrays, Equation
 from jaxmem._src.jaxprs import primitives, walk
 from jaxmem._src.jaxprs.evaluate import evaluate
 from jaxmem._src.jaxprs.loop import Loop
@@ -45,23 +45,14 @@ class Checkpointer(Rewriter):
         if schedule == EACH_STEP or isinstance(schedule, Binomial):  # these reverse a step alone
             eqn = self._branches.within(eqn)
         if isinstance(schedule, Nesting):
-            return self._nested(Loop.of(eqn), schedule, *args)
+            return nested_scan(
+                loop := Loop.of(eqn), self.replacing_targets(loop.body), schedule, *args
+            )
         slots = schedule.slots if schedule else reversal.default_slots(Loop.of(eqn).length)
         return reversal.reversible(self.within(eqn), slots)(*args)
 
     def _reschedule(self, eqn: Equation, *args: Array) -> Arrays:
         return (self.replace if primitives.is_loop(eqn) else self.apply)(eqn, *args)
-
-    def _nested(self, loop: Loop, nesting: Nesting, *args: Array) -> list[Array]:
-        body, (consts, init, xs) = self.replacing_targets(loop.body), loop.split(args)
-
-        def step(carry: Arrays, row: Arrays) -> PyTree:
-            results = list(body(*consts, *carry, *row))
-            return results[: loop.carries], results[loop.carries :]
-
-        assert loop.length is not None
-        carry, ys = nested_scan(step, init, xs, loop.length, nesting, loop.reverse, loop.unroll)
-        return [*carry, *ys]
 
 
 def is_rule_over_a_loop(eqn: Equation) -> bool:

@@ -14,8 +14,9 @@ from jaxmem._src.compat import Equation, FlatFunction
 from jaxmem._src.jaxprs import scopes, source, walk
 from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, best_nesting
-from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Rewrite, Step, Steps
+from jaxmem._src.rewrites.remedy import Obstacle, Proposal
 from jaxmem._src.rewrites.sizes import share_that_fits
+from jaxmem._src.rewrites.steps import Rewrite, Step, Steps
 from jaxmem._src.sizes import plural
 
 NAME = "checkpoint-loop"

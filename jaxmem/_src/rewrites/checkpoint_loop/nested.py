@@ -5,17 +5,13 @@ schedule it can keep a whole block's residuals, which saves running each step a 
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
-
-ScanBody = Callable[[Any, Any], tuple[Any, Any]]
+from jaxmem._src.compat import Array, FlatFunction
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.rewrites.blocks import scan_in_blocks
 
 # Steps that are left over need their own copy of the body, and can cost a copy of `xs` and `ys`.
 _REMAINDER_PENALTY = 1.3
@@ -46,27 +42,13 @@ def best_nesting(length: int, carry_bytes: int, step_bytes: int) -> Nesting:
     return min(map(Nesting, blocks), key=cost, default=EACH_STEP)
 
 
-def nested_scan(
-    step: ScanBody, init: Any, xs: Any, length: int, nesting: Nesting, reverse: bool, unroll: int
-) -> tuple[Any, Any]:
-    """`lax.scan(step, init, xs, length, reverse, unroll)`, keeping less for its gradient."""
+def nested_scan(loop: Loop, body: FlatFunction, nesting: Nesting, *args: Array) -> list[Array]:
+    """Runs the scan with `body` in place of its own, and keeps less for its gradient."""
+    consts, init, xs = loop.split(args)
+    step = loop.stepping(body, consts)
     if nesting == EACH_STEP:
-        return lax.scan(checkpoint_in_loop(step), init, xs, length, reverse, unroll)
-
-    def steps(count: int) -> ScanBody:
-        return lambda carry, xs: lax.scan(step, carry, xs, count, reverse, unroll)
-
-    block = nesting.block
-    count, rest = divmod(length, block)
-    covered = length - rest
-    # The leftover steps run last. Padding them to a block would put NaN into gradients.
-    start, end, leftover = (rest, length, 0) if reverse else (0, covered, covered)
-    rows = jax.tree.map(lambda x: x[start:end].reshape(count, block, *x.shape[1:]), xs)
-    carry, ys = lax.scan(checkpoint_in_loop(steps(block)), init, rows, count, reverse)
-    ys = jax.tree.map(lambda y: y.reshape(covered, *y.shape[2:]), ys)
-    if not rest:
-        return carry, ys
-    rows = jax.tree.map(lambda x: x[leftover : leftover + rest], xs)
-    carry, more = jax.checkpoint(steps(rest))(carry, rows)
-    pieces = (more, ys) if reverse else (ys, more)
-    return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *pieces)
+        carry, ys = loop.scan(checkpoint_in_loop(step), loop.length, init, xs)
+    else:
+        block = functools.partial(loop.scan, step)
+        carry, ys = scan_in_blocks(block, init, xs, loop.length or 0, nesting.block, loop.reverse)
+    return [*carry, *ys]

@@ -11,7 +11,7 @@ from jax import lax
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Jaxpr, PyTree
 from jaxmem._src.jaxprs import effects
-from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, retrace
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.meshes import on_mesh_of
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Binomial, Schedule
@@ -49,8 +49,10 @@ class Forward:
             count = len(loop.body.outvars)
             return [Checkpoints(args, results[count:]), *results[:count]]
 
+        step = loop.stepping(as_function(loop.body), consts)
+
         def block(size: int, carry: Arrays, rows: Arrays, _: None) -> tuple[Arrays, Arrays]:
-            return _scan(loop, consts, carry, rows, size)
+            return loop.scan(step, size, carry, rows) if size else step(carry, rows)
 
         carry, ys, carries = _in_blocks(loop, schedule.block, block, init, xs, (None, None))
         return [Checkpoints(args, carries), *carry, *ys]
@@ -97,8 +99,7 @@ class Backward:
         )
 
         def step(first: Arrays, carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
-            results = evaluate(self._body, *first, *consts, *carry, *row)
-            return results[: loop.carries], results[loop.carries :]
+            return loop.stepping(as_function(self._body), [*first, *consts])(carry, row)
 
         def one_step(its_carry: Arrays, carry: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
             first = len(its_xs)
@@ -112,11 +113,10 @@ class Backward:
         def block(size: int, carry: Arrays, rows: Arrays, its_carry: Arrays) -> PyTree:
             if schedule == EACH_STEP:
                 return one_step(its_carry, carry, rows)
-            _, residuals = _scan(again, its_consts, its_carry, rows[: len(its_xs)], size)
+            forwards = again.stepping(as_function(again.body), its_consts)
+            _, residuals = again.scan(forwards, size, its_carry, rows[: len(its_xs)])
             rows = residuals, rows[len(its_xs) :]
-            return lax.scan(
-                lambda c, x: step(x[0], c, x[1]), carry, rows, size, loop.reverse, loop.unroll
-            )
+            return loop.scan(lambda c, x: step(x[0], c, x[1]), size, carry, rows)
 
         if isinstance(schedule, Binomial):
             known = [*checkpoints.operands, *checkpoints.carries]
@@ -136,25 +136,14 @@ def _only(jaxpr: Jaxpr, outputs: Sequence[int]) -> Jaxpr:
     return compat.without_dead_code(retrace(some, input_avals(jaxpr)))
 
 
-def _scan(
-    loop: Loop, consts: Arrays, carry: Arrays, xs: Arrays, size: int
-) -> tuple[Arrays, Arrays]:
-    """Runs `size` steps of `loop`. Zero means a single step, with no leading axis on its rows."""
-
-    def step(carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
-        results = evaluate(loop.body, *consts, *carry, *row)
-        return results[: loop.carries], results[loop.carries :]
-
-    return lax.scan(step, carry, xs, size, loop.reverse, loop.unroll) if size else step(carry, xs)
-
-
 def _in_blocks(
     loop: Loop, size: int, block: Callable[..., PyTree], init: Arrays, xs: Arrays, given: PyTree
 ) -> tuple[Arrays, Arrays, PyTree]:
     """Runs a scan in blocks of `size` steps, with a shorter block for any steps left over.
 
     Each block is `block(size, carry, rows, own)`, where `own` is its part of `given`. That is a
-    pair: values stacked for the whole blocks, and a value for the shorter block.
+    pair: values stacked for the whole blocks, and a value for the shorter block. Blocks of one
+    step are given a `size` of zero, and rows with no leading axis.
 
     Returns the last carry, the outputs, and the carry before each block as a pair of that form.
     """
@@ -165,9 +154,7 @@ def _in_blocks(
             new, ys = block(0, carry, *item)
             return new, (ys, carry)
 
-        carry, (ys, carries) = lax.scan(
-            one, init, (xs, given[0]), loop.length, loop.reverse, loop.unroll
-        )
+        carry, (ys, carries) = loop.scan(one, loop.length, init, (xs, given[0]))
         return carry, ys, (carries, None)
 
     # We slice and update, since a reshape would copy `xs` and `ys` unless the blocks divide them.

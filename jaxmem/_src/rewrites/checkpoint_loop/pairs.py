@@ -21,7 +21,8 @@ from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.rewrites.checkpoint_loop import ladder, paired_scans
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Ladder, Schedule, Scheduled
-from jaxmem._src.rewrites.remedy import Obstacle, Proposals, Rewrite, Start, Steps
+from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposals
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Steps
 
 _Key = tuple[walk.Path, Ladder]
 # Says where an operand of a backward scan comes from: the index of the forward scan's result, and
@@ -29,7 +30,7 @@ _Key = tuple[walk.Path, Ladder]
 _Link = tuple[int, tuple[int, ...]]
 
 
-def propose(start: Start, budget: int) -> Proposals:
+def propose(start: Stage, goal: Goal) -> Proposals:
     """Moves the loops that hold the most one rung down the ladder in each round.
 
     A round may uncover pairs of inner loops, which later rounds can checkpoint.
@@ -41,16 +42,16 @@ def propose(start: Start, budget: int) -> Proposals:
         rewriter.kept_bytes(),
         lambda key, share: key[1].below(schedules.get(key), share),
         peak,
-        budget,
+        goal.nbytes,
     ):
         schedules.update(rungs)
         steps = tuple(sizes.step(where, how) for (where, sizes), how in schedules.items())
-        peak, (_, rewriter) = start.estimate(steps).peak_bytes, start.once(_rewritten, steps)
+        peak, (_, rewriter) = start.apply(steps).needs.peak_bytes, start.once(_rewritten, steps)
         kept = (nbytes for key, nbytes in rewriter.kept_bytes().items() if key in schedules)
         yield ladder.proposal(steps, sum(kept) / peak)
 
 
-def apply(start: Start, steps: Steps) -> Rewrite:
+def apply(start: Stage, steps: Steps) -> Rewrite:
     jaxpr, rewriter = start.once(_rewritten, steps)
     loops = [
         Scheduled(eqn, start.program.user.stack(*tracebacks), key[1], rewriter.schedules[key])
@@ -60,7 +61,7 @@ def apply(start: Start, steps: Steps) -> Rewrite:
     return ladder.described(as_function(jaxpr), loops, len(rewriter.found) > 1)
 
 
-def _rewritten(start: Start, steps: Steps) -> tuple[Jaxpr, "_PairRewriter"]:
+def _rewritten(start: Stage, steps: Steps) -> tuple[Jaxpr, "_PairRewriter"]:
     rewriter = _PairRewriter(start.program, steps)
     return rewriter.jaxpr(start.program.jaxpr), rewriter
 

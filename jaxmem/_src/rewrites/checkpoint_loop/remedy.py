@@ -17,7 +17,8 @@ from jaxmem._src.rewrites.checkpoint_loop.identity import LoopKey
 from jaxmem._src.rewrites.checkpoint_loop.ladder import NAME, Binomial, Ladder, Schedule, Scheduled
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, best_nesting
 from jaxmem._src.rewrites.checkpoint_loop.survey import Loops
-from jaxmem._src.rewrites.remedy import Obstacle, Proposal, Proposals, Remedy, Rewrite, Start, Steps
+from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Steps
 
 
 class _Saved(NamedTuple):
@@ -28,10 +29,10 @@ class _Saved(NamedTuple):
     trail: tuple[Node, ...]
 
 
-def propose(start: Start, budget: int) -> Proposals:
+def propose(start: Stage, goal: Goal) -> Proposals:
     """Moves the loops that hold the most one rung down the ladder in each round."""
     if not start.transform.parameters:
-        yield from pairs.propose(start, budget)
+        yield from pairs.propose(start, goal)
         return
     loops, reported = start.once(Loops), set[Obstacle]()
     schedules = _Schedules(loops)
@@ -42,11 +43,11 @@ def propose(start: Start, budget: int) -> Proposals:
                 yield _obstacle(loops, key, found.eqn, found.stack(loops.program.user))
                 return
             schedules.chosen[key] = Binomial(reversal.WHILE_SLOTS)
-        needs = start.estimate(steps := schedules.steps())
+        needs = start.apply(steps := schedules.steps()).needs
         yield _proposal(steps, needs, schedules)
     else:
         is_marked = loops.program.jaxpr is not start.program.jaxpr
-        needs = start.estimate_of(loops.program) if is_marked else start.needs
+        needs = start.with_function(loops.program).needs if is_marked else start.needs
     schedules.step_bytes = _residuals_per_step(needs)
     while True:
         saved = _saved_by_loop(needs)
@@ -56,10 +57,12 @@ def propose(start: Start, budget: int) -> Proposals:
                 yield from {obstacle := _obstacle(loops, key, loop.origin.eqn, stack)} - reported
                 reported.add(obstacle)
         held = {key: each.nbytes for key, each in saved.items()}
-        if not (rungs := ladder.next_round(held, schedules.next_rung, needs.peak_bytes, budget)):
+        if not (
+            rungs := ladder.next_round(held, schedules.next_rung, needs.peak_bytes, goal.nbytes)
+        ):
             return
         schedules.chosen |= rungs
-        needs = start.estimate(steps := schedules.steps())
+        needs = start.apply(steps := schedules.steps()).needs
         yield _proposal(steps, needs, schedules)
 
 
@@ -121,7 +124,7 @@ def _residuals_per_step(needs: Estimate) -> dict[LoopKey, int]:
     return found
 
 
-def apply(start: Start, steps: Steps) -> Rewrite:
+def apply(start: Stage, steps: Steps) -> Rewrite:
     if not start.transform.parameters:
         return pairs.apply(start, steps)
     loops, planned = start.once(Loops), {}
@@ -149,7 +152,7 @@ def _schedule_of(planned: Mapping[LoopKey, Scheduled], eqn: Equation) -> Schedul
     return known.schedule
 
 
-def is_promising(start: Start, budget: int) -> bool:
+def is_promising(start: Stage, goal: Goal) -> bool:
     """Whether the budget has room for the function's value and for the cotangents.
 
     The backward pass needs both, however little the loops keep. We take the cotangents to be a
@@ -158,7 +161,7 @@ def is_promising(start: Start, budget: int) -> bool:
     if not start.transform.parameters:
         return True
     value = start.value_needs
-    return value.peak_bytes + start.transform.batch * value.temp_bytes // 3 <= budget
+    return value.peak_bytes + start.transform.batch * value.temp_bytes // 3 <= goal.nbytes
 
 
 CHECKPOINT_LOOP = Remedy(

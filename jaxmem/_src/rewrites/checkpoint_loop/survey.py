@@ -9,7 +9,7 @@ from jaxmem._src.compat import Equation, Jaxpr
 from jaxmem._src.jaxprs import effects, primitives, rules, walk
 from jaxmem._src.rewrites.checkpoint_loop import checkpointer, identity
 from jaxmem._src.rewrites.checkpoint_loop.identity import LoopKey
-from jaxmem._src.rewrites.remedy import Start
+from jaxmem._src.rewrites.steps import Stage
 
 _SEALED = {"custom_vjp_call": "custom_vjp", primitives.OPAQUE_CALL: "jaxmem map"}
 _DEEPEST_RULE = 2  # a rule may call its own function, so the search has to stop somewhere
@@ -28,7 +28,7 @@ class Loops:
         schedule cannot.
     """
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Stage) -> None:
         jaxpr = identity.TellLoopsApart(start.program.jaxpr).jaxpr(start.program.jaxpr)
         self.program = dataclasses.replace(start.program, jaxpr=jaxpr)
         self.found: dict[LoopKey, walk.Located] = {}

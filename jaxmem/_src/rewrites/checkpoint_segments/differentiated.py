@@ -20,12 +20,12 @@ from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Jaxpr, Var
 from jaxmem._src.cost.device import Device
 from jaxmem._src.jaxprs import avals, effects, primitives, walk
-from jaxmem._src.jaxprs.evaluate import GROUP, evaluate, group_equation, retrace
+from jaxmem._src.jaxprs.evaluate import GROUP, evaluate, function_of, group_equation, retrace
 from jaxmem._src.jaxprs.inlining import straight_line
 from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting, Profile
-from jaxmem._src.rewrites.checkpoint_segments.segments import as_function_of, in_a_branch
+from jaxmem._src.rewrites.checkpoint_segments.segments import in_a_branch
 
 _MOST_PASSES = 4  # the most forward passes to cut in one jaxpr, which may take several gradients
 _SMALL = 64  # an array this many times smaller than its segment's largest residual is kept
@@ -45,7 +45,7 @@ class Recomputer(Rewriter):
         super().__init__()
         self.done: list[Equation] = []
         self.has_two_levels = False
-        self._made_bytes = walk.Tally(lambda eqn: sum(avals.nbytes(v.aval) for v in eqn.outvars))
+        self._made_bytes = walk.Tally(avals.bytes_made)
         self._user, self._device, self._least_bytes, self._choose = (
             user,
             device,
@@ -100,12 +100,10 @@ class Recomputer(Rewriter):
                 needed.update(var for var in walk.variables(eqn.invars) if not code.is_stored(var))
                 again.append(eqn)
         eqns = [*again[::-1], *code.eqns[start:end]]
-        made = {var for eqn in eqns for var in eqn.outvars}
-        read = walk.variables(atom for eqn in eqns for atom in eqn.invars)
-        inputs = [var for var in dict.fromkeys(read) if var not in made]
+        inputs = walk.free_variables(eqns)
         results = (var for eqn in code.eqns[start:end] for var in eqn.outvars)
         outputs = [var for var in results if code.last_read.get(var, 0) >= end]
-        jaxpr = retrace(as_function_of(eqns, inputs, outputs), [var.aval for var in inputs])
+        jaxpr = retrace(function_of(eqns, inputs, outputs), [var.aval for var in inputs])
         if is_outer:
             inner = Recomputer(self._user, self._device, 0, lambda profile: profile.lowest)
             jaxpr = inner.jaxpr(jaxpr)

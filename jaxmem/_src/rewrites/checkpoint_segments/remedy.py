@@ -1,6 +1,7 @@
 """Propose as few cuts as the budget allows, then those with the lowest peak, then two levels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
 from jaxmem._src.jaxprs import source
@@ -10,16 +11,8 @@ from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting, Profile
 from jaxmem._src.rewrites.checkpoint_segments.differentiated import Recomputer
 from jaxmem._src.rewrites.checkpoint_segments.segments import segmented
-from jaxmem._src.rewrites.remedy import (
-    Proposal,
-    Proposals,
-    Remedy,
-    Rewrite,
-    Start,
-    Step,
-    Steps,
-    is_held_outside_loops,
-)
+from jaxmem._src.rewrites.remedy import Goal, Proposal, Proposals, Remedy, is_held_outside_loops
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 from jaxmem._src.sizes import plural
 
 NAME = "checkpoint-segments"
@@ -36,34 +29,25 @@ _CHOICES = {
 }
 
 
-def propose(start: Start, budget: int) -> Proposals:
+def propose(start: Stage, goal: Goal) -> Proposals:
     needs, seen = start.needs, set()
-    share = _MARGIN * (budget - needs.peak_bytes + needs.temp_bytes) / max(needs.temp_bytes, 1)
-    for params in (_cuts if start.transform.parameters else _choices)(start, share):
+    share = _MARGIN * (goal.nbytes - needs.peak_bytes + needs.temp_bytes) / max(needs.temp_bytes, 1)
+    if start.transform.parameters:  # a step holds the indices at which to cut the inlined jaxpr
+        kept_bytes = needs.temp_bytes // start.transform.batch
+        profile = Profile.of_function(start.once(_inlined), start.transform.parameters, kept_bytes)
+        if not (goal.is_only_remedy or profile.is_worth_cutting(profile.lowest)):
+            return
+        options: list[Any] = [choose(profile, share) for choose in _CHOICES.values()]
+    else:  # it may take many gradients, at any depth, so a step names the way to cut them all
+        options = [(name, share, int(_NEGLIGIBLE * needs.temp_bytes)) for name in _CHOICES]
+    for params in options:
         details = start.once(apply, steps := (Step(NAME, params),)).details
         if details and (key := params if start.transform.parameters else details) not in seen:
             seen.add(key)
             yield Proposal(steps, "too much is live at each cut")
 
 
-def _cuts(start: Start, share: float) -> Iterator[Cutting]:
-    """Yields the steps' parameters for a loss: the indices at which to cut its inlined jaxpr."""
-    kept_bytes = start.needs.temp_bytes // start.transform.batch
-    profile = Profile.of_function(start.once(_inlined), start.transform.parameters, kept_bytes)
-    if profile.lowest.cuts and (start.is_only_remedy or profile.is_worth_cutting(profile.lowest)):
-        yield from (choose(profile, share) for choose in _CHOICES.values())
-
-
-def _choices(start: Start, share: float) -> Iterator[tuple[str, float, int]]:
-    """Returns the steps' parameters for a program that has been differentiated already.
-
-    It can take many gradients, at any depth, so a step names one of `_CHOICES` for cutting them
-    all.
-    """
-    return ((name, share, int(_NEGLIGIBLE * start.needs.temp_bytes)) for name in _CHOICES)
-
-
-def apply(start: Start, steps: Steps) -> Rewrite:
+def apply(start: Stage, steps: Steps) -> Rewrite:
     user, device = start.program.user, start.device
     if start.transform.parameters:
         jaxpr, cutting = start.once(_inlined), Cutting(*steps[0].params)
@@ -75,7 +59,7 @@ def apply(start: Start, steps: Steps) -> Rewrite:
     return _described(fn, rewriter.done, rewriter.has_two_levels, user)
 
 
-def _inlined(start: Start) -> Jaxpr:
+def _inlined(start: Stage) -> Jaxpr:
     return inlined(start.program.jaxpr, start.program.user)
 
 

@@ -21,16 +21,14 @@ from jaxmem._src.compat import (
     FlatFunction,
     Indices,
     Jaxpr,
-    Var,
 )
 from jaxmem._src.cost.device import Device
-from jaxmem._src.jaxprs import avals, effects
+from jaxmem._src.jaxprs import avals, effects, walk
 from jaxmem._src.jaxprs.evaluate import (
     as_function,
     evaluate,
+    function_of,
     group_equation,
-    in_context,
-    interpret,
     retrace,
 )
 from jaxmem._src.jaxprs.rules import pull_back
@@ -58,23 +56,13 @@ def _segments(
     for start, eqn in by_start.items():
         stays_outside = start >= last_cut or effects.has_effects(eqn)
         if pending and (start in ends or stays_outside):
-            eqns = [*pending.values()]
-            made = {var: None for each in eqns for var in each.outvars}
-            read = variables(atom for each in eqns for atom in each.invars)
-            inputs = [var for var in dict.fromkeys(read) if var not in made]
+            eqns, inputs = [*pending.values()], walk.free_variables([*pending.values()])
+            made = (var for each in eqns for var in each.outvars)
             kept = [v for v in made if v in results or last_read.get(v, 0) >= start]
-            fn = functools.partial(_checkpointed, device, as_function_of(eqns, inputs, kept))
+            fn = functools.partial(_checkpointed, device, function_of(eqns, inputs, kept))
             grouped[min(pending)], pending = group_equation(fn, inputs, kept, eqns[0]), {}
         (grouped if stays_outside else pending)[start] = eqn
     return grouped
-
-
-def as_function_of(eqns: Sequence[Equation], inputs: list[Var], outputs: list[Var]) -> FlatFunction:
-    def run(*args: Array) -> list[Array]:
-        interpret(eqns, values := dict(zip(inputs, args, strict=True)), in_context())
-        return [values[var] for var in outputs]
-
-    return run
 
 
 def _checkpointed(device: Device, fn: FlatFunction, *args: Array) -> Arrays:

@@ -6,18 +6,9 @@ from jaxmem._src.calls.tracing import Program
 from jaxmem._src.rewrites.checkpoint_loop.reversal import with_few_checkpoints
 from jaxmem._src.rewrites.forward_mode.fallback import with_fallback
 from jaxmem._src.rewrites.forward_mode.jacobians import DEFAULT_CHUNK, ForwardMode
-from jaxmem._src.rewrites.remedy import (
-    Obstacle,
-    Proposal,
-    Proposals,
-    Remedy,
-    Rewrite,
-    Role,
-    Start,
-    Step,
-    Steps,
-)
+from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy, Role
 from jaxmem._src.rewrites.sizes import Sizes
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 from jaxmem._src.sizes import plural
 
 NAME = "forward-mode"
@@ -38,13 +29,15 @@ def chunk_of(rewrite: Rewrite) -> int | None:
     return next((step.params[0] for step in rewrite.steps if step.action == NAME), None)
 
 
-def propose(start: Start, budget: int) -> Proposals:
+def propose(start: Stage, goal: Goal) -> Proposals:
     if not start.transform.parameters:
-        if start.is_only_remedy:
+        if goal.is_only_remedy:
             yield Obstacle(NAME, "forward mode", "jaxmem takes no gradient of this function")
         return
     mode = start.once(_mode, False)
-    reason = mode.obstacle() or _too_slow(start, mode.parameter_count) or mode.narrow_tangents()
+    reason = (
+        mode.obstacle() or _too_slow(start, goal, mode.parameter_count) or mode.narrow_tangents()
+    )
     if reason or not mode.parameter_count:
         yield Obstacle(NAME, "forward mode", reason or "there are no parameters")
         return
@@ -52,7 +45,7 @@ def propose(start: Start, budget: int) -> Proposals:
     def in_sizes(variant: str) -> Proposals:
         sizes = Sizes(1, min(mode.parameter_count, DEFAULT_CHUNK), start.value_needs.peak_bytes)
         for n in sizes.descending(
-            lambda n: start.estimate(in_chunks(n, variant)).peak_bytes, budget
+            lambda n: start.apply(in_chunks(n, variant)).needs.peak_bytes, goal.nbytes
         ):
             weakness = "each parameter needs its own copy of the large arrays"
             yield Proposal(in_chunks(n, variant), weakness, is_last_resort=variant == _STOPS)
@@ -61,16 +54,16 @@ def propose(start: Start, budget: int) -> Proposals:
     if start.irreversible_loops and start.transform.irreversible_loops(backwards):
         yield from in_sizes(_ALONE)  # reverse mode is impossible, so there is nothing to match
         return
-    if not start.is_only_remedy and (reason := start.once(_mode, True).inexact_solver()):
+    if not goal.is_only_remedy and (reason := start.once(_mode, True).inexact_solver()):
         yield Obstacle(NAME, "forward mode", reason)
         return
     has_loops = backwards.jaxpr is not start.program.jaxpr
-    if has_loops and start.estimate_of(backwards).peak_bytes <= budget:
+    if has_loops and start.with_function(backwards).needs.peak_bytes <= goal.nbytes:
         yield from in_sizes(_FALLS_BACK)
-    yield from in_sizes(_ALONE if start.is_only_remedy else _STOPS)
+    yield from in_sizes(_ALONE if goal.is_only_remedy else _STOPS)
 
 
-def apply(start: Start, steps: Steps) -> Rewrite:
+def apply(start: Stage, steps: Steps) -> Rewrite:
     chunk, variant = steps[0].params
     mode = start.once(_mode, variant == _FALLS_BACK)
     summary = f"forward mode, {plural(mode.parameter_count, 'parameter')}"
@@ -83,16 +76,16 @@ def apply(start: Start, steps: Steps) -> Rewrite:
     return Rewrite(mode.function(chunk, variant == _STOPS), summary, (summary,), risk=risk)
 
 
-def _mode(start: Start, has_fallback: bool) -> ForwardMode:
+def _mode(start: Stage, has_fallback: bool) -> ForwardMode:
     return ForwardMode(start.program, start.transform, has_fallback)
 
 
-def _reversible(start: Start) -> Program:
+def _reversible(start: Stage) -> Program:
     return dataclasses.replace(start.program, jaxpr=with_few_checkpoints(start.program.jaxpr))
 
 
-def _too_slow(start: Start, count: int) -> str | None:
-    if start.is_only_remedy or start.irreversible_loops or count <= DEFAULT_CHUNK:
+def _too_slow(start: Stage, goal: Goal, count: int) -> str | None:
+    if goal.is_only_remedy or start.irreversible_loops or count <= DEFAULT_CHUNK:
         return None
     if count * start.value_needs.main.seconds <= _MOST_SLOWDOWN * start.needs.seconds:
         return None

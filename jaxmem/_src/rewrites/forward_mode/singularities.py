@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import transpose
 from jaxmem._src.autodiff.rewriter import Rewriter
-from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indices, Jaxpr
+from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indices, Jaxpr, Literal
 from jaxmem._src.jaxprs import avals, dependence, primitives, splits, walk
 from jaxmem._src.jaxprs.dependence import Marks
 from jaxmem._src.jaxprs.evaluate import bind, evaluate
@@ -225,6 +224,6 @@ def _unless_nan(x: Array, where: Array = None) -> Array:
 
 
 def _is_ordinary_number(atom: Atom, primitive: str) -> bool:
-    if not isinstance(atom, core.Literal) or np.ndim(atom.val) or not avals.is_inexact(atom.aval):
+    if not isinstance(atom, Literal) or np.ndim(atom.val) or not avals.is_inexact(atom.aval):
         return False
     return bool(np.isfinite(atom.val)) and (primitive != "div" or atom.val != 0)

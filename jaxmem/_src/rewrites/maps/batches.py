@@ -10,7 +10,7 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.precision import widened
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
 from jaxmem._src.compat import Arrays, PyTree
-from jaxmem._src.jaxprs import avals
+from jaxmem._src.rewrites.blocks import scan_in_blocks
 
 
 def even_size(count: int, most: int) -> int:
@@ -26,12 +26,7 @@ def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Array
     """Applies `f` to batches of `size` rows and joins the results. `f` gives one for each row."""
     if size >= len(xs[0]):
         return f(xs)
-    batches, rest = _cut(xs, size)
-    stacks = lax.map(checkpoint_in_loop(f), batches)
-    ys = [lax.collapse(y, 0, 2) for y in stacks]
-    if len(rest[0]):
-        ys = [jnp.concatenate(pair) for pair in zip(ys, jax.checkpoint(f)(rest), strict=True)]
-    return [compat.as_weak_as(y, like) for y, like in zip(ys, avals.of(stacks), strict=True)]
+    return scan_in_blocks(lambda _, __, batch: (None, f(batch)), None, xs, len(xs[0]), size)[1]
 
 
 def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
@@ -41,26 +36,24 @@ def sum_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
         return [jnp.sum(widened(y), axis=0) for y in f(batch)]
 
     types = jax.eval_shape(lambda: [jnp.sum(y, axis=0) for y in f([x[:0] for x in xs])])
+
+    def add(_: int, sums: Arrays, batch: Arrays) -> PyTree:
+        return jax.tree.map(jnp.add, sums, total(batch)), None
+
     if size >= len(xs[0]):
         sums = total(xs)
     else:
-        batches, rest = _cut(xs, size)
-        sums = add_up(total, batches)
-        if len(rest[0]):
-            sums = jax.tree.map(jnp.add, sums, jax.checkpoint(total)(rest))
+        zeros = _zeros_for(total, [x[:size] for x in xs])
+        sums, _ = scan_in_blocks(add, zeros, xs, len(xs[0]), size)
     return [y.astype(like.dtype) for y, like in zip(sums, types, strict=True)]
 
 
 def add_up(f: Callable[[PyTree], Arrays], xs: PyTree) -> Arrays:
     """The sum of `f` over the rows of `xs`, one at a time. Its gradient keeps only `xs`."""
     step = checkpoint_in_loop(f)
-    rows = jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), xs)
-    zeros = [compat.zeros_like_aval(atom.aval) for atom in jax.make_jaxpr(step)(rows).outvars]
+    zeros = _zeros_for(step, jax.tree.map(lambda x: compat.row_aval(jax.typeof(x)), xs))
     return lax.scan(lambda sums, x: (jax.tree.map(jnp.add, sums, step(x)), None), zeros, xs)[0]
 
 
-def _cut(xs: Arrays, size: int) -> tuple[Arrays, Arrays]:
-    """Splits `xs` into whole batches and leftover rows. Padding could put NaN into gradients."""
-    count = len(xs[0]) // size
-    batches = [x[: count * size].reshape(count, size, *x.shape[1:]) for x in xs]
-    return batches, [x[count * size :] for x in xs]
+def _zeros_for(f: Callable[[PyTree], Arrays], argument: PyTree) -> Arrays:
+    return [compat.zeros_like_aval(atom.aval) for atom in jax.make_jaxpr(f)(argument).outvars]

@@ -7,29 +7,27 @@ from jaxmem._src.jaxprs import source
 from jaxmem._src.jaxprs.evaluate import as_function
 from jaxmem._src.jaxprs.python_loops import enclosing_loop
 from jaxmem._src.rewrites.remedy import (
+    Goal,
     Proposal,
     Proposals,
     Remedy,
-    Rewrite,
     Role,
-    Start,
-    Step,
-    Steps,
     is_held_outside_loops,
 )
 from jaxmem._src.rewrites.roll_loop.roller import Roller
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 
 NAME = "roll-loop"
 
 
-def propose(start: Start, budget: int) -> Proposals:
+def propose(start: Stage, goal: Goal) -> Proposals:
     if not start.transform.parameters and reading.holds_backward_pass(start.program):
         return  # the forward and backward passes would become two scans, with all residuals stacked
     if start.once(apply, steps := (Step(NAME),)).details:
         yield Proposal(steps, "a scan keeps every step too")
 
 
-def apply(start: Start, steps: Steps) -> Rewrite:
+def apply(start: Stage, steps: Steps) -> Rewrite:
     roller = Roller(start.program, start.transform)
     fn = as_function(roller.rolled())
     passes: dict[str, int] = {}

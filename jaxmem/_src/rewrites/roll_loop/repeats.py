@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax.extend import core
 
-from jaxmem._src.compat import Atom, Equation, Var
+from jaxmem._src.compat import Atom, Equation, Literal, Var
 from jaxmem._src.jaxprs.hashing import StructuralHash
 
 FEWEST_PASSES = 8  # a shorter loop costs little as it is
@@ -128,7 +127,7 @@ def _wired(
 
 
 def _wire(atoms: tuple[Atom, ...], makers: _Makers, repeat: Repeat) -> Earlier | Outside | None:
-    sources = [(-1, 0) if isinstance(a, core.Literal) else makers.get(a, (-1, 0)) for a in atoms]
+    sources = [(-1, 0) if isinstance(a, Literal) else makers.get(a, (-1, 0)) for a in atoms]
     lag = next((t for t, (index, _) in enumerate(sources) if index >= repeat.start), None)
     if lag is None:
         return Outside(atoms)

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.hoisting import keeping_rules
 from jaxmem._src.autodiff.precision import shared_by_steps
-from jaxmem._src.compat import Array, Atom, Equation, Jaxpr, PyTree, Var
+from jaxmem._src.compat import Array, Atom, Equation, Jaxpr, Literal, PyTree, Var
 from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.evaluate import (
     bind,
@@ -36,7 +35,7 @@ _Named = dict[Any, Array]  # by a key that says which operands or results each a
 
 
 def _identity(atom: Atom) -> Hashable:
-    return constant_key(atom.val) if isinstance(atom, core.Literal) else atom
+    return constant_key(atom.val) if isinstance(atom, Literal) else atom
 
 
 @dataclasses.dataclass
@@ -97,7 +96,7 @@ class Scan:
         wires = (wire for each in self.repeat.operands for wire in each)
         atoms = (w.atoms[0] for w in wires if isinstance(w, Outside) and not _rows_key(w))
         shared = {_identity(atom): atom for atom in atoms}
-        constants = {key: a.val for key, a in shared.items() if isinstance(a, core.Literal)}
+        constants = {key: a.val for key, a in shared.items() if isinstance(a, Literal)}
         consts = {key: rows.array(read(a)) for key, a in shared.items() if key not in constants}
 
         def step(*args: Array) -> list[Array]:
@@ -130,7 +129,7 @@ class Scan:
         """Returns a variable that the `xs` entry `name` stands for, or None if it is constants."""
         if isinstance(name, int):
             return self.body[name].outvars[0]
-        return next((key for key in name if isinstance(key, core.Var)), None)
+        return next((key for key in name if isinstance(key, Var)), None)
 
     def _inputs(self, read: Callable[[Atom], Array]) -> tuple[_Named, _Named, set[int]]:
         """Returns the first carries, the `xs`, and the positions of the slices that became `xs`."""
@@ -159,7 +158,7 @@ class Scan:
             starts = [eqn.params["start_indices"] for eqn in column]
         elif column[0].primitive.name == "dynamic_slice":
             indices: list[list[Any]] = [eqn.invars[1:] for eqn in column]
-            if not all(isinstance(atom, core.Literal) for each in indices for atom in each):
+            if not all(isinstance(atom, Literal) for each in indices for atom in each):
                 return None
             starts = [tuple(int(atom.val) for atom in each) for each in indices]
         else:

@@ -12,11 +12,20 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import with_rule
-from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indices, Jaxpr, Var
+from jaxmem._src.compat import (
+    Array,
+    Arrays,
+    Atom,
+    Equation,
+    FlatFunction,
+    Indices,
+    Jaxpr,
+    Literal,
+    Var,
+)
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import high_level, primitives, rules, splits, walk
 from jaxmem._src.jaxprs.effects import has_effects
@@ -279,9 +288,9 @@ class Splitter:
 
 def read(tiles: dict[Key, Array], atom: Atom, axis: Axis, window: Window) -> Array:
     """Returns the tile of `atom` along `axis`: from `tiles`, or else cut from the whole array."""
-    if not isinstance(atom, core.Literal) and (atom, axis) in tiles:
+    if not isinstance(atom, Literal) and (atom, axis) in tiles:
         return tiles[atom, axis]
-    whole = atom.val if isinstance(atom, core.Literal) else tiles[atom, None]
+    whole = atom.val if isinstance(atom, Literal) else tiles[atom, None]
     return (
         whole if axis is None else window.once(whole) if axis == SUMMED else window.of(whole, axis)
     )

@@ -19,16 +19,8 @@ from jaxmem._src.jaxprs.evaluate import as_function, context_of, evaluate
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.jaxprs.splits import FINAL
-from jaxmem._src.rewrites.remedy import (
-    Proposal,
-    Proposals,
-    Remedy,
-    Rewrite,
-    Role,
-    Start,
-    Step,
-    Steps,
-)
+from jaxmem._src.rewrites.remedy import Goal, Proposal, Proposals, Remedy, Role
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 from jaxmem._src.rewrites.tile import merging
 from jaxmem._src.rewrites.tile.calls import Key, Splitter, read
 from jaxmem._src.rewrites.tile.regions import Code, Region
@@ -40,13 +32,13 @@ _ACTION = "tile-along-loops"
 _SMALLEST = 2 * KIB  # the smallest stacked output that is worth removing
 
 
-def propose(start: Start, budget: int) -> Proposals:
-    steps = (Step(_ACTION, (max(budget // start.transform.batch // 16, _SMALLEST),)),)
+def propose(start: Stage, goal: Goal) -> Proposals:
+    steps = (Step(_ACTION, (max(goal.nbytes // start.transform.batch // 16, _SMALLEST),)),)
     if start.once(apply, steps).details:
         yield Proposal(steps, "the loop keeps its other values for every step")
 
 
-def apply(start: Start, steps: Steps) -> Rewrite:
+def apply(start: Stage, steps: Steps) -> Rewrite:
     user, (large_bytes,) = start.program.user, steps[0].params
     fuser = RowReaderFuser(user, large_bytes, bool(start.transform.parameters))
     fn = as_function(fuser.jaxpr(start.program.jaxpr))

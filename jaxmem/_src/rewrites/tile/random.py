@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
+from jaxmem._src import compat
 from jaxmem._src.compat import Array, Equation
 from jaxmem._src.rewrites.tile.window import Window
 
@@ -32,7 +32,7 @@ def tile_of_bits(eqn: Equation, axis: Any, window: Window, keys: Array) -> Array
             high = high + more_high + (low < more_low).astype(np.uint32)
     data = jax.random.key_data(keys)
     halves = (lax.broadcast_in_dim(data[..., i], shape, range(first)) for i in (0, 1))
-    one, other = threefry2x32_p.bind(*halves, jnp.broadcast_to(high, shape), low)
+    one, other = compat.threefry2x32(*halves, jnp.broadcast_to(high, shape), low)
     if eqn.params["bit_width"] == 64:
         return one.astype(whole.dtype) << np.uint64(32) | other.astype(whole.dtype)
     return (one ^ other).astype(whole.dtype)

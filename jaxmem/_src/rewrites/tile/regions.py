@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Atom, Equation, FlatFunction, Var
-from jaxmem._src.jaxprs import primitives, walk
+from jaxmem._src.jaxprs import avals, primitives, walk
 from jaxmem._src.jaxprs.avals import elements, nbytes
 from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import GROUP, group_equation
@@ -94,7 +94,7 @@ class Region:
     @functools.cached_property
     def inner_bytes(self) -> int:
         """The bytes of the arrays made inside the region's loops, counting one step of each."""
-        made = walk.Tally(lambda eqn: sum(nbytes(var.aval) for var in eqn.outvars))
+        made = walk.Tally(avals.bytes_made)
         loops = (eqn for eqn, split in self.steps if lengths(eqn, split) and _has_loop(eqn))
         return sum(made(inner) for eqn in loops for inner in walk.inner_jaxprs(eqn))
 

@@ -6,17 +6,9 @@ from typing import NamedTuple
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import FlatFunction
 from jaxmem._src.jaxprs import avals, primitives, source, walk
-from jaxmem._src.rewrites.remedy import (
-    Obstacle,
-    Proposal,
-    Proposals,
-    Remedy,
-    Rewrite,
-    Start,
-    Step,
-    Steps,
-)
+from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy
 from jaxmem._src.rewrites.sizes import share_that_fits
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 from jaxmem._src.rewrites.tile.tiler import Tiler, Tiling
 from jaxmem._src.sizes import KIB, plural
 
@@ -45,12 +37,14 @@ def _sizes(program: Program) -> list[int]:
     return sorted({size for size in made if size >= _SMALLEST}, reverse=True)
 
 
-def is_promising(start: Start, budget: int) -> bool:
-    return any(size * start.transform.batch > budget / 16 for size in _sizes(start.program)[:1])
+def is_promising(start: Stage, goal: Goal) -> bool:
+    return any(
+        size * start.transform.batch > goal.nbytes / 16 for size in _sizes(start.program)[:1]
+    )
 
 
-def propose(start: Start, budget: int) -> Proposals:
-    program, room = start.program, budget // start.transform.batch
+def propose(start: Stage, goal: Goal) -> Proposals:
+    program, room = start.program, goal.nbytes // start.transform.batch
     if not (sizes := _sizes(program)):
         return
     # Each threshold is a third of an array's size, so that somewhat smaller arrays are tiled too.
@@ -69,7 +63,7 @@ def propose(start: Start, budget: int) -> Proposals:
     for choice in finest:
         for _ in range(_MOST_RESIZINGS):
             before = attempts.peak(choice)
-            yield from attempts.proposals(choice, attempts.tile_bytes_for(choice, budget))
+            yield from attempts.proposals(choice, attempts.tile_bytes_for(choice, goal.nbytes))
             if attempts.peak(choice) > _PROGRESS * before:
                 break
     for choice in finest:
@@ -86,13 +80,13 @@ class _Choice(NamedTuple):
 class _Attempts:
     """Makes proposals. `last` maps each choice to its latest steps and largest tile's bytes."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Stage) -> None:
         self.last: dict[_Choice, tuple[Steps, int]] = {}
         self._start, self._seen = start, dict[Hashable, Steps]()
         self._is_first, self._has_left_loops = True, False
 
     def peak(self, choice: _Choice) -> int:
-        return self._start.estimate(self.last[choice][0]).peak_bytes
+        return self._start.apply(self.last[choice][0]).needs.peak_bytes
 
     def tile_bytes_for(self, choice: _Choice, budget: int) -> int:
         """Returns the bytes of a tile with which `choice` should fit the budget.
@@ -101,7 +95,7 @@ class _Attempts:
         lower.
         """
         steps, tile_bytes = self.last[choice]
-        needs = self._start.estimate(steps)
+        needs = self._start.apply(steps).needs
         share = share_that_fits(needs.peak_bytes, needs.peak_bytes - needs.temp_bytes, budget)
         return int(tile_bytes * min(_MARGIN * share, 1 / 2))
 
@@ -128,7 +122,7 @@ class _Attempts:
                 yield Proposal(steps, "the rest is needed whole", follower)
 
 
-def apply(start: Start, steps: Steps) -> Rewrite:
+def apply(start: Stage, steps: Steps) -> Rewrite:
     fn, tiler = start.once(_tiled, *steps[0].params)
     kinds = {avals.describe(each.aval) for each in tiler.done}
     summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
@@ -136,7 +130,7 @@ def apply(start: Start, steps: Steps) -> Rewrite:
 
 
 def _tiled(
-    start: Start, large_bytes: int, takes_widest: bool, most_tile_bytes: int, temp_bytes: int
+    start: Stage, large_bytes: int, takes_widest: bool, most_tile_bytes: int, temp_bytes: int
 ) -> tuple[FlatFunction, Tiler]:
     program, parameters = start.program, start.transform.parameters
     tiler = Tiler(
