@@ -16,6 +16,8 @@ HOMES = {
     "programs": "shrinking",
     "libraries": "shrinking",
     "unrolled": "shrinking",
+    "measured": "speed",
+    "on_paper": "speed",
     "scans": "loops",
     "pairs": "loops",
     "numpyro_workflow": "numpyro_workflow",

@@ -35,6 +35,7 @@ NEEDS_JAX_0_10 = """
 @pytest.fixture(autouse=True)
 def no_figures_from_other_tests(monkeypatch):
     monkeypatch.setattr("jaxmem._src.cost.xla._known", {})
+    monkeypatch.setattr("jaxmem._src.planning.saved._timed", {})
 
 
 def pytest_collection_modifyitems(items):

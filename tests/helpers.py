@@ -33,6 +33,11 @@ def rollout(w, steps=400):
     return lax.fori_loop(0, steps, lambda i, u: u + 0.01 * jnp.sin(u * w), w).mean()
 
 
+def coupled(w, steps=400):
+    """As `rollout`, but no element is on its own, so that forward mode does not help."""
+    return lax.fori_loop(0, steps, lambda i, u: u + 0.01 * jnp.sin(u[::-1] * w), w).mean()
+
+
 def few_parameters(theta, width=4096, steps=400):
     def step(i, u):
         return u + 0.01 * (theta[0] * jnp.sin(u) - theta[1] * u)

@@ -83,5 +83,10 @@ def _scaled(count: float) -> tuple[float, str]:
     return count, unit
 
 
+def format_seconds(seconds: float) -> str:
+    number, unit = (seconds, "s") if seconds >= 1 else (1000 * seconds, "ms")
+    return f"{number:,.0f} {unit}" if number >= 10 else f"{number:.2g} {unit}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -87,6 +87,11 @@ def test_it_says_where_size_one_does_not_fit():
     assert caught.value.smallest_bytes > W.nbytes
 
 
+def test_a_misspelt_option_is_named():
+    with pytest.raises(jaxmem.JaxmemError, match="has_auxx"):
+        jaxmem.largest_size(jnp.sum, lambda n: (f32(n),), MIB, has_auxx=True)
+
+
 def test_it_says_where_no_size_is_too_large():
     with pytest.raises(jaxmem.JaxmemError, match="No size is too large"):
         jaxmem.largest_size(jnp.sum, lambda n: (W,), MIB)

@@ -328,9 +328,10 @@ def test_shrink_reverses_a_while_loop_with_many_parameters_also_under_vmap():
 
     ws = jnp.stack([W + 0.5, W])
     want = in_turn(jax.jit(jax.grad(functools.partial(grown, bounded_while))))(ws)
-    small = jaxmem.shrink(functools.partial(loss, lax.while_loop), "2MiB")
-    assert small.plan(ws).remedies == ("checkpoint-loop",)
-    assert_close(jax.grad(small)(ws), want)
+    for allowed, remedy in (None, "forward-mode"), ("checkpoint-loop", "checkpoint-loop"):
+        small = jaxmem.shrink(functools.partial(loss, lax.while_loop), "2MiB", remedies=allowed)
+        assert small.plan(ws).remedies == (remedy,)
+        assert_close(jax.grad(small)(ws), want)
     small = jaxmem.shrink(functools.partial(grown, lax.while_loop), "300KiB")
     assert_close(jax.grad(small)(W), want[1])
     assert gradient_peak(small, W) <= 300 * KIB

@@ -14,6 +14,7 @@ from helpers import (
     THETA,
     W,
     assert_close,
+    coupled,
     f32,
     few_parameters,
     gradient_peak,
@@ -57,7 +58,7 @@ def test_what_cannot_be_rewritten_safely_is_refused_by_name(name, reason):
 
 def test_a_loop_with_a_side_effect_is_left_alone_beside_one_that_is_rewritten():
     def loss(w):
-        return awkward.debug_callback_in_body(w) + rollout(w)
+        return awkward.debug_callback_in_body(w) + coupled(w)
 
     small = jaxmem.shrink(loss, "5MiB")
     assert "is left as it is: the debug callback" in str(small.plan(W))
@@ -159,11 +160,11 @@ def test_it_works_under_a_named_axis():
 
 
 def test_disable_jit_does_not_undo_the_plan():
-    small = jaxmem.shrink(rollout, "2MiB")
+    small = jaxmem.shrink(coupled, "2MiB")
     with jax.disable_jit():
         assert small.plan(W).remedies == ("checkpoint-loop",)
         gradient = jax.grad(small)(W)
-    assert_close(gradient, jax.grad(rollout)(W))
+    assert_close(gradient, jax.grad(coupled)(W))
 
 
 def test_a_function_that_fits_comes_through_unchanged():
@@ -179,8 +180,8 @@ def test_with_no_budget_it_takes_a_large_cheap_saving_and_no_other():
 
 def test_it_is_a_decorator_with_or_without_arguments():
     for decorate in jaxmem.shrink, jaxmem.shrink(budget="2MiB"):
-        small = decorate(rollout)
-        assert (small.__name__, small.__doc__) == ("rollout", rollout.__doc__)
+        small = decorate(coupled)
+        assert (small.__name__, small.__doc__) == ("coupled", coupled.__doc__)
         assert small.plan(W).remedies == ("checkpoint-loop",)
 
 

@@ -8,7 +8,6 @@ import pytest
 from rich.console import Console
 
 from jaxmem._src import progress
-from jaxmem._src.cli import activity
 from jaxmem._src.cli.main import main
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "long_loop.py")
@@ -52,7 +51,7 @@ def test_one_command_names_the_line_and_the_cure():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 3
     assert "long_loop.py:25  fori_loop x 8" in done.stdout
-    assert 'remedies=["forward-mode"]' in done.stdout
+    assert "> forward mode in the loop, 1 tangent" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
 
 
@@ -178,6 +177,6 @@ def test_an_output_file_is_replaced_only_by_a_whole_report(run):
 def test_progress_is_shown_on_a_terminal_only(is_terminal, monkeypatch, capsys):
     monkeypatch.setattr(Console, "is_terminal", is_terminal)
     monkeypatch.setenv("TERM", "xterm")
-    with activity.showing_progress():
+    with progress.shown():
         progress.announce("Trying: tile f32[8]")
     assert ("Trying: tile f32[8]" in capsys.readouterr().err) == is_terminal

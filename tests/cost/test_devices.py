@@ -9,7 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from gpu_programs import GPU_PROGRAMS, as_of_these_figures
-from helpers import MIB, W, assert_close, f32, recommended, rollout, use_device
+from helpers import MIB, W, assert_close, coupled, f32, recommended, rollout, use_device
 from jax import lax
 from numpyro.infer import MCMC, NUTS
 
@@ -20,7 +20,9 @@ from jaxmem._src.cost.estimate import estimate
 from jaxmem.testing import assert_fits
 
 GIB = 2**30
-TPU = dataclasses.replace(device.GPU, platforms=frozenset({"tpu"}), is_modelled=False)
+TPU = dataclasses.replace(
+    device.GPU, platforms=frozenset({"tpu"}), is_modelled=False, gains_by_unrolling=False
+)
 TPU_REFUSAL = (
     "RESOURCE_EXHAUSTED: E1000: CompileTimeHbmOom: the total memory required for HLO temporaries "
     "(74.52G) exceeds available HBM (15.75G)"
@@ -121,7 +123,12 @@ def test_on_a_gpu_the_compiler_gives_every_verdict(monkeypatch):
     report = jaxmem.inspect(rollout, (W,), budget=MIB)
     assert (report.fits, report.peak_bytes > 4 * MIB) == (True, True)
     assert sum(h.bytes for h in report.holders) == pytest.approx(report.confirmed.peak_bytes, abs=9)
-    assert jaxmem.shrink(rollout, MIB).plan(W).remedies == ()
+    assert (
+        jaxmem.shrink(lambda w: jnp.sin(jnp.outer(w, w) @ jnp.outer(w, w)).sum(), 4 * MIB)
+        .plan(W)
+        .remedies
+        == ()
+    )
     assert_fits(rollout, (W,), MIB)
     unasked = jaxmem.inspect(rollout, (W,), budget=MIB, confirm=False)
     assert (unasked.fits, "XLA was not asked" in unasked.notes[0]) == (False, True)
@@ -150,7 +157,7 @@ def test_a_gpu_is_asked_with_autotuning_off(monkeypatch):
 def test_on_a_tpu_no_estimate_is_trusted(monkeypatch):
     asked = pretend(monkeypatch, TPU, times=57)
     assert not jaxmem.inspect(rollout, (W,), budget="200MiB", confirm=False).fits
-    plan = jaxmem.shrink(rollout, "200MiB").plan(W)
+    plan = jaxmem.shrink(coupled, "200MiB").plan(W)
     assert (plan.confirmed, plan.remedies) == (True, ("checkpoint-loop",))
     asked.clear()
     jax.eval_shape(lambda xs: jaxmem.map(jnp.sin, xs), f32(7, 5))

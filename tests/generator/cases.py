@@ -22,6 +22,9 @@ STEPS = (
 TABLE_STEPS = grammar.TABLE_STEPS | grammar.NONLINEAR_TABLE_STEPS
 REPLACEABLE = grammar.LOOPS | grammar.NONLINEAR_LOOPS | grammar.WHILE_LOOPS | grammar.MAPS
 BLOCKS = REPLACEABLE | grammar.PYTHON_LOOPS | grammar.LOOP_OVER_RATES | grammar.CALLS
+BLOCKS |= (
+    grammar.INDEPENDENT_RUNS | grammar.INDEPENDENT_LOOPS | grammar.RUNS_OVER_RATES | grammar.WAISTS
+)
 
 _SCRIPT = """\
 N = {size}

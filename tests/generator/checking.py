@@ -181,7 +181,8 @@ def _shrunk(case, fn, args, **options):
         if error.smallest_bytes > 0.95 * peak:
             raise _NotRewritten from None
         small, plan = within(error.smallest_bytes)
-    if not plan.remedies:
+    is_for_speed = not {"batch-loops", "unroll"}.isdisjoint(case.remedies[:1])
+    if not plan.remedies or (is_for_speed and plan.remedies[0] != case.remedies[0]):
         raise _NotRewritten
     return small
 

@@ -103,6 +103,13 @@ class _Nodes:
     def python_loop(self, inside=None):
         return self.block(grammar.PYTHON_LOOPS, range(11, 15), inside)
 
+    def independent_loops(self, lengths, may_be_while=True):
+        if self.rng.random() < 0.25:
+            return self.block(grammar.INDEPENDENT_LOOPS, lengths)
+        is_while = may_be_while and self.rng.random() < 0.15
+        loop = self.block(grammar.WHILE_LOOPS if is_while else self.scans, lengths)
+        return self.block(grammar.INDEPENDENT_RUNS, [2, 3, 5, 7], (self.maybe_called(loop),))
+
     def table(self):
         def step():
             is_vjp = self._has_vjps and self.rng.random() < 0.3
@@ -136,6 +143,13 @@ def _forward_mode(nodes):
 
 def _shrunk(body, *remedies, **fields):
     return lambda nodes: {"body": body(nodes), "remedies": remedies} | fields
+
+
+def _sped_up(body, *remedies, **fields):
+    """With no cure among the remedies, there is no need to save memory."""
+    has_cure = not {*remedies} <= {"batch-loops", "unroll"}
+    how = {"configuration": "a GPU's rules"} if has_cure else {"saving": 1000}
+    return _shrunk(body, *remedies, size=16, **how, **fields)
 
 
 def _sums(table, *remedies):
@@ -219,11 +233,71 @@ REWRITES = {
             lambda n: (n.long_scan((n.table(),)),), "tile", "checkpoint-loop", "checkpoint-segments"
         ),
     ),
+    "fast: batch-loops": (
+        3,
+        _sped_up(lambda n: n.around(n.independent_loops(range(3, 9))), "batch-loops"),
+    ),
+    "fast: batch-loops over rates": (
+        0.5,
+        _sped_up(
+            lambda n: (n.block(grammar.RUNS_OVER_RATES, [0], (n.block(n.scans, [3]),)),),
+            "batch-loops",
+            form="a list of rates",
+        ),
+    ),
+    "fast: batches in blocks": (
+        1.5,
+        _sped_up(lambda n: (n.independent_loops(range(40, 90)),), "batch-loops", "checkpoint-loop"),
+    ),
+    "fast: batches forward": (
+        1,
+        _sped_up(
+            lambda n: (
+                n.block(
+                    grammar.INDEPENDENT_RUNS,
+                    [3, 5],
+                    (n.block(grammar.WAISTS, [0], (n.long_loop(),)),),
+                ),
+            ),
+            "batch-loops",
+            "forward-mode",
+        ),
+    ),
+    "fast: forward by structure": (
+        2,
+        _shrunk(
+            lambda n: (
+                n.maybe_called(n.block(grammar.WAISTS, [0], (n.maybe_called(n.long_loop()),))),
+            ),
+            "forward-mode",
+            "unroll",
+            size=16,
+        ),
+    ),
+    "fast: unroll": (0.5, _sped_up(lambda n: n.around(n.block(n.scans, [5, 19])), "unroll")),
+    "fast: unrolled blocks": (
+        0.5,
+        _sped_up(lambda n: (n.long_scan(),), "unroll", "checkpoint-loop"),
+    ),
+    "whole, fast: batch-loops": (
+        2,
+        _sped_up(lambda n: n.around(n.independent_loops(range(3, 9), False)), "batch-loops"),
+    ),
+    "whole, fast: batches in blocks": (
+        1.5,
+        _sped_up(
+            lambda n: (n.independent_loops(range(40, 90), False),), "batch-loops", "checkpoint-loop"
+        ),
+    ),
+    "whole, fast: unrolled blocks": (
+        0.5,
+        _sped_up(lambda n: (n.long_scan(),), "unroll", "checkpoint-loop"),
+    ),
     "any": (
         0.5,
         _shrunk(
             lambda n: (n.long_loop(), n.table()),
-            *"forward-mode checkpoint-loop tile checkpoint-segments roll-loop".split(),
+            *"forward-mode checkpoint-loop tile checkpoint-segments roll-loop batch-loops".split(),
         ),
     ),
 }

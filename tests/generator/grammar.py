@@ -242,6 +242,63 @@ PYTHON_LOOPS = {
             older, u = u, {f}(0.75 * u + 0.25 * older, row, s, d, t)
     """,
 }
+# Each runs the loop inside it `{n}` times, and no run depends on another.
+INDEPENDENT_RUNS = {
+    "runs in a for": "u = sum({f}(u / (i + 1), w, s, d, i / 8) for i in range({n})) / {n}",
+    "runs with rows of their own": """
+        rates = jnp.outer(jnp.linspace(0.5, 1, {n}), w)
+        u = jnp.stack([{f}(u, rates[i], s, d, t) for i in range({n})]).mean(0)
+    """,
+    "runs, one of them unused": """
+        runs = [{f}(u * i / {n}, w, s, d, t) for i in range({n} + 1)]
+        u, logs = sum(runs[1:]) / {n}, [*logs, runs[0]]
+    """,
+    "runs, one of them constant": """
+        u = sum({f}(x, w, s, d, t) for x in [like(0 * d, w), *(u / i for i in range(1, {n} + 1))]) / {n}
+    """,
+    "runs in a map": "u = lax.map(lambda x: {f}(u * x, w, s, d, x), s + jnp.linspace(0, 1, {n})).mean(0)",
+    "runs that are added up": """
+        rates = jnp.outer(jnp.linspace(0.5, 1, {n}), w)
+        u = lax.fori_loop(0, {n}, lambda i, total: total + {f}(u, rates[i], s, d, t), like(0 * u, w)) / {n}
+    """,
+    "runs with keys and running totals": """
+        def step(carry, x):
+            key, own = jax.random.split(carry[0])
+            new = {f}(u, w, s, d, x * jax.random.uniform(own))
+            return (key, carry[1] + new, jnp.maximum(carry[2], new)), carry[1][:2] + new[:2]
+        start = KEY, like(0 * u, w), like(0 * u - 9, w)
+        (_, total, most), ys = lax.scan(step, start, jnp.linspace(0, 1, {n}), reverse={n} % 2 == 0)
+        u = jnp.sin(total / {n} + most + ys.mean())
+    """,
+}
+# Here it is the step that stands inside.
+INDEPENDENT_LOOPS = {
+    "loops that know their row": """
+        rates = jnp.outer(jnp.linspace(0.5, 1, 4), w)
+        def run(row):
+            return lax.fori_loop(0, {n}, lambda i, u: {f}(u, rates[row], s, d * np.float64(row), row / 8), like(u, w))
+        u = sum(map(run, range(4))) / 4
+    """,
+    "loops of unequal lengths": """
+        def run(n):
+            last, us = lax.scan(lambda u, t: ({f}(u, w, s, d, t),) * 2, like(u, w), s * jnp.linspace(0, 1, n), reverse={n} % 2 == 0)
+            return last + us[::3].mean(0)
+        u = sum(map(run, [{n}, 1, {n} + 5, {n} - 2, {n}])) / 10
+    """,
+}
+RUNS_OVER_RATES = {
+    "runs over rates": "u = sum({f}(u + jnp.sqrt(rate) * w, w, 0.5, d, t) for rate in extra) / 14"
+}
+# Few numbers reach the loop inside these, in all or for each row.
+WAISTS = {
+    "a narrow waist": "u = jnp.sin(u + {f}(d + jnp.mean(w * u), jnp.sin(jnp.mean(w) + jnp.arange(float(N))), 0.5, d, t))",
+    "a waist for each row": """
+        def row(a, b):
+            return {f}(d * a, jnp.sin(b + jnp.arange(float(N))), 0.5, d, t)
+        u = jnp.sin(u + jax.vmap(row)(w[:5] * u[:5], w[3:8] * s).mean(0))
+    """,
+    "rows and a shared number": "u = jax.vmap(lambda a: {f}(d + a, jnp.full(N, a), s, d, t))(w[:6] + u[0]).mean(0)",
+}
 # It needs the form "a list of rates".
 LOOP_OVER_RATES = {
     "for over rates": """

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import KIB, MIB, W, assert_close, f32, gradient_peak, rollout, xla_memory
+from helpers import KIB, MIB, W, assert_close, coupled, f32, gradient_peak, rollout, xla_memory
 from jax import lax
 
 import jaxmem
@@ -48,8 +48,8 @@ def test_a_program_with_no_gradient_is_planned():
 
 
 def test_a_device_that_is_not_here_is_planned_for_by_the_estimate():
-    plan = solve(problem_of(rollout, W, MIB, GPU, ValueAndGrad((0,)))).plan
-    assert (plan.remedies, plan.confirmed) == (("checkpoint-loop",), False)
+    plan = solve(problem_of(coupled, W, MIB, GPU, ValueAndGrad((0,)))).plan
+    assert (plan.remedies, plan.confirmed) == (("unroll", "checkpoint-loop"), False)
 
 
 def test_the_estimate_follows_the_rules_of_its_device():

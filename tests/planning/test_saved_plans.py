@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import MIB, THETA, W, assert_close, few_parameters, rollout
+from helpers import MIB, THETA, W, assert_close, coupled, few_parameters, rollout
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import linear_call
@@ -144,11 +144,11 @@ def test_a_change_in_anything_that_the_plan_depends_on_is_a_miss(first, second, 
     ids=["cut short", "zeros", "another figure", "another step"],
 )
 def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, folder):
-    plan = jaxmem.shrink(rollout, MIB).plan(W)
+    plan = jaxmem.shrink(coupled, MIB).plan(W)
     (entry,) = folder.iterdir()
     entry.write_text(damage(entry.read_text()))
-    assert jaxmem.shrink(rollout, MIB).plan(W) == plan
-    assert jaxmem.shrink(rollout, MIB).plan(W).cached
+    assert jaxmem.shrink(coupled, MIB).plan(W) == plan
+    assert jaxmem.shrink(coupled, MIB).plan(W).cached
 
 
 def test_a_folder_that_cannot_be_written_to_is_harmless(folder):

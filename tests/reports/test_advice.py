@@ -3,9 +3,7 @@
 import ast
 import re
 import sys
-from pathlib import Path
 
-import common
 import jax
 import jax.numpy as jnp
 import pytest
@@ -13,10 +11,10 @@ from helpers import MIB, codes, f32, gradient_peak, line_of, recommended
 from jax import lax
 
 import jaxmem
+from benchmarks import measuring
 from jaxmem._src import compat
 
-BENCHMARKS = Path(common.__file__).parent
-WORKLOADS = [*sorted(common.WORKLOADS.rglob("*.py")), *sorted(BENCHMARKS.glob("whole_*/*.py"))]
+WORKLOADS = [*measuring.paths("workloads"), *measuring.paths("whole_programs")]
 
 
 def typed(line, fn):
@@ -31,7 +29,7 @@ def typed(line, fn):
 def test_the_recommended_line_gives_its_figure(path):
     if "nnx" in path.read_text():
         pytest.importorskip("flax.nnx", exc_type=ImportError)
-    workload = common.load(path)
+    workload = measuring.load(path)
     is_loss = path.parent.name != "whole_programs"
     fn, args = workload.build(1.0) if is_loss else workload.build()
     budget = workload.BUDGET_MIB * MIB
@@ -44,7 +42,7 @@ def test_the_recommended_line_gives_its_figure(path):
     option = recommended(report)
     small = typed(option.how, fn)
     compiled = jax.jit(jax.value_and_grad(small) if is_loss else small).lower(*args).compile()
-    assert common.peak_bytes(compiled) <= min(budget, 1.05 * option.peak_bytes)
+    assert MIB * measuring.peak_mib(compiled) <= min(budget, 1.05 * option.peak_bytes)
 
 
 def option_with(words, report):
@@ -97,7 +95,7 @@ def test_xlas_other_scheduler_is_shown_where_it_would_do():
     report = jaxmem.inspect(log_prob, log_prob_args(), budget="512MiB")
     option = option_with("compiler_options", report)
     jitted = eval(option.how.replace("...", "fn"), {"jax": jax, "fn": jax.value_and_grad(log_prob)})
-    peak = common.peak_bytes(jitted.lower(*log_prob_args()).compile())
+    peak = MIB * measuring.peak_mib(jitted.lower(*log_prob_args()).compile())
     assert peak == pytest.approx(option.peak_bytes, rel=0.01)
 
 

@@ -13,6 +13,7 @@ from helpers import (
     THETA,
     W,
     assert_close,
+    coupled,
     f32,
     few_parameters,
     gradient_peak,
@@ -54,7 +55,7 @@ def test_the_figures_add_up(report):
 def test_each_option_says_how_or_why_not(report):
     options = {option.summary: option for option in report.options}
     assert "the carry itself is what is kept" in options["checkpoint each step"].why_not
-    assert options["forward mode, 8 parameters"].how.endswith('remedies=["forward-mode"])')
+    assert options["checkpoint in blocks: 50 x 50"].how.endswith('remedies=["checkpoint-loop"])')
     assert recommended(report).peak_bytes < 64 * MIB
 
 
@@ -70,8 +71,8 @@ def test_the_line_to_type_gives_the_memory_beside_it():
 
 def test_shrink_does_what_the_report_recommends():
     for budget in "2MiB", None:
-        advice = recommended(jaxmem.inspect(rollout, (f32(8192),), budget=budget))
-        (change,) = jaxmem.shrink(rollout, budget).plan(f32(8192)).changes
+        advice = recommended(jaxmem.inspect(coupled, (f32(8192),), budget=budget))
+        (change,) = jaxmem.shrink(coupled, budget).plan(f32(8192)).changes
         assert change.endswith(advice.summary)
 
 
@@ -84,7 +85,7 @@ def test_forward_mode_is_ruled_out_with_a_reason():
 
     identity = jax.custom_vjp(lambda x: x)
     identity.defvjp(lambda x: (x, None), lambda _, g: (g,))
-    assert "80,000 parameters" in reason(rollout, f32(80_000))
+    assert "80,000 parameters" in reason(coupled, f32(80_000))
     assert "custom_vjp at test_inspect.py" in reason(lambda t: few_parameters(identity(t)), THETA)
 
 
@@ -119,7 +120,7 @@ def test_a_healthy_function_gets_a_short_all_clear():
 
 def test_the_text_is_one_plain_screen(report):
     lines = str(report).splitlines()
-    assert len(lines) <= 24
+    assert len(lines) <= 25
     assert all(line == line.rstrip() and line.isascii() for line in lines)
     to_copy = [option.how for option in report.options]
     assert all(len(line) <= 80 or line.strip() in to_copy for line in lines)
@@ -149,7 +150,10 @@ def test_a_stored_report_of_schema_1_opens_whole():
     reports = [*map(jaxmem.Report.from_dict, data["reports"])]
     added = {"device": None, "unconfirmed_bytes": 0}
     for stored in data["reports"]:
-        stored["options"] = [each | {"confirmed": False} for each in stored["options"]]
+        stored["options"] = [
+            each | {"confirmed": False, "reasons": [], "seconds": None}
+            for each in stored["options"]
+        ]
     assert [report.to_dict() for report in reports] == [each | added for each in data["reports"]]
     assert [report.kind for report in reports] == ["gradient", "program", "watch", "mcmc", "svi"]
     assert all(report.findings[0].code in str(report) for report in reports)

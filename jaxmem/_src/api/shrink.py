@@ -39,6 +39,7 @@ def shrink(
     grad: bool | None = None,
     donate_argnums: Argnums = (),
     device: Target = None,
+    measure: bool = False,
 ) -> ShrunkFunction[P, R_co]: ...
 
 
@@ -52,6 +53,7 @@ def shrink(
     grad: bool | None = None,
     donate_argnums: Argnums = (),
     device: Target = None,
+    measure: bool = False,
 ) -> Callable[[Callable[P, R_co]], ShrunkFunction[P, R_co]]: ...
 
 
@@ -65,6 +67,7 @@ def shrink(
     grad: bool | None = None,
     donate_argnums: Argnums = (),
     device: Target = None,
+    measure: bool = False,
 ) -> Any:
     """`fn` with the same values and derivatives, rewritten to fit in `budget`.
 
@@ -77,7 +80,7 @@ def shrink(
 
     >>> import jax, jax.numpy as jnp
     >>> def loss(w):
-    ...     return jax.lax.fori_loop(0, 1000, lambda i, u: jnp.sin(u * w), w).sum()
+    ...     return jax.lax.fori_loop(0, 1000, lambda i, u: jnp.sin(u[::-1] * w), w).sum()
     >>> small = shrink(loss, "4MiB")
     >>> small.plan(jnp.ones(4096)).remedies
     ('checkpoint-loop',)
@@ -90,11 +93,11 @@ def shrink(
         closes over as it is then. Any other program is traced as seldom as under `jax.jit`. It may
         change its arguments in place. If a loss returns an array, its sum is differentiated.
       budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
-        saving that costs little time, and stays within 80% of the device.
+        saving of memory or of time, and stays within 80% of the device.
       argnums: the arguments that the gradient will be taken with respect to.
       has_aux: whether `fn` returns `(value, aux)`.
       remedies: which rewrites it may use: "forward-mode", "checkpoint-loop", "tile",
-        "checkpoint-segments" and "roll-loop". The default is all.
+        "checkpoint-segments", "roll-loop", "batch-loops" and "unroll". The default is all.
       grad: whether the budget is for the gradient of `fn`. The guess is that of `jaxmem.inspect`.
         If `fn` is differentiated after all, the derivatives are still JAX's own.
       donate_argnums: the arguments whose memory the results may take over, as for `jax.jit`. A
@@ -102,7 +105,8 @@ def shrink(
         yourself where you jit its gradient.
       device: the device to plan for, as in `jaxmem.inspect`. The result still runs wherever JAX
         would run `fn`.
-
+      measure: whether to run the best few plans that fit, `fn` as written among them, and keep the
+        fastest. That takes up to about a minute. It fires no effect and spends no argument.
     Returns:
       A function that is called as `fn` is, and that any JAX transformation accepts. Its method
       `plan` takes the same arguments, runs nothing, and returns a `jaxmem.Plan`.
@@ -118,7 +122,7 @@ def shrink(
     arguments.as_positions(donate_argnums, "donate_argnums")
     if fn is None:
         given: Any = {"argnums": argnums, "has_aux": has_aux, "donate_argnums": donate_argnums}
-        given |= {"remedies": remedies, "grad": grad, "device": device}
+        given |= {"remedies": remedies, "grad": grad, "device": device, "measure": measure}
         return functools.partial(shrink, budget=budget, **given)
     if isinstance(fn, Budget):
         raise UsageError(f"As a decorator, name the budget: @jaxmem.shrink(budget={fn!r}).")
@@ -127,7 +131,7 @@ def shrink(
 
     def prepare(call: Call, program: Program) -> wrapping.Replacement:
         problem = Problem.of_call(call, program, budget, argnums, has_aux, grad, donate_argnums)
-        problem = problem.changing(remedies=allowed, saves_anyway=budget is None)
+        problem = problem.changing(remedies=allowed, saves_anyway=budget is None, is_timed=measure)
         try:
             solution = solve(problem)
         except BudgetError as error:

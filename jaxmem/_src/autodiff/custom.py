@@ -47,22 +47,28 @@ def custom_jvp(
         only if the rule gets its results by calling `fn`.
     """
 
-    def aligned(results: Arrays, inputs: Arrays) -> list[Array]:
-        (witness,) = _witness.bind(*inputs)
-        align = functools.partial(_aligned.bind, keeps_axes=keeps_axes)
-        return [
-            (align(x, witness) if maps_integers or avals.is_inexact(x) else align(x))[0]
-            for x in results
-        ]
+    align = functools.partial(aligned, maps_integers=maps_integers, keeps_axes=keeps_axes)
 
     @compat.tracing_openly()
     def aligned_rule(primals: Arrays, tangents: Arrays) -> Pushed:
         results, pushed = rule(primals, tangents)  # JAX lays each tangent out like its result
-        return aligned(results, primals), list(pushed)
+        return align(results, primals), list(pushed)
 
-    custom: Any = jax.custom_jvp(functools.wraps(fn)(lambda *args: aligned(fn(*args), args)))
+    custom: Any = jax.custom_jvp(functools.wraps(fn)(lambda *args: align(fn(*args), args)))
     custom.defjvp(aligned_rule, symbolic_zeros=True)
     return compat.tracing_openly()(custom)
+
+
+def aligned(
+    results: Arrays, inputs: Arrays, maps_integers: bool = False, keeps_axes: bool = False
+) -> list[Array]:
+    """Returns the results of a function or of its rule, laid out as `custom_jvp` above says."""
+    (witness,) = _witness.bind(*inputs)
+    align = functools.partial(_aligned.bind, keeps_axes=keeps_axes)
+    return [
+        (align(x, witness) if maps_integers or avals.is_inexact(x) else align(x))[0]
+        for x in results
+    ]
 
 
 def mapped_as_in(jaxpr: compat.Jaxpr, inputs: Arrays, results: Arrays) -> list[Array]:

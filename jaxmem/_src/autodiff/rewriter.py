@@ -10,6 +10,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff import custom
+from jaxmem._src.autodiff.transpose import has_custom_transpose
 from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, Pushed, PyTree
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import primitives, rules, walk
@@ -83,6 +84,17 @@ class Rewriter:
         return with_rule(eqn, functools.partial(bind, eqn), derivative, is_aligned)
 
 
+class AlignedRules(Rewriter):
+    """Prepares code for a `vmap` that the user has not asked for. `custom` says why."""
+
+    def is_target(self, eqn: Equation) -> bool:
+        is_rule = eqn.primitive.name in primitives.CUSTOM_CALLS
+        return is_rule and not (compat.is_jaxs_own_rule(eqn) or has_custom_transpose(eqn))
+
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
+        return self.within_rule(eqn)(*args)
+
+
 def with_rule(
     eqn: Equation,
     fn: FlatFunction,
@@ -97,12 +109,15 @@ def with_rule(
     Args:
       derivative: takes the indices of the perturbed operands, and returns the rule in the form that
         `rules.trace_rule` gives. For a `custom_vjp` that is its forward and backward pass together.
-      is_aligned: whether to use `custom.custom_jvp`. That is needed if `fn` and its rule may put
-        the axis of a `vmap` in different places.
+      is_aligned: whether to use `custom.aligned`. That is needed if `fn` and its rule may put the
+        axis of a `vmap` in different places.
       unused: the results of a `custom_vjp` whose cotangents `derivative` ignores.
     """
     derivative, count = functools.cache(derivative), len(eqn.outvars)
     floats = rules.float_results(eqn)
+
+    def aligned(results: Arrays, args: Arrays) -> Arrays:
+        return custom.aligned(results, args) if is_aligned else results
 
     def jvp(primals: Arrays, tangents: Arrays) -> Pushed:
         perturbed = rules.perturbed_among(tangents)
@@ -114,7 +129,7 @@ def with_rule(
         perturbed = tuple(i for i in rules.float_operands(eqn) if primals[i].perturbed)
         shapes = jax.eval_shape(lambda: fn(*args))
         results = derivative(perturbed)(*args, *(jnp.zeros_like(shapes[k]) for k in floats))
-        return results[:count], (args, dict.fromkeys(perturbed))
+        return aligned(results[:count], args), (args, dict.fromkeys(perturbed))
 
     def backward(residuals: PyTree, cotangents: Arrays) -> tuple[Array, ...]:
         args, perturbed = residuals
@@ -128,7 +143,7 @@ def with_rule(
         return (*map(dict(zip(perturbed, pulled, strict=True)).get, range(len(args))),)
 
     if eqn.primitive.name == "custom_vjp_call":
-        with_vjp = jax.custom_vjp(lambda *args: fn(*args))
+        with_vjp = jax.custom_vjp(lambda *args: aligned(fn(*args), args))
         with_vjp.defvjp(forward, backward, symbolic_zeros=True)
         return with_vjp
     if is_aligned:

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any
 
+from jaxmem._src import progress
 from jaxmem._src.cli import flags, loading, output
-from jaxmem._src.cli.activity import showing_progress
 from jaxmem._src.errors import JaxmemError
 
 _EPILOG = """\
@@ -42,6 +42,7 @@ def register(commands: Any) -> None:
     guess = "whether to differentiate it (default: if it looks like a loss)"
     add("--grad", action=argparse.BooleanOptionalAction, help=guess)
     add("--device", metavar="NAME", help="a card that need not be here, such as a100-40gb")
+    add("--measure", action="store_true", help="run the options that fit, and give their times")
     flags.add_common(parser)
     parser.set_defaults(command=run)
 
@@ -51,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     if options.device:  # XLA warns of each program that is too large, which the report says better
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # What the user's code prints must not end up in the JSON.
-    with showing_progress(), contextlib.redirect_stdout(sys.stderr):
+    with progress.shown(), contextlib.redirect_stdout(sys.stderr):
         place, name = loading.split_target(options.target)
         module = loading.load(place)
         # Imported late because it imports JAX, which the user's module may configure first.

@@ -46,11 +46,15 @@ def _inspect(target: targets.Selected, options: argparse.Namespace) -> Report:
         from jaxmem._src.numpyro import inspect, subjects
 
         if targets.is_algorithm(target.fn) or subjects.is_model(target.fn, args):
-            chosen = {name: getattr(options, name) for name in ("budget", "confirm", "device")}
+            chosen = {
+                name: getattr(options, name) for name in ("budget", "confirm", "device", "measure")
+            }
             return inspect.inspect(target.fn, args, **chosen)
     argnums = options.argnums[0] if len(options.argnums) == 1 else tuple(options.argnums)
     call = Call.of(target.fn, args, {}, target.name)
-    spelling = Spelling(target.name, argnums, options.has_aux, options.grad, device=options.device)
+    spelling = Spelling(
+        target.name, argnums, options.has_aux, options.grad, (), options.device, options.measure
+    )
     report = inspect_call(call, spelling, options.budget, options.confirm)
     return dataclasses.replace(report, notes=tuple(map(_with_flags, report.notes)))
 

@@ -157,4 +157,5 @@ from jaxmem._src.compat.tracing import (
     trace_settings,
     traces_opaquely,
     tracing_openly,
+    value_if_known,
 )

@@ -65,6 +65,13 @@ def evaluating() -> AbstractContextManager[Any]:
     return core.eval_context()
 
 
+def value_if_known(x: Any) -> Any:
+    """Returns an array's value, also under a derivative that is not compiled, or else None."""
+    if isinstance(x, jax.core.Tracer):
+        return x.to_concrete_value()
+    return None if isinstance(x, jax.ShapeDtypeStruct) else x
+
+
 def folds_constants() -> bool:
     """Whether this is inside `jax.ensure_compile_time_eval`."""
     return bool(config.eager_constant_folding.value)

@@ -36,6 +36,7 @@ class Card(NamedTuple):
     clock_ghz: float
     gb_per_second: int
     cache_mib: int
+    product_tflops: tuple[float, float, float]  # dense: for 16 bits, TF32 or else FP32, and FP64
     has_inline_ecc: bool = False
 
     @property
@@ -50,12 +51,20 @@ class Card(NamedTuple):
 
 
 CARDS = {
-    "a100-40gb": Card("NVIDIA A100-SXM4-40GB", (8, 0), 40, 108, 64, 1.41, 1555, 40),
-    "a100-80gb": Card("NVIDIA A100-SXM4-80GB", (8, 0), 80, 108, 64, 1.41, 2039, 40),
-    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 80, 132, 128, 1.98, 3350, 50),
-    "l4": Card("NVIDIA L4", (8, 9), 24, 58, 128, 2.04, 300, 48, has_inline_ecc=True),
-    "t4": Card("Tesla T4", (7, 5), 16, 40, 64, 1.59, 320, 4, has_inline_ecc=True),
-    "rtx-4090": Card("NVIDIA GeForce RTX 4090", (8, 9), 24, 128, 128, 2.52, 1008, 72),
+    "a100-40gb": Card(
+        "NVIDIA A100-SXM4-40GB", (8, 0), 40, 108, 64, 1.41, 1555, 40, (312, 156, 19.5)
+    ),
+    "a100-80gb": Card(
+        "NVIDIA A100-SXM4-80GB", (8, 0), 80, 108, 64, 1.41, 2039, 40, (312, 156, 19.5)
+    ),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 80, 132, 128, 1.98, 3350, 50, (989, 495, 67)),
+    "l4": Card(
+        "NVIDIA L4", (8, 9), 24, 58, 128, 2.04, 300, 48, (121, 60, 0.47), has_inline_ecc=True
+    ),
+    "t4": Card("Tesla T4", (7, 5), 16, 40, 64, 1.59, 320, 4, (65, 8.1, 0.25), has_inline_ecc=True),
+    "rtx-4090": Card(
+        "NVIDIA GeForce RTX 4090", (8, 9), 24, 128, 128, 2.52, 1008, 72, (165, 83, 1.3)
+    ),
 }
 
 

@@ -29,11 +29,14 @@ class Speeds(NamedTuple):
     """The seconds that a device takes for one kernel launch, one operation, one byte and so on."""
 
     kernel: float
+    tiny_kernel: float  # a CPU starts one that has next to no work far sooner
     operation: float
     cached_byte: float  # of an array that fits in `Device.cache_bytes`
     byte: float
     fresh_byte: float = 0  # the first touch of a page, which is why storing is often slower on CPU
     decision: float = 0  # the host's wait for the predicate of a `cond` or a `while_loop`
+    # One multiply-add of a product in 16, 32 and 64 bits, where it has units of its own for those.
+    products: tuple[float, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Device:
       widest_pair_tile: the longest side, in rows, of a tile of `pairwise_sum`. None if unlimited.
       shares_host_memory: whether all devices of this kind keep their arrays in the process's RAM.
       is_modelled: whether the rules below were written for it. If not, they are those of a GPU.
+      gains_by_unrolling: whether the steps in one pass of an unrolled scan share their launches.
       fuses_by_time: whether XLA fuses what saves time by its cost model, and not by fixed rules.
       schedules_for_memory: whether XLA orders kernels for the least memory, and not breadth first.
       has_triton: whether XLA generates matrix products, and so can fuse their operands into them.
@@ -71,6 +75,7 @@ class Device:
     widest_pair_tile: int | None = None
     shares_host_memory: bool = False
     is_modelled: bool = True
+    gains_by_unrolling: bool = False
     fuses_by_time: bool = False
     schedules_for_memory: bool = False
     has_triton: bool = False
@@ -138,7 +143,14 @@ CPU = Device(
     "cpu",
     frozenset({"cpu"}),
     # Fitted to the programs in benchmarks/ on two cores.
-    Speeds(kernel=1.2e-6, operation=8.5e-11, cached_byte=1.2e-11, byte=8e-11, fresh_byte=4.5e-10),
+    Speeds(
+        kernel=1.2e-6,
+        tiny_kernel=1.5e-7,
+        operation=8.5e-11,
+        cached_byte=1.2e-11,
+        byte=8e-11,
+        fresh_byte=4.5e-10,
+    ),
     cache_bytes=8 * MIB,
     working_set_bytes=32 * MIB,  # more at once was slower
     widest_pair_tile=512,  # a wider tile of the simplest terms no longer stays in the cache
@@ -156,14 +168,15 @@ CPU = Device(
 
 
 def _gpu_like(card: cards.Card) -> Device:
-    byte = 1e-9 / card.gb_per_second
+    byte, products = 1e-9 / card.gb_per_second, tuple(2e-12 / rate for rate in card.product_tflops)
     return Device(
         "gpu",
         frozenset({"cuda", "rocm"}),
         # From the data sheet, with round figures for a launch and for a wait. None is measured.
-        Speeds(5e-6, 1 / card.operations_per_second, byte / 2.5, byte, decision=2e-5),
+        Speeds(5e-6, 5e-6, 1 / card.operations_per_second, byte / 2.5, byte, 0, 2e-5, products),
         cache_bytes=card.cache_mib * MIB,
         working_set_bytes=1024 * MIB,
+        gains_by_unrolling=True,
         fuses_by_time=True,
         schedules_for_memory=True,
         has_triton=card.capability >= (8, 0),
@@ -240,6 +253,7 @@ def of_handle(handle: jax.Device) -> Device:
         platforms=frozenset({platform}),
         shares_host_memory=platform.lower() == "metal",
         is_modelled=False,
+        gains_by_unrolling=False,
         compile_options=(),
     )
     memory = getattr(handle, "device_memory_bytes_limit", None) or (card and card.memory_bytes)

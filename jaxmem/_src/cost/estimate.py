@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Hashable, Mapping
 
 from jaxmem._src import compat
@@ -23,10 +24,19 @@ class Computation:
     peak: liveness.Peak
     durations: list[tuple[Node, float]]  # the predicted seconds of each kernel, in their order
     inner: "dict[Node, list[Computation]]"  # each loop's body and test, or a cond's branches
+    overhead: float  # the seconds that go into launches and into waiting for predicates
 
     @functools.cached_property
     def seconds(self) -> float:
         return sum(seconds for _, seconds in self.durations)
+
+    @functools.cached_property
+    def fusions(self) -> int:
+        """How many of its own kernels XLA could merge with those of the next step of a loop."""
+        return sum(
+            node not in self.inner and node.op not in operations.PRODUCTS
+            for node, _ in self.durations
+        )
 
 
 @dataclasses.dataclass
@@ -135,13 +145,17 @@ class _Analysis:
             for order in schedules.tried_on(device, kernels)
         )
         peak, order = min(peaks, key=lambda pair: pair[0].nbytes)
-        durations = [
-            (kernel.root, _control_flow_seconds(kernel.root, inner[kernel.root], device))
-            if kernel.root in inner
-            else (kernel.root, timing.kernel_seconds(kernel, device))
-            for kernel in order
-        ]
-        return Computation(graph, peak, durations, inner)
+        durations, overhead = [], 0.0
+        for kernel in order:
+            if (node := kernel.root) in inner:
+                durations.append(
+                    (node, _control_flow_seconds(node, inner[node], device, "seconds"))
+                )
+                overhead += _control_flow_seconds(node, inner[node], device, "overhead")
+            else:
+                durations.append((node, timing.kernel_seconds(kernel, device)))
+                overhead += device.speeds.tiny_kernel
+        return Computation(graph, peak, durations, inner, overhead)
 
     def _inner_computations(self, node: Node) -> list[Computation]:
         if node.op not in primitives.CONTROL_FLOW:
@@ -163,9 +177,14 @@ class _Analysis:
         return [self.computation(step, dict(enumerate(carries))), *tests]
 
 
-def _control_flow_seconds(node: Node, computations: list[Computation], device: Device) -> float:
-    seconds = [computation.seconds for computation in computations]
+def _control_flow_seconds(
+    node: Node, computations: list[Computation], device: Device, part: str
+) -> float:
+    seconds = [getattr(computation, part) for computation in computations]
     wait = 0 if node.op == "scan" else device.speeds.decision
     if node.op == "cond":
         return wait + (min if scopes.is_seldom_dear(node.origin.eqn) else max)(seconds)
+    if device.gains_by_unrolling:  # a pass also launches a kernel that counts
+        fusions, steps = computations[0].fusions, Loop.of(node.origin.eqn).unroll or math.inf
+        wait += device.speeds.kernel * ((fusions + 1) / steps - fusions)
     return scopes.steps_of(node.origin.eqn) * (wait + sum(seconds))

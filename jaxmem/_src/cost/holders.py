@@ -59,7 +59,7 @@ class Holder:
     count: int = 1
     steps: int | None = None
     stack: Stack = ()
-    parts: tuple["Holder", ...] = ()
+    parts: "tuple[Holder, ...]" = ()
 
     def times(self, copies: float) -> "Holder":
         parts = tuple(part.times(copies) for part in self.parts)

@@ -23,6 +23,7 @@ COSTLY = (TRANSCENDENTAL - {"sin", "cos"}) | {"div", "rem", "gather"}
 # These can be computed inside the kernel that reads them.
 FUSIBLE = ELEMENTWISE | REARRANGING | {"gather"}
 
+PRODUCTS = names("dot_general conv_general_dilated")
 RANDOM_BITS = names("random_bits threefry2x32")
 
 # These write into their first operand, if nothing reads that later.
@@ -74,14 +75,8 @@ def work(node: Node) -> float:
     """Returns how much arithmetic a node does, in units of one elementwise multiplication."""
     op, eqn = node.op, node.origin.eqn
     size = elements(node.outputs[0].aval) if node.outputs else 0
-    if op == "dot_general":
-        (contracted, _), _ = eqn.params["dimension_numbers"]
-        depth = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
-        return size * depth / _MATRIX_SPEEDUP
-    if op == "conv_general_dilated":
-        kernel = eqn.invars[1].aval
-        features = kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
-        return size * elements(kernel) / max(features, 1)
+    if op in PRODUCTS:
+        return multiply_adds(node) / (_MATRIX_SPEEDUP if op == "dot_general" else 1)
     if op in _FACTORISATIONS:
         return size * eqn.invars[0].aval.shape[-1] / _MATRIX_SPEEDUP
     if op in REDUCTIONS:
@@ -91,6 +86,14 @@ def work(node: Node) -> float:
     if op == "dynamic_update_slice":
         return 0
     return size * _WORK_PER_ELEMENT.get(op, 1)
+
+
+def multiply_adds(product: Node) -> float:
+    eqn, size = product.origin.eqn, elements(product.outputs[0].aval)
+    numbers, (left, right) = eqn.params["dimension_numbers"], (atom.aval for atom in eqn.invars)
+    if product.op == "dot_general":
+        return size * math.prod(left.shape[axis] for axis in numbers[0][0])
+    return size * elements(right) / max(right.shape[numbers.rhs_spec[0]], 1)
 
 
 def scratch_bytes(node: Node, device: Device) -> int:

@@ -1,5 +1,6 @@
 """Trace each buffer that is live at the peak to the operation that made its contents."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator
 
@@ -53,6 +54,13 @@ class Share:
 
 def at_peak(estimate: Estimate) -> list[Share]:
     return list(_live_in(estimate.main, ()))
+
+
+def most_saved_by_a_loop(estimate: Estimate) -> int:
+    totals = collections.Counter[Node | None]()
+    for share in at_peak(estimate):
+        totals[share.saved_by] += share.nbytes if share.saved_by else 0
+    return max(totals.values(), default=0)
 
 
 def of_results(estimate: Estimate) -> dict[int, Share]:

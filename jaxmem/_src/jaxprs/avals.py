@@ -8,13 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmem._src.compat import Arrays, Aval, Equation, is_ref
+from jaxmem._src.compat import Array, Arrays, Aval, Equation, is_ref, row_aval
 
 _SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
 def of(values: Arrays) -> list[Aval]:
     return [jax.typeof(value) for value in values]
+
+
+def of_row(stack: Array) -> Aval:
+    return row_aval(jax.typeof(stack))
 
 
 def as_shape(aval: Aval, sharding: jax.NamedSharding | None = None) -> jax.ShapeDtypeStruct:
@@ -52,6 +56,10 @@ def is_at_hand(value: Any) -> bool:
     """Whether `value` is a JAX array of plain numbers, all of which this process can read."""
     is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
     return is_array and isinstance(value.dtype, np.dtype) and value.is_fully_addressable
+
+
+def is_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(value, "dtype", bool), jax.dtypes.prng_key)
 
 
 def is_narrow(value: Any) -> bool:

@@ -88,12 +88,14 @@ def as_function(jaxpr: Jaxpr) -> FlatFunction:
     return functools.partial(evaluate, jaxpr)
 
 
-def function_of(eqns: Sequence[Equation], inputs: list[Var], outputs: list[Var]) -> FlatFunction:
+def function_of(
+    eqns: Sequence[Equation], inputs: list[Var], outputs: Sequence[Atom]
+) -> FlatFunction:
     """Returns a stretch of a jaxpr as a function."""
 
     def run(*args: Array) -> list[Array]:
         interpret(eqns, values := dict(zip(inputs, args, strict=True)), in_context())
-        return [values[var] for var in outputs]
+        return [value_of(values, atom) for atom in outputs]
 
     return run
 

@@ -51,7 +51,7 @@ class StructuralHash:
             return self._number(object())
         skipped = ("start_indices", "limit_indices") if eqn.primitive.name == "slice" else ()
         types = tuple(map(_type, (*eqn.invars, *eqn.outvars)))
-        return self._number((eqn.source_info.traceback, types, self._operation(eqn, 0, skipped)))
+        return self._number((eqn.source_info.traceback, types, self.of_operation(eqn, 0, skipped)))
 
     def of_jaxpr(self, jaxpr: Jaxpr, depth: int = 0) -> int:
         """Returns the jaxpr's number. `depth` is how many custom rules the jaxpr is nested in."""
@@ -60,7 +60,10 @@ class StructuralHash:
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _operation(self, eqn: Equation, depth: int, skipped: tuple[str, ...] = ()) -> Hashable:
+    def of_operation(
+        self, eqn: Equation, depth: int = 0, skipped: tuple[str, ...] = ()
+    ) -> Hashable:
+        """Returns a key for what an equation does to its operands, but for `skipped` parameters."""
         if eqn.primitive.name in primitives.CUSTOM_CALLS:
             body = self._jaxpr(eqn.params["call_jaxpr"], depth)
             return eqn.primitive, body, self._rule(eqn, depth)
@@ -109,7 +112,7 @@ class StructuralHash:
 
             parts = [*map(self._constant, compat.consts_of(jaxpr)), *map(_type, names)]
             for eqn in jaxpr.eqns:
-                parts.append((self._operation(eqn, depth), *map(name, eqn.invars)))
+                parts.append((self.of_operation(eqn, depth), *map(name, eqn.invars)))
                 names |= {var: len(names) + k for k, var in enumerate(eqn.outvars)}
             number = self._number((*parts, *map(name, jaxpr.outvars)))
             self._jaxprs[id(jaxpr), depth] = jaxpr, number

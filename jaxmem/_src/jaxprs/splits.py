@@ -219,7 +219,7 @@ def _solve(eqn: Equation) -> Iterator[Split]:
     yield Split((None, free), (free,))
 
 
-def _is_threefry(keys: Atom) -> bool:
+def is_threefry(keys: Atom) -> bool:
     return str(keys.aval.dtype) == "key<fry>"
 
 
@@ -234,7 +234,7 @@ def _for_each_key(eqn: Equation) -> Iterator[Split]:
     Other generators draw for a whole batch of keys from the first one, so a tile would differ.
     """
     keys = eqn.invars[0].aval
-    if not _is_threefry(eqn.invars[0]):
+    if not is_threefry(eqn.invars[0]):
         return
     yield from _alike(eqn, range(keys.ndim))
     if eqn.primitive.name == "random_bits" and _is_partitionable(eqn):
@@ -301,7 +301,7 @@ _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
     **dict.fromkeys(primitives.SCATTERS, _scatter),
     **dict.fromkeys(primitives.OVER_THE_BATCH, _over_the_batch),
     **dict.fromkeys(["random_wrap", "random_unwrap", "random_seed"], _leading),
-    "random_fold_in": lambda eqn: _elementwise(eqn) if _is_threefry(eqn.invars[0]) else (),
+    "random_fold_in": lambda eqn: _elementwise(eqn) if is_threefry(eqn.invars[0]) else (),
     "lu_pivots_to_permutation": _but(lambda eqn: [-1]),
     "reduce_window": _but(_windowed),
     "vprim": _along_vmap,

@@ -42,6 +42,12 @@ class Located(NamedTuple):
         """The user's file and line, for use in a sentence."""
         return source.place(self.stack(user))
 
+    def describe_loop(self, user: source.UserCode) -> str:
+        """Returns words such as "scan at model.py:12" for the outermost loop at or in here."""
+        loop = next(each for each, _ in equations_of(self.eqn) if primitives.is_loop(each))
+        here = self if loop is self.eqn else Located(loop, self)
+        return f"{scopes.loop_name(loop)} at {here.place(user)}"
+
 
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
     return jaxprs_in(eqn.params)
@@ -76,6 +82,10 @@ def equations_of(eqn: Equation) -> Iterator[Located]:
 
 def find(jaxpr: Jaxpr, *primitives: str) -> list[Located]:
     return [found for found in equations(jaxpr) if found.eqn.primitive.name in primitives]
+
+
+def holds_loop(eqn: Equation) -> bool:
+    return any(primitives.is_loop(found.eqn) for found in equations_of(eqn))
 
 
 def is_variable(atom: Atom) -> TypeGuard[Var]:

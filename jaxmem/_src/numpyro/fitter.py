@@ -51,6 +51,7 @@ class Fitter:
     given_budget: Budget | None
     remedy_names: tuple[str, ...]  # names, not `Remedy` objects, so that a kernel can be pickled
     device: Target = None
+    is_timed: bool = False
     _logged: set[Hashable] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
@@ -64,7 +65,10 @@ class Fitter:
 
     def set_for(self, problem: Problem) -> Problem:
         """The problem, with the user's remedies. With no budget, any large saving is taken."""
-        return problem.changing(remedies=self.remedies, saves_anyway=self.given_budget is None)
+        saves_anyway = self.given_budget is None
+        return problem.changing(
+            remedies=self.remedies, saves_anyway=saves_anyway, is_timed=self.is_timed
+        )
 
     def fit(
         self,
@@ -119,6 +123,8 @@ class Fitter:
         self._logged.add(key)
         figures = f"{format_size(plan.peak_bytes)} of the {format_size(plan.budget_bytes)} budget"
         figures = figures if plan.confirmed else f"about {figures}"
+        if self.is_timed and plan.notes:
+            logger.warning("jaxmem: %s: %s", plan.name, plan.notes[-1])
         if not changes:
             logger.info("jaxmem: %s needs %s, and runs as it is.", plan.name, figures)
             return

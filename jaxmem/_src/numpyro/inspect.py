@@ -28,6 +28,7 @@ def inspect(
     budget: Budget | None = None,
     confirm: bool | None = None,
     device: Target = None,
+    measure: bool = False,
 ) -> Report:
     """Report on the memory of a NumPyro model or of a whole run, without running anything.
 
@@ -54,7 +55,7 @@ def inspect(
       confirm: whether to compile the gradient too, and report the total with XLA's own figure
         for it. The default is as for `jaxmem.inspect`.
       device: as for `jaxmem.inspect`. The default is the one that the subject was shrunk for.
-
+      measure: whether to run the options for the gradient after all, and give their times.
     Returns:
       A `jaxmem.Report`, whose holders name the model's sites.
 
@@ -66,7 +67,7 @@ def inspect(
         budget = fitter.given_budget if budget is None else budget
         device = fitter.device if device is None else device
     with numpyro_compat.taking_turns, planning_for(device):
-        request = Request(default_device().budget_bytes(budget), confirm, device)
+        request = Request(default_device().budget_bytes(budget), confirm, device, measure)
         return _inspect(subject, args, dict(kwargs or {}), request)
 
 
@@ -78,7 +79,7 @@ def _inspect(subject: Any, args: Args, kwargs: dict[str, Any], request: Request)
     if isinstance(subject, MCMCKernel):
         return inspect_mcmc(subject, None, args, kwargs, request)
     if isinstance(subject, Predictive):
-        return inspect_predictive(subject, args, kwargs, *request)
+        return inspect_predictive(subject, args, kwargs, *request[:3])
     if isinstance(subject, type) or not callable(subject):
         raise UsageError(
             "jaxmem.numpyro.inspect takes a model function, a kernel such as NUTS(model), an MCMC, "

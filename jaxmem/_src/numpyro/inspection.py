@@ -33,7 +33,7 @@ from jaxmem._src.reports.contents import Finding, Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.jacobians import ForwardMode
-from jaxmem._src.rewrites.forward_mode.remedy import chunk_of, in_chunks
+from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE, chunk_of, in_chunks
 from jaxmem._src.rewrites.remedy import Remedy
 from jaxmem._src.sizes import format_budget, format_size
 
@@ -56,6 +56,7 @@ class Request(NamedTuple):
     budget: int
     confirm: bool | None
     device: Target
+    measure: bool
 
 
 class _Uncompiled(NamedTuple):
@@ -175,7 +176,9 @@ class Inspection:
             for each in report.findings
             if each.code == "accidental-broadcast" or (matters and each.code != "large-constant")
         ]
-        advice = self._advice() if matters and needs_advice(report) else ()
+        advice = (
+            self._advice() if self.spelling.measure or (matters and needs_advice(report)) else ()
+        )
         return dataclasses.replace(report, findings=tuple(found), options=advice)
 
     @functools.cached_property
@@ -235,7 +238,8 @@ class Inspection:
         search, problem = self._search, self.problem
         search.extend()
         ours = [c for c in search.candidates if chunk_of(c.rewrite)]
-        if self.spelling.flag and any(map(problem.fits, ours)):
+        forwards = (c for c in search.candidates if c.rewrite.remedies == (FORWARD_MODE.name,))
+        if self.spelling.flag and any(map(problem.fits, forwards)):
             whole = self._with_numpyros_flag()
             if whole and problem.fits(whole) and saves_much(problem, whole):
                 search.candidates = [whole, *(c for c in search.candidates if c not in ours)]

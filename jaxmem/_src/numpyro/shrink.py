@@ -29,6 +29,7 @@ def shrink(
     remedies: Sequence[str] | None = None,
     device: Target = None,
     draws: str | os.PathLike[str] | None = None,
+    measure: bool = False,
 ) -> T:
     """A copy of a kernel, an MCMC, an SVI or a Predictive, with the same results within `budget`.
 
@@ -43,12 +44,12 @@ def shrink(
         an SVI it covers the gradient and the optimiser's state, and for a Predictive its results.
         The set-up of each keeps to it too.
       budget: bytes, or text such as "2GiB" or "50%" of the device. With none, it takes any large
-        saving that costs little time, and stays within 80% of the device.
+        saving of memory or of time, and stays within 80% of the device.
       remedies: which rewrites it may use, as for `jaxmem.shrink`. The default is all.
       device: the one to plan for, as in `jaxmem.inspect`. The run stays where NumPyro puts it.
       draws: a folder for the draws of an MCMC, which then take no memory. Each run makes a new
         folder inside it. With none, draws that do not fit on an accelerator go to the host.
-
+      measure: whether to time the best few plans and keep the fastest, as for `jaxmem.shrink`.
     Returns:
       An instance of a subclass of the subject's class. The subject is left as it is, but a shrunk
       SVI shares its guide.
@@ -65,7 +66,7 @@ def shrink(
             "jaxmem.numpyro.shrink takes a kernel, an MCMC, an SVI or a Predictive, not a "
             f"{type(subject).__name__}. For a model, write jaxmem.numpyro.shrink(NUTS(model))."
         )
-    fitter = Fitter(ModelCode.of(subject), budget, names, device)
+    fitter = Fitter(ModelCode.of(subject), budget, names, device, measure)
     if isinstance(subject, MCMC):
         return shrink_mcmc(subject, fitter, None if draws is None else path_of(draws))
     if draws is not None:

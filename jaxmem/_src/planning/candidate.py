@@ -1,6 +1,7 @@
 """What a rewritten program costs: by the estimate at first, and by XLA once that has been asked."""
 
 import functools
+from typing import NamedTuple
 
 from jaxmem._src import progress
 from jaxmem._src.compat import Jaxpr
@@ -11,6 +12,13 @@ from jaxmem._src.jaxprs import source, walk
 from jaxmem._src.rewrites.steps import Stage
 
 _FAR_OFF = 0.25  # if the estimate is off by more, XLA's buffers say what holds the memory
+
+
+class Timing(NamedTuple):
+    """A measured time, and that over the time of the program as written, if that can run."""
+
+    seconds: float
+    relative: float | None
 
 
 class Candidate:
@@ -29,6 +37,7 @@ class Candidate:
     out_of_memory: str | None = None
     why_unconfirmed: str | None = None
     native: Jaxpr | None = None
+    timing: Timing | None = None
 
     def __init__(self, stage: Stage, weakness: str | None = None, is_last_resort: bool = False):
         self.stage, self.weakness, self.is_last_resort = stage, weakness, is_last_resort

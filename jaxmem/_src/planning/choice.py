@@ -38,7 +38,8 @@ def choose(problem: Problem, confirm: bool | None) -> tuple[Search, Candidate]:
     """
     search = Search(problem := _shortened(problem))
     fits_as_it_is = problem.fits_unchanged(confirm)
-    if (problem.saves_anyway or not fits_as_it_is) and (best := search.find(confirm)):
+    wants_more = problem.saves_anyway or problem.is_only_for_speed or not fits_as_it_is
+    if wants_more and (best := search.find(confirm)):
         return search, best
     return search, problem.unchanged if fits_as_it_is else _last_word(search, confirm)
 
@@ -94,5 +95,5 @@ def _shortened(problem: Problem) -> Problem:
                 is_shorter = 2 * short.length < walk.Tally()(problem.program.jaxpr)
                 is_needed = problem.saves_anyway or not problem.is_near(short)
                 if is_shorter and is_needed and not walk.holds_tracers(short.jaxpr):
-                    return problem.changing(start=short.stage, unchanged=short, is_rewritable=True)
+                    return problem.starting_from(short.stage)
     return problem

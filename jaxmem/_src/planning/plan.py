@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxmem._src.planning import choice, ranking, refusal, saved
+from jaxmem._src.planning import choice, measuring, ranking, refusal, saved
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.steps import Rewrite
 from jaxmem._src.sizes import format_size
@@ -21,12 +21,13 @@ class Plan:
       budget_bytes: the budget that it fits.
       plain_peak_bytes: the peak of the function as written. None if that has no gradient, or was
         too long to analyse.
-      relative_time: the predicted time, divided by that of the function as written. None in the
-        same cases.
+      relative_time: its time, divided by that of the function as written. None in the same cases.
       changes: one line for each change, which names the user's source line if there is one.
       notes: what could not be done, and why.
       grad: whether the figures are for the function's gradient, and not for one call of it.
       cached: whether it was taken from JAX's persistent compilation cache, with no search.
+      measured: whether it was chosen by timing. Otherwise `relative_time` is a prediction. A
+        function that does not fit as written is never run: its time is scaled from a plan's.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Plan:
     notes: tuple[str, ...]
     grad: bool = True
     cached: bool = False
+    measured: bool = False
 
     def __str__(self) -> str:
         figure = f"{format_size(self.peak_bytes)} ({'by XLA' if self.confirmed else 'estimated'})"
@@ -81,16 +83,18 @@ def solve(problem: Problem) -> Solution:
         changes=rewrite.details,
         notes=result.notes,
         grad=bool(problem.transform.parameters),
-        cached=bool(known),
+        cached=bool(known and entry.file),
+        measured=result.measured,
     )
     return Solution(plan, rewrite, result.peak_bytes, problem)
 
 
 def _search(problem: Problem, entry: saved.Entry) -> tuple[saved.Result, Rewrite]:
     search, chosen = choice.best_that_fits(problem)
-    problem, rewrite = search.problem, chosen.rewrite
+    timed, on_timing = measuring.race(search.problem, chosen) if problem.is_timed else ([], None)
+    problem, rewrite = search.problem, (chosen := timed[0] if timed else chosen).rewrite
     knows_original = problem.is_runnable and not problem.start.rewrite.steps
-    notes = *refusal.obstacles(search, rewrite.remedies), rewrite.risk, chosen.caveat()
+    notes = *refusal.obstacles(search, rewrite.remedies), rewrite.risk, chosen.caveat(), on_timing
     result = saved.Result(
         steps=rewrite.steps,
         peak_bytes=chosen.peak_bytes,
@@ -98,8 +102,12 @@ def _search(problem: Problem, entry: saved.Entry) -> tuple[saved.Result, Rewrite
         plain_peak_bytes=problem.unchanged.peak_bytes if knows_original else None,
         relative_time=ranking.relative_time(problem, chosen) if knows_original else None,
         notes=tuple(filter(None, notes)),
+        measured=bool(timed),
     )
-    has_failed = chosen.why_unconfirmed and problem.device.handle  # a later compile may succeed
+    # A later process may be able to compile it, or to time it.
+    has_failed = (chosen.why_unconfirmed and problem.device.handle) or (
+        problem.is_timed and not timed
+    )
     if problem.is_rewritable and not has_failed:
         entry.save(result, rewrite)
     return result, rewrite

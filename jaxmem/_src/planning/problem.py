@@ -12,6 +12,7 @@ from jaxmem._src.calls import reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform, ValueAndGrad
+from jaxmem._src.cost import shares
 from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
@@ -19,7 +20,7 @@ from jaxmem._src.jaxprs import walk
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.rewrites import registry
-from jaxmem._src.rewrites.remedy import Remedy
+from jaxmem._src.rewrites.remedy import Remedy, Role
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Steps
 from jaxmem._src.sizes import Budget
 
@@ -36,6 +37,7 @@ class Problem:
       remedies: the remedies that may be used, in the order of the registry.
       saves_anyway: whether to take any large saving that costs little time, also if the program
         fits. That is for a user who gave no budget.
+      is_timed: whether to choose between the best candidates by running them.
       start: the stage that the remedies start from. At first it is the program as written.
     """
 
@@ -47,6 +49,7 @@ class Problem:
     call: Call | None = None
     remedies: Sequence[Remedy] = registry.REMEDIES
     saves_anyway: bool = False
+    is_timed: bool = False
 
     def __post_init__(self) -> None:
         self.device = self.device.compiling_with(self.program.compiler_options)
@@ -82,6 +85,11 @@ class Problem:
     def within(self, allowance: Allowance) -> "Problem":
         return self.changing(allowance=allowance)
 
+    def starting_from(self, stage: Stage) -> "Problem":
+        """The same question about the program after some steps."""
+        vars(twin := self.changing(start=stage, is_rewritable=True)).pop("unchanged", None)
+        return twin
+
     def changing(self, **fields: Any) -> "Problem":
         """As `dataclasses.replace`, but it keeps what has been traced. So it is not for the
         program, the transform, the device or the donation.
@@ -94,8 +102,12 @@ class Problem:
         """The part of the allowance that is left for one run of the program."""
         return self.allowance.for_program
 
-    # The program with no further steps
+    @property
+    def is_only_for_speed(self) -> bool:
+        """Whether the user has named only remedies that save no memory, and so wants those."""
+        return {remedy.role for remedy in self.remedies} == {Role.SPEEDS}
 
+    # The program with no further steps
     @property
     def is_runnable(self) -> bool:
         """Whether JAX can transform the program as it is. It cannot reverse a `while_loop`."""
@@ -156,10 +168,14 @@ class Problem:
         return candidate.peak_bytes <= self.budget and not candidate.out_of_memory
 
     def fits_unchanged(self, confirm: bool | None) -> bool:
-        """Whether it fits with no further steps. On a CPU, XLA is not asked if it is far over."""
+        """Whether it fits with no further steps. XLA is not asked if it is surely far over."""
         if not self.is_runnable:
             return False
-        is_in_doubt = self.device.is_accelerator or self.is_near(self.unchanged)
+        # On an accelerator the estimate can be far too high, but not for what one loop keeps.
+        is_in_doubt = self.is_near(self.unchanged) or (
+            self.device.is_accelerator
+            and shares.most_saved_by_a_loop(self.needs) <= _NEAR_MISS * self.budget
+        )
         return is_in_doubt and self.fits(self.unchanged, confirm)
 
     def is_near(self, candidate: Candidate) -> bool:

@@ -10,6 +10,7 @@ from jaxmem._src.sizes import MIB
 LARGE_SAVING = 2  # a saving is large if it divides the peak by at least this
 SMALLEST_SAVING = MIB
 _LITTLE_TIME = 2  # a rewrite is cheap if it takes at most this many times as long
+_MUCH_FASTER = 3  # times. A prediction of less may well be wrong.
 _MUCH_SHORTER = 0.8  # a program is much shorter if at most this share of its equations is left
 _NEARLY_ALL = 20  # once the peak is this many times smaller, speed matters more than memory
 
@@ -17,8 +18,8 @@ _NEARLY_ALL = 20  # once the peak is this many times smaller, speed matters more
 def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
     """Returns the fastest candidate that fits, or None. A last resort wins only if no other fits.
 
-    If the program fits already, a candidate has to cost little time, and to save much memory or
-    much compiling.
+    If the program fits already, a candidate has to cost little time and to save much memory or
+    much compiling, or else to save much time.
     """
     fitting = [c for c in candidates if problem.fits(c) and not c.is_last_resort]
     if problem.unchanged_peak > problem.budget:
@@ -32,12 +33,20 @@ def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
         least = min((c.peak_bytes for c in saving), default=0)
         enough = max(LARGE_SAVING * least, problem.unchanged_peak / _NEARLY_ALL)
         eligible = [c for c in saving if c.peak_bytes <= enough]
+        eligible = eligible or [c for c in fitting if saves_time(problem, c)]
     return min(eligible, key=lambda candidate: candidate.estimate.seconds, default=None)
 
 
 def saves_much(problem: Problem, candidate: Candidate) -> bool:
     before, after = problem.unchanged_peak, candidate.peak_bytes
     return before >= LARGE_SAVING * after and before - after >= SMALLEST_SAVING
+
+
+def saves_time(problem: Problem, candidate: Candidate) -> bool:
+    is_much_faster = (
+        problem.is_runnable and _MUCH_FASTER * candidate.estimate.seconds <= problem.needs.seconds
+    )
+    return is_much_faster or problem.is_only_for_speed
 
 
 def saves_compiling(problem: Problem, candidate: Candidate) -> bool:
@@ -52,7 +61,9 @@ def is_much_shorter(problem: Problem, candidate: Candidate) -> bool:
 
 
 def relative_time(problem: Problem, candidate: Candidate) -> float | None:
-    """Returns the candidate's predicted time, divided by that of the unchanged program."""
+    """Returns the candidate's time over the unchanged program's, as measured or as predicted."""
+    if candidate.timing:
+        return candidate.timing.relative
     if not problem.is_runnable:
         return None
     # XLA may leave nothing of a function such as `x * 1`.

@@ -32,34 +32,41 @@ class Result(NamedTuple):
     plain_peak_bytes: int | None
     relative_time: float | None
     notes: tuple[str, ...]
+    measured: bool
+
+
+_timed: dict[str, str] = {}  # the text of each entry that was measured in this process
 
 
 class Entry:
-    """The cache file for one problem's plan. If the cache is off, nothing is loaded or saved."""
+    """The cache file for one problem's plan.
+
+    If the cache is off, only a measured plan is kept, and only in this process. To measure it again
+    would take long, and might give another.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self._problem, folder = problem, compat.cache_folder()
-        self._file = folder and folder / f"jaxmem-plan-{_key(problem)}.json"
+        self._key = _key(problem) if folder or problem.is_timed else ""
+        self.file = folder and folder / f"jaxmem-plan-{self._key}.json"
 
     def load(self) -> tuple[Result, Rewrite] | None:
-        if self._file is None:
-            return None
         # A remote file system has errors of its own, and damaged steps can raise anything.
         with contextlib.suppress(Exception):
-            check, (steps, *figures) = _with_tuples(json.loads(self._file.read_bytes()))
+            text = _timed.get(self._key) or self.file.read_bytes()  # type: ignore[union-attr]
+            check, (steps, *figures) = _with_tuples(json.loads(text))
             result = Result(tuple(Step(*step) for step in steps), *figures)
-            if (
-                self._check(result, rewrite := self._problem.start.apply(result.steps).rewrite)
-                == check
-            ):
-                return result, rewrite
+            rewrite = self._problem.start.apply(result.steps).rewrite
+            return (result, rewrite) if self._check(result, rewrite) == check else None
         return None
 
     def save(self, result: Result, rewrite: Rewrite) -> None:
         with optional("save the plan", OSError):  # the folder may be read-only, or the disk full
-            if self._file:
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                files.replace_text(self._file, json.dumps([self._check(result, rewrite), result]))
+            text = self._key and json.dumps([self._check(result, rewrite), result])
+            _timed.update({self._key: text} if result.measured else {})
+            if self.file:
+                self.file.parent.mkdir(parents=True, exist_ok=True)
+                files.replace_text(self.file, text)
 
     def _check(self, result: Result, rewrite: Rewrite) -> str:
         program, transform = self._problem.program, self._problem.transform
@@ -77,7 +84,8 @@ def _key(problem: Problem) -> str:
     return fingerprints.portable(
         program.jaxpr,
         (program.input_names, program.shardings, problem.transform, [*problem.donated]),
-        (problem.budget, [remedy.action for remedy in problem.remedies], problem.saves_anyway),
+        (problem.budget, [remedy.action for remedy in problem.remedies]),
+        (problem.saves_anyway, problem.is_timed),
         dataclasses.replace(device, platforms=frozenset(), handle=None),
         device.handle and device.handle.client.platform_version,
         _digest_of_jaxmem(),

@@ -21,6 +21,8 @@ _MOST_CANDIDATES = 16  # the most that one remedy may propose, since each costs 
 _MOST_STALLS = 3  # a remedy is stopped after this many candidates in a row that make no progress
 _PROGRESS = 0.97  # a candidate makes progress if it needs less than this share of the last peak
 _WORTH_CHAINING = 0.9  # a chain builds on a remedy only if it leaves less than this share
+_MOST_FORMS = 4  # the most faster forms of a program that one remedy may propose
+_WORTH_SPEEDING = 0.85  # a faster form has to take less than this share of the time
 _ABOUT_AS_SMALL = 1.1
 _COMPARED_IN_A_CHAIN = 2
 
@@ -35,13 +37,19 @@ class _Stream:
 
 
 class Search:
-    """The candidates found so far. A report and `shrink` both get theirs here."""
+    """The candidates found so far. A report and `shrink` both get theirs here.
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self._start = problem, problem.start
+    Args:
+      doubt: how many times a predicted time may be off. With more, less is ruled out by it.
+    """
+
+    def __init__(self, problem: Problem, doubt: float = 1) -> None:
+        self.problem, self._start, self._doubt = problem, problem.start, doubt
         self.candidates: list[Candidate] = []
         self.obstacles: list[Obstacle] = []
         remedies = [r for r in problem.remedies if r.name not in self._start.rewrite.remedies]
+        self._speeding = [r for r in remedies if r.role is Role.SPEEDS]
+        remedies = [r for r in remedies if r not in self._speeding]
         remedies.sort(key=lambda remedy: (not remedy.is_usual, remedy.role is Role.SHORTENS))
         self._is_only_remedy = len({remedy.name for remedy in problem.remedies}) == 1
         self._alone = {
@@ -53,6 +61,7 @@ class Search:
             if remedy.role in (Role.PREPARES, Role.SHORTENS)
         }
         self._chained = _Stream(self._chain_of_cures())
+        self._faster: dict[tuple[Remedy, Stage], Iterator[Search]] = {}
 
     def best(self) -> Candidate | None:
         return ranking.best(self.problem, self.candidates)
@@ -70,15 +79,24 @@ class Search:
 
     def extend(self) -> None:
         """Ask the remedies for candidates until one is small enough or they have no more."""
-        negligible = min(ranking.SMALLEST_SAVING, self.problem.budget + 1)
-        if self._shorten(negligible) or self.problem.unchanged_peak < negligible:
+        if self._shorten() or self._speed_up(self._start) or self._is_negligible():
             return
         self._try_the_promising()
         for stream in *self._alone.values(), *reversed(self._following.values()), self._chained:
             if not self._has_a_fit():
                 self._draw(stream)
 
-    def _shorten(self, negligible: int) -> bool:
+    def survey(self) -> None:
+        """Tries each promising remedy, also on a program whose faster forms have a cure."""
+        if not self._shorten():
+            self._speed_up(self._start)
+            self._try_the_promising()
+
+    def _is_negligible(self, candidate: Candidate | None = None) -> bool:
+        peak = candidate.peak_bytes if candidate else self.problem.unchanged_peak
+        return peak < min(ranking.SMALLEST_SAVING, self.problem.budget + 1)
+
+    def _shorten(self) -> bool:
         """Returns whether a long program has been made short and small enough.
 
         The other remedies are then not tried. They are slow on a long program, and rank lower.
@@ -86,7 +104,8 @@ class Search:
         for remedy, following in self._following.items():
             if remedy.role is Role.SHORTENS and limit.is_long(self._start.program.jaxpr):
                 self._draw(self._alone[remedy])
-                if all(each.peak_bytes >= negligible for each in self.candidates):
+                is_done = any(self._speed_up(each.stage) for each in self._found_by(remedy))
+                if not (is_done or any(map(self._is_negligible, self._found_by(remedy)))):
                     self._draw(following)
                 if (best := self.best()) and ranking.saves_compiling(self.problem, best):
                     return True
@@ -94,7 +113,7 @@ class Search:
 
     def _try_the_promising(self) -> None:
         """Tries each such remedy alone, and then follows those that have prepared the way."""
-        for remedy, stream in self._alone.items():
+        for remedy, stream in () if self._is_negligible() else self._alone.items():
             if not remedy.is_usual and self._has_a_faster_fit():
                 continue
             if self._is_only_remedy or self._promises(remedy, self._start):
@@ -108,7 +127,9 @@ class Search:
 
     def _has_a_faster_fit(self) -> bool:
         best = self.best()
-        return best is not None and (ranking.relative_time(self.problem, best) or 1) < 1
+        return (
+            best is not None and self._doubt * (ranking.relative_time(self.problem, best) or 1) < 1
+        )
 
     def _applies(self, remedy: Remedy, start: Stage) -> bool:
         return self.problem.is_rewritable and (
@@ -135,10 +156,13 @@ class Search:
             if (proposal := next(stream.pending, None)) is None:
                 return
             if isinstance(proposal, Obstacle):
-                self.obstacles.append(proposal)
+                self._note([proposal])
             else:
                 found.append(proposal)
                 self.candidates.append(proposal)
+
+    def _note(self, obstacles: Sequence[Obstacle]) -> None:
+        self.obstacles += [each for each in obstacles if each not in self.obstacles]
 
     def _goal(self) -> int:
         """Returns the peak to aim for: the budget, or a large saving if the program fits."""
@@ -182,14 +206,64 @@ class Search:
                     )
                 if _has_stalled(peaks := [*peaks, candidate.estimate.peak_bytes]):
                     break
-            return
-        except JaxmemError as error:
-            reason = str(error)
-        except NotImplementedError as error:  # a primitive lacks a rule, such as that for `vmap`
-            reason = f"JAX raised {source.summarise(error)}"
         except Exception as error:
-            reason = describe_bug(error)
-        yield Obstacle(remedy.name, remedy.name.replace("-", " "), reason)
+            yield _failure(remedy, error)
+
+    # Faster forms of the program
+
+    def _speed_up(self, start: Stage) -> bool:
+        """Tries the other remedies on each faster form of `start`, for as long as one could win.
+
+        Returns whether a candidate fits that no rewrite of `start` itself could beat.
+        """
+        count = len(self.candidates)
+        for remedy in self._speeding:
+            pending = self._faster.get((remedy, start)) or self._faster_forms(remedy, start)
+            self._faster[remedy, start], forms = itertools.tee(pending)
+            for form in forms:
+                if self._cannot_win(form._start):
+                    break
+                form._try_the_promising()
+                self.candidates += [each for each in form.known() if each not in self.candidates]
+                self._note(form.obstacles)
+        return len(self.candidates) > count and self._cannot_win(start)
+
+    def _cannot_win(self, start: Stage) -> bool:
+        """Whether the best candidate is faster than `start` would be with nothing recomputed."""
+        best, runs = self.best(), 2 if start.transform.parameters else 1
+        if best is None or best.is_last_resort:
+            return False
+        return self._doubt * best.estimate.seconds <= runs * start.one_run.seconds
+
+    def _faster_forms(self, remedy: Remedy, start: Stage) -> Iterator["Search"]:
+        """Yields a search from each proposal of a remedy that `SPEEDS`, while those are faster."""
+        is_wanted = self.problem.is_only_for_speed
+        if not (
+            self._promises(remedy, start)
+            or (self._applies(remedy, start) and (is_wanted or self._doubt > 1))
+        ):
+            return
+        try:
+            for stage in itertools.islice(self._stages(remedy, start), _MOST_FORMS):
+                bar = _WORTH_SPEEDING * self._doubt * start.one_run.seconds
+                if stage.one_run.seconds > bar and not is_wanted:
+                    return
+                search = Search(self.problem.starting_from(stage), self._doubt)
+                search.known()  # this traces the gradient, which may fail under the rewrite
+                yield search
+        except Exception as error:
+            self._note([_failure(remedy, error)])
+
+    def _stages(self, remedy: Remedy, start: Stage) -> Iterator[Stage]:
+        for each in remedy.propose(start, self._for_remedies()):
+            if isinstance(each, Obstacle):
+                self._note([each])
+                continue
+            stage = start.apply(each.steps)
+            later = (
+                r for r in self._speeding if r.name == each.followed_by and self._promises(r, stage)
+            )
+            yield next((more for r in later for more in self._stages(r, stage)), stage)
 
     # One remedy after another
 
@@ -224,8 +298,20 @@ class Search:
                     found.append(proposal)
                     yield proposal
                 elif not self.problem.is_runnable:  # else it is reported when tried by itself
-                    self.obstacles.append(proposal)
+                    self._note([proposal])
             last = _next_in_chain(last.peak_bytes, found) or last
+
+
+def _failure(remedy: Remedy, error: Exception) -> Obstacle:
+    if isinstance(error, JaxmemError):
+        reason = str(error)
+    elif isinstance(
+        error, NotImplementedError
+    ):  # a primitive lacks a rule, such as that for `vmap`
+        reason = f"JAX raised {source.summarise(error)}"
+    else:
+        reason = describe_bug(error)
+    return Obstacle(remedy.name, remedy.name.replace("-", " "), reason)
 
 
 def _next_in_chain(peak_before: float, found: Sequence[Candidate]) -> Candidate | None:

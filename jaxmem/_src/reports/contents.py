@@ -24,10 +24,12 @@ class Option:
 
     Attributes:
       peak_bytes: None where the option does not apply.
-      relative_time: its predicted time, divided by that of the program as written.
+      relative_time: its time, divided by that of the program as written.
       how: the line to type.
       why_not: why it does not apply or does not help.
       confirmed: whether `peak_bytes` rests on XLA's figure, and not on the estimate.
+      reasons: what in the user's code allows or calls for it, with the line that does it by hand.
+      seconds: its measured time. If that is None, `relative_time` is a prediction.
     """
 
     remedies: tuple[str, ...]
@@ -38,6 +40,8 @@ class Option:
     how: str | None = None
     why_not: str | None = None
     confirmed: bool = False
+    reasons: tuple[str, ...] = ()
+    seconds: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

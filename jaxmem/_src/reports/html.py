@@ -28,6 +28,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters["size"] = format_size
     helpers = {
+        "basis_of_times": text.basis_of_times,
         "charts": charts,
         "claim_of": text.claim_of,
         "decisive_bytes": decisive_bytes,

@@ -36,6 +36,7 @@ def inspect(
     budget: Budget | None = None,
     confirm: bool | None = None,
     device: Target = None,
+    measure: bool = False,
 ) -> Report:
     """Report on the memory of `fn(*args, **kwargs)`, or of its gradient, without running it.
 
@@ -66,7 +67,7 @@ def inspect(
         that this could take minutes. With False, nothing is compiled.
       device: a `jax.Device`, or a card that need not be here: "a100-40gb", "a100-80gb", "h100",
         "l4", "t4" or "rtx-4090". XLA compiles for such a card if `jaxmem[cuda]` is installed.
-
+      measure: whether to run the options that fit after all, and give their times.
     Returns:
       A `jaxmem.Report`: the peak, the lines that hold it, the causes, and the options.
 
@@ -76,7 +77,7 @@ def inspect(
     arguments.check_callable(fn, "inspect")
     check_arguments(args, kwargs, "jaxmem.inspect(fn, (x,))")
     call = arguments.Call.of(fn, args, kwargs or {})
-    spelling = Spelling(expression_for(fn), argnums, has_aux, grad, donate_argnums, device)
+    spelling = Spelling(expression_for(fn), argnums, has_aux, grad, donate_argnums, device, measure)
     return inspect_call(call, spelling, budget, confirm)
 
 
@@ -119,7 +120,7 @@ def _inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None
         report = _as_written(problem, "gradient", notes, confirm)
     else:
         report = assembly.assemble_irreversible(problem, "gradient", notes)
-    if not assembly.needs_advice(report):
+    if not (spelling.measure or assembly.needs_advice(report)):
         return report
     advice = options.advise(Search(problem), spelling, confirm)
     is_stuck = report.fits is False and not any(option.recommended for option in advice)
@@ -143,7 +144,7 @@ def _inspect_as_it_is(
     program, needs = problem.program, problem.needs
     notes = [] if spelling.grad is False else hints.about_reading(call, program)
     report = _as_written(problem, "program", notes, confirm)
-    if assembly.needs_advice(report):
+    if spelling.measure or assembly.needs_advice(report):
         # The large arrays are those of the Jacobian, and the better mode is the better cure.
         modes = jacobians.in_wrong_mode(call, problem)
         others = (

@@ -1,16 +1,18 @@
 """The candidates of a search, as advice that a person can type."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxmem._src.planning import ranking
+from jaxmem._src.planning import measuring, ranking
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports.contents import Option
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.forward_mode.remedy import chunk_of
+from jaxmem._src.rewrites.remedy import Role
 from jaxmem._src.sizes import format_budget, parse_size
 
 _MARGIN = 1.2  # a suggested budget is this many times the peak, in case XLA's figure is higher
@@ -20,6 +22,7 @@ _A_LITTLE = 0.8  # an option that leaves more than this share of the peak "does 
 def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> list[Option]:
     """Returns the options: the recommended one, then others that help, then those that do not."""
     problem = search.problem
+    search.survey()
     best = search.find(_is_to_be_confirmed(problem, confirm))
     if best is None and confirm is not False and problem.unchanged_peak > problem.budget:
         # Before saying that nothing fits, compile the nearest miss: its estimate may be too high.
@@ -27,8 +30,11 @@ def advise(search: Search, spelling: Spelling, confirm: bool | None = None) -> l
         if nearest := min(near, key=lambda each: each.peak_bytes, default=None):
             nearest.confirm()
         best = search.best()
-    shown = _worth_showing(search, best)
+    favourite = best or (problem.unchanged if problem.fits_unchanged(False) else None)
+    timed, note = measuring.race(problem, favourite) if spelling.measure and favourite else ([], "")
+    shown, best = (timed, timed[0]) if timed else (_worth_showing(search, best), best)
     options = [_option(problem, each, each is best, spelling) for each in shown]
+    options += [Option((), "measure the times", why_not=note)] if note and not timed else []
     options += [Option((o.remedy,), o.summary, why_not=o.reason) for o in search.obstacles]
     options += [*_by_hand(problem, search.candidates, confirm)][:1]
     return in_order(options)
@@ -60,6 +66,7 @@ def of_candidate(problem: Problem, candidate: Candidate, **fields: Any) -> Optio
         problem.whole_peak(candidate),
         time and float(f"{time:.3g}"),
         confirmed=candidate.has_verdict,
+        seconds=candidate.timing and candidate.timing.seconds,
     )
     return dataclasses.replace(option, **fields)
 
@@ -80,11 +87,16 @@ def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
     """Returns the candidates to list: each remedy's best or smallest, if it is usual or helps.
 
     A usual remedy that always compares several proposals also shows its first, the obvious one.
+    Of the candidates that have been sped up, only the best is shown.
     """
     problem, shown = search.problem, {best}
     usual = {(remedy.name,): remedy for remedy in problem.remedies if remedy.is_usual}
-    for remedies in {each.rewrite.remedies for each in search.candidates}:
-        own = [each for each in search.candidates if each.rewrite.remedies == remedies]
+    speeding = {remedy.name for remedy in problem.remedies if remedy.role is Role.SPEEDS}
+    kinds = collections.defaultdict(list)
+    for each in search.candidates:
+        if speeding.isdisjoint(each.rewrite.remedies):
+            kinds[each.rewrite.remedies, bool(chunk_of(each.rewrite))].append(each)
+    for (remedies, _), own in kinds.items():
         smallest = min(own, key=lambda each: each.peak_bytes)
         is_notable = ranking.saves_much(problem, smallest) and (not best or problem.fits(smallest))
         if is_notable or remedies in usual:
@@ -97,8 +109,10 @@ def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
 def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spelling) -> Option:
     peak, rewrite = problem.whole_peak(candidate), candidate.rewrite
     was_over, fits = problem.unchanged_peak > problem.budget, problem.fits(candidate)
-    why_not = None
-    helps = ranking.saves_much(problem, candidate) or ranking.saves_compiling(problem, candidate)
+    if not rewrite.steps:
+        return of_candidate(problem, candidate)
+    why_not, savings = None, (ranking.saves_much, ranking.saves_compiling, ranking.saves_time)
+    helps = candidate.timing or any(saves(problem, candidate) for saves in savings)
     if not helps and not (was_over and fits):
         saves = peak < _A_LITTLE * problem.whole_peak(problem.unchanged)
         why_not = "saves little" if saves else "does not help"
@@ -116,7 +130,14 @@ def _option(problem: Problem, candidate: Candidate, is_best: bool, spelling: Spe
         budget = format_budget(problem.allowance.total, round_up=False)
         if parse_size(budget, lambda: 0) < peak:  # rounding it has made it too small
             budget = str(problem.allowance.total)
-        how = spelling.shrink(budget if was_over else None, None)
+        how = spelling.shrink(budget if was_over or candidate.timing else None, None)
     else:
         how = spelling.shrink(format_budget(_MARGIN * peak), rewrite.remedies)
-    return of_candidate(problem, candidate, recommended=is_best, how=how, why_not=why_not)
+    return of_candidate(
+        problem,
+        candidate,
+        recommended=is_best,
+        how=how,
+        why_not=why_not,
+        reasons=rewrite.reasons * is_best,
+    )

@@ -26,6 +26,7 @@ class Spelling:
     grad: bool | None = None  # set only if jaxmem's guess would be wrong
     donate_argnums: Argnums = ()
     device: Target = None
+    measure: bool = False
     module: ClassVar[str] = "jaxmem"
 
     def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str:
@@ -35,6 +36,7 @@ class Spelling:
             None if self.donate_argnums == () else f"donate_argnums={self.donate_argnums}",
             chosen and f"remedies=[{chosen}]",
             None if self.device is None else f"device={_expression_for_device(self.device)}",
+            "measure=True" if self.measure and not remedies else None,
         )
         return self._call("shrink", budget and f'"{budget}"', *extras)
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from jaxmem._src.cost.holders import Holder, total_of
 from jaxmem._src.jaxprs.source import Frame, Stack
 from jaxmem._src.reports.contents import Contents, Option, decisive_bytes
-from jaxmem._src.sizes import format_size
+from jaxmem._src.sizes import format_seconds, format_size
 
 WIDTH = 80
 
@@ -39,7 +39,7 @@ def plain(report: Contents) -> str:
 
 def render(report: Contents) -> RenderableType:
     is_healthy = not report.findings and report.fits is not False
-    parts = [_verdict, _roles, *([] if is_healthy else [_holders, _findings, _options])]
+    parts = [_verdict, _roles, *([] if is_healthy else [_holders, _findings]), _options]
     sections = [[*part(report)] for part in parts]
     return Group(*[row for section in sections if section for row in (Text(), *section)][1:])
 
@@ -199,8 +199,7 @@ def _options(report: Contents) -> Iterator[RenderableType]:
     if not report.options:
         return
     width = min(max(len(option.summary) for option in report.options) + 2, _WIDEST_SUMMARY)
-    basis = "unmeasured" if is_on_accelerator(report) else "predicted"
-    yield Text(f"{'Options':{width}}  {'memory':>9}  time ({basis})", "bold")
+    yield Text(f"{'Options':{width}}  {'memory':>9}  time ({basis_of_times(report)})", "bold")
     for option in report.options:
         summary = f"{'>' if option.recommended else ' '} {option.summary}"
         style = "bold green" if option.recommended else "dim" if option.why_not else ""
@@ -215,6 +214,7 @@ def _options(report: Contents) -> Iterator[RenderableType]:
             yield _indented(Text(option.why_not, "dim"), 4)
         elif option.how:  # on one line however long, so that it can be copied
             yield Text(f"    {option.how}", "cyan", no_wrap=True, overflow="ignore")
+        yield from (_indented(Text(reason, "dim"), 4) for reason in option.reasons)
     if any(option.peak_bytes is not None and not option.confirmed for option in report.options):
         yield Text("  ~ marks an estimate.", "dim")
     if words := lack_of_cure(report):
@@ -228,7 +228,15 @@ def lack_of_cure(report: Contents) -> str:
     return "None of these makes it fit." if report.fits is False and not any(fitting) else ""
 
 
+def basis_of_times(report: Contents) -> str:
+    if any(option.seconds for option in report.options):
+        return "measured"
+    return "unmeasured" if is_on_accelerator(report) else "predicted"
+
+
 def time_of(option: Option) -> str:
+    if option.seconds:
+        return format_seconds(option.seconds)
     ratio = option.relative_time
     if ratio is None:
         return "-"

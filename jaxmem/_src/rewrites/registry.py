@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from jaxmem._src.errors import UsageError
+from jaxmem._src.rewrites.batch_loops.remedy import BATCH_LOOPS
 from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
 from jaxmem._src.rewrites.checkpoint_segments.remedy import CHECKPOINT_SEGMENTS
 from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE
@@ -10,9 +11,19 @@ from jaxmem._src.rewrites.remedy import Remedy
 from jaxmem._src.rewrites.roll_loop.remedy import ROLL_LOOP
 from jaxmem._src.rewrites.tile.own_axis import TILE_ALONG_LOOPS
 from jaxmem._src.rewrites.tile.remedy import TILE
+from jaxmem._src.rewrites.unroll.remedy import UNROLL
 
 # Where remedies are combined, they are applied in this order.
-REMEDIES = FORWARD_MODE, ROLL_LOOP, TILE, TILE_ALONG_LOOPS, CHECKPOINT_LOOP, CHECKPOINT_SEGMENTS
+REMEDIES = (
+    BATCH_LOOPS,
+    UNROLL,
+    FORWARD_MODE,
+    ROLL_LOOP,
+    TILE,
+    TILE_ALONG_LOOPS,
+    CHECKPOINT_LOOP,
+    CHECKPOINT_SEGMENTS,
+)
 
 
 def remedies_named(names: Sequence[str] | str | None) -> tuple[Remedy, ...]:

@@ -53,6 +53,9 @@ class Role(enum.Enum):
     CURES = "others follow it if it saves memory by itself"
     PREPARES = "it saves little by itself, and makes a program that others can work on"
     SHORTENS = "it prepares, and makes the program shorter, so a long program gets it first"
+    SPEEDS = (
+        "it saves no memory, and makes a faster program on which all the others are tried first"
+    )
 
 
 class Remedy(NamedTuple):
@@ -62,7 +65,7 @@ class Remedy(NamedTuple):
       name: what users call it. Two remedies may share a name.
       action: the unique name by which a `Step` refers to it.
       propose: `propose(start, goal)` yields proposals that need less and less memory, for as
-        long as the search asks.
+        long as the search asks. One that `SPEEDS` yields the fastest first.
       apply: `apply(start, steps)` makes the rewrite. It must not ask `start` for an estimate, so
         that a saved plan is applied without tracing the gradient.
       is_promising: `is_promising(start, goal)` says whether the remedy is likely to help. If it

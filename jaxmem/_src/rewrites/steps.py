@@ -12,7 +12,7 @@ from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import FlatFunction, Jaxpr
 from jaxmem._src.cost.device import Device
-from jaxmem._src.cost.estimate import Estimate, estimate
+from jaxmem._src.cost.estimate import Computation, Estimate, estimate
 from jaxmem._src.jaxprs import walk
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ class Rewrite:
       details: one line for each change, which names the user's own line.
       risk: a note for the plan, which says when the gradient may differ from reverse mode's.
       by_hand: the line that does the same without jaxmem, if there is one.
+      reasons: for a report, sentences that say what in the user's code allows or calls for it.
       stacked: sets of inputs that have become the rows of one array. The rewrite is right only for
         a derivative that perturbs all of a set or none of it.
       steps, remedies: the steps and their remedies' names. The planner fills these in.
@@ -58,6 +59,7 @@ class Rewrite:
     _: dataclasses.KW_ONLY
     risk: str | None = None
     by_hand: str | None = None
+    reasons: tuple[str, ...] = ()
     stacked: tuple[frozenset[int], ...] = ()
     steps: Steps = ()
     remedies: tuple[str, ...] = ()
@@ -73,6 +75,7 @@ class Rewrite:
             self.details + later.details,
             risk=self.risk or later.risk,
             by_hand=None if self.steps else later.by_hand,
+            reasons=self.reasons + later.reasons,
             stacked=self.stacked + later.stacked,
             steps=self.steps + later.steps,
             remedies=self.remedies + later.remedies,
@@ -158,3 +161,13 @@ class Stage:
     def value_needs(self) -> Estimate:
         """The estimate for the program with no transform."""
         return estimate((self.program if self.rewrite.steps else self.original).jaxpr, self.device)
+
+    @property
+    def one_run(self) -> Computation:
+        """The program with no transform, which is quick to estimate whatever its loops are."""
+        return (self.value_needs if self.transform.parameters else self.needs).main
+
+    @property
+    def launch_share(self) -> float:
+        """The part of its time that goes into launching kernels, and not into their work."""
+        return self.one_run.overhead / (self.one_run.seconds or 1)

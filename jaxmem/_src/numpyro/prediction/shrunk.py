@@ -41,7 +41,9 @@ class ShrunkPredictive(ShrunkMixin):
                 return stock(rng_key, *args, **kwargs)
             batch = prediction.in_batches(confirm=None)
             try:
-                plan, rewrite, *_ = solve(batch.problem.changing(remedies=fitter.remedies))
+                plan, rewrite, *_ = solve(
+                    fitter.set_for(batch.problem).changing(saves_anyway=False)
+                )
             except BudgetError as error:
                 advice = [each.message for each in predictive_report.about_results(prediction)]
                 message = "\n".join([str(error), *advice])

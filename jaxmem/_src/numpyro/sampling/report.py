@@ -32,12 +32,14 @@ from jaxmem._src.sizes import MIB, format_size, plural
 
 
 def inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: Request) -> Report:
-    budget, confirm, device = request
+    budget, confirm, device, measure = request
     subjects.check_is_model(model, args, kwargs)
     shapes = abstract_run.of_kernel(kernel := NUTS(model), args, kwargs, None)
     gradient = shapes.largest
     name = gradient.variable
-    spelling = AlgorithmSpelling(f"NUTS({name})", device=device, flag=f"NUTS({name}, {FLAG})")
+    spelling = AlgorithmSpelling(
+        f"NUTS({name})", device=device, measure=measure, flag=f"NUTS({name}, {FLAG})"
+    )
     sampler = numpyro_compat.sampler_in(kernel)
     allowance = run_costs.of_mcmc(budget, sampler, Chains(), gradient.parameters, Draws())
     chain = Inspection(
@@ -64,7 +66,7 @@ def inspect_model(model: Any, args: Args, kwargs: dict[str, Any], request: Reque
 def inspect_mcmc(
     kernel: Any, mcmc: MCMC | None, args: Args, kwargs: dict[str, Any], request: Request
 ) -> Report:
-    budget, confirm, device = request
+    budget, confirm, device, measure = request
     fitter, chains = subjects.fitter_of(kernel), Chains.of_run(mcmc) if mcmc else Chains()
     kernel, extra_fields = subjects.stock_copy(kernel), kwargs.pop("extra_fields", ())
     start = first_chain(kwargs.pop("init_params", None), bool(mcmc and mcmc.num_chains > 1))
@@ -84,7 +86,7 @@ def inspect_mcmc(
     heeds = sampler is not None and sampler.heeds_forward_mode
     flag = f"{sampler.algorithm}({keyword}{gradient.variable}, {FLAG})" if sampler else None
     spelling = AlgorithmSpelling(
-        "mcmc" if mcmc else "kernel", device=device, flag=flag if heeds else None
+        "mcmc" if mcmc else "kernel", device=device, measure=measure, flag=flag if heeds else None
     )
 
     def inspection_for(draws: Draws, fitter: Fitter | None) -> Inspection:

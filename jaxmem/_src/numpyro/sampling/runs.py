@@ -165,7 +165,8 @@ class _Run:
             with planning_for(self._fitter.device):
                 for gradient in self._on_shapes().gradients:
                     allowance = potential.allowance(gradient.parameters)
-                    solve(self._fitter.set_for(gradient.problem.within(allowance)))
+                    problem = self._fitter.set_for(gradient.problem.within(allowance))
+                    solve(problem.changing(is_timed=False))
 
     @contextlib.contextmanager
     def _compiling_a_mapped_set_up(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ from jaxmem._src.sizes import plural
 
 
 def inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: Request) -> Report:
-    budget, confirm, device = request
+    budget, confirm, device, measure = request
     has_flag = kwargs.pop("forward_mode_differentiation", False)
     start = kwargs.pop("init_params", None)
     for keyword in "progress_bar", "stable_update", "init_state":
@@ -37,7 +37,7 @@ def inspect_svi(svi: SVI, args: Args, kwargs: dict[str, Any], request: Request) 
         # `run`'s `forward_mode_differentiation` does not apply to an autoguide's set-up.
         is_enough = all(each.unchanged_peak <= budget for each in set_up)
         flag = f"svi.run(..., {FLAG})" if is_enough else None
-        spelling = AlgorithmSpelling("svi", device=device, flag=flag)
+        spelling = AlgorithmSpelling("svi", device=device, measure=measure, flag=flag)
         allowance = run_costs.of_svi(budget, shapes.state, gradient.parameters)
         fitter = subjects.fitter_of(svi)
         inspection = Inspection(

@@ -55,7 +55,7 @@ def with_fallback(mode: ForwardMode, chunk: int, reversible: Jaxpr) -> FlatFunct
                 jacobians = dict(zip(wanted, inputs[count:], strict=False))
 
                 def linear(*args: Array) -> Any:
-                    return along(jacobians, [args[i] for i in perturbed])
+                    return along(jacobians, [args[i] for i in perturbed], mode.scale(perturbed))
 
                 return pull_back(linear, inputs[:count], perturbed, seeds(inputs))
 

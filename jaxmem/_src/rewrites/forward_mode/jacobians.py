@@ -144,7 +144,8 @@ class ForwardMode:
                     values, found = [outputs[k] for k in jacobians], [*jacobians.values()]
                     checked = overflow.unless_failed(program.name, values, found)
                     jacobians = dict(zip(jacobians, checked, strict=True))
-                for k, tangent in along(jacobians, [tangents[i] for i in chosen]).items():
+                pushed = along(jacobians, [tangents[i] for i in chosen], self.scale(chosen, stops))
+                for k, tangent in pushed.items():
                     terms[k].append(tangent)
             else:
                 outputs = program(*primals)
@@ -177,6 +178,14 @@ class ForwardMode:
             return parameters
         return parameters if others and self._obstacle_for(tuple(perturbed)) else tuple(perturbed)
 
+    def scale(self, chosen: Indices, is_checked: bool = True) -> float:
+        """Returns the size of a unit tangent. It can be large if the caller checks for overflow."""
+        return (
+            _SCALE
+            if is_checked and not walk.find(self._pushforward(chosen).jaxpr, *_SOLVERS)
+            else 1
+        )
+
     def jacobians(
         self,
         primals: Arrays,
@@ -187,10 +196,7 @@ class ForwardMode:
     ) -> tuple[list[Array], dict[int, Array]]:
         """Returns the outputs, and the Jacobians of the `wanted` outputs by the `chosen` inputs.
 
-        A Jacobian has one row for each real number in those inputs.
-
-        Args:
-          is_checked: whether the caller would notice an overflow, so that tangents can start large.
+        A Jacobian has one row for each real number in those inputs, and is multiplied by `scale`.
         """
         pushed, results = self._pushforward(chosen), len(self.program.output_avals)
         wanted = [k for k in wanted if k in pushed.nonzero_outputs]
@@ -198,15 +204,13 @@ class ForwardMode:
         passes = math.ceil(count / chunk)
         width = math.ceil(count / passes)
         gives_outputs = passes == 1 and pushed.is_separable
-        is_scaled = is_checked and not walk.find(pushed.jaxpr, *_SOLVERS)
+        scale = self.scale(chosen, is_checked)
 
         def one_pass(first: Array, *primals: Array) -> list[Array]:
             def push(direction: Array) -> tuple[Arrays, list[Array]]:
                 units = _unit_tangents([primals[i] for i in chosen], direction)
-                units = [x * _SCALE for x in units] if is_scaled else units
-                both = evaluate(pushed.jaxpr, *primals, *units)
+                both = evaluate(pushed.jaxpr, *primals, *(x * scale for x in units))
                 rows = [both[results + pushed.nonzero_outputs.index(k)] for k in wanted]
-                rows = [x / _SCALE for x in rows] if is_scaled else rows
                 return both[:results] if gives_outputs else [], rows
 
             directions = first + lax.iota(jnp.int32, width)
@@ -257,10 +261,23 @@ def _flatten(arrays: list[Array]) -> Array:
     return jnp.concatenate([jnp.ravel(part).astype(widest) for part in parts])
 
 
-def along(jacobians: Mapping[int, Array], tangents: list[Array]) -> dict[int, Array]:
-    """Returns each output's derivative in the direction of `tangents`."""
+def along(jacobians: Mapping[int, Array], tangents: list[Array], scale: float) -> dict[int, Array]:
+    """Returns each output's derivative in the direction of `tangents`, without the `scale`.
+
+    Small entries would underflow without it, and may yet meet a large cotangent. In reverse mode
+    those are divided last.
+    """
     direction = _flatten(tangents)
-    return {k: _contract(jacobian, direction) for k, jacobian in jacobians.items()}
+
+    def derivative(jacobian: Array) -> Array:
+        if scale == 1:
+            return _contract(jacobian, direction)
+        small = jnp.where(abs(jacobian) < 1, jacobian, 0)
+        return _contract((jacobian - small) / scale, direction) + _contract(
+            small, direction / scale
+        )
+
+    return {k: derivative(jacobian) for k, jacobian in jacobians.items()}
 
 
 def _contract(jacobian: Array, direction: Array) -> Array:

@@ -3,9 +3,12 @@
 import dataclasses
 
 from jaxmem._src.calls.tracing import Program
+from jaxmem._src.jaxprs import dependence, walk
+from jaxmem._src.jaxprs.evaluate import as_function
 from jaxmem._src.rewrites.checkpoint_loop.reversal import with_few_checkpoints
 from jaxmem._src.rewrites.forward_mode.fallback import with_fallback
 from jaxmem._src.rewrites.forward_mode.jacobians import DEFAULT_CHUNK, ForwardMode
+from jaxmem._src.rewrites.forward_mode.structure import LoopsForwards
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy, Role
 from jaxmem._src.rewrites.sizes import Sizes
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
@@ -16,6 +19,8 @@ _MOST_SLOWDOWN = 30  # forward mode may be predicted to take this many times as 
 
 # What happens if a tangent overflows: the program turns to reverse mode, raises, or gives NaN.
 _FALLS_BACK, _STOPS, _ALONE = "falls back", "stops", "alone"
+_BY_STRUCTURE = "by structure"  # only loops are in forward mode, and each falls back
+_FEW_TANGENTS = 4  # with more, a loop whose kernels are large is faster in reverse mode
 _STOPPING = "there is no room for reverse mode, so a gradient that is not finite raises an error"
 
 
@@ -25,8 +30,9 @@ def in_chunks(chunk: int, variant: str = _ALONE) -> Steps:
 
 
 def chunk_of(rewrite: Rewrite) -> int | None:
-    """Returns how many parameters `rewrite` takes in one pass, or None if not in forward mode."""
-    return next((step.params[0] for step in rewrite.steps if step.action == NAME), None)
+    """Returns how many parameters `rewrite` takes in one pass, or None unless all is forwards."""
+    own = (step.params for step in rewrite.steps if step.action == NAME)
+    return next((chunk for chunk, variant in own if variant != _BY_STRUCTURE), None)
 
 
 def propose(start: Stage, goal: Goal) -> Proposals:
@@ -34,12 +40,19 @@ def propose(start: Stage, goal: Goal) -> Proposals:
         if goal.is_only_remedy:
             yield Obstacle(NAME, "forward mode", "jaxmem takes no gradient of this function")
         return
-    mode = start.once(_mode, False)
+    mode, most = start.once(_mode, False), DEFAULT_CHUNK
+    if start.launch_share < 1 / 2 and not (goal.is_only_remedy or start.irreversible_loops):
+        most = _FEW_TANGENTS
+    steps = in_chunks(min(most, mode.parameter_count - 1), _BY_STRUCTURE)
+    has_structure = start.once(apply, steps).details and not start.apply(steps).irreversible_loops
+    if has_structure:
+        yield Proposal(steps, "most of the memory is not in the steps of that loop")
     reason = (
         mode.obstacle() or _too_slow(start, goal, mode.parameter_count) or mode.narrow_tangents()
     )
     if reason or not mode.parameter_count:
-        yield Obstacle(NAME, "forward mode", reason or "there are no parameters")
+        if not has_structure:
+            yield Obstacle(NAME, "forward mode", reason or "there are no parameters")
         return
 
     def in_sizes(variant: str) -> Proposals:
@@ -65,6 +78,8 @@ def propose(start: Stage, goal: Goal) -> Proposals:
 
 def apply(start: Stage, steps: Steps) -> Rewrite:
     chunk, variant = steps[0].params
+    if variant == _BY_STRUCTURE:
+        return _by_structure(start, chunk)
     mode = start.once(_mode, variant == _FALLS_BACK)
     summary = f"forward mode, {plural(mode.parameter_count, 'parameter')}"
     summary += "" if chunk == mode.parameter_count else f", {chunk} at a time"
@@ -74,6 +89,24 @@ def apply(start: Stage, steps: Steps) -> Rewrite:
         )
     risk = _STOPPING if variant == _STOPS else mode.risk()
     return Rewrite(mode.function(chunk, variant == _STOPS), summary, (summary,), risk=risk)
+
+
+def _by_structure(start: Stage, most: int) -> Rewrite:
+    program, rewriter = start.program, LoopsForwards(start.program, most)
+    perturbed = dependence.marks_at(start.transform.parameters, len(program.jaxpr.invars))
+    fn = as_function(rewriter.jaxpr(program.jaxpr, perturbed))
+    done = {
+        walk.Located(each.eqns[-1], None).describe_loop(program.user): each
+        for each in rewriter.done
+    }
+    details, reasons = [], []
+    for loop, (tangents, rows, _) in done.items():
+        numbers = plural(tangents, "number") + f" in each of {rows:,} rows" * (rows > 1)
+        by_hand = " By hand: jax.vmap(jax.jacfwd(f))(rows)" * (rows > 1)
+        details.append(f"{loop}, in forward mode for {numbers}")
+        reasons.append(f"The {loop} depends on only {numbers}.{by_hand}")
+    count = plural(max((each.tangents for each in done.values()), default=0), "tangent")
+    return Rewrite(fn, f"forward mode in the loop, {count}", (*details,), reasons=(*reasons,))
 
 
 def _mode(start: Stage, has_fallback: bool) -> ForwardMode:

@@ -12,8 +12,14 @@ from jax import lax
 from jaxmem._src.compat import Array
 
 
+class Lazy:
+    """A value that is made into an `array` only if something needs one."""
+
+    array: Array
+
+
 @dataclasses.dataclass(eq=False)
-class Row:
+class Row(Lazy):
     stack: Array
     index: int
 
@@ -22,8 +28,8 @@ class Row:
         return lax.index_in_dim(self.stack, self.index, keepdims=False)
 
 
-def array(value: Array | Row) -> Array:
-    return value.array if isinstance(value, Row) else value
+def array(value: Array | Lazy) -> Array:
+    return value.array if isinstance(value, Lazy) else value
 
 
 def stacked(values: Sequence[Array | Row], dtype: np.dtype) -> Array:

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -108,7 +107,7 @@ class Scan:
             return [*following, *(made[source] for source in stacks)]
 
         types = [body[p].outvars[k].aval for p, k, *_ in carries]
-        types += [compat.row_aval(jax.typeof(x)) for x in xs.values()]
+        types += map(avals.of_row, xs.values())
         types += avals.of([*consts.values()])
         kept = [body[p].outvars[k] for p, k, *_ in (*carries, *stacks)]
         origins: list[Any] = [*kept[: len(carries)], *map(self._origin, names), *consts]

@@ -84,13 +84,13 @@ class Splitter:
 
         def on_tiles(eqn: Equation, split: Split) -> Equation:
             inputs = zip(eqn.invars, split.operands, strict=True)
-            fn = functools.partial(self._tile, eqn, split, window)
+            fn = functools.partial(self.tile, eqn, split, window)
             return group_equation(fn, inputs, zip(eqn.outvars, split.axes, strict=True), eqn)
 
         eqns = itertools.starmap(on_tiles, steps)
         interpret(eqns, tiles, bind, lambda key: read(tiles, key[0], key[1], window))
 
-    def _tile(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Arrays:
+    def tile(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Arrays:
         with context_of(eqn):
             if not lengths(eqn, split):
                 return bind(eqn, *args)

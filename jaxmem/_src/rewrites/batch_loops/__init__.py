@@ -1,0 +1,1 @@
+"""Run loops that are alike and independent as one, under `vmap`."""

@@ -1,0 +1,1 @@
+"""Run several steps of a scan in each pass, where launching kernels takes most of the time."""
