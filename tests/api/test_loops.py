@@ -322,6 +322,16 @@ def test_inspect_sees_the_checkpoints_and_shrink_can_lower_them():
     assert gradient_peak(jaxmem.shrink(rolled, "400KiB"), W) <= 400 * KIB
 
 
+def test_a_constant_that_a_branch_picks_follows_a_vmap():
+    def signs(scan, x):
+        return scan(
+            lambda c, _: (jnp.sin(c), lax.cond(c > 0, lambda: 1.0, lambda: 0.0)), x, length=3
+        )
+
+    x = jnp.array([1.0, -1.0])
+    assert_close(*(jax.vmap(functools.partial(signs, scan))(x) for scan in (jaxmem.scan, lax.scan)))
+
+
 def test_shrink_reverses_a_while_loop_with_many_parameters_also_under_vmap():
     def loss(while_loop, ws):
         return jax.vmap(lambda w: grown(while_loop, w))(ws).sum()

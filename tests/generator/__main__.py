@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import itertools
 import os
 import sys
@@ -30,6 +31,7 @@ def main():
     level = "" if options.optimise else _QUICK
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=2 {level}"
     sys.path.insert(0, str(Path(__file__).parents[1]))
+    gc.set_threshold(100_000, 50, 100)  # each full collection walks all of JAX's caches
     import jax
 
     from generator import checking, drawing

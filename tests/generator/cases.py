@@ -82,6 +82,7 @@ class Case:
       stack: the transformations, innermost first. If "whole" is among them, that is where `shrink`
         is applied, with `grad=False`.
       saving: the budget of `shrink`, over the peak as written. It is raised to what can be reached.
+        None gives no budget.
       precision: the type that `low` casts to.
     """
 
@@ -96,7 +97,7 @@ class Case:
     reading: str = "value"
     configuration: str = "default"
     is_eager: bool = False
-    saving: float = 0.7
+    saving: float | None = 0.7
     precision: str = "float64"
 
     def script(self):

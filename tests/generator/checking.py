@@ -170,6 +170,11 @@ def _shrunk(case, fn, args, **options):
         small = jaxmem.shrink(fn, budget, remedies=remedies, **options)
         return small, small.plan(*args())
 
+    if case.saving is None:
+        small, plan = within(None)
+        if not plan.remedies:
+            raise _NotRewritten
+        return small
     if case.names().isdisjoint(grammar.WHILE_LOOPS) or "whole" in case.stack:
         peak = within(None, [])[1].peak_bytes
     else:

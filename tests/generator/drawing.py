@@ -148,7 +148,8 @@ def _shrunk(body, *remedies, **fields):
 def _sped_up(body, *remedies, **fields):
     """With no cure among the remedies, there is no need to save memory."""
     has_cure = not {*remedies} <= {"batch-loops", "unroll"}
-    how = {"configuration": "a GPU's rules"} if has_cure else {"saving": 1000}
+    how = {"configuration": "a GPU's rules"} if has_cure and "unroll" in remedies else {}
+    how |= {} if has_cure else {"saving": None}
     return _shrunk(body, *remedies, size=16, **how, **fields)
 
 
@@ -235,7 +236,7 @@ REWRITES = {
     ),
     "fast: batch-loops": (
         3,
-        _sped_up(lambda n: n.around(n.independent_loops(range(3, 9))), "batch-loops"),
+        _sped_up(lambda n: n.around(n.independent_loops(range(3, 9), False)), "batch-loops"),
     ),
     "fast: batch-loops over rates": (
         0.5,
@@ -274,7 +275,15 @@ REWRITES = {
             size=16,
         ),
     ),
-    "fast: unroll": (0.5, _sped_up(lambda n: n.around(n.block(n.scans, [5, 19])), "unroll")),
+    "fast: unroll": (
+        0.5,
+        _sped_up(
+            lambda n: n.around(
+                n.block(["scan", "fori_loop", "scan that is scored afterwards"], [5, 19])
+            ),
+            "unroll",
+        ),
+    ),
     "fast: unrolled blocks": (
         0.5,
         _sped_up(lambda n: (n.long_scan(),), "unroll", "checkpoint-loop"),

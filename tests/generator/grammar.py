@@ -25,6 +25,7 @@ SMOOTH = {
     "scatter": "u = jnp.sin(u.at[np.array([0, 3, 3])].add(w[:3] * u[5]))",
     "complex": "u = 0.1 * jnp.sin(jnp.fft.fft(u * w).real)",
     "key": "u = jnp.sin(u + s * jax.random.normal(jax.random.fold_in(KEY, jnp.int32(9 * t)), [N]))",
+    "constant from a branch": "u = jnp.sin(u + w * lax.cond(w[0] < 0.6, lambda: like(jnp.ones(()), w), lambda: like(jnp.zeros(()), w)))",
     "straight through": "u = 0.5 * straight_through(u * w) + 0.1 * s",
     "coupled rule": "u = jnp.sin(centred(u) + w)",
 }
@@ -253,6 +254,10 @@ INDEPENDENT_RUNS = {
         runs = [{f}(u * i / {n}, w, s, d, t) for i in range({n} + 1)]
         u, logs = sum(runs[1:]) / {n}, [*logs, runs[0]]
     """,
+    "runs, one of them rounded": """
+        runs = [{f}(u * i / {n}, w, s, d, t) for i in range({n} + 1)]
+        u = sum(runs[1:]) / {n} + jnp.floor(runs[0] / 9 + 0.3)
+    """,
     "runs, one of them constant": """
         u = sum({f}(x, w, s, d, t) for x in [like(0 * d, w), *(u / i for i in range(1, {n} + 1))]) / {n}
     """,
@@ -296,6 +301,11 @@ WAISTS = {
         def row(a, b):
             return {f}(d * a, jnp.sin(b + jnp.arange(float(N))), 0.5, d, t)
         u = jnp.sin(u + jax.vmap(row)(w[:5] * u[:5], w[3:8] * s).mean(0))
+    """,
+    "a waist before a masked root": """
+        masked = lambda v: jnp.where(d > 0, v**2 + 1, 0)
+        v = {f}(d + jnp.mean(w * u), jnp.sin(jnp.mean(w) + jnp.arange(float(N))), 0.5, d, t)
+        u = jnp.sqrt(lax.fori_loop(0, 40, lambda i, x: masked(jnp.sin(x * s)), like(masked(d) * v.mean(), w)))
     """,
     "rows and a shared number": "u = jax.vmap(lambda a: {f}(d + a, jnp.full(N, a), s, d, t))(w[:6] + u[0]).mean(0)",
 }

@@ -101,6 +101,13 @@ def test_where_it_cannot_measure_the_plan_says_so(fn, arg, options, words):
     assert not plan.measured and "Nothing was timed" in str(plan) and words in str(plan)
 
 
+def test_a_callback_in_a_derivative_rule_is_not_fired():
+    spy = jax.custom_vjp(lambda x: x)
+    spy.defvjp(lambda x: (x, None), lambda _, ct: (io_callback(pytest.fail, ct, ct),))
+    plan = jaxmem.shrink(lambda w: loss(spy(w), X), MIB, measure=True).plan(W)
+    assert not plan.measured and "io_callback" in str(plan)
+
+
 def test_a_while_loop_is_timed_on_real_values():
     assert jaxmem.shrink(halved, "1GiB", grad=False, measure=True).plan(W).measured
 

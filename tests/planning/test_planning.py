@@ -7,7 +7,18 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import KIB, MIB, W, assert_close, coupled, f32, gradient_peak, rollout, xla_memory
+from helpers import (
+    KIB,
+    MIB,
+    W,
+    assert_close,
+    coupled,
+    f32,
+    gradient_peak,
+    rollout,
+    use_device,
+    xla_memory,
+)
 from jax import lax
 
 import jaxmem
@@ -111,6 +122,17 @@ def test_a_plans_steps_are_data_from_which_the_same_program_is_made_again():
     again.confirm()
     assert (again.rewrite.details, again.peak_bytes) == (plan.changes, plan.peak_bytes)
     assert problem().cost(sent[:1]).peak_bytes > 4 * MIB
+
+
+def test_a_faster_candidate_that_just_misses_is_put_to_xla(monkeypatch):
+    def confirm(jaxpr, needs, *placement):
+        return xla.Confirmed(int(0.8 * needs.peak_bytes), 0)
+
+    use_device(monkeypatch, speeds=GPU.speeds)
+    blocks = jaxmem.shrink(coupled, MIB).plan(W)
+    monkeypatch.setattr(xla, "confirm", confirm)
+    assert jaxmem.shrink(coupled, 0.9 * blocks.peak_bytes).plan(W).changes == blocks.changes
+    assert "keep" in jaxmem.shrink(coupled, 0.7 * blocks.peak_bytes).plan(W).changes[0]
 
 
 def test_no_file_of_the_planner_imports_a_remedy():

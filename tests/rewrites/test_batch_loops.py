@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 import pytest
 from helpers import MIB, assert_close, line_of, recommended, use_device
 from jax import lax
+from jax.experimental.ode import odeint
 from numpyro.infer import NUTS
 
 import jaxmem
@@ -74,6 +75,23 @@ def with_keys_and_running_totals(theta):
     return (lax.scan(step, (jax.random.key(0), 0.0), theta, reverse=True)[1] ** 2).sum()
 
 
+def checkpointed_with_the_index_inside(theta):
+    return sum(
+        jax.checkpoint(lambda theta, row=row: walker(theta[row]))(theta) for row in range(ROWS)
+    )
+
+
+def with_any_carry_beside_the_loop(theta):
+    def step(total, rates):
+        value, flag = lax.cond(
+            rates[0] > 0.5, lambda: (walker(rates), 1.0), lambda: (rates[1], 0.0)
+        )
+        return jnp.logaddexp(total, value), flag
+
+    total, flags = lax.scan(step, 0.0, theta)
+    return total * flags.sum()
+
+
 def longest_chain(fn, *args):
     """The most passes of loops that have to run one after another."""
 
@@ -110,6 +128,13 @@ def test_independent_loops_run_as_one(loss, is_whole):
     assert longest_chain(ours, THETA) < longest_chain(plain, THETA) / 3
 
 
+@pytest.mark.parametrize(
+    "loss", [checkpointed_with_the_index_inside, with_any_carry_beside_the_loop]
+)
+def test_more_can_be_batched_before_the_gradient_is_taken(loss):
+    test_independent_loops_run_as_one(loss, is_whole=False)
+
+
 @pytest.mark.parametrize("is_whole", [False, True])
 @pytest.mark.parametrize("rows", [python_loop, mapped, accumulated])
 def test_as_many_run_at_once_as_fit_with_checkpoints(rows, is_whole, monkeypatch):
@@ -122,7 +147,7 @@ def test_as_many_run_at_once_as_fit_with_checkpoints(rows, is_whole, monkeypatch
     plain = jax.value_and_grad(loss)
     small = jaxmem.shrink(
         plain if is_whole else loss,
-        1.5 * MIB,
+        3 * MIB,
         remedies=["batch-loops", "checkpoint-loop"],
     )
     plan = small.plan(theta)
@@ -142,6 +167,25 @@ def test_loops_of_unknown_length_get_a_gradient():
     assert_close(jax.grad(small)(THETA, lengths), want)
 
 
+def solved(rates):
+    return odeint(lambda y, t, rates: rates[0] - rates[1] * y, 1.0, jnp.arange(3.0), rates).sum()
+
+
+def halvings(rates):
+    halve = functools.partial(lax.while_loop, lambda x: x > 0.01, lambda x: x / 2)
+    return jax.vmap(halve)(lax.stop_gradient(rates)) @ rates
+
+
+@pytest.mark.parametrize("one", [solved, halvings])
+def test_solvers_in_a_python_loop_run_as_one(one):
+    def loss(theta):
+        return sum(map(one, theta[:3]))
+
+    small = batched(loss)
+    assert "the 3 runs" in small.plan(THETA).changes[0]
+    assert_close(jax.jit(jax.grad(small))(THETA), jax.jit(jax.grad(loss))(THETA))
+
+
 def test_loops_that_depend_on_each_other_are_left():
     def chained(theta):
         value = 1.0
@@ -157,9 +201,9 @@ def test_a_loop_with_no_cotangent_gets_no_real_zero():
         return lax.fori_loop(0, 9, lambda i, u: jnp.sqrt(u), x)
 
     def loss(x):
-        return roots(x[0]) + roots(x[1]), roots(x[2])
+        return roots(x[0]) + roots(x[1]) + jnp.round(roots(x[3])), roots(x[2])
 
-    x, small = jnp.array([2.0, 3.0, 0.0]), batched(loss, has_aux=True)
+    x, small = jnp.array([2.0, 3.0, 0.0, 0.0]), batched(loss, has_aux=True)
     assert "the 2 runs" in small.plan(x).changes[0]
     assert_close(jax.grad(small, has_aux=True)(x), jax.grad(loss, has_aux=True)(x))
 
@@ -212,6 +256,12 @@ def endless_if_negative(x):
     return lax.cond(x > 0, count, lambda x: x, x)
 
 
+def with_an_endless_rule(x):
+    custom = jax.custom_jvp(lambda x: x)
+    custom.defjvp(lambda xs, ts: (xs[0], ts[0] * lax.while_loop(jnp.signbit, jnp.copy, xs[0])))
+    return lax.cond(x > 0, custom, lambda x: x, x)
+
+
 @pytest.mark.parametrize(
     ("inside", "words"),
     [
@@ -219,6 +269,7 @@ def endless_if_negative(x):
         (lambda x: jax.random.normal(jax.random.key(x.astype(int), impl="rbg")), "other numbers"),
         (lambda x: jax.pure_callback(np.sin, x, x), "may act otherwise under vmap"),
         (endless_if_negative, "would also run where it is skipped"),
+        (with_an_endless_rule, "would also run where it is skipped"),
     ],
 )
 def test_what_vmap_would_change_is_left_and_named(inside, words):

@@ -89,6 +89,20 @@ def test_a_tangent_that_overflows_in_one_row_falls_back():
     assert_close(jax.grad(small)(w), jax.grad(loss)(w))
 
 
+def test_an_infinite_cotangent_that_the_loop_masks_gives_no_nan():
+    def loss(theta):
+        rate = theta.mean()
+
+        def step(i, p):
+            return (p + rate * (jnp.roll(p, 1) - p)).at[0].set(0.0)
+
+        return jnp.sqrt(lax.fori_loop(0, 100, step, jnp.ones(4096))).sum()
+
+    small, theta = jaxmem.shrink(loss, MIB), THETA / 9
+    assert small.plan(theta).remedies == ("forward-mode",)
+    assert_close(jax.grad(small)(theta), jax.grad(loss)(theta))
+
+
 def test_a_jacobian_that_would_underflow_meets_its_large_cotangent():
     def loss(w):
         return jnp.log(

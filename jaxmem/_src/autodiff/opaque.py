@@ -46,11 +46,14 @@ class Derivative(primitives.Derived):
       for_inputs: makes the function from the indices of the perturbed inputs. Any `vmap` is
         applied to the function afterwards.
       finish: transforms the function last of all, after any `vmap`.
+      is_schedule: whether `of_jaxpr` only schedules the backward pass, so that another schedule
+        may take its place.
     """
 
     of_jaxpr: Callable[[Jaxpr], FlatFunction] | None = None
     for_inputs: Callable[[Indices], FlatFunction] | None = None
     finish: Callable[[FlatFunction], FlatFunction] | None = None
+    is_schedule: bool = True
 
     def __repr__(self) -> str:
         return "derivative"

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.opaque import mapped_first, tie
+from jaxmem._src.autodiff.opaque import Derivative, call_opaquely, tie
 from jaxmem._src.autodiff.recompute import recomputed
 from jaxmem._src.compat import (
     Array,
@@ -93,7 +93,8 @@ def on_batches(fn: FlatFunction, args: Arrays, shared: Collection[int]) -> FlatF
         if compat.has_side_effects(jaxpr) or walk.holds_tracers(jaxpr):
             return evaluate(jaxpr, *inputs)
         summed = {*shared, *range(len(args), len(inputs))}
-        return mapped_first(jaxpr, functools.partial(_with_wide_cotangents, summed))(*inputs)
+        rule = Derivative(functools.partial(_with_wide_cotangents, summed), is_schedule=False)
+        return call_opaquely(jaxpr, rule, *inputs)
 
     return body
 

@@ -84,12 +84,16 @@ class Rewriter:
         return with_rule(eqn, functools.partial(bind, eqn), derivative, is_aligned)
 
 
+def is_users_rule(eqn: Equation) -> bool:
+    is_rule = eqn.primitive.name in primitives.CUSTOM_CALLS
+    return is_rule and not (compat.is_jaxs_own_rule(eqn) or has_custom_transpose(eqn))
+
+
 class AlignedRules(Rewriter):
     """Prepares code for a `vmap` that the user has not asked for. `custom` says why."""
 
     def is_target(self, eqn: Equation) -> bool:
-        is_rule = eqn.primitive.name in primitives.CUSTOM_CALLS
-        return is_rule and not (compat.is_jaxs_own_rule(eqn) or has_custom_transpose(eqn))
+        return is_users_rule(eqn)
 
     def replace(self, eqn: Equation, *args: Array) -> Arrays:
         return self.within_rule(eqn)(*args)

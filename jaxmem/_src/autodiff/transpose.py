@@ -129,11 +129,17 @@ def _reaching(jaxprs: Sequence[Jaxpr], inputs: Indices, outputs: Collection[int]
 
 
 def has_custom_transpose(eqn: compat.Equation) -> bool:
-    """Whether `eqn` is one of our own calls whose rule only schedules the backward pass."""
+    """Whether `eqn` is one of our own calls whose rule only arranges the backward pass."""
     if eqn.primitive.name == primitives.OPAQUE_CALL:
         return eqn.params["derivative"].of_jaxpr is not None
     is_rule = eqn.primitive.name == "custom_jvp_call"
     return is_rule and compat.function_name(eqn.params["call_jaxpr"]) == "jaxmem_reversible"
+
+
+def is_schedule(eqn: compat.Equation) -> bool:
+    """Whether it `has_custom_transpose`, and nothing is lost if another schedule replaces that."""
+    is_opaque = eqn.primitive.name == primitives.OPAQUE_CALL
+    return has_custom_transpose(eqn) and (not is_opaque or eqn.params["derivative"].is_schedule)
 
 
 def expansion_of(eqn: compat.Equation) -> Jaxpr | None:

@@ -14,7 +14,10 @@ from jaxmem._src.compat.sources import code_locations
 
 
 def is_jaxs_own_rule(eqn: Equation) -> bool:
-    """Whether a `custom_jvp` is that of one of JAX's functions, such as `relu`."""
+    """Whether a custom rule is that of one of JAX's functions, such as `relu` or `odeint`."""
+    if eqn.primitive.name == "custom_vjp_call":
+        info = eqn.params["call_jaxpr"].jaxpr.debug_info
+        return os.path.join(JAX_FOLDER, "experimental", "ode.py") in info.func_src_info
     info = getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None)
     folders = (os.path.join(JAX_FOLDER, "_src", name) for name in ("nn", "numpy", "ops", "scipy"))
     return any(folder in getattr(info, "func_src_info", "") for folder in folders)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Jaxpr
 from jaxmem._src.cost.device import Device
-from jaxmem._src.jaxprs import avals, effects, meshes, walk
+from jaxmem._src.jaxprs import avals, effects, meshes, scopes, walk
 from jaxmem._src.jaxprs.evaluate import as_function
 from jaxmem._src.jaxprs.source import UserCode
 
@@ -68,7 +68,8 @@ def why_not_run(jaxpr: Jaxpr, device: Device, user: UserCode, has_values: bool) 
         return f"{effect} would take place"
     for found in walk.find(jaxpr, "pure_callback"):
         return f"the callback at {found.place(user)} would be called"
-    for found in () if has_values else walk.find(jaxpr, "while"):
+    loops = (each for each in walk.find(jaxpr, "while") if not scopes.is_in_schedule(each.eqn))
+    for found in () if has_values else loops:
         return (
             f"the while_loop at {found.place(user)} might not end on made-up values. Call "
             ".plan(*args) with real arrays first"

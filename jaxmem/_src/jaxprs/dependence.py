@@ -15,6 +15,7 @@ from jaxmem._src.jaxprs.loop import Loop
 Marks = tuple[int, ...]
 
 _ALL = -1
+_WITHOUT_SLOPE = ("stop_gradient", "round", "floor", "ceil", "sign")
 _PASSED_THROUGH = ("optimization_barrier", "device_put", "jaxmem_tie", "jaxmem_checked")
 
 
@@ -62,7 +63,7 @@ class Dependence:
         elif name in _PASSED_THROUGH:
             results = operands
         elif name not in primitives.TRANSPARENT and not (self._of_values and _has_rule(name)):
-            is_stopped = name == "stop_gradient" and not self._of_values
+            is_stopped = name in _WITHOUT_SLOPE and not self._of_values
             results = (0 if is_stopped else _union(operands),) * len(eqn.outvars)
         elif name in primitives.LOOPS:
             loop = Loop.of(eqn)
@@ -71,7 +72,8 @@ class Dependence:
             results = (*loop.split(settled)[1], *stacked)
         else:
             each = (self.outputs(*pair) for pair in self.inner(eqn, operands))
-            results = tuple(map(_union, zip(*each, strict=True)))
+            index = operands[:1] if name == "cond" else ()  # it decides even a constant result
+            results = tuple(_union([*marks, *index]) for marks in zip(*each, strict=True))
         if self._of_values:
             return results
         pairs = zip(results, eqn.outvars, strict=True)

@@ -120,6 +120,12 @@ def group_equation(
     )
 
 
+def checkpoint_as(eqn: Equation, fn: FlatFunction) -> FlatFunction:
+    """Applies `jax.checkpoint` to `fn`, with the options of the checkpoint `eqn`."""
+    prevents = bool(np.any(eqn.params["prevent_cse"]))
+    return jax.checkpoint(fn, policy=eqn.params["policy"], prevent_cse=prevents)
+
+
 def restricted(fn: Callable[..., T], inputs: Arrays, indices: Sequence[int]) -> Callable[..., T]:
     """`fn` as a function of its inputs at `indices`, with the others fixed."""
 

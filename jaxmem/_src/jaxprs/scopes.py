@@ -50,6 +50,10 @@ def in_schedule(steps: float, checkpoints: int = 0) -> AbstractContextManager[No
     return jax.named_scope(mark)
 
 
+def is_in_schedule(loop: Equation) -> bool:
+    return bool(marks_of(loop, _Schedule))
+
+
 def checkpoints_of(loop: Equation) -> int:
     return next((mark.checkpoints for mark in marks_of(loop, _Schedule)), 0)
 
@@ -77,7 +81,7 @@ def loop_name(loop: Equation) -> str:
 
     A `fori_loop` and a `map` can trace to the same equation as a `scan`, so the traceback decides.
     """
-    if marks_of(loop, _Schedule):
+    if is_in_schedule(loop):
         return "checkpointed loop"
     name = "while_loop" if loop.primitive.name == "while" else "scan"
     for code, _ in compat.code_locations(loop.source_info.traceback):

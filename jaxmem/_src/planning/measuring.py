@@ -64,7 +64,9 @@ def race(problem: Problem, favourite: Candidate) -> Race:
                 runs[each], best[each] = run, run()
         _run_again(runs, best, is_late)
     if not (timed := sorted(best, key=best.__getitem__)):
-        return Race([], "Nothing was timed, because too little of the device's memory is free.")
+        return Race(
+            [], "Nothing was timed, because no plan could be run in the memory that is free."
+        )
 
     # If the program as written does not fit, its time is predicted from that of another candidate.
     known = (
@@ -84,8 +86,10 @@ def _why_not(problem: Problem, favourite: Candidate, inputs: clock.Inputs) -> st
         return "only one plan fits"
     if favourite.estimate.seconds > MOST_SECONDS / _FEWEST_ROUNDS:
         return f"one run may take {format_seconds(favourite.estimate.seconds)}"
-    program = problem.program
-    return clock.why_not_run(program.jaxpr, problem.device, program.user, inputs.are_given)
+    # Only the gradient's jaxpr shows what the custom rules do.
+    return clock.why_not_run(
+        favourite.jaxpr, problem.device, problem.program.user, inputs.are_given
+    )
 
 
 def _has_room(problem: Problem, candidate: Candidate, inputs: clock.Inputs) -> bool:

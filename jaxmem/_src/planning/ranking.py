@@ -11,6 +11,7 @@ LARGE_SAVING = 2  # a saving is large if it divides the peak by at least this
 SMALLEST_SAVING = MIB
 _LITTLE_TIME = 2  # a rewrite is cheap if it takes at most this many times as long
 _MUCH_FASTER = 3  # times. A prediction of less may well be wrong.
+_A_LITTLE_OVER, _WORTH_A_COMPILE = 1.15, 1.25  # times the budget, and times as fast
 _MUCH_SHORTER = 0.8  # a program is much shorter if at most this share of its equations is left
 _NEARLY_ALL = 20  # once the peak is this many times smaller, speed matters more than memory
 
@@ -35,6 +36,18 @@ def best(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
         eligible = [c for c in saving if c.peak_bytes <= enough]
         eligible = eligible or [c for c in fitting if saves_time(problem, c)]
     return min(eligible, key=lambda candidate: candidate.estimate.seconds, default=None)
+
+
+def faster_near_miss(problem: Problem, candidates: Sequence[Candidate]) -> Candidate | None:
+    """Returns a candidate to ask XLA about, since its estimate may be a little high."""
+    chosen = best(problem, candidates)
+    near = (
+        c for c in candidates if problem.budget < c.peak_bytes <= _A_LITTLE_OVER * problem.budget
+    )
+    rival = min(near, key=lambda candidate: candidate.estimate.seconds, default=None)
+    if rival is None or chosen is None or rival.is_last_resort:
+        return None
+    return rival if _WORTH_A_COMPILE * rival.estimate.seconds <= chosen.estimate.seconds else None
 
 
 def saves_much(problem: Problem, candidate: Candidate) -> bool:

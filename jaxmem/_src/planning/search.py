@@ -69,6 +69,8 @@ class Search:
     def find(self, confirm: bool | None) -> Candidate | None:
         """Searches until its best candidate fits. `confirm` is as in `Problem.fits`."""
         self.extend()
+        if confirm and (rival := ranking.faster_near_miss(self.problem, self.candidates)):
+            rival.confirm()
         while (best := self.best()) and not self.problem.fits(best, confirm):
             self.extend()
         return best
@@ -87,7 +89,7 @@ class Search:
                 self._draw(stream)
 
     def survey(self) -> None:
-        """Tries each promising remedy, also on a program whose faster forms have a cure."""
+        """Tries each promising remedy. Unlike `extend`, it goes on after a speed-up has fitted."""
         if not self._shorten():
             self._speed_up(self._start)
             self._try_the_promising()

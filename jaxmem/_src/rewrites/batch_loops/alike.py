@@ -16,9 +16,10 @@ from jax import lax
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Jaxpr, Literal, PyTree
 from jaxmem._src.jaxprs import primitives, walk
-from jaxmem._src.jaxprs.evaluate import bind, evaluate
+from jaxmem._src.jaxprs.evaluate import bind, checkpoint_as, evaluate
 from jaxmem._src.jaxprs.hashing import StructuralHash, constant_key
 from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.rewrites.batch_loops.mapping import holds_while
 from jaxmem._src.rewrites.roll_loop import rows
 
 
@@ -31,7 +32,7 @@ class Likeness(StructuralHash):
 
     def of_loop(self, eqn: Equation) -> Hashable:
         """The types of a scan's operands follow from its body, so its length can be left out."""
-        if eqn.primitive.name == "scan" and not walk.find(eqn.params["jaxpr"], "while"):
+        if eqn.primitive.name == "scan" and not holds_while(eqn):
             return self.of_operation(eqn, skipped=("length",))
         return self.of_operation(eqn)
 
@@ -59,11 +60,12 @@ def _start_of(eqn: Equation) -> tuple[int, ...] | None:
 
 
 def _can_be_entered(eqn: Equation) -> bool:
-    if eqn.primitive.name == "jit":
-        return primitives.is_plain_call(eqn)
-    return eqn.primitive.name in primitives.CONTROL_FLOW and not eqn.params.get(
-        "branches_platforms"
-    )
+    name = eqn.primitive.name
+    if name == "while":  # `lax.while_loop` cannot make one whose test a `vmap` has batched
+        return not eqn.params["cond_jaxpr"].outvars[0].aval.shape
+    if name in ("jit", "remat2"):
+        return primitives.is_plain_call(eqn) and not eqn.params.get("differentiated")
+    return name in primitives.CONTROL_FLOW and not eqn.params.get("branches_platforms")
 
 
 def one_of(alike: Sequence[Equation], row: Array) -> FlatFunction:
@@ -85,9 +87,9 @@ def one_of(alike: Sequence[Equation], row: Array) -> FlatFunction:
     if not primitives.is_loop(first):
         columns = zip(*map(walk.inner_jaxprs, alike), strict=True)
         bodies = [_one_of_jaxprs(column, row) for column in columns]
-        is_call = first.primitive.name == "jit"
-        return bodies[0] if is_call else lambda index, *args: lax.switch(index, bodies, *args)
-
+        if first.primitive.name == "cond":
+            return lambda index, *args: lax.switch(index, bodies, *args)
+        return checkpoint_as(first, bodies[0]) if first.primitive.name == "remat2" else bodies[0]
     loops = [*map(Loop.of, alike)]
     loop, body = loops[0], _one_of_jaxprs([each.body for each in loops], row)
     if loop.test is None:

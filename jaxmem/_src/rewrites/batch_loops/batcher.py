@@ -12,7 +12,7 @@ from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
 from jaxmem._src.jaxprs import primitives, walk
-from jaxmem._src.jaxprs.evaluate import GROUP, bind, context_of, evaluate, group_equation, jaxpr_of
+from jaxmem._src.jaxprs.evaluate import GROUP, bind, context_of, evaluate, group_equation
 from jaxmem._src.jaxprs.hashing import constant_key
 from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
 from jaxmem._src.jaxprs.loop import Loop
@@ -122,7 +122,7 @@ class Batcher(Rewriter):
     def _size(self, eqn: Equation, are_steps: bool, rows: int) -> int | None:
         """Returns how many to run at once, in batches of about one size. None if they must not."""
         size = math.ceil(rows / math.ceil(rows / min(self._most, rows)))
-        why_not = mapping.why_not(jaxpr_of(eqn), self._program.user)
+        why_not = mapping.why_not(eqn, self._program.user)
         self.found.append(Batch(eqn, are_steps, rows, size, why_not))
         return None if why_not else size
 

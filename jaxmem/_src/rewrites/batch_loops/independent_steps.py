@@ -19,7 +19,9 @@ from jaxmem._src.jaxprs.evaluate import function_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.rewrites.roll_loop.rows import Lazy, array
 
-_ADDING_UP = primitives.ADDITIVE | primitives.names("max min and or convert_element_type pvary")
+_ADDING_UP = primitives.ADDITIVE | primitives.names("""
+    max min and or convert_element_type pvary slice squeeze reshape broadcast_in_dim
+""")
 
 
 def _only_add_up(eqns: Sequence[Equation]) -> bool:
@@ -70,7 +72,10 @@ class IndependentSteps:
         self._work = walk.live_equations(work, self._made)
 
     def _counters(self) -> list[int]:
-        """Returns the carries that need no loop and no other carry, and are ints or clocks."""
+        """Returns the carries that can be advanced first: they need no loop and no other carry.
+
+        A float is among them only if nothing is done to it but adding, as in `t + dt`.
+        """
         body, carries = self._loop.body, self._carries
         early = [*range(len(carries))]
 
@@ -87,6 +92,9 @@ class IndependentSteps:
 
     @property
     def are_independent(self) -> bool:
+        """Whether the part that has to wait for the step before is cheap beside the work."""
+        if any(map(walk.holds_loop, self._work)):
+            return not any(map(walk.holds_loop, self._adding))
         return bool(self._work) and _only_add_up(self._adding)
 
     def run(self, size: int, mapped: Callable[..., Any], *args: Any) -> list[Array | Lazy]:

@@ -1,12 +1,15 @@
 """Put code under a `vmap` that its author did not ask for, and keep its derivatives."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 
 import jax
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.rewriter import AlignedRules
-from jaxmem._src.compat import Arrays, Jaxpr
+from jaxmem._src.autodiff.rewriter import AlignedRules, is_users_rule
+from jaxmem._src.compat import Arrays, Equation, Jaxpr
 from jaxmem._src.jaxprs import avals, effects, primitives, rules, splits, walk
 from jaxmem._src.jaxprs.dependence import Dependence
 from jaxmem._src.jaxprs.evaluate import as_function
@@ -18,21 +21,34 @@ _KNOW_OF_VMAP = primitives.OVER_THE_BATCH | primitives.names(
 )
 
 
-def why_not(jaxpr: Jaxpr, user: UserCode) -> str | None:
+def why_not(unit: Equation, user: UserCode) -> str | None:
     """Returns why `vmap` might give other results than one call after another, or None."""
-    if effect := effects.describe_first(jaxpr, user):
-        return f"{effect} would happen in another order"
-    for found in walk.equations(jaxpr):
-        eqn, *around = found.outwards()
-        name = eqn.primitive.name
+    for jaxpr in (jaxprs := [*_with_rules(unit)]):
+        if effect := effects.describe_first(jaxpr, user):
+            return f"{effect} would happen in another order"
+    for found in itertools.chain([walk.Located(unit, None)], *map(walk.equations, jaxprs)):
+        eqn, name, place = found.eqn, found.eqn.primitive.name, functools.partial(found.place, user)
         if name in _KNOW_OF_VMAP or rules.is_solver(eqn) or compat.axes_crossed(eqn):
-            return f"the {name} at {found.place(user)} may act otherwise under vmap"
-        keys = (atom for atom in eqn.invars if avals.is_key(atom.aval))
-        if not all(map(splits.is_threefry, keys)):
-            return f"the key at {found.place(user)} would draw other numbers under vmap"
-        if name == "while" and any(each.primitive.name in ("cond", "while") for each in around):
-            return f"the while_loop at {found.place(user)} would also run where it is skipped now"
+            return f"the {name} at {place()} may act otherwise under vmap"
+        if not all(splits.is_threefry(atom) for atom in eqn.invars if avals.is_key(atom.aval)):
+            return f"the key at {place()} would draw other numbers under vmap"
+        if name in ("cond", "while") and holds_while(eqn):
+            return f"a while_loop in the {name} at {place()} would also run where it is skipped now"
     return None
+
+
+def holds_while(eqn: Equation) -> bool:
+    """Whether a loop inside the equation might not end on values that it was not meant to see."""
+    return any(walk.find(jaxpr, "while") for jaxpr in _with_rules(eqn))
+
+
+def _with_rules(eqn: Equation) -> Iterator[Jaxpr]:
+    """Yields the equation's own jaxprs, and the traces of the user's custom rules within it."""
+    yield from walk.inner_jaxprs(eqn)
+    for own, _ in walk.equations_of(eqn):
+        if is_users_rule(own) and not rules.is_solver(own):
+            with contextlib.suppress(rules.RuleFailed):
+                yield rules.trace_rule(own, rules.differentiable_operands(own))
 
 
 def mapped(

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
-from jaxmem._src.autodiff.transpose import has_custom_transpose
+from jaxmem._src.autodiff.transpose import has_custom_transpose, is_schedule
 from jaxmem._src.compat import Array, Arrays, Equation
 from jaxmem._src.jaxprs import primitives, walk
-from jaxmem._src.jaxprs.evaluate import evaluate
+from jaxmem._src.jaxprs.evaluate import bind, evaluate, with_jaxprs
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.checkpoint_loop.branches import ReverseInBranches
@@ -37,8 +37,10 @@ class Checkpointer(Rewriter):
         return self._is_scheduled(eqn) or is_rule_over_a_loop(eqn)
 
     def replace(self, eqn: Equation, *args: Array) -> Arrays:
-        if has_custom_transpose(eqn):  # its rule is only a schedule, which this one replaces
+        if is_schedule(eqn):
             return evaluate(walk.inner_jaxprs(eqn)[0], *args, apply=self._reschedule)
+        if has_custom_transpose(eqn):
+            return bind(with_jaxprs(eqn, self.jaxpr), *args)
         if eqn.primitive.name == "custom_jvp_call":
             return Checkpointer(self._schedule_of, is_in_rule=True).within_rule(eqn)(*args)
         schedule = self._schedule_of(eqn)

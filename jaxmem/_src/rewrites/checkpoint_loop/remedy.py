@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxmem._src.autodiff.transpose import has_custom_transpose
+from jaxmem._src.autodiff.transpose import is_schedule
 from jaxmem._src.compat import Equation
 from jaxmem._src.cost import holders, shares
 from jaxmem._src.cost.estimate import Estimate
@@ -87,7 +87,7 @@ class _Schedules:
         if not self._loops.is_usable(key):
             return None
         parent, now = self._loops.found[key].parent, self.chosen.get(key)
-        if now is None and parent and has_custom_transpose(parent.eqn):  # one of our own loops
+        if now is None and parent and is_schedule(parent.eqn):  # one of our own loops
             now = Binomial(reversal.default_slots(self._ladder(key).length) + 1)
         rung = self._ladder(key).below(now, share)
         needs_nesting = key in self._loops.in_rules and not isinstance(now, Binomial)

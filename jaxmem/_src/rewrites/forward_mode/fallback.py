@@ -60,7 +60,8 @@ def with_fallback(mode: ForwardMode, chunk: int, reversible: Jaxpr) -> FlatFunct
                 return pull_back(linear, inputs[:count], perturbed, seeds(inputs))
 
             def either(*inputs: Array) -> Arrays:
-                has_failed = overflow.anywhere(overflow.is_not_finite(inputs[count : len(known)]))
+                # Reverse mode may mask an infinite cotangent, which a Jacobian multiplies by 0.
+                has_failed = overflow.anywhere(overflow.is_not_finite(inputs[count:]))
                 branches = (functools.partial(f, *inputs) for f in (in_reverse, from_jacobians))
                 with scopes.seldom_dear():
                     return lax.cond(has_failed, *branches)

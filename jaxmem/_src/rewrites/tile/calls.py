@@ -10,9 +10,6 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import with_rule
 from jaxmem._src.compat import (
@@ -29,7 +26,14 @@ from jaxmem._src.compat import (
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import high_level, primitives, rules, splits, walk
 from jaxmem._src.jaxprs.effects import has_effects
-from jaxmem._src.jaxprs.evaluate import bind, context_of, group_equation, input_avals, interpret
+from jaxmem._src.jaxprs.evaluate import (
+    bind,
+    checkpoint_as,
+    context_of,
+    group_equation,
+    input_avals,
+    interpret,
+)
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.splits import SUMMED, Axis, Split, axis_of
 from jaxmem._src.rewrites.tile import axes, bodies, pieces
@@ -243,9 +247,7 @@ class Splitter:
     def _call(self, eqn: Equation, split: Split, window: Window, *args: Array) -> Arrays:
         value = self._tiled(walk.inner_jaxprs(eqn)[0], split.operands, split.results).run
         if eqn.primitive.name == "remat2" and not eqn.params["differentiated"]:
-            options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
-            options["prevent_cse"] = bool(np.any(options["prevent_cse"]))
-            return jax.checkpoint(lambda *xs: value(window, xs), **options)(*args)
+            return checkpoint_as(eqn, lambda *xs: value(window, xs))(*args)
         if eqn.primitive.name not in primitives.CUSTOM_CALLS:
             return value(window, args)
 
