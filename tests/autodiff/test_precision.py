@@ -120,6 +120,18 @@ def test_reverse_mode_over_reverse_mode(loss, rewrite, args, dtype):
     assert_as_accurate(gradient(slope(rewrite())), slope(loss), args, dtype)
 
 
+def test_a_loop_that_is_checkpointed_inside_the_tiles(dtype):
+    def loss(a, b, x, y):
+        hidden = lax.fori_loop(0, 400, lambda i, h: jnp.sin(h) * jnp.cos(h / 99), jnp.tanh(x @ a))
+        return ((hidden @ b - y) ** 2).astype("float32").sum() / 64
+
+    args = *LAYERS, X[:256], np.sign(np.arange(256) - 127.5)
+    small = jaxmem.shrink(loss, "100KiB", argnums=(0, 1), remedies=["tile", "checkpoint-loop"])
+    plan = small.plan(*(jnp.asarray(x, dtype) for x in args))
+    assert plan.remedies == ("tile", "checkpoint-loop") and "keep" not in plan.changes[-1]
+    assert_as_accurate(gradient(small), loss, args, dtype)
+
+
 def test_forward_mode_is_never_chosen(dtype):
     def loss(rate):
         start = jnp.linspace(0, 1, 4096, dtype=dtype)

@@ -307,6 +307,10 @@ WAISTS = {
         v = {f}(d + jnp.mean(w * u), jnp.sin(jnp.mean(w) + jnp.arange(float(N))), 0.5, d, t)
         u = jnp.sqrt(lax.fori_loop(0, 40, lambda i, x: masked(jnp.sin(x * s)), like(masked(d) * v.mean(), w)))
     """,
+    "a waist inside the loop": """
+        v = {f}(d, 0 * d + 0.5, 0.5, d, t)
+        u = jnp.sin(u + lax.fori_loop(0, 60, lambda i, x: jnp.sin(x[::-1] * w[1] + u[2:4][0]), like(v, w)))
+    """,
     "rows and a shared number": "u = jax.vmap(lambda a: {f}(d + a, jnp.full(N, a), s, d, t))(w[:6] + u[0]).mean(0)",
 }
 # It needs the form "a list of rates".

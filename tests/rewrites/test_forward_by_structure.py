@@ -43,6 +43,16 @@ def through_a_waist(theta):
     return jnp.sin(walk(rates, rates[::-1], width=4096)).sum() + jnp.sum(theta**2)
 
 
+def indexed_inside_the_loop(theta):
+    def one(row):
+        def step(i, u):
+            return u + theta[row, 0] * (jnp.roll(u, 1) - u) + theta[row][1] * jnp.sin(u) / 9
+
+        return lax.fori_loop(0, 300, step, jnp.linspace(0, 1, 2048))[7]
+
+    return lax.map(one, jnp.arange(ROWS)).sum() + one(3)
+
+
 def in_each_step_of_a_map(theta):
     return lax.map(lambda row: jnp.log(walk(*row, width=1024)[510]), theta).sum()
 
@@ -54,6 +64,7 @@ def in_each_step_of_a_map(theta):
         (with_a_shared_parameter, "2 numbers in each of 40 rows"),
         (with_a_total_in_the_loop, "1 number in each of 40 rows"),
         (through_a_waist, "for 2 numbers"),
+        (indexed_inside_the_loop, "for 2 numbers"),
         (in_each_step_of_a_map, "for 2 numbers"),
     ],
 )

@@ -18,6 +18,7 @@ from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.rewrites.batch_loops import alike, mapping, siblings
 from jaxmem._src.rewrites.batch_loops.independent_steps import IndependentSteps
+from jaxmem._src.rewrites.indexing import HoistIndexing
 from jaxmem._src.rewrites.roll_loop import zeros
 from jaxmem._src.rewrites.roll_loop.rows import array
 from jaxmem._src.rewrites.roll_loop.zeros import Flow
@@ -60,7 +61,9 @@ class Batcher(Rewriter):
         self.stacked: set[frozenset[int]] = set()
 
     def batched(self) -> Jaxpr:
-        return self.jaxpr(self._program.jaxpr, (self._flow.inputs, self._flow.outputs))
+        return self.jaxpr(
+            HoistIndexing().jaxpr(self._program.jaxpr), (self._flow.inputs, self._flow.outputs)
+        )
 
     def _inlined(self, jaxpr: Jaxpr) -> Jaxpr:
         def opens(eqn: Equation) -> bool:

@@ -32,6 +32,8 @@ def why_not(unit: Equation, user: UserCode) -> str | None:
             return f"the {name} at {place()} may act otherwise under vmap"
         if not all(splits.is_threefry(atom) for atom in eqn.invars if avals.is_key(atom.aval)):
             return f"the key at {place()} would draw other numbers under vmap"
+        if name == "cond" and compat.varying_axes(eqn.invars[0].aval):
+            return f"JAX cannot always map the cond at {place()}, which differs between devices"
         if name in ("cond", "while") and holds_while(eqn):
             return f"a while_loop in the {name} at {place()} would also run where it is skipped now"
     return None

@@ -9,6 +9,7 @@ from jaxmem._src.rewrites.checkpoint_loop.reversal import with_few_checkpoints
 from jaxmem._src.rewrites.forward_mode.fallback import with_fallback
 from jaxmem._src.rewrites.forward_mode.jacobians import DEFAULT_CHUNK, ForwardMode
 from jaxmem._src.rewrites.forward_mode.structure import LoopsForwards
+from jaxmem._src.rewrites.indexing import HoistIndexing
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy, Role
 from jaxmem._src.rewrites.sizes import Sizes
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
@@ -94,7 +95,7 @@ def apply(start: Stage, steps: Steps) -> Rewrite:
 def _by_structure(start: Stage, most: int) -> Rewrite:
     program, rewriter = start.program, LoopsForwards(start.program, most)
     perturbed = dependence.marks_at(start.transform.parameters, len(program.jaxpr.invars))
-    fn = as_function(rewriter.jaxpr(program.jaxpr, perturbed))
+    fn = as_function(rewriter.jaxpr(HoistIndexing().jaxpr(program.jaxpr), perturbed))
     done = {
         walk.Located(each.eqns[-1], None).describe_loop(program.user): each
         for each in rewriter.done
