@@ -12,6 +12,7 @@ from benchmarks.measuring import MIB, in_fresh_process, load, paths, timed
 from benchmarks.subjects.launch_bound import LOSSES
 from benchmarks.tables import RATIO, TEXT, WHOLE, Row, benchmark
 from jaxmem._src.cost import clock
+from jaxmem._src.cost.device import default_device
 from jaxmem._src.jaxprs import scopes, walk
 
 _CLOSE = 1.5  # a candidate that is slower than this many times the best is timed only once more
@@ -45,10 +46,11 @@ def timed_again(path: Path, grad: bool) -> Row:
     if not plan.measured:
         return path.stem, 0, planning, None, None
     predicted, chosen = next(iter(seen)), min(seen, key=lambda run: min(seen[run]))
-    again = {run: run() for run in seen}
-    for _ in range(3):
-        bar = _CLOSE * min(again.values())
-        again |= {run: min(seconds, run()) for run, seconds in again.items() if seconds <= bar}
+    with clock.running_on(default_device()):  # they would be compiled again outside it
+        again = {run: run() for run in seen}
+        for _ in range(2):
+            bar = _CLOSE * min(again.values())
+            again |= {run: min(best, run()) for run, best in again.items() if best <= bar}
     ratios = again[chosen] / min(again.values()), again[chosen] / again[predicted]
     return path.stem, len(seen), planning, *ratios
 
