@@ -198,6 +198,8 @@ def _may_refuse(case, error):
         return "JAX raised" not in str(error)
     if "cannot tell whether" in str(error):
         return case.configuration == "a GPU's rules" and "shard_map" in case.stack
+    if "Cast that to varying" in str(error):
+        return "while_loop by lane" in case.names() and "shard_map" in " ".join(case.stack)
     if "a second derivative" in str(error).lower():
         return sum(name.startswith(("grad", "jvp")) for name in case.stack) > 1
     if case.form == "ref" and "mutable ref" in str(error):

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.batching import where_rows
+from jaxmem._src.autodiff.batching import max_over_devices, where_rows
 from jaxmem._src.autodiff.hoisting import shielded
 from jaxmem._src.autodiff.opaque import mapped_first
 from jaxmem._src.autodiff.recompute import as_differentiated, recomputed
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.autodiff.transpose import custom_transpose
 from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, PyTree
+from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, primitives
 from jaxmem._src.jaxprs.evaluate import bind, evaluate, jaxpr_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
@@ -101,7 +102,12 @@ def _with_batched_test(eqn: Equation, slots: Any) -> FlatFunction:
 
     It runs until the whole batch has ended, and masks the elements that ended earlier.
     """
-    loop = Loop.of(eqn)
+    loop, devices = Loop.of(eqn), compat.varying_axes(eqn.params["cond_jaxpr"].outvars[0].aval)
+    if not all(devices <= compat.varying_axes(var.aval) for var in eqn.outvars):
+        raise JaxmemError(
+            "a while_loop under vmap ends at another step on each device, but has a carry whose "
+            "type says that all devices share it. Cast that to varying with jax.lax.pcast"
+        )
 
     def run(*args: Array) -> list[Array]:
         consts, init, _ = loop.split(args)
@@ -142,13 +148,17 @@ def _as_if_all_started(eqn: Equation, operands: Arrays, has_started: Array) -> A
         if (split := splitter.giving(eqn, eqn.outvars[0], axis)) is None:
             continue
         flags = has_started.any([other for other in axes if other != axis])
-        sources = jnp.where(flags, lax.iota(jnp.int32, len(flags)), lax.argmax(flags, 0, jnp.int32))
         pairs = zip(operands, split.operands, strict=True)
-        operands = [x if at is None else _borrowing(x, at, flags, sources) for x, at in pairs]
+        operands = [x if at is None else _borrowing(x, at, flags) for x, at in pairs]
     return operands
 
 
-def _borrowing(x: Array, axis: int, has_own: Array, sources: Array) -> Array:
+def _borrowing(x: Array, axis: int, has_own: Array) -> Array:
+    # What the devices of a `shard_map` share has to stay the same on all of them.
+    has_own = max_over_devices(has_own.astype(jnp.int32), compat.varying_axes(jax.typeof(x))) > 0
+    sources = jnp.where(
+        has_own, lax.iota(jnp.int32, len(has_own)), lax.argmax(has_own, 0, jnp.int32)
+    )
     rows = jnp.moveaxis(x, axis, 0)
     chosen = where_rows(has_own, rows, lax.stop_gradient(rows)[sources])
     return compat.as_weak_as(jnp.moveaxis(chosen, 0, axis), jax.typeof(x))
