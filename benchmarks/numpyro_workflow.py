@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import arviz
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +40,8 @@ def own_mib() -> float:
 
 def script(name: str, is_shrunk: bool, rows: int | None = None) -> tuple[float, float]:
     """Returns how far the process grew, and the seconds that it took."""
+    import arviz  # after NumPyro, whose submodules are lost if ArviZ has loaded it lazily first
+
     model, own_rows, budget, warmup, draws, chains = SCRIPTS[name]
     random = np.random.default_rng(0)
     x = jnp.asarray(random.normal(size=(rows or own_rows, 3)), "float32")

@@ -44,6 +44,6 @@ def patients(doses):
 LOSSES = {
     "24 walkers in a Python loop": (lambda rows: sum(map(walker, rows)), f32(24, 2), 256),
     "200 walkers in a lax.map": (lambda rows: lax.map(walker, rows).sum(), f32(200, 2), 2048),
-    "12 loops of unequal length": (patients, f32(12, 2), 32),
+    "12 loops of unequal length": (patients, f32(12, 2), 16),
     "an epidemic over 20,000 days": (epidemic, (f32(4096), f32(20_000)), 64),
 }

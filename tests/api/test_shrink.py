@@ -209,9 +209,9 @@ def test_a_changed_static_argument_is_never_answered_from_the_cache():
 
 
 def test_the_plan_speaks_of_the_users_lines_and_gives_xlas_figure():
-    small = jaxmem.shrink(rollout, "2MiB")
+    small = jaxmem.shrink(coupled, "2MiB")
     plan = small.plan(f32(4096))
-    assert f"fori_loop at helpers.py:{line_of(rollout, 'fori_loop')}" in str(plan)
+    assert f"fori_loop at helpers.py:{line_of(coupled, 'fori_loop')}" in str(plan)
     assert plan.confirmed
     assert plan.peak_bytes == gradient_peak(small, W)
 
