@@ -42,8 +42,7 @@ from jaxmem._src.jaxprs.rules import pull_back
 from jaxmem._src.jaxprs.source import UserCode
 
 _FLOAT32 = jnp.dtype("float32")
-_PRODUCTS = primitives.names("dot_general conv_general_dilated")
-_SUMS = _PRODUCTS | primitives.names("reduce_sum scatter-add")
+_SUMS = primitives.PRODUCTS | primitives.names("reduce_sum scatter-add")
 # The primitives that may come between a sum over a tile's rows and the tile's output.
 _AFTER_A_SUM = primitives.names("""
     add add_any sub neg mul div convert_element_type transpose reshape squeeze broadcast_in_dim rev
@@ -136,7 +135,7 @@ def with_wide_sums(fn: FlatFunction, outputs: Collection[int]) -> FlatFunction:
                 return [
                     jax.lax.scatter_add(*map(widened, args), **{k: eqn.params[k] for k in names})
                 ]
-            if id(eqn) in wide and eqn.primitive.name not in _PRODUCTS:
+            if id(eqn) in wide and eqn.primitive.name not in primitives.PRODUCTS:
                 return bind(_with_wide_result(eqn, "new_dtype"), *map(widened, args))
             if id(eqn) in wide:
                 eqn = _with_wide_result(eqn, "preferred_element_type")

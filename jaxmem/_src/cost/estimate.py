@@ -34,7 +34,7 @@ class Computation:
     def fusions(self) -> int:
         """How many of its own kernels XLA could merge with those of the next step of a loop."""
         return sum(
-            node not in self.inner and node.op not in operations.PRODUCTS
+            node not in self.inner and node.op not in primitives.PRODUCTS
             for node, _ in self.durations
         )
 

@@ -8,7 +8,14 @@ from jaxmem._src import compat
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.graph import Node
 from jaxmem._src.jaxprs.avals import elements
-from jaxmem._src.jaxprs.primitives import ARITHMETIC, FILLERS, REDUCTIONS, TRANSCENDENTAL, names
+from jaxmem._src.jaxprs.primitives import (
+    ARITHMETIC,
+    FILLERS,
+    PRODUCTS,
+    REDUCTIONS,
+    TRANSCENDENTAL,
+    names,
+)
 
 # Each of these is only a view if its result has as many elements as its one operand.
 RESHAPING = names("broadcast_in_dim broadcast_to slice concatenate stack pad tile")
@@ -23,7 +30,6 @@ COSTLY = (TRANSCENDENTAL - {"sin", "cos"}) | {"div", "rem", "gather"}
 # These can be computed inside the kernel that reads them.
 FUSIBLE = ELEMENTWISE | REARRANGING | {"gather"}
 
-PRODUCTS = names("dot_general conv_general_dilated")
 RANDOM_BITS = names("random_bits threefry2x32")
 
 # These write into their first operand, if nothing reads that later.

@@ -4,6 +4,7 @@ from jaxmem._src.cost import operations
 from jaxmem._src.cost.device import Device, Speeds
 from jaxmem._src.cost.fusion import Kernel
 from jaxmem._src.cost.graph import Node
+from jaxmem._src.jaxprs import primitives
 from jaxmem._src.jaxprs.avals import nbytes
 
 
@@ -25,7 +26,7 @@ def kernel_seconds(kernel: Kernel, device: Device) -> float:
 
 
 def _arithmetic(node: Node, speeds: Speeds) -> float:
-    if not (speeds.products and node.op in operations.PRODUCTS):
+    if not (speeds.products and node.op in primitives.PRODUCTS):
         return operations.work(node) * speeds.operation
     eqn = node.origin.eqn
     width = max(atom.aval.dtype.itemsize for atom in eqn.invars)

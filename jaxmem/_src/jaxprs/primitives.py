@@ -56,6 +56,7 @@ REDUCTIONS = names("""
     reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce argmax argmin
 """)
 
+PRODUCTS = names("dot_general conv_general_dilated")
 SCATTERS = names("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 # These work on each matrix in the last two axes of their first operand.
 FACTORISATIONS = names("""

@@ -307,9 +307,7 @@ class Search:
 def _failure(remedy: Remedy, error: Exception) -> Obstacle:
     if isinstance(error, JaxmemError):
         reason = str(error)
-    elif isinstance(
-        error, NotImplementedError
-    ):  # a primitive lacks a rule, such as that for `vmap`
+    elif isinstance(error, NotImplementedError):  # a primitive lacks a rule, as for `vmap`
         reason = f"JAX raised {source.summarise(error)}"
     else:
         reason = describe_bug(error)

@@ -32,7 +32,6 @@ def _template() -> jinja2.Template:
         "charts": charts,
         "claim_of": text.claim_of,
         "decisive_bytes": decisive_bytes,
-        "is_on_accelerator": text.is_on_accelerator,
         "lack_of_cure": text.lack_of_cure,
         "lack_of_figure": text.lack_of_figure,
         "source_of": text.source_of,
