@@ -1,6 +1,8 @@
 """Lets slow work announce what it is doing, in a line on standard error that is later wiped."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterator
 
 from jaxmem._src.hooks import PerThread
@@ -25,7 +27,12 @@ def shown() -> Iterator[None]:
     console = Console(stderr=True)
     columns = TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     is_seen = console.is_terminal or console.is_jupyter
-    with Progress(*columns, console=console, transient=True, disable=not is_seen) as line:
+    with contextlib.ExitStack() as stack:
+        if console.is_terminal and console.file is sys.__stderr__:
+            # Standard error itself is held back while XLA compiles.
+            console.file = stack.enter_context(open(os.dup(2), "w", encoding=console.encoding))
+        line = Progress(*columns, console=console, transient=True, disable=not is_seen)
+        stack.enter_context(line)
         task = line.add_task("Starting", total=None)
         with listener.set_to(lambda activity: line.update(task, description=activity)):
             yield

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,11 @@ from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.threshold import MOST, Probe, largest_that_fits
 from jaxmem._src.reports.inspect import check_arguments
-from jaxmem._src.sizes import Budget, format_size
+from jaxmem._src.rewrites.registry import remedies_named
+from jaxmem._src.sizes import Budget, format_size, plural
 
 _FIRST_SIZE = 8
+_FAR_BEYOND = 16  # times the largest size that fits as written
 _TOLERANCE, _TOLERANCE_WHEN_SHRUNK = 0.01, 0.05  # when shrinking, each size costs a search
 
 
@@ -28,6 +30,8 @@ def largest_size(
     budget: Budget | None = None,
     *,
     shrink: bool = False,
+    remedies: Sequence[str] | None = None,
+    multiple_of: int = 1,
     **inspect_options: Any,
 ) -> int:
     """The largest `n` for which `fn(*make_args(n))`, or its gradient, fits in `budget`.
@@ -45,15 +49,18 @@ def largest_size(
     Args:
       fn: as for `jaxmem.inspect`.
       make_args: gives the tuple of arguments for a size. It is called under `jax.eval_shape`, so
-        what it makes with JAX is not allocated. For multiples of eight, let it use `8 * n`.
+        what it makes with JAX is not allocated.
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
       shrink: ask what `jaxmem.shrink(fn, budget)` can be made to fit. That answer is within 5% of
-        a size for which no rewrite is estimated to fit.
+        a size for which no rewrite is estimated to fit. If it accumulates the gradient over
+        micro-batches, only the batch's own arrays limit the size, and a `UserWarning` says so.
+      remedies: as for `jaxmem.shrink`. Leave out "tile" for the largest batch with no accumulation.
+      multiple_of: try only multiples of this, such as the number of devices.
       **inspect_options: those of `jaxmem.inspect`, such as `device="a100-40gb"`. With
         `confirm=False` nothing is compiled. Where XLA cannot be asked, a `RuntimeWarning` says so.
 
     Raises:
-      BudgetError: if size 1 does not fit.
+      BudgetError: if the smallest size does not fit.
       JaxmemError: if no size is too large, or if `fn` cannot be traced at some size.
     """
     arguments.check_callable(fn, "largest_size")
@@ -66,45 +73,51 @@ def largest_size(
     if unknown := inspect_options.keys() - {"argnums", "has_aux", "grad", "donate_argnums"}:
         raise UsageError(f"Neither largest_size nor inspect has an option {min(unknown)!r}.")
 
+    if not arguments.is_count(multiple_of) or multiple_of < 1:
+        raise UsageError(f"multiple_of is a positive int, not {multiple_of!r}.")
+    if remedies is not None and not shrink:
+        raise UsageError("remedies are those of jaxmem.shrink, so pass shrink=True with them.")
+    allowed, unit = remedies_named(remedies) if shrink else (), int(multiple_of)
+
     @functools.cache
-    def problem_at(size: int) -> Problem:
-        args = _as_shapes(functools.partial(make_args, size))
+    def problem_at(count: int) -> Problem:
+        args = _as_shapes(functools.partial(make_args, size := count * unit))
         check_arguments(args, kwargs, "make_args=lambda n: (x[:n],)")
         call = arguments.Call.of(fn, args, kwargs or {})
         try:
             program = tracing.trace(call)
         except JaxmemError as error:
             raise JaxmemError(f"At size {size:,}: {error}") from error
-        problem = Problem.of_call(call, program, budget, **inspect_options)
-        return problem if shrink else problem.changing(remedies=())
+        return Problem.of_call(call, program, budget, **inspect_options).changing(remedies=allowed)
 
     with planning_for(device):
-        limit = default_device().budget_bytes(budget)
-        size, chosen = _largest(problem_at, limit, confirm)
-        if size == 0:
+        limit, most = default_device().budget_bytes(budget), MOST // unit
+        count, chosen = _largest(problem_at, limit, most, confirm)
+        if count == 0:
             over = refusal.over_budget(*choice.choose(problem_at(1), confirm=False))
-            raise BudgetError(f"Not even size 1 fits. {over}", limit, over.smallest_bytes)
-    if size == MOST:
+            raise BudgetError(f"Not even size {unit:,} fits. {over}", limit, over.smallest_bytes)
+    if count == most:
         raise JaxmemError(
             f"No size is too large: {arguments.name_of(fn)} fits in {format_size(limit)} "
-            f"even at size {MOST:,}. Check that make_args uses its argument."
+            f"even at size {most * unit:,}. Check that make_args uses its argument."
         )
     if chosen and chosen.why_unconfirmed:
         message = (
             f"jaxmem: largest_size went by the estimate alone, because {chosen.why_unconfirmed}."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return size
+    return count * unit
 
 
 def _largest(
-    problem_at: Callable[[int], Problem], budget: int, confirm: bool | None
+    problem_at: Callable[[int], Problem], budget: int, most: int, confirm: bool | None
 ) -> tuple[int, Candidate | None]:
     """Returns the largest size that fits, and the candidate that XLA was asked about there.
 
     It searches on estimates first, and then compiles near their answer.
     """
-    shrinks, asked = bool(problem_at(_FIRST_SIZE).remedies), dict[int, Candidate]()
+    first = _FIRST_SIZE if most == MOST else 1
+    shrinks, asked = bool(problem_at(first).remedies), dict[int, Candidate]()
 
     def as_written(size: int) -> Probe:
         if (problem := problem_at(size)).is_runnable:
@@ -129,14 +142,37 @@ def _largest(
         asked[size].confirm(is_required=bool(confirm))
         return Probe(problem.fits(asked[size])) if shrinks else as_written(size)
 
-    size, tolerance = largest_that_fits(as_written, budget, _FIRST_SIZE, _TOLERANCE), _TOLERANCE
-    if shrinks and size < MOST:
-        tolerance = _TOLERANCE_WHEN_SHRUNK
-        size = largest_that_fits(shrunk, budget, min(max(4 * size, 1), MOST), tolerance)
+    size, tolerance = largest_that_fits(as_written, budget, first, _TOLERANCE, most), _TOLERANCE
+    if shrinks and size < most:
+        tolerance, start = _TOLERANCE_WHEN_SHRUNK, min(_FAR_BEYOND * max(size, 1), most)
+        limit = _by_accumulation(problem_at, start, most)
+        size = largest_that_fits(shrunk, budget, limit or start, tolerance, limit or most)
     if confirm is not False:
         start = max(size, 1)
-        size = largest_that_fits(compiled, budget, start, tolerance, start if shrinks else MOST)
+        size = largest_that_fits(compiled, budget, start, tolerance, start if shrinks else most)
     return size, asked.get(size)
+
+
+def _by_accumulation(problem_at: Callable[[int], Problem], size: int, most: int) -> int | None:
+    """If the plan for `size` has micro-batches, says so and returns about the largest size.
+
+    That is where the arguments and the results leave room for no more than the least plan.
+    """
+    search, chosen = choice.choose(problem := problem_at(size), confirm=False)
+    if not (problem.fits(chosen) and (rows := chosen.rewrite.micro_batch)):
+        return None
+    fixed = [
+        each.peak_bytes - each.temp_bytes for each in (problem.needs, problem_at(2 * size).needs)
+    ]
+    warnings.warn(
+        f"jaxmem: shrink accumulates the gradient of {problem.program.name}, so any batch fits "
+        f"whose own arrays do. Its micro-batches have up to {plural(rows, 'row')}. For the largest "
+        'batch with no accumulation, pass remedies without "tile".',
+        stacklevel=4,
+    )
+    least = min(each.peak_bytes for each in search.candidates)
+    room = (problem.budget - least) * size / max(fixed[1] - fixed[0], 1)
+    return min(size + int(room), most)
 
 
 def _as_shapes(make: Callable[[], Args]) -> Args:

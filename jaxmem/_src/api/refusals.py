@@ -13,7 +13,7 @@ from jaxmem._src.compat import Arrays, PyTree
 from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.jaxprs import avals, source
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.reports import hints
+from jaxmem._src.reports import hints, large_arguments
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.tile import coupling
 from jaxmem._src.rewrites.tile.coupling import Cause, Coupling
@@ -32,6 +32,8 @@ def explained(
     error: BudgetError, problem: Problem, call: Call, spelling: Spelling, is_guess: bool
 ) -> BudgetError:
     lines = [str(error), *_about_the_batch(problem, call, spelling.name)]
+    if finding := large_arguments.over_budget(problem):
+        return BudgetError(f"{finding.message}\n{error}", error.budget_bytes, error.smallest_bytes)
     if problem.transform.parameters:
         lines += hints.about_the_value(problem) if is_guess else []
         if for_step := hints.shrinking_the_step(problem, spelling):

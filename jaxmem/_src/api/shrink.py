@@ -4,9 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+import jax
+
 from jaxmem._src.api import refusals
-from jaxmem._src.calls import arguments, wrapping
+from jaxmem._src.calls import arguments, staging, wrapping
 from jaxmem._src.calls.arguments import Argnums, Call
+from jaxmem._src.calls.shortcuts import Shortcuts
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost.device import Target, check_budget, check_target, planning_for
 from jaxmem._src.errors import BudgetError, UsageError
@@ -26,6 +29,12 @@ class ShrunkFunction(Protocol[P, R_co]):
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Returns the plan for arguments of these shapes. Nothing is run."""
+
+    def trace(self, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Traced: ...
+
+    def lower(self, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered: ...
+
+    def eval_shape(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
 
 
 @overload
@@ -109,8 +118,8 @@ def shrink(
         fastest. That takes up to about a minute. It fires no effect and spends no argument.
     Returns:
       A function that is called as `fn` is, and that any JAX transformation accepts. Its method
-      `plan` takes the same arguments, runs nothing, and returns a `jaxmem.Plan`.
-
+      `plan` takes the same arguments, runs nothing, and returns a `jaxmem.Plan`. It has `lower`,
+      `trace` and `eval_shape` as a jitted function does, and `jax.export` takes it.
     Raises:
       BudgetError: on a call, before anything large is allocated, if no rewrite fits.
       JaxmemError: on a call, if `fn` cannot be traced or differentiated.
@@ -147,10 +156,20 @@ def shrink(
         with planning_for(device):
             return per_signature(call)
 
+    shortcuts = Shortcuts(fn)
+
     @wrapping.wraps(fn)
     def small(*args: Any, **kwargs: Any) -> Any:
-        call = Call.of(fn, args, kwargs)
-        return prepared(call)(call)
+        if repeat := shortcuts.find(args, kwargs):
+            return repeat()
+        replacement = prepared(call := Call.of(fn, args, kwargs))
+        shortcuts.add(call, replacement)
+        return replacement(call)
+
+    def staged(method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(staging.as_jitted(fn, prepared, args, kwargs), method)(*args, **kwargs)
 
     small.plan = lambda *args, **kwargs: prepared(Call.of(fn, args, kwargs)).plan
+    for method in "trace", "lower", "eval_shape":
+        setattr(small, method, functools.partial(staged, method))
     return small

@@ -43,12 +43,14 @@ def recomputed(
     return custom_transpose(jaxpr, forward, make_reversible, **options)
 
 
-def checkpoint_in_loop(body: Callable[..., Any]) -> Callable[..., Any]:
+def checkpoint_in_loop(
+    body: Callable[..., Any], policy: Callable[..., bool] | None = None
+) -> Callable[..., Any]:
     """Applies `jax.checkpoint` to a loop's body.
 
     It needs no `prevent_cse`, since XLA merges nothing between the forward and the backward loop.
     """
-    return jax.checkpoint(keeping_rules(body), prevent_cse=False)
+    return jax.checkpoint(keeping_rules(body), prevent_cse=False, policy=policy)
 
 
 def as_differentiated(jaxpr: Jaxpr, perturbed: Sequence[int]) -> Jaxpr:

@@ -51,7 +51,7 @@ class Call:
             for i, arg in enumerate(args)
         ]
         named = {key: trees.Static(arg) if key in names else arg for key, arg in kwargs.items()}
-        arrays, skeleton = trees.split((marked, named), _holes_of(fn))
+        arrays, skeleton = trees.split((marked, named), holes_of(fn))
         parts = [part for group in skeleton.children for part in group.children]
         places: list[int | str] = [*range(len(args)), *sorted(kwargs)]
         owners = [at for at, part in zip(places, parts, strict=True) for _ in range(part.size)]
@@ -128,13 +128,13 @@ class Call:
     def argument_paths(self) -> list[str]:
         """Returns the Python expression for each array, such as `params['dense'].kernel`."""
         args, kwargs = self.arguments
-        owners, is_hole = dict.fromkeys(self.owners), _holes_of(self.fn)
+        owners, is_hole = dict.fromkeys(self.owners), holes_of(self.fn)
         owned = (kwargs[at] if isinstance(at, str) else args[at] for at in owners)
         paths = [path for tree in owned for path in trees.paths(tree, is_hole)]
         return [name + path for name, path in zip(self.argument_names(), paths, strict=True)]
 
 
-def _holes_of(fn: Callable[..., Any]) -> Callable[[Any], bool]:
+def holes_of(fn: Callable[..., Any]) -> Callable[[Any], bool]:
     """Returns the test for which leaves of the arguments of `fn` are traced.
 
     Ints are traced only if `fn` is jitted, because it has then declared which of them are static.

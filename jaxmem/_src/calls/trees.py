@@ -7,12 +7,14 @@ another result. The arrays still come in the order of `jax.tree.leaves`.
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxmem._src import compat
 from jaxmem._src.calls import objects, statics
 from jaxmem._src.compat import Array, Arrays, PyTree
 from jaxmem._src.jaxprs import hashing
@@ -45,6 +47,22 @@ class Skeleton(NamedTuple):
         """
         return self._build(iter(arrays), {} if is_tied else None)
 
+    def builder(self) -> Callable[[Arrays], Any]:
+        """Returns a faster `fill`, which leaves to JAX all that its own round trip keeps."""
+        parts = [*self.parts()]
+        is_sorted = all(p.kind in _DICTS and p.order == p.data[0] for p in parts if p.order)
+        if is_sorted and all(leaf is None for leaf in self.static_leaves()):
+            with contextlib.suppress(TypeError, ValueError):  # keys may not sort
+                return _structure(self).unflatten
+        if self.kind not in (tuple, list):
+            return self.fill
+        ends = [*itertools.accumulate(child.size for child in self.children)]
+        own = [
+            (c.builder(), slice(end - c.size, end))
+            for c, end in zip(self.children, ends, strict=True)
+        ]
+        return lambda arrays: self.kind([build(arrays[part]) for build, part in own])
+
     def parts(self) -> Iterator["Skeleton"]:
         yield self
         for child in self.children:
@@ -74,6 +92,18 @@ class Skeleton(NamedTuple):
             if self.order and tuple(node) != self.order:
                 _reorder(node, self.order)
         return node if built is None else built.setdefault(self.number, node)
+
+
+def _structure(skeleton: Skeleton) -> Any:
+    """Returns the `PyTreeDef` of a skeleton. It builds none of the user's objects for that."""
+    if skeleton.kind is None:
+        return jax.tree.structure(0 if skeleton.size else None)
+    node = skeleton.data
+    if skeleton.kind in _DICTS:
+        keys, *factory = skeleton.data
+        node = jax.tree.structure(skeleton.kind(*factory, dict.fromkeys(keys, 0)))
+    children = map(_structure, skeleton.children)
+    return compat.structure_of_node(node, [*children])
 
 
 def is_traced(leaf: object) -> bool:

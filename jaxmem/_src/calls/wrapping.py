@@ -32,6 +32,8 @@ class Replacement:
       is_direct: whether to call the function itself, because its trace cannot stand in for it.
       is_loss: whether to trace the function on each call, to see the current values that it closes
         over. Otherwise it is traced as seldom as under `jax.jit`.
+      is_settled: whether it stands for every later call with the same signature.
+      donated: the inputs that `run` donates.
     """
 
     program: Program | None
@@ -39,6 +41,8 @@ class Replacement:
     plan: Any = None
     is_direct: bool = False
     is_loss: bool = False
+    is_settled: bool = False
+    donated: Sequence[int] = ()
 
     def __call__(self, call: Call) -> Any:
         if self.is_direct or (program := self.program) is None:
@@ -64,7 +68,9 @@ def replacement(
     is_loss: bool = False,
 ) -> Replacement:
     """Returns a `Replacement` that runs `fn`, jitted. `fn` has the signature of `program`."""
-    return Replacement(program, jitted(program, fn, donated), plan, is_loss=is_loss)
+    return Replacement(
+        program, jitted(program, fn, donated), plan, is_loss=is_loss, donated=donated
+    )
 
 
 @dataclasses.dataclass
@@ -167,6 +173,7 @@ class PerSignature:
         if any(isinstance(value, jax.core.Tracer) for value in program.captured):
             pass  # a rule may close over such a tracer, which is good for this call only
         elif is_constant and not prepared.is_loss:
+            prepared = dataclasses.replace(prepared, is_settled=True)
             variants.settled[call.ties if program.updates.fields else None] = _for_trace(
                 prepared, program
             )

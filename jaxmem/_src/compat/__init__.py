@@ -72,10 +72,12 @@ from jaxmem._src.compat.effects import (
 )
 from jaxmem._src.compat.functions import (
     JacobianCall,
+    array_type,
     is_jitted,
     is_part_of_jacobian,
     observing_jacobians,
     static_arguments,
+    structure_of_node,
     transformation_of,
 )
 from jaxmem._src.compat.jaxprs import (

@@ -7,13 +7,14 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxmem._src.compat.aliases import (
     Equation,
     PyTree,
 )
-from jaxmem._src.compat.private import JAX_FOLDER, api, if_there
+from jaxmem._src.compat.private import JAX_FOLDER, _jax, api, if_there
 from jaxmem._src.compat.sources import code_locations
 from jaxmem._src.hooks import Hook
 
@@ -86,3 +87,15 @@ def observing_jacobians(observer: Callable[[JacobianCall], None]) -> Iterator[No
     # XLA metadata is in the key of JAX's tracing caches, so a new value makes `jit` trace again.
     with if_there(lambda: _making_basis.around(basis)), set_xla_metadata(jaxmem=uuid.uuid4().hex):
         yield
+
+
+def structure_of_node(node: Any, children: Sequence[Any]) -> Any:
+    """Returns the `PyTreeDef` that has the root of `node`, and these children."""
+    return node.from_node_data_and_children(
+        jax.tree_util.default_registry, node.node_data(), children
+    )
+
+
+def array_type() -> Any:
+    """Returns the class of JAX's concrete arrays."""
+    return _jax.ArrayImpl

@@ -107,6 +107,16 @@ class Device:
     def budget_bytes(self, budget: sizes.Budget | None) -> int:
         return sizes.parse_size(DEFAULT_BUDGET if budget is None else budget, self.capacity)
 
+    def why_budget(self, budget: int) -> str | None:
+        """Returns a sentence on where the budget comes from, if it is the default for a card."""
+        if not self.memory_bytes or budget != self.budget_bytes(None):
+            return None
+        own, whole = sizes.format_size(self.capacity()), sizes.format_size(self.memory_bytes)
+        return (
+            f"The budget is {DEFAULT_BUDGET} of the {own} that JAX takes of the card's {whole}. "
+            'budget="100%" raises the first, and XLA_CLIENT_MEM_FRACTION=0.95 the second.'
+        )
+
     def capacity(self) -> int:
         """Returns the bytes of this device's memory that JAX may use."""
         if limit := self._known_limit():

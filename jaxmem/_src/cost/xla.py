@@ -10,6 +10,7 @@ import jax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Aval, FlatFunction, Jaxpr
+from jaxmem._src.cost import logs
 from jaxmem._src.cost.device import jaxs_default
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
@@ -129,7 +130,9 @@ def compiled(
                 jax.default_device(device.handle),
                 contextlib.nullcontext() if is_usual else compat.compiling_for_figures(),
             ):
-                return traced.lower().compile(options)
+                lowered = traced.lower()
+                with logs.withheld():
+                    return lowered.compile(options)
     except jax.errors.JaxRuntimeError as error:
         if device.is_accelerator and "RESOURCE_EXHAUSTED" in str(error):
             raise OutOfMemory(str(error), needs) from error

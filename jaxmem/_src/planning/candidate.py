@@ -25,7 +25,7 @@ class Candidate:
     """A stage that might become the plan, with the memory and the time that it needs.
 
     Attributes:
-      weakness, is_last_resort: as in the `Proposal` that it came from.
+      weakness, is_last_resort, has_rival: as in the `Proposal` that it came from.
       confirmed: XLA's figures, once it has compiled this.
       out_of_memory: XLA's error message, if it would not compile this for lack of memory.
       why_unconfirmed: why XLA could not be asked.
@@ -38,6 +38,7 @@ class Candidate:
     why_unconfirmed: str | None = None
     native: Jaxpr | None = None
     timing: Timing | None = None
+    has_rival = False
 
     def __init__(self, stage: Stage, weakness: str | None = None, is_last_resort: bool = False):
         self.stage, self.weakness, self.is_last_resort = stage, weakness, is_last_resort

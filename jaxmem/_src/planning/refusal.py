@@ -39,7 +39,10 @@ def over_budget(search: Search, smallest: Candidate) -> BudgetError:
         place = f"{holder.stack[0]}  " if holder.stack else ""
         site = f'site "{holder.site}"  ' if holder.site else ""
         lines.append(f"  {format_size(holder.bytes):>8}  {place}{site}{holder.label}")
-    lines += [*obstacles(search), *filter(None, [smallest.caveat()])]
+    lines += [
+        *obstacles(search),
+        *filter(None, [smallest.caveat(), problem.device.why_budget(allowance.total)]),
+    ]
     if program.automatic_devices > 1 and not any(program.shardings):
         lines.append(
             "Under jax.jit, how automatic axes are sharded is hidden, so this is for one device "

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from jaxmem._src.calls.transforms import LEAKY_RULE
 from jaxmem._src.errors import JaxmemError, describe_bug
 from jaxmem._src.jaxprs import limit, source
-from jaxmem._src.planning import ranking
+from jaxmem._src.planning import ranking, spending
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Remedy, Role
@@ -25,6 +25,9 @@ _MOST_FORMS = 4  # the most faster forms of a program that one remedy may propos
 _WORTH_SPEEDING = 0.85  # a faster form has to take less than this share of the time
 _ABOUT_AS_SMALL = 1.1
 _COMPARED_IN_A_CHAIN = 2
+_LONGEST_CHAIN = 3
+_SPENT = 0.93  # of the budget: if XLA's figure came out over it, that would cost another compile
+_WORTH_COMBINING = 0.9  # a chain is tried beside a fit if it starts with this share of the time
 
 
 @dataclasses.dataclass
@@ -61,6 +64,7 @@ class Search:
             if remedy.role in (Role.PREPARES, Role.SHORTENS)
         }
         self._chained = _Stream(self._chain_of_cures())
+        self._spent: set[Candidate] = set()
         self._faster: dict[tuple[Remedy, Stage], Iterator[Search]] = {}
 
     def best(self) -> Candidate | None:
@@ -69,11 +73,30 @@ class Search:
     def find(self, confirm: bool | None) -> Candidate | None:
         """Searches until its best candidate fits. `confirm` is as in `Problem.fits`."""
         self.extend()
+        self.spend()
         if confirm and (rival := ranking.faster_near_miss(self.problem, self.candidates)):
             rival.confirm()
         while (best := self.best()) and not self.problem.fits(best, confirm):
             self.extend()
+            self.spend()
         return best
+
+    def spend(self) -> None:
+        """Adds faster forms of the fastest candidate of each kind that fits, if one is needed."""
+        problem, fastest = self.problem, {}
+        if problem.unchanged_peak <= problem.budget:
+            return
+        judged = (c.estimate.peak_bytes / c.peak_bytes for c in self.candidates if c.has_verdict)
+        aim = int(min(min(judged, default=1), 1) * _SPENT * problem.budget)
+        for each in sorted(self.candidates, key=lambda each: -each.estimate.seconds):
+            if problem.fits(each) and not (each.is_last_resort or each.needs_compiler):
+                fastest[each.rewrite.remedies] = each
+        for each in fastest.values():
+            if each not in self._spent:
+                known = {candidate.stage for candidate in self.candidates}
+                found = [c for c in spending.faster(problem, each, aim) if c.stage not in known]
+                self._spent.update(found or [each])
+                self.candidates += found
 
     def known(self) -> list[Candidate]:
         """Returns the unchanged program, if it can run, followed by the candidates found so far."""
@@ -87,6 +110,8 @@ class Search:
         for stream in *self._alone.values(), *reversed(self._following.values()), self._chained:
             if not self._has_a_fit():
                 self._draw(stream)
+        if self._may_gain_by_combining():
+            self._draw(self._chained)
 
     def survey(self) -> None:
         """Tries each promising remedy. Unlike `extend`, it goes on after a speed-up has fitted."""
@@ -127,6 +152,13 @@ class Search:
     def _has_a_fit(self) -> bool:
         return any(self.problem.fits(each) and not each.is_last_resort for each in self.known())
 
+    def _may_gain_by_combining(self) -> bool:
+        """Whether a cure that is not enough by itself is much faster than the best that fits."""
+        best, (first, _) = self.best(), self._start_of_chain()
+        if not (best and first) or self.problem.fits(first) or self.problem.transform.parameters:
+            return False  # the cures of a loss all recompute it, so two are slower than one
+        return first.estimate.seconds < _WORTH_COMBINING * best.estimate.seconds
+
     def _has_a_faster_fit(self) -> bool:
         best = self.best()
         return (
@@ -148,12 +180,15 @@ class Search:
 
     def _found_by(self, remedy: Remedy) -> list[Candidate]:
         found = self._alone[remedy].found
-        return [each for each in found if each.rewrite.steps[-1].action == remedy.action]
+        first = len(self._start.rewrite.steps)
+        return [c for c in found if {s.action for s in c.rewrite.steps[first:]} == {remedy.action}]
 
     def _draw(self, stream: _Stream) -> None:
         found = stream.found
         while (
-            len(found) < stream.always_compared or min(c.peak_bytes for c in found) > self._goal()
+            len(found) < stream.always_compared
+            or found[-1].has_rival
+            or min(c.peak_bytes for c in found) > self._goal()
         ):
             if (proposal := next(stream.pending, None)) is None:
                 return
@@ -187,9 +222,12 @@ class Search:
     # One remedy
 
     def _propose(
-        self, remedy: Remedy, start: Stage, is_in_chain: bool = False
+        self, remedy: Remedy, start: Stage, later: Sequence[Remedy] = ()
     ) -> Iterator[Candidate | Obstacle]:
-        """Yields a remedy's candidates. A failure becomes an obstacle, so the search goes on."""
+        """Yields a remedy's candidates. A failure becomes an obstacle, so the search goes on.
+
+        `later` are the remedies that will be tried on them anyway.
+        """
         peaks: list[int] = []
         try:
             if not self.problem.is_rewritable:
@@ -201,11 +239,15 @@ class Search:
                     yield each
                     continue
                 candidate = Candidate(start.apply(each.steps), each.weakness, each.is_last_resort)
+                candidate.has_rival = each.has_rival
                 yield candidate
-                if each.followed_by and not is_in_chain:
-                    yield from self._chain(
-                        candidate, [r for r in self._alone if r.name == each.followed_by]
-                    )
+                if (
+                    len(candidate.rewrite.remedies) - len(self._start.rewrite.remedies)
+                    < _LONGEST_CHAIN
+                ):
+                    named = (r for r in self._alone if r.name == each.followed_by)
+                    followers = [r for r in named if r.role is Role.CURES and r not in later]
+                    yield from self._chain(candidate, followers)
                 if _has_stalled(peaks := [*peaks, candidate.estimate.peak_bytes]):
                     break
         except Exception as error:
@@ -281,21 +323,25 @@ class Search:
             yield from self._chain(prepared, self._cures_after(remedy))
 
     def _chain_of_cures(self) -> Iterator[Candidate]:
-        """Yields candidates that apply later remedies on top of the first that helped by itself."""
+        first, later = self._start_of_chain()
+        yield from self._chain(first, later) if first else ()
+
+    def _start_of_chain(self) -> tuple[Candidate | None, list[Remedy]]:
+        """Returns a candidate of the first cure that helped by itself, and the cures after it."""
         # If a loop stops reverse mode, a remedy that reverses it goes first: the others need that.
         order = sorted(self._cures_after(None), key=lambda r: not self._applies(r, self._start))
         for index, remedy in enumerate(order):
             if first := _next_in_chain(self.problem.unchanged_peak, self._found_by(remedy)):
-                yield from self._chain(first, order[index + 1 :])
-                return
+                return first, order[index + 1 :]
+        return None, []
 
     def _chain(self, last: Candidate, order: Sequence[Remedy]) -> Iterator[Candidate]:
         """Tries each remedy in turn, starting from `last`, on the best candidate so far."""
-        for remedy in order:
+        for index, remedy in enumerate(order):
             if remedy.is_slow_to_try and not self._promises(remedy, last.stage):
                 continue
             found = []
-            for proposal in self._propose(remedy, last.stage, is_in_chain=True):
+            for proposal in self._propose(remedy, last.stage, order[index + 1 :]):
                 if isinstance(proposal, Candidate):
                     found.append(proposal)
                     yield proposal

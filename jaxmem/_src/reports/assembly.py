@@ -64,6 +64,7 @@ def assemble(
     has_verdict = as_run.has_verdict or not as_run.needs_compiler
     is_unsplit = program.automatic_devices > 1 and not has_verdict
     notes = [
+        *filter(None, [problem.device.why_budget(allowance.total)]),
         *notes,
         *filter(None, [as_run.caveat(), _shortage(problem.device, peak) if fits else None]),
     ]

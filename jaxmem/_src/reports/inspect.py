@@ -15,7 +15,16 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
-from jaxmem._src.reports import assembly, by_hand, hints, jacobians, options, train_steps
+from jaxmem._src.reports import (
+    assembly,
+    attention,
+    by_hand,
+    hints,
+    jacobians,
+    large_arguments,
+    options,
+    train_steps,
+)
 from jaxmem._src.reports.contents import Option, decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling, expression_for
@@ -120,7 +129,7 @@ def _inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None
         report = _as_written(problem, "gradient", notes, confirm)
     else:
         report = assembly.assemble_irreversible(problem, "gradient", notes)
-    if not (spelling.measure or assembly.needs_advice(report)):
+    if not _wants_options(report, spelling):
         return report
     advice = options.advise(Search(problem), spelling, confirm)
     is_stuck = report.fits is False and not any(option.recommended for option in advice)
@@ -129,13 +138,19 @@ def _inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None
     return _with_options(report, problem, advice, confirm)
 
 
+def _wants_options(report: Report, spelling: Spelling) -> bool:
+    is_hopeless = any(finding.code == large_arguments.CODE for finding in report.findings)
+    return not is_hopeless and (spelling.measure or assembly.needs_advice(report))
+
+
 def _with_options(
     report: Report, problem: Problem, advice: list[Option], confirm: bool | None
 ) -> Report:
     own = by_hand.cures(problem, report.holders, confirm)
     if not (advice or own) and report.fits is False:
         advice = [Option((), "jaxmem.shrink", why_not="no loop or array in it can be rewritten")]
-    return dataclasses.replace(report, options=tuple(options.in_order([*advice, *own])))
+    report = dataclasses.replace(report, options=tuple(options.in_order([*advice, *own])))
+    return attention.with_fused_kernel(report, problem, confirm) if problem.is_runnable else report
 
 
 def _inspect_as_it_is(
@@ -144,7 +159,7 @@ def _inspect_as_it_is(
     program, needs = problem.program, problem.needs
     notes = [] if spelling.grad is False else hints.about_reading(call, program)
     report = _as_written(problem, "program", notes, confirm)
-    if spelling.measure or assembly.needs_advice(report):
+    if _wants_options(report, spelling):
         # The large arrays are those of the Jacobian, and the better mode is the better cure.
         modes = jacobians.in_wrong_mode(call, problem)
         others = (
@@ -172,6 +187,8 @@ def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool | N
     report, needs = assembly.assemble(problem, problem.unchanged, kind, notes), problem.needs
     if report.fits:
         report = assembly.with_notes(report, *hints.about_no_jit(problem))
+    elif first := large_arguments.over_budget(problem):
+        report = dataclasses.replace(report, findings=(first, *report.findings))
     temporaries = (report.confirmed or needs).temp_bytes
     if report.findings or needs.residual_bytes < max(_MANY_RESIDUALS, 4 * temporaries):
         return report

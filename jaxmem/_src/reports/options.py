@@ -74,10 +74,10 @@ def of_candidate(problem: Problem, candidate: Candidate, **fields: Any) -> Optio
 def _by_hand(
     problem: Problem, candidates: Sequence[Candidate], confirm: bool | None
 ) -> Iterator[Option]:
-    for each in candidates:
+    for each in sorted(candidates, key=lambda each: each.estimate.seconds):
         helps = problem.unchanged_peak > problem.budget or ranking.saves_much(problem, each)
         if each.rewrite.by_hand and helps and holds(problem, each, confirm):
-            summary = "without jaxmem: checkpoint each step"
+            summary = f"without jaxmem: {each.rewrite.summary.partition(' (')[0]}"
             yield of_candidate(
                 problem, each, remedies=(), summary=summary, how=each.rewrite.by_hand
             )
@@ -95,9 +95,13 @@ def _worth_showing(search: Search, best: Candidate | None) -> list[Candidate]:
     kinds = collections.defaultdict(list)
     for each in search.candidates:
         if speeding.isdisjoint(each.rewrite.remedies):
-            kinds[each.rewrite.remedies, bool(chunk_of(each.rewrite))].append(each)
-    for (remedies, _), own in kinds.items():
+            kinds[
+                each.rewrite.remedies, bool(chunk_of(each.rewrite)), bool(each.rewrite.micro_batch)
+            ].append(each)
+    for (remedies, _, accumulates), own in kinds.items():
         smallest = min(own, key=lambda each: each.peak_bytes)
+        if accumulates and (fitting := [*filter(problem.fits, own)]):
+            smallest = min(fitting, key=lambda each: each.estimate.seconds)
         is_notable = ranking.saves_much(problem, smallest) and (not best or problem.fits(smallest))
         if is_notable or remedies in usual:
             shown.add(best if best in own else smallest)

@@ -6,6 +6,7 @@ The roles come from where each array flows, so they need no knowledge of any lib
 import collections
 from collections.abc import Iterator, Sequence
 
+from jaxmem._src.calls import reading
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost.estimate import Computation, Estimate, estimate
@@ -14,6 +15,7 @@ from jaxmem._src.cost.holders import Holder, Label, total_of
 from jaxmem._src.cost.shares import Share
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.avals import elements
+from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size
 
@@ -21,6 +23,14 @@ PARAMETERS, OPTIMISER, BATCH = "parameters", "optimiser state", "batch"
 
 _WORTH_DONATING = 0.05  # donation is suggested if it saves this share of the peak
 _MOST_PATHS = 12
+
+
+def roles_in(problem: Problem) -> list[str]:
+    """Returns the role of each input of a loss or a train step. In other programs all are batch."""
+    parameters, count = problem.transform.parameters, len(problem.program.input_avals)
+    if not parameters and reading.holds_backward_pass(problem.program):
+        return roles_of_inputs(problem.needs)
+    return [PARAMETERS if i in parameters else BATCH for i in range(count)]
 
 
 def roles_of_inputs(needs: Estimate) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jaxmem._src.cost import shares
+from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Steps
 
 
@@ -15,12 +16,14 @@ class Proposal(NamedTuple):
       weakness: the reason to give the user if they turn out to save little.
       followed_by: the name of another remedy to try on the result, before the next proposal.
       is_last_resort: whether to choose them only if nothing else fits.
+      has_rival: whether the next proposal may be faster, and is to be tried even if this one fits.
     """
 
     steps: Steps
     weakness: str | None = None
     followed_by: str | None = None
     is_last_resort: bool = False
+    has_rival: bool = False
 
 
 class Obstacle(NamedTuple):
@@ -75,6 +78,9 @@ class Remedy(NamedTuple):
       is_slow_to_try: whether to leave it out after another remedy, unless it is promising.
       reverses_loops: whether it applies to a program that has no gradient as it is written.
       always_compared: how many of its proposals are tried even if the first one fits.
+      relax: `relax(start, steps, needs, spare)` returns faster steps to take in the place of its
+        own `steps`, or None. They may add `spare` bytes to `needs`, the whole plan's estimate.
+      is_portable: whether its steps name no equation, and so still hold if earlier steps change.
     """
 
     name: str
@@ -87,6 +93,8 @@ class Remedy(NamedTuple):
     is_slow_to_try: bool = False
     reverses_loops: bool = False
     always_compared: int = 1
+    relax: Callable[[Stage, Steps, Estimate, int], Steps | None] = lambda *_: None
+    is_portable: bool = False
 
 
 def is_held_outside_loops(start: Stage, goal: Goal) -> bool:

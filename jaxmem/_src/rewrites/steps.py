@@ -50,6 +50,7 @@ class Rewrite:
       reasons: for a report, sentences that say what in the user's code allows or calls for it.
       stacked: sets of inputs that have become the rows of one array. The rewrite is right only for
         a derivative that perturbs all of a set or none of it.
+      micro_batch: how many rows it takes at a time, if it accumulates a gradient over the batch.
       steps, remedies: the steps and their remedies' names. The planner fills these in.
     """
 
@@ -61,6 +62,7 @@ class Rewrite:
     by_hand: str | None = None
     reasons: tuple[str, ...] = ()
     stacked: tuple[frozenset[int], ...] = ()
+    micro_batch: int | None = None
     steps: Steps = ()
     remedies: tuple[str, ...] = ()
 
@@ -77,6 +79,7 @@ class Rewrite:
             by_hand=None if self.steps else later.by_hand,
             reasons=self.reasons + later.reasons,
             stacked=self.stacked + later.stacked,
+            micro_batch=self.micro_batch or later.micro_batch,
             steps=self.steps + later.steps,
             remedies=self.remedies + later.remedies,
         )

@@ -13,14 +13,18 @@ from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.checkpoint_loop.branches import ReverseInBranches
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Binomial, Schedule
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, nested_scan
+from jaxmem._src.rewrites.keeping import Keep
 
 
 class Checkpointer(Rewriter):
     def __init__(
-        self, schedule_of: Callable[[Equation], Schedule | None], is_in_rule: bool = False
+        self,
+        schedule_of: Callable[[Equation], Schedule | None],
+        keep: Keep | None = None,
+        is_in_rule: bool = False,
     ) -> None:
         super().__init__()
-        self._schedule_of = schedule_of
+        self._schedule_of, self._keep = schedule_of, keep or Keep()
         self._scheduled = walk.Tally(self._is_scheduled)
         # In a JVP rule, a branch computes primals and tangents together. It is left as it is, so
         # that JAX can separate them.
@@ -42,13 +46,15 @@ class Checkpointer(Rewriter):
         if has_custom_transpose(eqn):
             return bind(with_jaxprs(eqn, self.jaxpr), *args)
         if eqn.primitive.name == "custom_jvp_call":
-            return Checkpointer(self._schedule_of, is_in_rule=True).within_rule(eqn)(*args)
+            return Checkpointer(self._schedule_of, self._keep, is_in_rule=True).within_rule(eqn)(
+                *args
+            )
         schedule = self._schedule_of(eqn)
         if schedule == EACH_STEP or isinstance(schedule, Binomial):  # these reverse a step alone
             eqn = self._branches.within(eqn)
         if isinstance(schedule, Nesting):
             return nested_scan(
-                loop := Loop.of(eqn), self.replacing_targets(loop.body), schedule, *args
+                loop := Loop.of(eqn), self.replacing_targets(loop.body), schedule, self._keep, *args
             )
         slots = schedule.slots if schedule else reversal.default_slots(Loop.of(eqn).length)
         return reversal.reversible(self.within(eqn), slots)(*args)

@@ -11,9 +11,12 @@ from typing import NamedTuple, TypeVar
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, FlatFunction
+from jaxmem._src.cost.device import Device
 from jaxmem._src.jaxprs import scopes, source, walk
+from jaxmem._src.rewrites import keeping
 from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP, Nesting, best_nesting
+from jaxmem._src.rewrites.keeping import Keep
 from jaxmem._src.rewrites.remedy import Obstacle, Proposal
 from jaxmem._src.rewrites.sizes import share_that_fits
 from jaxmem._src.rewrites.steps import Rewrite, Step, Steps
@@ -21,6 +24,7 @@ from jaxmem._src.sizes import plural
 
 NAME = "checkpoint-loop"
 
+_KEEP = "keep"
 _WORTH_A_RUNG = 0.85  # a rung has to keep at most this share of the bytes of the one before
 _NEXT_CHOICE = 0.8  # the share of bytes to keep if the search asks for more after one that fits
 _NEGLIGIBLE = 1 / 50  # of the peak: loops that hold less in all are not worth another trace
@@ -88,6 +92,13 @@ def read(step: Step) -> tuple[Ladder, Schedule]:
     return Ladder(*sizes), Binomial(size) if kind == Binomial.__name__ else Nesting(size)
 
 
+def split(steps: Steps) -> tuple[Steps, Keep]:
+    """Returns the steps that schedule a loop, and what is kept of each checkpointed step."""
+    if steps and steps[-1].params[0] == _KEEP:
+        return steps[:-1], Keep(steps[-1].params[1:])
+    return steps, Keep()
+
+
 @functools.lru_cache(maxsize=1024)
 def _nestings(*sizes: int) -> tuple[Nesting, ...]:
     """Returns the rungs that come before the binomial schedule.
@@ -116,12 +127,24 @@ def next_round(
 
 
 class Scheduled(NamedTuple):
-    """A loop of the user's, and what is done with it."""
+    """A loop of the user's, and what is done with it. `dear` is what a step could keep."""
 
     loop: Equation
     stack: source.Stack
     ladder: Ladder
     schedule: Schedule
+    dear: Sequence[Equation]
+
+
+def keeping_more(
+    steps: Steps, loops: Sequence[Scheduled], spare: int, device: Device
+) -> Steps | None:
+    """Returns `steps`, with `spare` bytes filled by the dearest results of checkpointed steps."""
+    stepwise = (each for each in loops if each.schedule == EACH_STEP)
+    runs = ((eqn, each.ladder.length or 0) for each in stepwise for eqn in each.dear)
+    if split(steps)[1].kinds or not (kinds := keeping.dearest([runs], spare, device)[0].kinds):
+        return None
+    return *steps, Step(NAME, (_KEEP, *kinds))
 
 
 def proposal(steps: Steps, kept_share: float) -> Proposal:
@@ -140,12 +163,18 @@ def obstacle(loop: Equation, stack: source.Stack, reason: str) -> Obstacle:
     return Obstacle(NAME, "checkpoint the loop", f"{subject} is left as it is: {reason}")
 
 
-def described(fn: FlatFunction, loops: Sequence[Scheduled], has_others: bool) -> Rewrite:
+def described(
+    fn: FlatFunction, loops: Sequence[Scheduled], keep: Keep, has_others: bool
+) -> Rewrite:
     """Returns `fn` as a `Rewrite` whose text says what was done to each of `loops`.
 
     `has_others` is whether the program has more than one loop.
     """
-    summaries = [each.ladder.in_words(each.schedule) for each in loops]
+    kept = [sum(map(keep.has, each.dear)) * (each.schedule == EACH_STEP) for each in loops]
+    summaries = [
+        each.ladder.in_words(each.schedule) + keeping.in_words(count, each.dear)
+        for each, count in zip(loops, kept, strict=True)
+    ]
     places = (f"{scopes.loop_name(each.loop)} at {source.place(each.stack)}" for each in loops)
     details = dict.fromkeys(f"{at}, {how}" for at, how in zip(places, summaries, strict=True))
     summary = summaries[0] if len(set(summaries)) == 1 else f"checkpoint {len(loops)} loops"
@@ -154,11 +183,15 @@ def described(fn: FlatFunction, loops: Sequence[Scheduled], has_others: bool) ->
         summary += f" of {len(loops)} loops"
     elif len(loops) == 1 and has_others and loops[0].stack:
         summary += f" (line {loops[0].stack[0].line})"
+    policy = keep.jaxs_name(loops[0].dear) if len(loops) == 1 else None
+    lines = [f"{line}, as {policy} does" if policy else line for line in details]
     by_hand = None
-    if is_each_step and len(loops) == 1 and _is_users_own(loops[0]):
+    if is_each_step and len(loops) == 1 and _is_users_own(loops[0]) and (policy or not any(kept)):
         loop = f"{scopes.loop_name(loops[0].loop)} at {source.place(loops[0].stack)}"
-        by_hand = f"jax.checkpoint(body)  # for the body of the {loop}"
-    return Rewrite(fn, summary, tuple(details), by_hand=by_hand)
+        option = f", policy={policy}" if policy else ""
+        by_hand = f"jax.checkpoint(body{option})  # for the body of the {loop}"
+    reasons = (f"It keeps what {policy} keeps.",) if policy else ()
+    return Rewrite(fn, summary, (*lines,), by_hand=by_hand, reasons=reasons)
 
 
 def _is_users_own(each: Scheduled) -> bool:

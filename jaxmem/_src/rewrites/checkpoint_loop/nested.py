@@ -12,6 +12,7 @@ from jaxmem._src.autodiff.recompute import checkpoint_in_loop
 from jaxmem._src.compat import Array, FlatFunction
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.rewrites.blocks import scan_in_blocks
+from jaxmem._src.rewrites.keeping import Keep
 
 # Steps that are left over need their own copy of the body, and can cost a copy of `xs` and `ys`.
 _REMAINDER_PENALTY = 1.3
@@ -42,12 +43,14 @@ def best_nesting(length: int, carry_bytes: int, step_bytes: int) -> Nesting:
     return min(map(Nesting, blocks), key=cost, default=EACH_STEP)
 
 
-def nested_scan(loop: Loop, body: FlatFunction, nesting: Nesting, *args: Array) -> list[Array]:
+def nested_scan(
+    loop: Loop, body: FlatFunction, nesting: Nesting, keep: Keep, *args: Array
+) -> list[Array]:
     """Runs the scan with `body` in place of its own, and keeps less for its gradient."""
     consts, init, xs = loop.split(args)
     step = loop.stepping(body, consts)
     if nesting == EACH_STEP:
-        carry, ys = loop.scan(checkpoint_in_loop(step), loop.length, init, xs)
+        carry, ys = loop.scan(checkpoint_in_loop(step, keep.policy), loop.length, init, xs)
     else:
         block = functools.partial(loop.scan, step)
         carry, ys = scan_in_blocks(block, init, xs, loop.length or 0, nesting.block, loop.reverse)

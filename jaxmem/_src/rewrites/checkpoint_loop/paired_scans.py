@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Arrays, Jaxpr, PyTree
+from jaxmem._src.compat import Array, Arrays, Equation, Jaxpr, PyTree
 from jaxmem._src.jaxprs import effects
-from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, retrace
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, function_of, input_avals, retrace
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.meshes import on_mesh_of
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Binomial, Schedule
@@ -29,12 +29,26 @@ class Checkpoints(NamedTuple):
 
 
 class Forward:
-    """A forward scan that returns its checkpoints, and only the results at the indices `kept`."""
+    """A forward scan that returns its checkpoints, and only the results at the indices `kept`.
 
-    def __init__(self, loop: Loop, kept: Sequence[int], schedule: Schedule, tidy: Tidy) -> None:
-        self.loop, self.schedule, self.tidy = loop, schedule, tidy
-        self._kept = dataclasses.replace(loop, body=tidy(_only(loop.body, kept)))
-        self._silent = effects.without_prints(loop.body)
+    Args:
+      saved: equations of the body that are not to be recomputed. Their results are stacked, and
+        become further `xs` of the loop that recomputes the rest.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        kept: Sequence[int],
+        schedule: Schedule,
+        tidy: Tidy,
+        saved: Sequence[Equation],
+    ) -> None:
+        self.loop, self.schedule, self.tidy, self._count = loop, schedule, tidy, len(kept)
+        saving, reading = _saving(loop.body, saved) if saved else (loop.body, loop.body)
+        outputs = [*kept, *range(len(loop.body.outvars), len(saving.outvars))]
+        self._kept = dataclasses.replace(loop, body=tidy(_only(saving, outputs)))
+        self._silent = effects.without_prints(reading)
 
     def again(self, outputs: Sequence[int]) -> Loop:
         """Returns the loop for recomputing. It stacks only `outputs`, and does not print again."""
@@ -55,7 +69,8 @@ class Forward:
             return loop.scan(step, size, carry, rows) if size else step(carry, rows)
 
         carry, ys, carries = _in_blocks(loop, schedule.block, block, init, xs, (None, None))
-        return [Checkpoints(args, carries), *carry, *ys]
+        results = [*carry, *ys]
+        return [Checkpoints([*args, *results[self._count :]], carries), *results[: self._count]]
 
 
 class Backward:
@@ -126,6 +141,19 @@ class Backward:
             rows = [*its_xs, *xs]
             carry, ys, _ = _in_blocks(loop, schedule.block, block, init, rows, checkpoints.carries)
         return [*carry, *ys]
+
+
+def _saving(body: Jaxpr, saved: Sequence[Equation]) -> tuple[Jaxpr, Jaxpr]:
+    """Returns the body with the results of `saved` as further outputs, and as further inputs."""
+    made, inputs = [var for eqn in saved for var in eqn.outvars], input_avals(body)
+    others = [eqn for eqn in body.eqns if not any(eqn is each for each in saved)]
+    saving = function_of(body.eqns, [*body.constvars, *body.invars], [*body.outvars, *made])
+    reading = function_of(others, [*body.constvars, *body.invars, *made], body.outvars)
+    consts = compat.consts_of(body)
+    return (
+        retrace(functools.partial(saving, *consts), inputs),
+        retrace(functools.partial(reading, *consts), inputs + [var.aval for var in made]),
+    )
 
 
 def _only(jaxpr: Jaxpr, outputs: Sequence[int]) -> Jaxpr:

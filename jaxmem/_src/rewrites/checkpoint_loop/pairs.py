@@ -7,6 +7,7 @@ reaches the loops inside a `custom_vjp`.
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,13 +15,15 @@ from typing import Any
 
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.compat import Arrays, Equation, FlatFunction, Jaxpr, Traceback, Var
+from jaxmem._src.compat import Arrays, Equation, FlatFunction, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, effects, walk
 from jaxmem._src.jaxprs.evaluate import as_function, context_of, evaluate, group_equation
 from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
 from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.rewrites import keeping
 from jaxmem._src.rewrites.checkpoint_loop import ladder, paired_scans
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Ladder, Schedule, Scheduled
+from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposals
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Steps
 
@@ -48,17 +51,20 @@ def propose(start: Stage, goal: Goal) -> Proposals:
         steps = tuple(sizes.step(where, how) for (where, sizes), how in schedules.items())
         peak, (_, rewriter) = start.apply(steps).needs.peak_bytes, start.once(_rewritten, steps)
         kept = (nbytes for key, nbytes in rewriter.kept_bytes().items() if key in schedules)
-        yield ladder.proposal(steps, sum(kept) / peak)
+        proposal = ladder.proposal(steps, share := sum(kept) / peak)
+        # What one step makes, such as attention's scores, is no longer stacked and can be tiled.
+        is_in_a_step = (1 - share) * peak > goal.nbytes and {*schedules.values()} == {EACH_STEP}
+        yield proposal._replace(followed_by="tile" if is_in_a_step else None)
 
 
 def apply(start: Stage, steps: Steps) -> Rewrite:
     jaxpr, rewriter = start.once(_rewritten, steps)
-    loops = [
-        Scheduled(eqn, start.program.user.stack(*tracebacks), key[1], rewriter.schedules[key])
-        for key, (eqn, tracebacks) in rewriter.found.items()
-        if key in rewriter.schedules
-    ]
-    return ladder.described(as_function(jaxpr), loops, len(rewriter.found) > 1)
+    loops = planned(start, steps)
+    return ladder.described(as_function(jaxpr), loops, rewriter.keep, len(rewriter.found) > 1)
+
+
+def planned(start: Stage, steps: Steps) -> list[Scheduled]:
+    return [*start.once(_rewritten, steps)[1].done.values()]
 
 
 def _rewritten(start: Stage, steps: Steps) -> tuple[Jaxpr, "_PairRewriter"]:
@@ -67,11 +73,13 @@ def _rewritten(start: Stage, steps: Steps) -> tuple[Jaxpr, "_PairRewriter"]:
 
 
 class _PairRewriter(Rewriter):
-    """Applies the steps that it is given, and records in `found` every pair that it meets."""
+    """Applies the steps. It records in `found` each pair, and in `done` those it has changed."""
 
     def __init__(self, program: Program, steps: Steps) -> None:
         super().__init__()
-        self.found: dict[_Key, tuple[Equation, list[Traceback]]] = {}
+        self.found: dict[_Key, None] = {}
+        self.done: dict[_Key, Scheduled] = {}
+        steps, self.keep = ladder.split(steps)
         self.obstacles: dict[Obstacle, None] = {}
         self.schedules = {(s.where, sizes): how for s in steps for sizes, how in [ladder.read(s)]}
         self._user = program.user
@@ -111,12 +119,20 @@ class _PairRewriter(Rewriter):
         step_bytes = sum(avals.nbytes(loop.body.outvars[k].aval) for k in dropped)
         sizes = Ladder(loop.length, max(loop.carry_bytes, 1), step_bytes)
         key = self._paths.get(eqn.source_info.traceback, ()), sizes
-        self.found[key] = eqn, walk.Located(eqn, None).tracebacks()
+        self.found[key] = None
         if (schedule := self.schedules.get(key)) is None:
             return {}
 
         kept = [k for k in range(len(eqn.outvars)) if k not in dropped]
-        forward = paired_scans.Forward(loop, kept, schedule, self.jaxpr)
+        body = inlined(loop.body, self._user, is_only_for_derivatives)
+        dear = keeping.dear_among(
+            walk.live_equations(body.eqns, [body.outvars[k] for k in dropped])
+        )
+        stack = walk.Located(eqn, None).stack(self._user)
+        self.done[key] = Scheduled(eqn, stack, sizes, schedule, dear)
+        saved = [*filter(self.keep.has, dear)] if schedule == EACH_STEP else []
+        loop = dataclasses.replace(loop, body=body) if saved else loop
+        forward = paired_scans.Forward(loop, kept, schedule, self.jaxpr, saved)
         checkpoints = object()  # in the place of a variable, for a value that is no array
         outvars = [checkpoints, *(eqn.outvars[k] for k in kept)]
         replaced = {id(eqn): _standing_for(eqn, forward.run, eqn.invars, outvars)}

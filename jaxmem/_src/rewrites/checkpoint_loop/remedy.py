@@ -12,6 +12,7 @@ from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.graph import Node
 from jaxmem._src.jaxprs import source
 from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.rewrites import keeping
 from jaxmem._src.rewrites.checkpoint_loop import checkpointer, identity, ladder, pairs, reversal
 from jaxmem._src.rewrites.checkpoint_loop.identity import LoopKey
 from jaxmem._src.rewrites.checkpoint_loop.ladder import NAME, Binomial, Ladder, Schedule, Scheduled
@@ -127,14 +128,26 @@ def _residuals_per_step(needs: Estimate) -> dict[LoopKey, int]:
 def apply(start: Stage, steps: Steps) -> Rewrite:
     if not start.transform.parameters:
         return pairs.apply(start, steps)
+    loops, planned, keep = start.once(Loops), _planned(start, steps), ladder.split(steps)[1]
+    rewriter = checkpointer.Checkpointer(functools.partial(_schedule_of, planned), keep)
+    fn = rewriter.replacing_targets(loops.program.jaxpr)
+    return ladder.described(fn, [*planned.values()], keep, len(loops.found) > 1)
+
+
+def relax(start: Stage, steps: Steps, needs: Estimate, spare: int) -> Steps | None:
+    is_loss, room = start.transform.parameters, spare // start.transform.batch
+    loops = [*_planned(start, steps).values()] if is_loss else pairs.planned(start, steps)
+    return ladder.keeping_more(steps, loops, room, start.device)
+
+
+def _planned(start: Stage, steps: Steps) -> dict[LoopKey, Scheduled]:
     loops, planned = start.once(Loops), {}
     keys = {path: key for key, path in loops.paths.items()}
-    for step in steps:
+    for step in ladder.split(steps)[0]:
         found = loops.found[key := keys[step.where]]
-        planned[key] = Scheduled(found.eqn, found.stack(loops.program.user), *ladder.read(step))
-    rewriter = checkpointer.Checkpointer(functools.partial(_schedule_of, planned))
-    fn = rewriter.replacing_targets(loops.program.jaxpr)
-    return ladder.described(fn, [*planned.values()], len(loops.found) > 1)
+        stack, dear = found.stack(loops.program.user), keeping.dear_inside([found.eqn])
+        planned[key] = Scheduled(found.eqn, stack, *ladder.read(step), dear)
+    return planned
 
 
 def _schedule_of(planned: Mapping[LoopKey, Scheduled], eqn: Equation) -> Schedule | None:
@@ -165,5 +178,13 @@ def is_promising(start: Stage, goal: Goal) -> bool:
 
 
 CHECKPOINT_LOOP = Remedy(
-    NAME, NAME, propose, apply, is_promising, is_usual=True, reverses_loops=True, always_compared=2
+    NAME,
+    NAME,
+    propose,
+    apply,
+    is_promising,
+    is_usual=True,
+    reverses_loops=True,
+    always_compared=2,
+    relax=relax,
 )

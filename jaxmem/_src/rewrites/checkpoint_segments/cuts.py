@@ -85,6 +85,10 @@ class Profile:
         ends = np.array([0, *cuts, self._end])
         return float(np.max(np.cumsum(self.live[ends[:-1]]) + np.diff(self.residuals_before[ends])))
 
+    def saving_over(self, cutting: Cutting) -> float:
+        """Returns how many bytes less `lowest` needs than `cutting` does."""
+        return self.peak(cutting.cuts) - self.peak(self.lowest.cuts)
+
     def is_worth_cutting(self, cutting: Cutting) -> bool:
         return self.peak(cutting.cuts) <= _WORTH_CUTTING * self.residuals_before[-1]
 

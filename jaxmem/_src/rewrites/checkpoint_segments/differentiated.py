@@ -24,6 +24,7 @@ from jaxmem._src.jaxprs.evaluate import GROUP, evaluate, function_of, group_equa
 from jaxmem._src.jaxprs.inlining import straight_line
 from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.jaxprs.source import UserCode
+from jaxmem._src.rewrites import keeping
 from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting, Profile
 from jaxmem._src.rewrites.checkpoint_segments.segments import in_a_branch
 
@@ -37,21 +38,25 @@ class Recomputer(Rewriter):
     Args:
       least_bytes: a jaxpr with fewer bytes of residuals than this is left alone.
       choose: picks the cuts from a profile.
+      spare: if this is not zero, it takes the cuts with the lowest peak, and then keeps dear
+        results until it needs this many bytes more than with the cuts of `choose`.
     """
 
     def __init__(
-        self, user: UserCode, device: Device, least_bytes: int, choose: Callable[[Profile], Cutting]
+        self,
+        user: UserCode,
+        device: Device,
+        least_bytes: int,
+        choose: Callable[[Profile], Cutting],
+        spare: int = 0,
     ) -> None:
         super().__init__()
         self.done: list[Equation] = []
-        self.has_two_levels = False
+        self.dear: list[Equation] = []
+        self.has_two_levels, self.kept = False, 0
         self._made_bytes = walk.Tally(avals.bytes_made)
-        self._user, self._device, self._least_bytes, self._choose = (
-            user,
-            device,
-            least_bytes,
-            choose,
-        )
+        self._user, self._device, self._least_bytes = user, device, least_bytes
+        self._choose, self._spare = choose, spare
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
         if self._made_bytes(jaxpr) < self._least_bytes:
@@ -72,6 +77,9 @@ class Recomputer(Rewriter):
         """Returns the equations with recomputation put in, or None if that would save little."""
         if not cutting.cuts or not code.profile.is_worth_cutting(code.profile.lowest):
             return None
+        if self._spare:
+            self._keep_the_dearest(code, self._spare + code.profile.saving_over(cutting))
+            cutting = code.profile.lowest
         eqns, end = [*code.eqns], code.turn
         stretches, cuts = [], [0, *(cutting.groups or cutting.cuts)]
         segments = [code.dropped_by(*bounds) for bounds in itertools.pairwise(cuts)]
@@ -89,6 +97,13 @@ class Recomputer(Rewriter):
             eqns[start:end] = [self._recomputing(code, start, end, dropped, bool(cutting.groups))]
         self.done += [code.eqns[index] for index in cuts[1:] if stretches]
         return eqns if stretches else None
+
+    def _keep_the_dearest(self, code: "_Pass", room: float) -> None:
+        dear = keeping.dear_among(code.eqns[: code.profile.lowest.cuts[-1]])
+        keeps = keeping.dearest([[(eqn, 1)] for eqn in dear], room, self._device)
+        kept = [eqn for eqn, keep in zip(dear, keeps, strict=True) if keep.kinds]
+        code.stored.update(var for eqn in kept for var in eqn.outvars)
+        self.dear, self.kept = self.dear + dear, self.kept + len(kept)
 
     def _recomputing(
         self, code: "_Pass", start: int, end: int, dropped: set[Var], is_outer: bool
@@ -141,7 +156,7 @@ class _Pass:
                 if var in self._made_at and self._made_at[var] < self.turn:
                     self.later_reads[var].append(index)
         self._last_early_read = walk.last_reads(eqns[: self.turn])
-        self._stored: set[Var] = set()
+        self.stored: set[Var] = set()
         self._computed_once = compared_with_own_elements(eqns)
         self._residuals = {var: self._size(var) for var in self.later_reads if self._may_drop(var)}
         self.profile = self._profile(self.turn, self._residuals, self._last_early_read)
@@ -175,8 +190,8 @@ class _Pass:
         for var in made:
             is_small = _SMALL * avals.nbytes(var.aval) < largest
             if is_small or self._last_early_read.get(var, 0) >= end or not self._may_drop(var):
-                self._stored.add(var)
-        return {var for var in made if var in self._residuals and var not in self._stored}
+                self.stored.add(var)
+        return {var for var in made if var in self._residuals and var not in self.stored}
 
     def is_stored(self, var: Var) -> bool:
-        return var in self._stored or var not in self._made_at
+        return var in self.stored or var not in self._made_at

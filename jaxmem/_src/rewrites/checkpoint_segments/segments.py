@@ -1,5 +1,6 @@
 """Run each segment between two cuts as a function that the backward pass computes again."""
 
+import bisect
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,16 +35,25 @@ from jaxmem._src.jaxprs.evaluate import (
 from jaxmem._src.jaxprs.rules import pull_back
 from jaxmem._src.jaxprs.walk import variables
 from jaxmem._src.rewrites.checkpoint_segments.cuts import Cutting
+from jaxmem._src.rewrites.keeping import Keep
 
 
-def segmented(jaxpr: Jaxpr, cutting: Cutting, device: Device) -> FlatFunction:
-    by_start = _segments(dict(enumerate(jaxpr.eqns)), jaxpr.outvars, cutting.cuts, device)
-    by_start = _segments(by_start, jaxpr.outvars, cutting.groups, device)
+def segmented(
+    jaxpr: Jaxpr, cutting: Cutting, keeps: Sequence[Keep], device: Device
+) -> FlatFunction:
+    """Returns `jaxpr` cut into segments, each of which keeps what its entry of `keeps` says."""
+    by_start = _segments(dict(enumerate(jaxpr.eqns)), jaxpr.outvars, cutting.cuts, keeps, device)
+    nothing = [Keep()] * len(cutting.groups)
+    by_start = _segments(by_start, jaxpr.outvars, cutting.groups, nothing, device)
     return functools.partial(evaluate, jaxpr, eqns=[*by_start.values()])
 
 
 def _segments(
-    by_start: dict[int, Equation], outputs: Sequence[Atom], cuts: Sequence[int], device: Device
+    by_start: dict[int, Equation],
+    outputs: Sequence[Atom],
+    cuts: Sequence[int],
+    keeps: Sequence[Keep],
+    device: Device,
 ) -> dict[int, Equation]:
     """Groups the equations before the last cut into checkpointed segments.
 
@@ -59,20 +69,22 @@ def _segments(
             eqns, inputs = [*pending.values()], walk.free_variables([*pending.values()])
             made = (var for each in eqns for var in each.outvars)
             kept = [v for v in made if v in results or last_read.get(v, 0) >= start]
-            fn = functools.partial(_checkpointed, device, function_of(eqns, inputs, kept))
+            keep = keeps[bisect.bisect_right(cuts, min(pending))]
+            fn = functools.partial(_checkpointed, device, keep, function_of(eqns, inputs, kept))
             grouped[min(pending)], pending = group_equation(fn, inputs, kept, eqns[0]), {}
         (grouped if stays_outside else pending)[start] = eqn
     return grouped
 
 
-def _checkpointed(device: Device, fn: FlatFunction, *args: Array) -> Arrays:
+def _checkpointed(device: Device, keep: Keep, fn: FlatFunction, *args: Array) -> Arrays:
     """Returns `jax.checkpoint(fn)(*args)`, in a form that XLA cannot undo.
 
     On CPU, XLA merges a plain checkpoint's two computations again (JAX 0.10), or fuses the
-    gradients of all the segments into one sum that keeps their terms alive.
+    gradients of all the segments into one sum that keeps their terms alive. Only a plain one
+    takes a policy, so there the estimate shows whether `keep` is of use.
     """
-    if not device.recomputes_in_branches:
-        return jax.checkpoint(fn)(*args)
+    if keep.policy or not device.recomputes_in_branches:
+        return jax.checkpoint(fn, policy=keep.policy)(*args)
     return mapped_first(retrace(fn, avals.of(args)), _recomputed_in_a_branch)(*args)
 
 

@@ -16,7 +16,7 @@ from jaxmem._src.jaxprs.rules import holds_custom_vjp
 from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.jaxprs.splits import FINAL, SUMMED, Axis, Split
 from jaxmem._src.jaxprs.walk import is_variable, live_equations, variables
-from jaxmem._src.rewrites.tile import merging
+from jaxmem._src.rewrites.tile import masks, merging
 from jaxmem._src.rewrites.tile.calls import Key, Splitter, read
 from jaxmem._src.rewrites.tile.recipes import SplitEquation, lengths
 from jaxmem._src.rewrites.tile.window import Window
@@ -121,6 +121,7 @@ class Code:
             operands = variables(eqn.invars)
             if any(map(is_large, eqn.outvars)) or not self.from_large.isdisjoint(operands):
                 self.from_large.update(eqn.outvars)
+        self.patterns = {var for var in masks.patterns(eqns) if len(var.aval.shape) > 1}
         self.outputs = set(variables(outputs))
         self.computed_once = compared_with_own_elements(eqns)
         self._arrange(list(eqns))
@@ -294,6 +295,7 @@ class _Growth:
             return None
         is_solver = _has_loop(eqn)
         is_worthwhile = code.is_large(var) or is_solver or var in code.from_large
+        is_worthwhile |= var in code.patterns
         if not is_worthwhile or not (split := code.splitter.giving(eqn, var, axis)):
             return None
         if not split.is_local and _may_run_twice(eqn):

@@ -1,10 +1,12 @@
 """Propose tiles for the largest arrays, then for the whole batch, and then smaller tiles."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from jaxmem._src.calls.tracing import Program
+from jaxmem._src.calls import reading
+from jaxmem._src.calls.tracing import CLOSED_OVER, Program
 from jaxmem._src.compat import FlatFunction
+from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.jaxprs import avals, primitives, source, walk
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy
 from jaxmem._src.rewrites.sizes import share_that_fits
@@ -20,6 +22,8 @@ _NEGLIGIBLE = 64  # an array this many times smaller than the budget is left who
 _MOST_THRESHOLDS = 3  # each costs a trace of the gradient
 _MOST_RESIZINGS = 2  # each of these costs a trace too
 _MARGIN = 0.8
+_SLOW = 1.05  # micro-batches that take this many times as long are compared with other tiles
+_WORTH_GROWING = 1.5
 _PROGRESS = 0.9  # we stop making tiles smaller once that leaves more than this share of the peak
 
 
@@ -55,8 +59,10 @@ def propose(start: Stage, goal: Goal) -> Proposals:
     batch = _Choice(max(min(thresholds[-1], room // _NEGLIGIBLE), _SMALLEST), takes_widest=True)
     largest, *smaller = (_Choice(large, takes_widest=False) for large in thresholds)
     attempts = _Attempts(start)
+    if not start.transform.parameters and reading.holds_backward_pass(program):
+        yield from attempts.accumulating(batch, room)
     for choice in largest, batch, *smaller:
-        yield from attempts.proposals(choice, room // 2)
+        yield from () if choice in attempts.last else attempts.proposals(choice, room // 2)
         if choice is batch and batch not in attempts.last:
             return
     finest = [choice for choice in (batch, [largest, *smaller][-1]) if choice in attempts.last]
@@ -99,10 +105,29 @@ class _Attempts:
         share = share_that_fits(needs.peak_bytes, needs.peak_bytes - needs.temp_bytes, budget)
         return int(tile_bytes * min(_MARGIN * share, 1 / 2))
 
+    def accumulating(self, batch: _Choice, room: int) -> Proposals:
+        """Proposes micro-batches, if there are any, since they recompute nothing."""
+        start, tile_bytes = self._start, room // 2
+        for _ in range(1 + _MOST_RESIZINGS):
+            tiler = start.once(_tiled, *self._steps(batch, tile_bytes)[0].params)[1]
+            if not (own := _micro_batches(tiler, start.program)):
+                return
+            for each in self.proposals(batch, tile_bytes):
+                if isinstance(each, Proposal):
+                    is_slow = start.apply(each.steps).needs.seconds > _SLOW * start.needs.seconds
+                    each = each._replace(has_rival=is_slow)
+                yield each
+            if own.size == 1 or self.peak(batch) <= room:
+                return
+            tile_bytes = self.tile_bytes_for(batch, room)
+
+    def _steps(self, choice: _Choice, most_tile_bytes: int) -> Steps:
+        temp_bytes = max(self._start.needs.temp_bytes // self._start.transform.batch, 1)
+        return (Step(NAME, (*choice, max(most_tile_bytes, _SMALLEST), temp_bytes, 1)),)
+
     def proposals(self, choice: _Choice, most_tile_bytes: int) -> Proposals:
         start, program = self._start, self._start.program
-        temp_bytes = max(start.needs.temp_bytes // start.transform.batch, 1)
-        steps = (Step(NAME, (*choice, max(most_tile_bytes, _SMALLEST), temp_bytes)),)
+        steps = self._steps(choice, most_tile_bytes)
         _, tiler = start.once(_tiled, *steps[0].params)
         if self._is_first and (rule := _coupling_rule(tiler, program.user)):
             yield Obstacle(NAME, _TITLE, rule)
@@ -122,15 +147,47 @@ class _Attempts:
                 yield Proposal(steps, "the rest is needed whole", follower)
 
 
+def relax(start: Stage, steps: Steps, needs: Estimate, spare: int) -> Steps | None:
+    """Makes the tiles larger, as if all the temporaries grew with them."""
+    *params, growth = steps[0].params
+    more, tiler = 1 + spare / max(needs.temp_bytes, 1), start.once(_tiled, *steps[0].params)[1]
+    if not start.device.is_accelerator:  # a CPU is slower with more than its working set
+        more = min(more, start.device.working_set_bytes / max(needs.temp_bytes, 1))
+    if more < _WORTH_GROWING or all(each.tiles <= 2 for each in tiler.done):
+        return None
+    return (Step(NAME, (*params, round(growth * more, 2))),)
+
+
 def apply(start: Stage, steps: Steps) -> Rewrite:
-    fn, tiler = start.once(_tiled, *steps[0].params)
-    kinds = {avals.describe(each.aval) for each in tiler.done}
-    summary = f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE
-    return Rewrite(fn, summary, _describe(tiler, start.program.user))
+    program, (fn, tiler) = start.program, start.once(_tiled, *steps[0].params)
+    batches = _micro_batches(tiler, program)
+    others = [each for each in tiler.done if each is not batches]
+    details, kinds = _describe(others, program.user), {avals.describe(t.aval) for t in others}
+    if not batches or batches.batch is None:
+        return Rewrite(fn, f"tile {min(kinds)}" if len(kinds) == 1 else _TITLE, details)
+    rows, name = program.input_avals[batches.batch].shape[0], program.input_names[batches.batch]
+    name = name if name.isidentifier() else f"argument {name}"
+    size = f"{'up to ' * bool(rows % batches.size)}{batches.size:,}"
+    summary = f"{batches.tiles:,} micro-batches of {size}"
+    line = f"the gradient is accumulated over the {rows:,} rows of {name}, in {summary}"
+    line += ", each tiled again" * batches.has_second_axis
+    return Rewrite(fn, summary, (line, *details), micro_batch=batches.size)
+
+
+def _micro_batches(tiler: Tiler, program: Program) -> Tiling | None:
+    """Returns the tiling that cuts an argument into micro-batches, if there is one."""
+    names = dict(enumerate(program.input_names))
+    cuts = (each for each in tiler.done if each.batch is not None)
+    return next((t for t in cuts if names.get(t.batch or 0, CLOSED_OVER) != CLOSED_OVER), None)
 
 
 def _tiled(
-    start: Stage, large_bytes: int, takes_widest: bool, most_tile_bytes: int, temp_bytes: int
+    start: Stage,
+    large_bytes: int,
+    takes_widest: bool,
+    most_tile_bytes: int,
+    temp_bytes: int,
+    growth: float,
 ) -> tuple[FlatFunction, Tiler]:
     program, parameters = start.program, start.transform.parameters
     tiler = Tiler(
@@ -142,13 +199,14 @@ def _tiled(
         bool(parameters),
         temp_bytes,
         takes_widest,
+        growth,
     )
-    return tiler.tiled(program.jaxpr, parameters), tiler
+    return tiler.tiled(program.jaxpr, parameters, is_whole=True), tiler
 
 
-def _describe(tiler: Tiler, user: source.UserCode) -> tuple[str, ...]:
+def _describe(tilings: Sequence[Tiling], user: source.UserCode) -> tuple[str, ...]:
     places: dict[str, list[Tiling]] = {}
-    for each in tiler.done:
+    for each in tilings:
         where = source.place(user.stack(each.largest.source_info.traceback))
         places.setdefault(f"{avals.describe(each.aval)} at {where}", []).append(each)
     return tuple(
@@ -178,4 +236,14 @@ def _coupling_rule(tiler: Tiler, user: source.UserCode) -> str | None:
     return None
 
 
-TILE = Remedy(NAME, NAME, propose, apply, is_promising, is_usual=True, is_slow_to_try=True)
+TILE = Remedy(
+    NAME,
+    NAME,
+    propose,
+    apply,
+    is_promising,
+    is_usual=True,
+    is_slow_to_try=True,
+    relax=relax,
+    is_portable=True,
+)

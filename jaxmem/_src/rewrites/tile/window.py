@@ -68,6 +68,13 @@ class Window(NamedTuple):
         parts = tiles.reshape(*tiles.shape[: axis + 1], self.size, -1, *tiles.shape[axis + 2 :])
         return lax.collapse(jnp.moveaxis(parts, 0, axis + 1), axis, axis + 3)
 
+    def put(self, whole: Array, tile: Array, axis: Any) -> Array:
+        """Writes a tile that is not strided into its place in `whole`."""
+        start = self.position(0, whole.shape[axis])
+        return lax.dynamic_update_slice_in_dim(
+            whole, tile, start, axis, allow_negative_indices=False
+        )
+
     def of(self, x: Array, axis: int) -> Array:
         if self.is_strided:
             return lax.dynamic_index_in_dim(self.stack(x, axis), self.start, keepdims=False)
