@@ -22,6 +22,9 @@ from jaxmem._src.rewrites.tile.recipes import SplitEquation, lengths
 from jaxmem._src.rewrites.tile.window import Window
 
 
+_FUSED = primitives.ELEMENTWISE | primitives.names("reduce_sum broadcast_in_dim transpose reshape")
+
+
 @dataclasses.dataclass(eq=False)
 class Region:
     """Equations that can be computed together, one tile at a time.
@@ -89,6 +92,15 @@ class Region:
         return (
             sum(nbytes(var.aval) for eqn, split in self.steps for var in eqn.outvars)
             + self.inner_bytes
+        )
+
+    @property
+    def is_one_kernel(self) -> bool:
+        """Whether it is only cheap work on arrays as large as its inputs, as in an optimiser."""
+        largest = max((elements(var.aval) for var in self.invars), default=0)
+        return all(
+            eqn.primitive.name in _FUSED and elements(eqn.outvars[0].aval) <= largest
+            for eqn, _ in self.steps
         )
 
     @functools.cached_property
@@ -212,6 +224,7 @@ class _Growth:
         self._unavailable: set[Var] = set()
         self._local: set[Var] = set()  # untiled variables whose values differ from tile to tile
         self._members: list[tuple[int, Split]] = []
+        self._units = 0
         # An earlier solver's result and its axis. Only a region that starts there can include it.
         self.earlier: tuple[Var, int] | None = None
 
@@ -246,7 +259,8 @@ class _Growth:
         ]
         splits = self._code.splitter.splits(eqn)
         # A reshape can leave fewer parts to cut into. Only large arrays and loops are worth that.
-        splits = [s for s in splits if is_large or _has_loop(eqn) or len({*lengths(eqn, s)}) == 1]
+        if not (is_large or _has_loop(eqn)):
+            splits = [s for s in splits if self._leaves_as_many_parts(lengths(eqn, s))]
         along = [
             s for i, axis in reached for s in splits if axis is not None and s.operands[i] == axis
         ]
@@ -257,6 +271,9 @@ class _Growth:
         if is_large:
             return splits
         return [Split((None,) * len(eqn.invars), (None,) * len(eqn.outvars))] if is_plain else []
+
+    def _leaves_as_many_parts(self, own: list[int]) -> bool:
+        return len({*own}) == 1 or (bool(own) and math.gcd(self._units, *own) == self._units)
 
     def _join(self, index: int, split: Split) -> bool:
         eqn = self._code.eqns[index]
@@ -286,6 +303,7 @@ class _Growth:
         if split.is_local or self._local.intersection(variables(eqn.invars)):
             self._local.update(var for var, axis in results if axis is None)
         self._members.append((index, split))
+        self._units = math.gcd(self._units, *lengths(eqn, split))
         return True
 
     def _again(self, var: Var, axis: Axis) -> SplitEquation | None:

@@ -1,5 +1,6 @@
 """Propose tiles for the largest arrays, then for the whole batch, and then smaller tiles."""
 
+from jaxmem._src.cost import shares
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ _MOST_RESIZINGS = 2  # each of these costs a trace too
 _MARGIN = 0.8
 _SLOW = 1.05  # micro-batches that take this many times as long are compared with other tiles
 _WORTH_GROWING = 1.5
+_BLIND_GROWTH = 4  # if the peak is outside the tiles' loops
 _PROGRESS = 0.9  # we stop making tiles smaller once that leaves more than this share of the peak
 
 
@@ -148,11 +150,17 @@ class _Attempts:
 
 
 def relax(start: Stage, steps: Steps, needs: Estimate, spare: int) -> Steps | None:
-    """Makes the tiles larger, as if all the temporaries grew with them."""
-    *params, growth = steps[0].params
-    more, tiler = 1 + spare / max(needs.temp_bytes, 1), start.once(_tiled, *steps[0].params)[1]
+    """Makes the tiles larger, by as much as `spare` is of what their loops hold at the peak."""
+    (*params, growth), (_, tiler) = steps[0].params, start.once(_tiled, *steps[0].params)
+    counts = {each.tiles - rest for each in tiler.done for rest in (0, 1)}
+    held = sum(
+        share.nbytes
+        for share in shares.at_peak(needs)
+        if any(loop.origin.eqn.params.get("length") in counts for loop in share.trail)
+    )
+    more = 1 + spare / held if held else _BLIND_GROWTH
     if not start.device.is_accelerator:  # a CPU is slower with more than its working set
-        more = min(more, start.device.working_set_bytes / max(needs.temp_bytes, 1))
+        more = min(more, start.device.working_set_bytes / (held or needs.temp_bytes or 1))
     if more < _WORTH_GROWING or all(each.tiles <= 2 for each in tiler.done):
         return None
     return (Step(NAME, (*params, round(growth * more, 2))),)

@@ -130,6 +130,8 @@ class Tiler(Rewriter):
         It is worth tiling if the large arrays that stay inside it, with those made in its loops,
         take at least as many bytes as its outputs.
         """
+        if self.takes_widest and not self.is_differentiated and region.is_one_kernel:
+            return False
         made = (
             v for eqn, _ in region.steps if eqn.primitive.name not in _FREE for v in eqn.outvars
         )
