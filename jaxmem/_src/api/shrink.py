@@ -166,10 +166,6 @@ def shrink(
         shortcuts.add(call, replacement)
         return replacement(call)
 
-    def staged(method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(staging.as_jitted(fn, prepared, args, kwargs), method)(*args, **kwargs)
-
     small.plan = lambda *args, **kwargs: prepared(Call.of(fn, args, kwargs)).plan
-    for method in "trace", "lower", "eval_shape":
-        setattr(small, method, functools.partial(staged, method))
+    staging.add_methods(small, fn, prepared)
     return small

@@ -1,5 +1,6 @@
 """The base class of rewrites that recurse into calls, loops, branches and custom rules."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -13,11 +14,12 @@ from jaxmem._src.autodiff import custom
 from jaxmem._src.autodiff.transpose import has_custom_transpose
 from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, Pushed, PyTree
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import primitives, rules, walk
+from jaxmem._src.jaxprs import avals, primitives, rules, walk
 from jaxmem._src.jaxprs.evaluate import (
     as_function,
     bind,
     evaluate,
+    function_of,
     in_place_of,
     input_avals,
     retrace,
@@ -132,19 +134,26 @@ def with_rule(
         args = [primal.value for primal in primals]
         perturbed = tuple(i for i in rules.float_operands(eqn) if primals[i].perturbed)
         shapes = jax.eval_shape(lambda: fn(*args))
-        results = derivative(perturbed)(*args, *(jnp.zeros_like(shapes[k]) for k in floats))
-        return aligned(results[:count], args), (args, dict.fromkeys(perturbed))
+        seeds = [jnp.zeros_like(shapes[k]) for k in floats]
+        first, rest = _in_two_passes(
+            retrace(derivative(perturbed), avals.of([*args, *seeds])), len(args), count
+        )
+        results = first(*args)
+        return aligned(results[:count], args), (
+            results[count:],
+            _Backward(rest, perturbed, len(args)),
+        )
 
     def backward(residuals: PyTree, cotangents: Arrays) -> tuple[Array, ...]:
-        args, perturbed = residuals
         if not all(isinstance(cotangents[k], SymbolicZero) for k in unused):
             raise JaxmemError("a custom_vjp has a result that does not follow the tiles")
         seeds = [
             compat.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
             for ct in (cotangents[k] for k in floats)
         ]
-        pulled = derivative(tuple(perturbed))(*args, *seeds)[count:]
-        return (*map(dict(zip(perturbed, pulled, strict=True)).get, range(len(args))),)
+        saved, own = residuals
+        pulled = dict(zip(own.perturbed, own.run(*saved, *seeds), strict=True))
+        return (*map(pulled.get, range(own.operands)),)
 
     if eqn.primitive.name == "custom_vjp_call":
         with_vjp = jax.custom_vjp(lambda *args: aligned(fn(*args), args))
@@ -155,3 +164,37 @@ def with_rule(
     with_jvp = jax.custom_jvp(lambda *args: fn(*args))
     with_jvp.defjvp(jvp, symbolic_zeros=True)
     return with_jvp
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Backward:
+    run: FlatFunction
+    perturbed: Indices
+    operands: int
+
+
+def _in_two_passes(rule: Jaxpr, operands: int, results: int) -> tuple[FlatFunction, FlatFunction]:
+    """Splits a `custom_vjp`'s rule, so that its backward pass need not compute the results again.
+
+    The first function gives the results and then the residuals. The second takes those residuals
+    and the results' cotangents.
+    """
+    inputs, seeds = [*rule.constvars, *rule.invars[:operands]], rule.invars[operands:]
+    if any(eqn.effects for eqn in rule.eqns):  # refs tie the equations together unseen
+
+        def whole(*args: Array) -> Arrays:
+            zeros = (compat.zeros_like_aval(var.aval) for var in seeds)
+            return [*evaluate(rule, *args, *zeros)[:results], *args]
+
+        return whole, lambda *args: evaluate(rule, *args)[results:]
+    first = walk.live_equations(rule.eqns, rule.outvars[:results])
+    early = {*map(id, first)}
+    rest = [eqn for eqn in rule.eqns if id(eqn) not in early]
+    read = [*walk.free_variables(rest), *walk.variables(rule.outvars[results:])]
+    made = {*seeds, *(var for eqn in rest for var in eqn.outvars)}
+    saved = [var for var in dict.fromkeys(read) if var not in made]
+    forward = function_of(first, inputs, [*rule.outvars[:results], *saved])
+    return functools.partial(forward, *compat.consts_of(rule)), function_of(
+        rest, [*saved, *seeds], rule.outvars[results:]
+    )

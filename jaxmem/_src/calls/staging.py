@@ -1,8 +1,9 @@
 """Give a shrunk function the methods of `jax.jit`'s result, such as `lower`."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, Iterator, KeysView
 from typing import Any
 
 import jax
@@ -11,10 +12,40 @@ from jaxmem._src import compat
 from jaxmem._src.calls import wrapping
 from jaxmem._src.calls.arguments import Args, Call, Kwargs
 
+_METHODS = "trace", "lower", "eval_shape"
 
-def as_jitted(
+Prepared = Callable[[Call], wrapping.Replacement]
+
+
+class _Attributes(dict[str, Any]):
+    """A function's `__dict__`, from which `functools.wraps` does not copy our methods.
+
+    If it did, `jax.jit(jax.grad(small)).lower` would be `small.lower`, and take no gradient.
+    """
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in super().__iter__() if name not in _METHODS)
+
+    def keys(self) -> Any:
+        return KeysView(self)
+
+    def items(self) -> Any:
+        return ItemsView(self)
+
+
+def add_methods(small: Any, fn: Callable[..., Any], prepared: Prepared) -> None:
+    """Gives the methods to `small`, which stays a plain function that libraries can bind."""
+
+    def staged(method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(_as_jitted(fn, prepared, args, kwargs), method)(*args, **kwargs)
+
+    methods = {name: functools.partial(staged, name) for name in _METHODS}
+    small.__dict__ = _Attributes(vars(small) | methods)
+
+
+def _as_jitted(
     fn: Callable[..., Any],
-    prepared: Callable[[Call], wrapping.Replacement],
+    prepared: Prepared,
     args: Args,
     kwargs: Kwargs,
 ) -> Any:

@@ -1,7 +1,7 @@
 """Tell whether a region's tiles are what people call micro-batches."""
 
-from typing import Any
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Var

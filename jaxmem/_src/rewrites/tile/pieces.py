@@ -10,7 +10,7 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Equation
 from jaxmem._src.jaxprs import high_level, primitives
 from jaxmem._src.jaxprs.evaluate import bind
-from jaxmem._src.jaxprs.splits import Split, index_axes
+from jaxmem._src.jaxprs.splits import SUMMED, Split, index_axes
 from jaxmem._src.rewrites.tile import random
 from jaxmem._src.rewrites.tile.window import Window
 
@@ -39,6 +39,8 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Arrays) -> l
         return [random.tile_of_bits(eqn, split.results[0], window, *args)]
     if elementwise := high_level.ELEMENTWISE.get(compat.high_level_name(eqn)):
         return [*elementwise(*args)]
+    if name == "transpose" and split.results[0] != SUMMED and window.size == 1:
+        return [_transposed_row(eqn, split, *args)]
     if name == "vprim":
         size = window.extent(eqn.params["__axis_size"])
         return bind(eqn.replace(params=eqn.params | {"__axis_size": size}), *args)
@@ -58,6 +60,16 @@ def of_primitive(eqn: Equation, split: Split, window: Window, args: Arrays) -> l
         (counted,) = bind(eqn.replace(params=eqn.params | changes))
         return [window.position(counted, length).astype(eqn.params["dtype"])]
     return bind(eqn.replace(params=eqn.params | {parameter: tuple(sizes)}), *args)
+
+
+def _transposed_row(eqn: Equation, split: Split, tile: Array) -> Array:
+    """XLA merges a transpose into a product only if it does not have an axis of length one."""
+    gone: Any = split.operands[0]
+    if tile.shape[gone] > 1:
+        return bind(eqn, tile)[0]
+    order = [d - (d > gone) for d in eqn.params["permutation"] if d != gone]
+    row = lax.transpose(lax.squeeze(tile, [gone]), order)
+    return lax.expand_dims(row, [eqn.params["permutation"].index(gone)])
 
 
 def _gather_from_tile(

@@ -21,7 +21,6 @@ from jaxmem._src.rewrites.tile.calls import Key, Splitter, read
 from jaxmem._src.rewrites.tile.recipes import SplitEquation, lengths
 from jaxmem._src.rewrites.tile.window import Window
 
-
 _FUSED = primitives.ELEMENTWISE | primitives.names("reduce_sum broadcast_in_dim transpose reshape")
 
 

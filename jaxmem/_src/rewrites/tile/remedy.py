@@ -1,12 +1,12 @@
 """Propose tiles for the largest arrays, then for the whole batch, and then smaller tiles."""
 
-from jaxmem._src.cost import shares
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from jaxmem._src.calls import reading
 from jaxmem._src.calls.tracing import CLOSED_OVER, Program
 from jaxmem._src.compat import FlatFunction
+from jaxmem._src.cost import shares
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.jaxprs import avals, primitives, source, walk
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy

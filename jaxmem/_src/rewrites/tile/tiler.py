@@ -160,7 +160,14 @@ class Tiler(Rewriter):
         loop = TiledLoop(region, size, self.splitter, self.devices > 1, tangents, again)
 
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
-        eqn, var = max(made, key=lambda at: (avals.elements(at[1].aval), at[1] in has_tangent, avals.is_inexact(at[1].aval)))
+        eqn, var = max(
+            made,
+            key=lambda at: (
+                avals.elements(at[1].aval),
+                at[1] in has_tangent,
+                avals.is_inexact(at[1].aval),
+            ),
+        )
         count, is_one_row = -(-region.units // size), size == 1 and region.inner_bytes > 0
         return loop, Tiling(
             eqn, var.aval, count, tile_bytes, has_second_axis, is_one_row, size, batch
