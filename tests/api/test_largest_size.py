@@ -116,3 +116,35 @@ def test_it_warns_where_the_answer_could_not_be_confirmed(monkeypatch):
 def test_bad_input_gets_a_clear_error(fn, make_args, words):
     with pytest.raises(jaxmem.JaxmemError, match=words):
         jaxmem.largest_size(fn, make_args, MIB)
+
+
+def layers(ws, x):
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, ws)[0].sum()
+
+
+def rows(n):
+    return f32(24, 64, 64), f32(n, 64)
+
+
+def test_a_multiple_is_the_largest_that_fits():
+    any_size = jaxmem.largest_size(layers, rows, "8MiB")
+    assert jaxmem.largest_size(layers, rows, "8MiB", multiple_of=64) == any_size // 64 * 64
+    with pytest.raises(jaxmem.BudgetError, match="Not even size 4,096 fits"):
+        jaxmem.largest_size(layers, rows, "8MiB", multiple_of=4096)
+
+
+def test_accumulation_is_told_and_can_be_left_out():
+    at_once = jaxmem.largest_size(layers, rows, "8MiB", shrink=True, remedies=["checkpoint-loop"])
+    with pytest.warns(UserWarning, match=r"any batch fits .* micro-batches have up to \d+ rows"):
+        most = jaxmem.largest_size(layers, rows, "8MiB", shrink=True)
+    assert at_once < 4 * MIB / 256 < most < 8 * MIB / 256
+    assert jaxmem.shrink(layers, "8MiB").plan(*rows(most)).confirmed
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"multiple_of": 0}, "positive int"), ({"remedies": ["tile"]}, "shrink=True")],
+)
+def test_options_that_make_no_sense_are_refused(options, words):
+    with pytest.raises(jaxmem.JaxmemError, match=words):
+        jaxmem.largest_size(layers, rows, "8MiB", **options)

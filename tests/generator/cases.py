@@ -14,6 +14,7 @@ STEPS = (
     | grammar.NONLINEAR
     | grammar.REFS
     | grammar.BALLAST
+    | grammar.LAYERS
     | grammar.STRETCHING
     | grammar.SUMS_OVER_ROWS
     | grammar.SUMS_IN_MAPS
@@ -84,6 +85,7 @@ class Case:
       saving: the budget of `shrink`, over the peak as written. It is raised to what can be reached.
         None gives no budget.
       precision: the type that `low` casts to.
+      words: the case is skipped unless its plan says this.
     """
 
     body: tuple[Node, ...]
@@ -99,6 +101,7 @@ class Case:
     is_eager: bool = False
     saving: float | None = 0.7
     precision: str = "float64"
+    words: str = ""
 
     def script(self):
         extra, read, change, after = grammar.FORMS[self.form]

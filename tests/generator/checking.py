@@ -187,6 +187,8 @@ def _shrunk(case, fn, args, **options):
             raise _NotRewritten from None
         small, plan = within(error.smallest_bytes)
     is_for_speed = not {"batch-loops", "unroll"}.isdisjoint(case.remedies[:1])
+    if case.words not in str(plan):
+        raise _NotRewritten
     if not plan.remedies or (is_for_speed and plan.remedies[0] != case.remedies[0]):
         raise _NotRewritten
     return small

@@ -120,6 +120,16 @@ class _Nodes:
             nodes = (Node(self.pick(grammar.TABLE_CALLS), 0, nodes),)
         return Node(self.pick(grammar.TABLE_ENDINGS), 0, nodes)
 
+    def layer(self):
+        own = self.maybe_called(Node(self.pick(grammar.LAYERS)))
+        return (own, self.step()) if self.rng.random() < 0.5 else (own,)
+
+    def layers(self):
+        return self.block(self.scans, range(4, 9), self.layer())
+
+    def unrolled_layers(self):
+        return self.block(["for"], [6], self.layer())
+
     def our_loops(self):
         return (
             f"our_loops({self.rng.choice(['', 'count=1', 'count=2', 'count=3', 'budget=2**20'])})"
@@ -302,6 +312,39 @@ REWRITES = {
         0.5,
         _sped_up(lambda n: (n.long_scan(),), "unroll", "checkpoint-loop"),
     ),
+    **{
+        f"{whole}spent: {name}": (weight, fields)
+        for whole in ("", "whole, ")
+        for name, weight, fields in [
+            (
+                "layers",
+                1.5,
+                _shrunk(lambda n: n.around(n.layers()), "checkpoint-loop", words="keep"),
+            ),
+            (
+                "unrolled",
+                1,
+                _shrunk(
+                    lambda n: (n.unrolled_layers(),),
+                    "checkpoint-segments",
+                    words="keep",
+                    saving=0.5,
+                ),
+            ),
+            (
+                "in a layer",
+                1,
+                _shrunk(
+                    lambda n: (n.layers(),), "tile", "checkpoint-loop", words="tiles", saving=0.08
+                ),
+            ),
+            (
+                "on a GPU",
+                0.5,
+                _shrunk(lambda n: (n.table(), *n.layer()), "tile", configuration="a GPU's rules"),
+            ),
+        ]
+    },
     "any": (
         0.5,
         _shrunk(

@@ -64,6 +64,26 @@ BALLAST = {
     "ballast": "u = jnp.tanh(jnp.exp(jnp.tanh(jnp.exp(jnp.tanh(jnp.outer(u, w)) - 1)) - 1)) @ w / N"
 }
 
+# Each has results that are dear to compute again, beside large arrays that are cheap.
+LAYERS = {
+    "wide layer": "u = jnp.tanh(jnp.exp(jnp.tanh(jnp.outer(u, w))) @ w / N) + 0.1 * u",
+    "causal attention": """
+        q, mask = jnp.stack([u, w * s], 1), jnp.tril(jnp.ones((N, N), bool))
+        u = jnp.sin(jax.nn.softmax(jnp.where(mask, q @ q.T, -1e9)) @ q @ w[:2] + u)
+    """,
+    "attention with a slope": """
+        q, at = jnp.stack([u, w], 1), jnp.arange(N)
+        bias = jnp.where(d[:, None] == d[None], -jnp.abs(at[:, None] - at[None]).astype(float) / 8, -9.0)
+        u = jnp.sin(jax.nn.softmax(q @ q.T + bias) @ u + s)
+    """,
+    "the largest of a product": "u = jnp.sin((jnp.sin(jnp.outer(u, w)) @ jnp.stack([w, u, d], 1)).max(1) + u)",
+    "a factor": """
+        rows = jnp.tanh(jnp.outer(u, w))[:, ::8]
+        u = jnp.sin(u + jnp.linalg.cholesky(rows.T @ rows + jnp.eye(rows.shape[1])).sum() / N)
+    """,
+    "a spectrum": "u = jnp.sin(jnp.fft.rfft(jnp.sin(jnp.outer(u, w)).mean(1)).real.sum() / N + u)",
+}
+
 # A tangent overflows in these, and a cotangent does not.
 STRETCHING = {
     "chaos that is forgotten": """

@@ -138,3 +138,41 @@ def test_assert_fits():
         jaxmem.testing.assert_fits(rollout, (W,), "12MiB")
     with pytest.raises(AssertionError, match="no gradient"):
         jaxmem.testing.assert_fits(rollout, (W, jnp.int32(3)), "1GiB")
+
+
+def large_state():
+    weights = [f32(16_384, 16_384)] * 8
+    batch = {"x": f32(8, 16_384), "y": f32(8, 16_384)}
+    return step_of(loss), (weights, jax.eval_shape(ADAM.init, weights), batch)
+
+
+def test_a_state_over_the_budget_comes_first_with_a_figure_for_each_cure():
+    report = jaxmem.inspect(*large_state(), budget="16GiB", donate_argnums=(0, 1), confirm=False)
+    assert (codes(report)[0], report.options) == ("large-arguments", ())
+    lines = [" ".join(line.split()) for line in report.findings[0].message.splitlines()]
+    assert lines[0].startswith("The arguments alone take 24 GiB (opt_state 16 GiB, params 8.0 GiB)")
+    assert lines[1:] == [
+        "8.0 GiB on each device, if they are sharded over 4",
+        "24 GiB with the optimiser's state in 16 bits",
+        "16 GiB with a factored state and no momentum, as in optax.adafactor",
+    ]
+
+
+def test_a_state_over_the_budget_that_is_not_donated_is_told_so():
+    report = jaxmem.inspect(*large_state(), budget="16GiB", confirm=False)
+    assert "The results add 24 GiB, unless the state is donated" in report.findings[0].message
+
+
+def test_a_refusal_begins_with_the_state():
+    step, args = large_state()
+    with pytest.raises(jaxmem.BudgetError, match=r"^The arguments alone take 24 GiB"):
+        jaxmem.shrink(step, "16GiB", remedies=[]).plan(*args)
+
+
+def test_the_default_budget_of_a_card_is_explained():
+    words = "The budget is 80% of the 59 GiB that JAX takes of the card's 79 GiB"
+    notes = (
+        " ".join(jaxmem.inspect(*plain(), device="h100", budget=budget, confirm=False).notes)
+        for budget in (None, "30GiB")
+    )
+    assert [words in each for each in notes] == [True, False]

@@ -78,6 +78,7 @@ from jaxmem._src.compat.functions import (
     observing_jacobians,
     static_arguments,
     structure_of_node,
+    tracing_anew,
     transformation_of,
 )
 from jaxmem._src.compat.jaxprs import (

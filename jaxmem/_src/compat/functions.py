@@ -84,9 +84,16 @@ def observing_jacobians(observer: Callable[[JacobianCall], None]) -> Iterator[No
             observer(JacobianCall(mode, *map(caller.f_locals.get, JacobianCall._fields[1:])))  # type: ignore[arg-type]
         return original(tree)
 
-    # XLA metadata is in the key of JAX's tracing caches, so a new value makes `jit` trace again.
-    with if_there(lambda: _making_basis.around(basis)), set_xla_metadata(jaxmem=uuid.uuid4().hex):
+    with if_there(lambda: _making_basis.around(basis)), tracing_anew():
         yield
+
+
+def tracing_anew() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which `jit` and `scan` call their functions, whatever they have cached.
+
+    XLA metadata is in the key of JAX's tracing caches.
+    """
+    return set_xla_metadata(jaxmem=uuid.uuid4().hex)
 
 
 def structure_of_node(node: Any, children: Sequence[Any]) -> Any:

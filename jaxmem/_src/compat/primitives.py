@@ -1,6 +1,8 @@
 """Define a primitive of our own, and register its rules."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -82,10 +84,22 @@ def _register_expansion(primitive: Primitive, expand: Callable[..., Any]) -> Non
         checkify.error_checks[primitive] = check
 
 
-def threefry2x32(*keys_and_counts: Array) -> Arrays:
-    from jax.extend.random import threefry2x32_p
+@functools.cache
+def basic_primitives() -> dict[str, Primitive]:
+    """Returns JAX's basic primitives by name.
 
-    return threefry2x32_p.bind(*keys_and_counts)
+    `jax.extend` lists them too. But importing it adds settings to the key of every `jit` cache, so
+    that all which the process has compiled would be compiled again.
+    """
+    names = "lax", "random", "prng", "pjit", "ad_checkpoint", "ad_util", "core", "dispatch"
+    homes = tuple(f"jax._src.{name}" for name in names)
+    modules = (module for name, module in [*sys.modules.items()] if name.startswith(homes))
+    values = (value for module in modules for value in [*vars(module).values()])
+    return {each.name: each for each in values if issubclass(type(each), Primitive)}
+
+
+def threefry2x32(*keys_and_counts: Array) -> Arrays:
+    return basic_primitives()["threefry2x32"].bind(*keys_and_counts)
 
 
 class BatchAxis(NamedTuple):

@@ -11,11 +11,6 @@ import jax
 
 from jaxmem._src.errors import JaxmemError
 
-# Importing this adds settings to the key of every `jit` cache. If that happened on first use, all
-# that the process had compiled by then would be compiled again.
-with contextlib.suppress(ImportError):
-    import jax.extend
-
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 VERSION: tuple[int, ...] = jax.__version_info__[:2]
 

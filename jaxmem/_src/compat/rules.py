@@ -1,14 +1,14 @@
 """Recognise the custom rules and the solvers of JAX, and of the libraries built on it."""
 
-import functools
 import itertools
 import os
 from typing import Any
 
 import jax
 
-from jaxmem._src.compat.aliases import Equation, Primitive
+from jaxmem._src.compat.aliases import Equation
 from jaxmem._src.compat.jaxprs import function_name
+from jaxmem._src.compat.primitives import basic_primitives
 from jaxmem._src.compat.private import JAX_FOLDER, VERSION
 from jaxmem._src.compat.sources import code_locations
 
@@ -24,17 +24,8 @@ def is_jaxs_own_rule(eqn: Equation) -> bool:
 
 
 def is_jaxs_own_primitive(eqn: Equation) -> bool:
-    """Whether JAX exports this primitive, so that its rules change only with JAX's version."""
-    return eqn.primitive in _exported()
-
-
-@functools.cache
-def _exported() -> set[Primitive]:
-    try:
-        from jax.extend.core import primitives
-    except ImportError:  # every primitive then counts as unknown, which costs only compiles
-        return set()
-    return {each for each in vars(primitives).values() if isinstance(each, Primitive)}
+    """Whether it is one of JAX's basic primitives, whose rules change only with its version."""
+    return basic_primitives().get(eqn.primitive.name) is eqn.primitive
 
 
 def is_rule_of_smooth_function(eqn: Equation) -> bool:

@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxmem._src.calls import reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
@@ -15,8 +17,8 @@ from jaxmem._src.calls.transforms import Transform, ValueAndGrad
 from jaxmem._src.cost import shares
 from jaxmem._src.cost.device import Device, default_device
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import walk
+from jaxmem._src.errors import JaxmemError, UsageError
+from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.rewrites import registry
@@ -52,6 +54,12 @@ class Problem:
     is_timed: bool = False
 
     def __post_init__(self) -> None:
+        for aval in self.program.input_avals:
+            if any(map(jax.export.is_symbolic_dim, getattr(aval, "shape", ()))):
+                raise UsageError(
+                    f"{self.program.name} is given {avals.describe(aval)}, whose shape is "
+                    "symbolic. Memory can be planned only for fixed shapes."
+                )
         self.device = self.device.compiling_with(self.program.compiler_options)
         as_written = Rewrite(self.program, "as written")
         self.start = Stage(

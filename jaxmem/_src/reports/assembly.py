@@ -64,10 +64,10 @@ def assemble(
     has_verdict = as_run.has_verdict or not as_run.needs_compiler
     is_unsplit = program.automatic_devices > 1 and not has_verdict
     notes = [
-        *filter(None, [problem.device.why_budget(allowance.total)]),
         *notes,
         *filter(None, [as_run.caveat(), _shortage(problem.device, peak) if fits else None]),
     ]
+    notes += filter(None, [problem.device.why_budget(allowance.total)])
     shares, decisive = as_run.shares(), confirmed or needs
     holders = find_holders(needs, shares, decisive.peak_bytes, program, titles or Titles())
     # The shares under automatic axes are those of one device, so the budget is scaled to them.

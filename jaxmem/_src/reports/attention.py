@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxmem._src import compat
 from jaxmem._src.calls import tracing
 from jaxmem._src.cost import holders
 from jaxmem._src.cost.estimate import Computation
@@ -92,7 +93,7 @@ def _tried(problem: Problem, confirm: bool | None) -> Option | None:
 
     # cuDNN refuses some types and shapes, and the function may not use JAX's attention at all.
     with contextlib.suppress(JaxmemError):
-        with Hook(jax.nn, "dot_product_attention").around(fused):
+        with Hook(jax.nn, "dot_product_attention").around(fused), compat.tracing_anew():
             changed = problem.with_program(tracing.trace(call, problem.program.user))
         if walk.Tally()(changed.program.jaxpr) != walk.Tally()(problem.program.jaxpr):
             why_not = (

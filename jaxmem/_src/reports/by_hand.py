@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxmem._src import progress
+from jaxmem._src import compat, progress
 from jaxmem._src.calls import reading, tracing
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cost.device import MEMORY_SCHEDULER
@@ -46,7 +46,7 @@ def _checkpointed_functions(
         progress.announce(f"Trying: jax.checkpoint on {name}")
         # Skip the function if `jax.checkpoint` fails on it, as when an argument has to be static.
         with contextlib.suppress(JaxmemError):
-            with Hook(module, name).around(_checkpointed):
+            with Hook(module, name).around(_checkpointed), compat.tracing_anew():
                 program = tracing.trace(call, problem.program.user)
             changed = problem.with_program(program)
             if changed.is_runnable and options.holds(changed, changed.unchanged, confirm):

@@ -139,7 +139,7 @@ def _inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None
 
 
 def _wants_options(report: Report, spelling: Spelling) -> bool:
-    is_hopeless = any(finding.code == large_arguments.CODE for finding in report.findings)
+    is_hopeless = any(finding.code == "large-arguments" for finding in report.findings)
     return not is_hopeless and (spelling.measure or assembly.needs_advice(report))
 
 

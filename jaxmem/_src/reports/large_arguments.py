@@ -13,8 +13,6 @@ from jaxmem._src.reports.contents import Finding
 from jaxmem._src.reports.train_steps import OPTIMISER, PARAMETERS
 from jaxmem._src.sizes import format_size
 
-CODE = "large-arguments"
-
 _FOR_THE_STATE = 3 / 4  # of each device's budget, so that some is left for the work
 _WORTH_SAYING = 0.95
 
@@ -48,7 +46,7 @@ def over_budget(problem: Problem) -> Finding | None:
         lines.append(
             f"The results add {format_size(needs.output_bytes)}, unless the state is donated."
         )
-    return Finding(CODE, "\n".join(lines), total)
+    return Finding("large-arguments", "\n".join(lines), total)
 
 
 def _cures(held: int, members: dict[str, list[Value]], budget: int) -> Iterator[tuple[int, str]]:
