@@ -14,12 +14,14 @@ from jaxmem._src.errors import BudgetError, JaxmemError, UsageError
 from jaxmem._src.planning import choice, refusal
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
+from jaxmem._src.planning.search import Search
 from jaxmem._src.planning.threshold import MOST, Probe, largest_that_fits
 from jaxmem._src.reports.inspect import check_arguments
 from jaxmem._src.rewrites.registry import remedies_named
 from jaxmem._src.sizes import Budget, format_size, plural
 
 _FIRST_SIZE = 8
+_ROOM_FOR_ERROR = 0.9
 _FAR_BEYOND = 16  # times the largest size that fits as written
 _TOLERANCE, _TOLERANCE_WHEN_SHRUNK = 0.01, 0.05  # when shrinking, each size costs a search
 
@@ -53,7 +55,8 @@ def largest_size(
       budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
       shrink: ask what `jaxmem.shrink(fn, budget)` can be made to fit. That answer is within 5% of
         a size for which no rewrite is estimated to fit. If it accumulates the gradient over
-        micro-batches, only the batch's own arrays limit the size, and a `UserWarning` says so.
+        micro-batches, a `UserWarning` says so, and the answer is about where the batch's own
+        arrays take what those leave.
       remedies: as for `jaxmem.shrink`. Leave out "tile" for the largest batch with no accumulation.
       multiple_of: try only multiples of this, such as the number of devices.
       **inspect_options: those of `jaxmem.inspect`, such as `device="a100-40gb"`. With
@@ -129,8 +132,12 @@ def _largest(
             "Pass shrink=True, or see jaxmem.inspect for the line."
         )
 
+    @functools.cache
+    def planned(size: int) -> tuple[Search, Candidate]:
+        return choice.choose(problem_at(size), confirm=False)
+
     def shrunk(size: int) -> Probe:
-        least = choice.choose(problem_at(size), confirm=False)[1].peak_bytes
+        least = planned(size)[1].peak_bytes
         return Probe(True) if least <= budget else Probe(False, least)
 
     def compiled(size: int) -> Probe:
@@ -143,36 +150,38 @@ def _largest(
         return Probe(problem.fits(asked[size])) if shrinks else as_written(size)
 
     size, tolerance = largest_that_fits(as_written, budget, first, _TOLERANCE, most), _TOLERANCE
-    if shrinks and size < most:
-        tolerance, start = _TOLERANCE_WHEN_SHRUNK, min(_FAR_BEYOND * max(size, 1), most)
-        limit = _by_accumulation(problem_at, start, most)
-        size = largest_that_fits(shrunk, budget, limit or start, tolerance, limit or most)
+    if shrinks and size < (bound := most):
+        tolerance, size = _TOLERANCE_WHEN_SHRUNK, min(_FAR_BEYOND * max(size, 1), most)
+        while shrunk(size).fits and size < most and not planned(size)[1].rewrite.micro_batch:
+            size = min(_FAR_BEYOND * size, most)
+        if shrunk(size).fits and (rows := planned(size)[1].rewrite.micro_batch):
+            _warn_of_accumulation(problem_at(size).program.name, rows)
+            full = _filling_the_budget(planned(size)[0], problem_at(2 * size), size)
+            size = bound = min(full, most)
+        size = largest_that_fits(shrunk, budget, size, tolerance, bound)
     if confirm is not False:
         start = max(size, 1)
         size = largest_that_fits(compiled, budget, start, tolerance, start if shrinks else most)
     return size, asked.get(size)
 
 
-def _by_accumulation(problem_at: Callable[[int], Problem], size: int, most: int) -> int | None:
-    """If the plan for `size` has micro-batches, says so and returns about the largest size.
-
-    That is where the arguments and the results leave room for no more than the least plan.
-    """
-    search, chosen = choice.choose(problem := problem_at(size), confirm=False)
-    if not (problem.fits(chosen) and (rows := chosen.rewrite.micro_batch)):
-        return None
-    fixed = [
-        each.peak_bytes - each.temp_bytes for each in (problem.needs, problem_at(2 * size).needs)
-    ]
+def _warn_of_accumulation(name: str, rows: int) -> None:
     warnings.warn(
-        f"jaxmem: shrink accumulates the gradient of {problem.program.name}, so any batch fits "
-        f"whose own arrays do. Its micro-batches have up to {plural(rows, 'row')}. For the largest "
-        'batch with no accumulation, pass remedies without "tile".',
+        f"jaxmem: shrink accumulates the gradient of {name}, so any batch fits whose own arrays "
+        f"do. Its micro-batches have up to {plural(rows, 'row')}. For the largest batch with no "
+        'accumulation, pass remedies without "tile".',
         stacklevel=4,
     )
-    least = min(each.peak_bytes for each in search.candidates)
-    room = (problem.budget - least) * size / max(fixed[1] - fixed[0], 1)
-    return min(size + int(room), most)
+
+
+def _filling_the_budget(search: Search, twice_as_large: Problem, size: int) -> int:
+    """Returns about the size at which the batch takes what the smallest plan for `size` leaves."""
+    problem = search.problem
+    own, more = (
+        each.needs.peak_bytes - each.needs.temp_bytes for each in (problem, twice_as_large)
+    )
+    room = _ROOM_FOR_ERROR * (problem.budget - min(each.peak_bytes for each in search.candidates))
+    return size + int(size * room / max(more - own, 1))
 
 
 def _as_shapes(make: Callable[[], Args]) -> Args:

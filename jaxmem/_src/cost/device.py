@@ -20,6 +20,7 @@ from jaxmem._src.hooks import PerThread
 from jaxmem._src.sizes import MIB
 
 DEFAULT_BUDGET = "80%"
+_ATTAINED = 0.6  # we assume that a product runs at this share of the data sheet's rate
 MEMORY_SCHEDULER = "xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 
 Target: TypeAlias = str | jax.Device | None  # how a user names a device
@@ -178,7 +179,10 @@ CPU = Device(
 
 
 def _gpu_like(card: cards.Card) -> Device:
-    byte, products = 1e-9 / card.gb_per_second, tuple(2e-12 / rate for rate in card.product_tflops)
+    byte, products = (
+        1e-9 / card.gb_per_second,
+        tuple(2e-12 / (_ATTAINED * rate) for rate in card.product_tflops),
+    )
     return Device(
         "gpu",
         frozenset({"cuda", "rocm"}),

@@ -10,6 +10,8 @@ from jaxmem._src.cost.estimate import Computation, Estimate
 from jaxmem._src.cost.graph import Node, Value
 from jaxmem._src.jaxprs import primitives, scopes
 
+_DOUBT_OF_LOOPS, _DOUBT_OF_PRODUCTS = 1.5, 1.2  # how many times too high these parts may be
+
 
 @dataclasses.dataclass(frozen=True)
 class Share:
@@ -56,11 +58,26 @@ def at_peak(estimate: Estimate) -> list[Share]:
     return list(_live_in(estimate.main, ()))
 
 
-def most_saved_by_a_loop(estimate: Estimate) -> int:
+def surely_held(estimate: Estimate) -> float:
+    """Returns bytes that XLA holds at once, however differently it fuses and orders its kernels.
+
+    It stores what one loop saves. It also stores a product's result for the backward pass, and an
+    operand of a convolution, since it computes neither again.
+    """
     totals = collections.Counter[Node | None]()
     for share in at_peak(estimate):
-        totals[share.saved_by] += share.nbytes if share.saved_by else 0
-    return max(totals.values(), default=0)
+        maker = share.value.node
+        is_read = any(node.op == "conv_general_dilated" for node in share.readers)
+        is_dear = (
+            maker
+            and maker.origin.backward is False
+            and (is_read or maker.op in primitives.PRODUCTS)
+        )
+        if share.saved_by or is_dear:
+            totals[share.saved_by] += share.nbytes
+    return max(
+        [totals.pop(None, 0) / _DOUBT_OF_PRODUCTS, *(n / _DOUBT_OF_LOOPS for n in totals.values())]
+    )
 
 
 def of_results(estimate: Estimate) -> dict[int, Share]:

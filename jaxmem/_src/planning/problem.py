@@ -179,11 +179,10 @@ class Problem:
         """Whether it fits with no further steps. XLA is not asked if it is surely far over."""
         if not self.is_runnable:
             return False
-        # On an accelerator the estimate can be far too high, but not for what one loop keeps.
-        is_in_doubt = self.is_near(self.unchanged) or (
-            self.device.is_accelerator
-            and shares.most_saved_by_a_loop(self.needs) <= _NEAR_MISS * self.budget
-        )
+        if self.device.is_accelerator and not self.fits(self.unchanged):
+            is_in_doubt = shares.surely_held(self.needs) <= self.budget  # it can be far too high
+        else:
+            is_in_doubt = self.is_near(self.unchanged)
         return is_in_doubt and self.fits(self.unchanged, confirm)
 
     def is_near(self, candidate: Candidate) -> bool:

@@ -26,8 +26,9 @@ _WORTH_SPEEDING = 0.85  # a faster form has to take less than this share of the 
 _ABOUT_AS_SMALL = 1.1
 _COMPARED_IN_A_CHAIN = 2
 _LONGEST_CHAIN = 3
+_FEW_CHANGES = 6  # a plan with more is slow to make, and is spent on only if it is the best
 _SPENT = 0.93  # of the budget: if XLA's figure came out over it, that would cost another compile
-_WORTH_COMBINING = 0.9  # a chain is tried beside a fit if it starts with this share of the time
+_WORTH_COMBINING = 1.1  # a chain is tried beside a fit if it starts with at most this of its time
 
 
 @dataclasses.dataclass
@@ -92,7 +93,8 @@ class Search:
             if problem.fits(each) and not (each.is_last_resort or each.needs_compiler):
                 fastest[each.rewrite.remedies] = each
         for each in fastest.values():
-            if each not in self._spent:
+            is_worth_it = len(each.rewrite.details) <= _FEW_CHANGES or each is self.best()
+            if is_worth_it and each not in self._spent:
                 known = {candidate.stage for candidate in self.candidates}
                 found = [c for c in spending.faster(problem, each, aim) if c.stage not in known]
                 self._spent.update(found or [each])
@@ -153,7 +155,7 @@ class Search:
         return any(self.problem.fits(each) and not each.is_last_resort for each in self.known())
 
     def _may_gain_by_combining(self) -> bool:
-        """Whether a cure that is not enough by itself is much faster than the best that fits."""
+        """Whether a cure that is not enough by itself is about as fast as the best that fits."""
         best, (first, _) = self.best(), self._start_of_chain()
         if not (best and first) or self.problem.fits(first) or self.problem.transform.parameters:
             return False  # the cures of a loss all recompute it, so two are slower than one

@@ -96,11 +96,7 @@ def _tried(problem: Problem, confirm: bool | None) -> Option | None:
         with Hook(jax.nn, "dot_product_attention").around(fused), compat.tracing_anew():
             changed = problem.with_program(tracing.trace(call, problem.program.user))
         if walk.Tally()(changed.program.jaxpr) != walk.Tally()(problem.program.jaxpr):
-            why_not = (
-                None
-                if options.holds(changed, changed.unchanged, confirm)
-                else "still over the budget"
-            )
+            why_not = None if options.fits_as_changed(changed, confirm) else "still over the budget"
             fields = {
                 "summary": "without jaxmem: fused attention",
                 "how": _LINE,

@@ -49,7 +49,7 @@ def _checkpointed_functions(
             with Hook(module, name).around(_checkpointed), compat.tracing_anew():
                 program = tracing.trace(call, problem.program.user)
             changed = problem.with_program(program)
-            if changed.is_runnable and options.holds(changed, changed.unchanged, confirm):
+            if changed.is_runnable and options.fits_as_changed(changed, confirm):
                 code = getattr(module, name).__code__
                 place = Frame(code.co_filename, code.co_firstlineno, name)
                 summary = f"without jaxmem: checkpoint {name}"

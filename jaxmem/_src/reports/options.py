@@ -50,6 +50,11 @@ def holds(problem: Problem, candidate: Candidate, confirm: bool | None) -> bool:
     return problem.fits(candidate) and problem.fits(candidate, is_asked)
 
 
+def fits_as_changed(changed: Problem, confirm: bool | None) -> bool:
+    """As `holds`, for a program that has been traced again with a cure by hand."""
+    return changed.fits(changed.unchanged) and changed.fits(changed.unchanged, confirm is not False)
+
+
 def _is_to_be_confirmed(problem: Problem, confirm: bool | None) -> bool:
     """Whether a cure is needed and may be compiled, or the verdict on a card is XLA's already."""
     is_on_card = problem.device.is_accelerator and problem.is_runnable

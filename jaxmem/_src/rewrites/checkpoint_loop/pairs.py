@@ -20,12 +20,15 @@ from jaxmem._src.jaxprs import avals, effects, walk
 from jaxmem._src.jaxprs.evaluate import as_function, context_of, evaluate, group_equation
 from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
 from jaxmem._src.jaxprs.loop import Loop
-from jaxmem._src.rewrites import keeping
+from jaxmem._src.rewrites import keeping, masks
 from jaxmem._src.rewrites.checkpoint_loop import ladder, paired_scans
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Ladder, Schedule, Scheduled
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposals
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Steps
+from jaxmem._src.sizes import MIB
+
+_LARGE_MASK = MIB
 
 _Key = tuple[walk.Path, Ladder]
 # Says where an operand of a backward scan comes from: the index of the forward scan's result, and
@@ -98,6 +101,8 @@ class _PairRewriter(Rewriter):
         if self._scans(jaxpr) < 2:
             return None
         flat = inlined(jaxpr, self._user, is_only_for_derivatives)
+        if self.schedules:  # as `jax.checkpoint` would
+            flat = masks.inside_scans(flat, lambda atom: avals.nbytes(atom.aval) >= _LARGE_MASK)
         readers, replaced = _readers(flat), dict[int, Equation]()
         for eqn in flat.eqns:
             if eqn.primitive.name == "scan" and id(eqn) not in replaced:

@@ -18,8 +18,10 @@ def even_size(count: int, most: int) -> int:
 
     A remainder would mean more code to compile, and a copy of the rows.
     """
-    nearby = range(most, max(most // 2, most - 10_000), -1)
-    return next((size for size in nearby if count % size == 0), most)
+    fewest = -(-count // most)
+    by_count = (count // n for n in range(fewest, 2 * fewest) if count % n == 0)
+    by_size = (size for size in range(most, most // 2, -1) if count % size == 0)
+    return next(by_count if 0 < fewest < most else by_size, most)
 
 
 def stack_batches(f: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:

@@ -16,7 +16,8 @@ from jaxmem._src.jaxprs.rules import holds_custom_vjp
 from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.jaxprs.splits import FINAL, SUMMED, Axis, Split
 from jaxmem._src.jaxprs.walk import is_variable, live_equations, variables
-from jaxmem._src.rewrites.tile import masks, merging
+from jaxmem._src.rewrites import masks
+from jaxmem._src.rewrites.tile import merging
 from jaxmem._src.rewrites.tile.calls import Key, Splitter, read
 from jaxmem._src.rewrites.tile.recipes import SplitEquation, lengths
 from jaxmem._src.rewrites.tile.window import Window

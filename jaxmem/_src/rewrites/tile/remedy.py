@@ -1,7 +1,7 @@
 """Propose tiles for the largest arrays, then for the whole batch, and then smaller tiles."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxmem._src.calls import reading
 from jaxmem._src.calls.tracing import CLOSED_OVER, Program
@@ -110,6 +110,10 @@ class _Attempts:
     def accumulating(self, batch: _Choice, room: int) -> Proposals:
         """Proposes micro-batches, if there are any, since they recompute nothing."""
         start, tile_bytes = self._start, room // 2
+        if not _tiler(start, *self._steps(batch, tile_bytes)[0].params).finds_micro_batches(
+            start.program.jaxpr
+        ):
+            return
         for _ in range(1 + _MOST_RESIZINGS):
             tiler = start.once(_tiled, *self._steps(batch, tile_bytes)[0].params)[1]
             if not (own := _micro_batches(tiler, start.program)):
@@ -150,7 +154,10 @@ class _Attempts:
 
 
 def relax(start: Stage, steps: Steps, needs: Estimate, spare: int) -> Steps | None:
-    """Makes the tiles larger, by as much as `spare` is of what their loops hold at the peak."""
+    """Makes the tiles larger, until their loops have half of the room that there is for them.
+
+    The estimate of a tile's work can be half of XLA's figure, and the last doubling gains little.
+    """
     (*params, growth), (_, tiler) = steps[0].params, start.once(_tiled, *steps[0].params)
     counts = {each.tiles - rest for each in tiler.done for rest in (0, 1)}
     held = sum(
@@ -158,7 +165,7 @@ def relax(start: Stage, steps: Steps, needs: Estimate, spare: int) -> Steps | No
         for share in shares.at_peak(needs)
         if any(loop.origin.eqn.params.get("length") in counts for loop in share.trail)
     )
-    more = 1 + spare / held if held else _BLIND_GROWTH
+    more = (1 + spare / held) / 2 if held else _BLIND_GROWTH
     if not start.device.is_accelerator:  # a CPU is slower with more than its working set
         more = min(more, start.device.working_set_bytes / (held or needs.temp_bytes or 1))
     if more < _WORTH_GROWING or all(each.tiles <= 2 for each in tiler.done):
@@ -189,27 +196,30 @@ def _micro_batches(tiler: Tiler, program: Program) -> Tiling | None:
     return next((t for t in cuts if names.get(t.batch or 0, CLOSED_OVER) != CLOSED_OVER), None)
 
 
-def _tiled(
+def _tiled(start: Stage, *params: Any) -> tuple[FlatFunction, Tiler]:
+    tiler = _tiler(start, *params)
+    return tiler.tiled(start.program.jaxpr, start.transform.parameters, is_whole=True), tiler
+
+
+def _tiler(
     start: Stage,
     large_bytes: int,
     takes_widest: bool,
     most_tile_bytes: int,
     temp_bytes: int,
     growth: float,
-) -> tuple[FlatFunction, Tiler]:
-    program, parameters = start.program, start.transform.parameters
-    tiler = Tiler(
-        program.user,
+) -> Tiler:
+    return Tiler(
+        start.program.user,
         large_bytes,
         min(most_tile_bytes, start.device.working_set_bytes),
         most_tile_bytes,
-        program.automatic_devices,
-        bool(parameters),
+        start.program.automatic_devices,
+        bool(start.transform.parameters),
         temp_bytes,
         takes_widest,
         growth,
     )
-    return tiler.tiled(program.jaxpr, parameters, is_whole=True), tiler
 
 
 def _describe(tilings: Sequence[Tiling], user: source.UserCode) -> tuple[str, ...]:

@@ -15,8 +15,9 @@ from jaxmem._src.jaxprs.evaluate import GROUP, bind, evaluate, input_avals, retr
 from jaxmem._src.jaxprs.inlining import inlined, straight_line
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.jaxprs.splits import SUMMED
+from jaxmem._src.rewrites import masks
 from jaxmem._src.rewrites.maps.batches import even_size
-from jaxmem._src.rewrites.tile import masks, micro_batches
+from jaxmem._src.rewrites.tile import micro_batches
 from jaxmem._src.rewrites.tile.calls import Splitter
 from jaxmem._src.rewrites.tile.regions import Code, Region
 from jaxmem._src.rewrites.tile.tiled_loop import TiledLoop
@@ -91,13 +92,9 @@ class Tiler(Rewriter):
         `perturbed` lists the inputs that will be differentiated. It affects speed, but not results.
         `is_whole` says that `jaxpr` is the program itself, and not a body or a tile.
         """
-        large_bytes = min(self.large_bytes, self.tile_bytes // 4 if depth > 1 else UNLIMITED)
-        is_large = functools.partial(_is_large, large_bytes)
-        jaxpr = flattened(jaxpr, self.user, is_large, self.is_differentiated)
-        if not self.is_differentiated:
-            jaxpr, perturbed = masks.inside_scans(jaxpr, is_large), ()
-        code = Code(jaxpr.eqns, jaxpr.outvars, is_large, self.splitter, self.takes_widest)
-        has_tangent, tilings = perturbed_variables(jaxpr, perturbed), {}
+        jaxpr, code = self._code(jaxpr, depth)
+        has_tangent = perturbed_variables(jaxpr, perturbed if self.is_differentiated else ())
+        tilings = {}
         for region in self._regions(code, has_tangent):
             batch = micro_batches.batch_of(region, code, has_tangent) if is_whole else None
             index = jaxpr.invars.index(batch) if batch in jaxpr.invars else None
@@ -106,6 +103,19 @@ class Tiler(Rewriter):
             code.insert(region, loop)
         self.done += [tilings[eqn.params["fn"]] for eqn in code.eqns if eqn.primitive is GROUP]
         return functools.partial(evaluate, jaxpr, eqns=[*map(self.within, code.eqns)])
+
+    def finds_micro_batches(self, jaxpr: Jaxpr) -> bool:
+        """Whether a program's first region is its batch. That is far quicker than tiling it all."""
+        code = self._code(jaxpr, 1)[1]
+        first = next(self._regions(code, set()), None)
+        return bool(first and micro_batches.batch_of(first, code, ()))
+
+    def _code(self, jaxpr: Jaxpr, depth: int) -> tuple[Jaxpr, Code]:
+        large_bytes = min(self.large_bytes, self.tile_bytes // 4 if depth > 1 else UNLIMITED)
+        is_large = functools.partial(_is_large, large_bytes)
+        flat = flattened(jaxpr, self.user, is_large, self.is_differentiated)
+        flat = flat if self.is_differentiated else masks.inside_scans(flat, is_large)
+        return flat, Code(flat.eqns, flat.outvars, is_large, self.splitter, self.takes_widest)
 
     def _regions(self, code: Code, has_tangent: set[Var]) -> Iterator[Region]:
         """Yields the regions to tile. Each has to be inserted before the next is asked for."""
@@ -154,6 +164,8 @@ class Tiler(Rewriter):
         has_second_axis = (
             min(tile_bytes, self.temp_bytes * size // region.units) > 2 * self.growth * target
         )
+        if batch is not None and region.inner_bytes and not self.is_differentiated:
+            has_second_axis = False  # its loops' residuals are the trouble, and are checkpointed
         is_again = has_second_axis and depth < _MOST_AXES
         again = functools.partial(self.tiled, depth=depth + 1) if is_again else None
         tangents = has_tangent if self.is_differentiated else None
