@@ -73,7 +73,7 @@ LAYERS = {
     """,
     "attention with a slope": """
         q, at = jnp.stack([u, w], 1), jnp.arange(N)
-        bias = jnp.where(d[:, None] == d[None], -jnp.abs(at[:, None] - at[None]).astype(float) / 8, -9.0)
+        bias = jnp.where(at[:, None] % 3 == at[None] % 3, -jnp.abs(at[:, None] - at[None]).astype(float) / 8, -9.0)
         u = jnp.sin(jax.nn.softmax(q @ q.T + bias) @ u + s)
     """,
     "the largest of a product": "u = jnp.sin((jnp.sin(jnp.outer(u, w)) @ jnp.stack([w, u, d], 1)).max(1) + u)",

@@ -100,15 +100,15 @@ def _has_room(problem: Problem, candidate: Candidate, inputs: clock.Inputs) -> b
 
 def _rivals(problem: Problem, favourite: Candidate, is_late: Callable[[], bool]) -> list[Candidate]:
     """Returns the candidates to time: the best of each kind of rewrite, then the second best."""
-    found = [favourite, *([problem.unchanged] if problem.is_runnable else [])]
+    found = [*(first := [favourite, *([problem.unchanged] if problem.is_runnable else [])])]
     for budget in problem.budget, *(favourite.peak_bytes // times for times in _TIGHTER):
         if not is_late():
             (search := Search(problem.within(Allowance(budget)), _DOUBT)).survey()
             found += search.candidates
     distinct = {each.rewrite.steps: each for each in reversed(found)}.values()
     kinds = collections.defaultdict(list)
-    for each in sorted(distinct, key=lambda c: (c not in found[:2], c.estimate.seconds)):
-        may_win = each in found[:2] or each.estimate.seconds <= _DOUBT * favourite.estimate.seconds
+    for each in sorted(distinct, key=lambda c: (c not in first, c.estimate.seconds)):
+        may_win = each in first or each.estimate.seconds <= _DOUBT * favourite.estimate.seconds
         if may_win and problem.fits(each) and not each.is_last_resort:
             kinds[each.rewrite.remedies].append(each)
     in_turn: Sequence[Candidate] = [

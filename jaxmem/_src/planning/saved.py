@@ -51,6 +51,8 @@ class Entry:
         self.file = folder and folder / f"jaxmem-plan-{self._key}.json"
 
     def load(self) -> tuple[Result, Rewrite] | None:
+        if not (self.file or self._key in _timed):
+            return None
         # A remote file system has errors of its own, and damaged steps can raise anything.
         with contextlib.suppress(Exception):
             text = _timed.get(self._key) or self.file.read_bytes()  # type: ignore[union-attr]

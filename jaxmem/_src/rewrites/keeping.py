@@ -55,8 +55,9 @@ def dear_among(eqns: Iterable[Equation]) -> list[Equation]:
 
 
 def dear_inside(eqns: Iterable[Equation]) -> list[Equation]:
-    """As `dear_among`, but at any depth, as far as a policy reaches."""
-    return dear_among(found.eqn for eqn in eqns for found in walk.equations_of(eqn))
+    """As `dear_among`, but at any depth, and only what a policy can keep: nothing complex."""
+    found = dear_among(each.eqn for eqn in eqns for each in walk.equations_of(eqn))
+    return [eqn for eqn in found if all(var.aval.dtype.kind != "c" for var in eqn.outvars)]
 
 
 def dearest(
