@@ -16,6 +16,7 @@ HOMES = {
     "programs": "shrinking",
     "libraries": "shrinking",
     "unrolled": "shrinking",
+    "second_order": "second_order",
     "measured": "speed",
     "on_paper": "speed",
     "scans": "loops",

@@ -15,6 +15,7 @@ STEPS = (
     | grammar.REFS
     | grammar.BALLAST
     | grammar.LAYERS
+    | grammar.GRAPHS
     | grammar.STRETCHING
     | grammar.SUMS_OVER_ROWS
     | grammar.SUMS_IN_MAPS
@@ -23,6 +24,7 @@ STEPS = (
 TABLE_STEPS = grammar.TABLE_STEPS | grammar.NONLINEAR_TABLE_STEPS
 REPLACEABLE = grammar.LOOPS | grammar.NONLINEAR_LOOPS | grammar.WHILE_LOOPS | grammar.MAPS
 BLOCKS = REPLACEABLE | grammar.PYTHON_LOOPS | grammar.LOOP_OVER_RATES | grammar.CALLS
+BLOCKS |= grammar.PENALTIES
 BLOCKS |= (
     grammar.INDEPENDENT_RUNS | grammar.INDEPENDENT_LOOPS | grammar.RUNS_OVER_RATES | grammar.WAISTS
 )

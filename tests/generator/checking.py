@@ -203,7 +203,9 @@ def _may_refuse(case, error):
     if "Cast that to varying" in str(error):
         return "while_loop by lane" in case.names() and "shard_map" in " ".join(case.stack)
     if "a second derivative" in str(error).lower():
-        return sum(name.startswith(("grad", "jvp")) for name in case.stack) > 1
+        return sum(name.startswith(("grad", "jvp")) for name in case.stack) > 1 or "Newton" in str(
+            case.stack
+        )
     if case.form == "ref" and "mutable ref" in str(error):
         return bool(case.chunk) or case.remedies == ("forward-mode",)
     return _has_while_in_rule(case) and "has no gradient" in str(error)

@@ -15,7 +15,10 @@ def draw(seed, only=""):
     derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
     weights = [weight * (only in name) for name, (weight, _) in REWRITES.items()]
     rewrite = rng.choices([*REWRITES], weights)[0]
-    if rewrite.startswith("whole"):
+    if "second" in rewrite:
+        stack = _second_order(rng, is_whole=rewrite.startswith("whole"))
+        derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
+    elif rewrite.startswith("whole"):
         stack = _around_whole(rng, stack, needs_gradient="tile" not in rewrite)
         derivatives = [name for name in stack if name.startswith(("grad", "jvp"))]
     has_vjps = "forward" not in rewrite and not any(n.startswith("jvp") for n in derivatives[:1])
@@ -40,13 +43,25 @@ def _rarely(rng, table, chance):
 
 def _stack(rng):
     """Up to three, and at most two derivatives: a third takes minutes to compile."""
-    derivatives = [name for name in grammar.TRANSFORMATIONS if name.startswith(("grad", "jvp"))]
-    others = [name for name in grammar.TRANSFORMATIONS if name not in derivatives]
+    names = [name for name in grammar.TRANSFORMATIONS if "Newton" not in name]
+    derivatives = [name for name in names if name.startswith(("grad", "jvp"))]
+    others = [name for name in names if name not in derivatives]
     order = rng.choices([0, 1, 2], [1, 26, 3])[0]
     stack = rng.choices(derivatives, [4, 3, 1, 2, 2], k=order)
     stack += rng.sample(others, rng.randint(0, 3 - order) % 3)
     rng.shuffle(stack)
     return tuple(stack)
+
+
+def _second_order(rng, is_whole):
+    """Two derivatives, or a Newton step, with perhaps another transformation before or between."""
+    grads = ["grad", "grad", "grad of both"]
+    pairs = [(rng.choice(grads), rng.choice(grads)), (rng.choice(grads), "jvp"), ("jvp", "grad")]
+    stack = [*rng.choices([*pairs, ("grad by Newton's method",)], [6, 1, 1, 3])[0]]
+    if rng.random() < 0.35:
+        other = rng.choice(["jit", "vmap", "vmap over s", "checkpoint", "shard_map"])
+        stack.insert(rng.randrange(len(stack) + 1), other)
+    return (*stack, *["whole"] * is_whole)
 
 
 def _around_whole(rng, stack, needs_gradient):
@@ -345,6 +360,46 @@ REWRITES = {
             ),
         ]
     },
+    "whole, second: loops": (
+        2,
+        _shrunk(lambda n: n.around(n.long_scan()), "checkpoint-loop", size=16, saving=0.3),
+    ),
+    "whole, second: nested loops": (
+        0.3,
+        _shrunk(
+            lambda n: (n.block(n.scans, [6], (n.block(n.scans, [9]),)),),
+            "checkpoint-loop",
+            size=16,
+            saving=0.2,
+        ),
+    ),
+    "whole, second: graph": (
+        0.7,
+        _shrunk(_one_of(grammar.GRAPHS), "tile", "checkpoint-loop", size=32, saving=0.4),
+    ),
+    "second: a shrunk loop": (
+        1,
+        _shrunk(lambda n: n.around(n.long_scan()), "checkpoint-loop", size=16, saving=0.1),
+    ),
+    "second: our loops": (1, _loops),
+    "inner gradient in a loss": (
+        1.5,
+        _shrunk(
+            lambda n: (n.block(grammar.PENALTIES, [0], (n.long_scan(),)),),
+            "checkpoint-loop",
+            size=16,
+            saving=0.15,
+        ),
+    ),
+    "inner gradient of a graph": (
+        0.5,
+        _shrunk(
+            lambda n: (n.block(grammar.PENALTIES, [0], _one_of(grammar.GRAPHS)(n)),),
+            "tile",
+            size=32,
+            saving=0.4,
+        ),
+    ),
     "any": (
         0.5,
         _shrunk(

@@ -84,6 +84,15 @@ LAYERS = {
     "a spectrum": "u = jnp.sin(jnp.fft.rfft(jnp.sin(jnp.outer(u, w)).mean(1)).real.sum() / N + u)",
 }
 
+GRAPHS = {
+    "messages": """
+        at = jnp.arange(24 * N)
+        for _ in range(2):
+            sent = jnp.sin(jnp.outer(u[at % N] - u[7 * at // 24 % N] * s, w[:12])) @ jnp.outer(w[:12], w[:5])
+            u = jnp.tanh(u + jax.ops.segment_sum(jnp.tanh(sent), 5 * at % N, N).mean(1) / 24)
+    """,
+}
+
 # A tangent overflows in these, and a cotangent does not.
 STRETCHING = {
     "chaos that is forgotten": """
@@ -333,6 +342,10 @@ WAISTS = {
     """,
     "rows and a shared number": "u = jax.vmap(lambda a: {f}(d + a, jnp.full(N, a), s, d, t))(w[:6] + u[0]).mean(0)",
 }
+PENALTIES = {
+    "a gradient penalty": "u = jnp.sin(u + jax.grad(lambda w: weighted_sum({f}(like(u, w), w, s, d, t)))(w))",
+    "a force beside its energy": "v, slope = jax.value_and_grad(lambda u: weighted_sum({f}(u, w, s, d, t)))(like(u, w)); u = jnp.sin(v + slope)",
+}
 # It needs the form "a list of rates".
 LOOP_OVER_RATES = {
     "for over rates": """
@@ -402,6 +415,7 @@ TRANSFORMATIONS = {
     "grad": "grad(f, 0)",
     "grad of both": "grad(f, (0, 1))",
     "grad of s": "grad(f, 1)",
+    "grad by Newton's method": "newton(f)",
     "jvp": "jvp_of_p(f)",
     "jvp of s": "jvp_of_s(f)",
     "vmap": "vmap_over_p(f)",

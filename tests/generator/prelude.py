@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
-from jax.scipy import special
+from jax.scipy import sparse, special
 
 import jaxmem
 from jaxmem._src import compat
@@ -147,6 +147,16 @@ def joined(*trees):
 
 def grad(f, argnums):
     return lambda *args: joined(jax.value_and_grad(lambda *a: weighted_sum(f(*a)), argnums)(*args))
+
+
+def newton(f):
+    """Two steps of conjugate gradients, on a Hessian that is linearised outside their loop."""
+
+    def step(p, s):
+        slope, product = jax.linearize(jax.grad(lambda p: weighted_sum(f(p, s))), p)
+        return sparse.linalg.cg(lambda v: product(v) + 9 * v, slope + p, maxiter=2)[0]
+
+    return step
 
 
 def jvp_of_p(f):

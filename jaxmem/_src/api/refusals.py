@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxmem._src.api import maps
-from jaxmem._src.calls import tracing
+from jaxmem._src.calls import reading, tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.compat import Arrays, PyTree
 from jaxmem._src.errors import BudgetError, JaxmemError
-from jaxmem._src.jaxprs import avals, source
+from jaxmem._src.jaxprs import avals, primitives, source
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports import hints, large_arguments
 from jaxmem._src.reports.spelling import Spelling
@@ -36,8 +36,6 @@ def explained(
         return BudgetError(f"{finding.message}\n{error}", error.budget_bytes, error.smallest_bytes)
     if problem.transform.parameters:
         lines += hints.about_the_value(problem) if is_guess else []
-        if for_step := hints.shrinking_the_step(problem, spelling):
-            lines.append(f"The step that takes the gradient can be shrunk: {for_step.how}")
     return BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes)
 
 
@@ -46,6 +44,15 @@ def _about_the_batch(problem: Problem, call: Call, name: str) -> Iterator[str]:
     if sum(map(avals.nbytes, program.input_avals)) >= problem.budget:  # no split could help
         return
     if not (found := coupling.find(program, problem.transform.parameters, problem.budget // 4)):
+        return
+    # The points of a grid are no batch, and a segment sum does not keep the edges together.
+    results = {aval.shape for aval in program.output_avals if reading.holds_backward_pass(program)}
+    is_differentiated = all(
+        i in problem.transform.parameters or program.input_avals[i].shape in results
+        for i in found.inputs
+    )
+    is_in_loop = any(map(primitives.is_loop, found.at.outwards()))
+    if (is_differentiated and is_in_loop) or found.at.eqn.primitive.name == "scatter-add":
         return
     names = " and ".join(dict.fromkeys(program.input_names[i] for i in found.inputs))
     reason = _REASONS[found.cause].format(found.at.eqn.primitive.name)

@@ -50,7 +50,18 @@ def checkpoint_in_loop(
 
     It needs no `prevent_cse`, since XLA merges nothing between the forward and the backward loop.
     """
-    return jax.checkpoint(keeping_rules(body), prevent_cse=False, policy=policy)
+    return checkpoint_twice(keeping_rules(body), policy, prevent_cse=False)
+
+
+def checkpoint_twice(
+    fn: Callable[..., Any], policy: Callable[..., bool] | None, prevent_cse: bool = True
+) -> Callable[..., Any]:
+    """As `jax.checkpoint`, but a second derivative recomputes `fn` too.
+
+    JAX leaves no checkpoint around the forward pass of the first. The inner one stays there.
+    """
+    inner = jax.checkpoint(fn, prevent_cse=prevent_cse, policy=policy)
+    return jax.checkpoint(inner, prevent_cse=False, policy=policy)
 
 
 def as_differentiated(jaxpr: Jaxpr, perturbed: Sequence[int]) -> Jaxpr:

@@ -75,6 +75,7 @@ from jaxmem._src.compat.functions import (
     array_type,
     is_jitted,
     is_part_of_jacobian,
+    observing_inner_gradients,
     observing_jacobians,
     static_arguments,
     structure_of_node,
@@ -103,6 +104,7 @@ from jaxmem._src.compat.jaxprs import (
     scan_layout,
     sets_shardings,
     shard_map_options,
+    solve_of,
     with_equations,
     without_dead_code,
 )
@@ -135,6 +137,7 @@ from jaxmem._src.compat.sources import (
     calling_line,
     code_locations,
     current_traceback,
+    derivatives_in,
     empty_name_stack,
     is_backward,
     is_transposed,

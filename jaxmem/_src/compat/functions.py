@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import sys
+import traceback
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -85,6 +86,32 @@ def observing_jacobians(observer: Callable[[JacobianCall], None]) -> Iterator[No
         return original(tree)
 
     with if_there(lambda: _making_basis.around(basis)), tracing_anew():
+        yield
+
+
+_checking_value = Hook(api, "_check_scalar")
+
+
+@contextlib.contextmanager
+def observing_inner_gradients(observer: Callable[[JacobianCall], None]) -> Iterator[None]:
+    """Calls `observer` for each `jax.grad` within another, if their points have the same types."""
+
+    def call_in(frame: Any) -> JacobianCall:
+        return JacobianCall("grad", *map(frame.f_locals.get, JacobianCall._fields[1:]))  # type: ignore[arg-type]
+
+    def types(frame: Any) -> list[Any]:
+        return [jax.typeof(x).shape for x in jax.tree.leaves(frame.f_locals.get("dyn_args"))]
+
+    def check(original: Callable[[Any], None], value: Any) -> None:
+        inner = sys._getframe(2)
+        outer = (
+            frame for frame, _ in traceback.walk_stack(inner.f_back) if frame.f_code is inner.f_code
+        )
+        if types(inner) and any(types(frame) == types(inner) for frame in outer):
+            observer(call_in(inner))
+        original(value)
+
+    with if_there(lambda: _checking_value.around(check)), tracing_anew():
         yield
 
 

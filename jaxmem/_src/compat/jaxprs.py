@@ -153,3 +153,13 @@ def parameters_of_high_level(value: Any) -> list[Any] | None:
 def expand(eqn: Equation, *args: Array) -> Arrays:
     """Computes a high-level primitive with ordinary ones. That loses its derivative rule."""
     return eqn.primitive.to_lojax(*args, **eqn.params)
+
+
+def solve_of(eqn: Equation, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """Returns the jaxpr that computes a `custom_linear_solve`, and its share of `operands`."""
+    lengths = eqn.params["const_lengths"]
+    first = lengths.matvec + lengths.vecmat
+    return eqn.params["jaxprs"].solve, [
+        *operands[first : first + lengths.solve],
+        *operands[sum(lengths) :],
+    ]

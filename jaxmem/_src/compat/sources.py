@@ -59,6 +59,11 @@ def is_transposed(name_stack: Any) -> bool:
     return any(entry.name == "transpose" for entry in transforms)
 
 
+def derivatives_in(name_stack: Any) -> int:
+    transforms = (e for e in name_stack.stack if isinstance(e, source_info_util.Transform))
+    return sum(entry.name == "jvp" for entry in transforms)
+
+
 def is_vmapped(eqns: Iterable[Equation]) -> bool:
     entries = (entry for eqn in eqns for entry in eqn.source_info.name_stack.stack)
     return any(isinstance(e, source_info_util.Transform) and e.name == "vmap" for e in entries)

@@ -184,7 +184,7 @@ def _arrays(shares: Sequence[Share]) -> str:
 def describe(share: Share) -> str:
     steps = [node.origin.eqn.params["length"] for node in share.stacked_by]
     array = avals.describe(share.value.aval, steps)
-    if share.value.node is not None and share.value.node.op == ZERO_FILL:
+    if share.is_zero_fill:
         return f"a zero-filled output buffer, {array}"
     return f"the carry {array}" if share.is_carry else array
 

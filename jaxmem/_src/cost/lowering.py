@@ -73,10 +73,7 @@ def _lower_equation(builder: Builder, args: list[Value], origin: Origin) -> list
     if expansion := high_level.expansion(eqn):
         return _inline(builder, expansion, args, origin)
     if op == "custom_linear_solve":
-        lengths = eqn.params["const_lengths"]
-        first = lengths.matvec + lengths.vecmat
-        operands = args[first : first + lengths.solve] + args[sum(lengths) :]
-        return _inline(builder, eqn.params["jaxprs"].solve, operands, origin)
+        return _inline(builder, *compat.solve_of(eqn, args), origin)
     if op == "cond" and (branch := _branch_for(builder.device, eqn)) is not None:
         return _inline(builder, branch, args[1:], origin)
     if op == "cond" and args[0].scalar is not None:

@@ -2,13 +2,13 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxmem._src import compat
 from jaxmem._src.cost import liveness
 from jaxmem._src.cost.estimate import Computation, Estimate
-from jaxmem._src.cost.graph import Node, Value
-from jaxmem._src.jaxprs import primitives, scopes
+from jaxmem._src.cost.graph import ZERO_FILL, Node, Value
+from jaxmem._src.jaxprs import primitives, scopes, walk
 
 _DOUBT_OF_LOOPS, _DOUBT_OF_PRODUCTS = 1.5, 1.2  # how many times too high these parts may be
 
@@ -38,6 +38,10 @@ class Share:
         maker = self.trail[0] if self.trail else self.value.node
         is_read_later = any(reader.origin.backward for reader in self.readers)
         return bool(self.saved_by or (maker and not maker.origin.backward and is_read_later))
+
+    @property
+    def is_zero_fill(self) -> bool:
+        return self.value.node is not None and self.value.node.op == ZERO_FILL
 
     @property
     def is_loop_residual(self) -> bool:
@@ -106,9 +110,25 @@ def _live_in(computation: Computation, trail: tuple[Node, ...]) -> Iterator[Shar
 
 def of_value(value: Value, computation: Computation, trail: tuple[Node, ...], nbytes: int) -> Share:
     recomputing = any(node.origin.backward for node in trail)
-    for_backward = recomputing or all(user.origin.backward for user in value.users)
+    is_twice = value.node is not None and order_of(value.node, trail) > 1
+    for_backward = recomputing or all(_is_derivative(user, is_twice) for user in value.users)
     share = Share(nbytes, value, trail, (), for_backward, tuple(value.users))
     return _to_its_source(share, computation)
+
+
+def order_of(node: Node, trail: Sequence[Node]) -> int:
+    """How many derivatives have been taken of a node that stands in these loops and branches."""
+    return sum(walk.order_of(each.origin.where) for each in (*trail, node))
+
+
+def _is_derivative(reader: Node, is_twice: bool) -> bool:
+    """Whether `reader` is in a backward pass, or is another pass of a loop's second derivative."""
+    is_inner = any(
+        compat.is_transposed(e.source_info.name_stack) for e in reader.origin.where.outwards()
+    )
+    return bool(reader.origin.backward) or (
+        is_twice and (is_inner or reader.op in primitives.CONTROL_FLOW)
+    )
 
 
 def _to_its_source(share: Share, computation: Computation) -> Share:

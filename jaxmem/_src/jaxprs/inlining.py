@@ -32,7 +32,7 @@ def inlined(
         if not is_plain and not opens(eqn):
             return bind(eqn, *args)
         (inner,) = walk.inner_jaxprs(eqn)
-        eqns = [each if has_own_place(each) else _placed_at(eqn, each) for each in inner.eqns]
+        eqns = [each if has_own_place(each) else placed_at(eqn, each) for each in inner.eqns]
         within = with_constant_maximum if compat.is_normaliser(eqn) else apply
         return evaluate(inner, *args, eqns=eqns, apply=within)
 
@@ -69,5 +69,5 @@ def _is_only_for_kernels(eqn: Equation) -> bool:
     return eqn.params.get("branches_platforms") == (("mosaic",), None)
 
 
-def _placed_at(caller: Equation, eqn: Equation) -> Equation:
+def placed_at(caller: Equation, eqn: Equation) -> Equation:
     return eqn.replace(source_info=eqn.source_info.replace(traceback=caller.source_info.traceback))

@@ -188,3 +188,8 @@ def outer_collective(jaxpr: Jaxpr) -> Located | None:
     outer = compat.outer_axes()
     found = equations(jaxpr) if outer else ()
     return next((each for each in found if outer & compat.axes_crossed(each.eqn)), None)
+
+
+def order_of(found: Located) -> int:
+    """How many derivatives have been taken of an equation, by its names and its callers'."""
+    return sum(compat.derivatives_in(eqn.source_info.name_stack) for eqn in found.outwards())

@@ -15,7 +15,7 @@ from jaxmem._src.planning import ranking, spending
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Remedy, Role
-from jaxmem._src.rewrites.steps import Stage
+from jaxmem._src.rewrites.steps import Stage, Steps
 
 _MOST_CANDIDATES = 16  # the most that one remedy may propose, since each costs a trace
 _MOST_STALLS = 3  # a remedy is stopped after this many candidates in a row that make no progress
@@ -219,7 +219,15 @@ class Search:
         problem, nbytes = self.problem, self._goal()
         if problem.is_runnable and problem.unchanged.needs_compiler:
             nbytes = int(nbytes * problem.needs.peak_bytes // problem.unchanged_peak)
-        return Goal(nbytes, self._is_only_remedy)
+        return Goal(nbytes, self._is_only_remedy, self._steps_for)
+
+    def _steps_for(self, stage: Stage) -> Iterator[Steps]:
+        """Yields the fastest steps that fit for another program, and then its smallest."""
+        fields = {"program": stage.original, "transform": stage.transform, "donated": ()}
+        search = Search(self.problem.changing(**fields).starting_from(stage), self._doubt)
+        best = search.find(confirm=False)
+        smallest = min(search.candidates, key=lambda each: each.peak_bytes, default=None)
+        yield from dict.fromkeys(each.rewrite.steps for each in (best, smallest) if each)
 
     # One remedy
 
@@ -248,7 +256,7 @@ class Search:
                     < _LONGEST_CHAIN
                 ):
                     named = (r for r in self._alone if r.name == each.followed_by)
-                    followers = [r for r in named if r.role is Role.CURES and r not in later]
+                    followers = [r for r in named if r.is_usual and r not in later]
                     yield from self._chain(candidate, followers)
                 if _has_stalled(peaks := [*peaks, candidate.estimate.peak_bytes]):
                     break

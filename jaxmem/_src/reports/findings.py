@@ -1,5 +1,6 @@
 """Name the causes of a program's memory use. Their cures are measured in `options.py`."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,11 +9,11 @@ from jaxmem._src import compat
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import holders
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.cost.shares import Share, at_peak, of_results
+from jaxmem._src.cost.shares import Share, at_peak, of_results, order_of
 from jaxmem._src.cost.xla import Confirmed
 from jaxmem._src.jaxprs import avals, scopes, walk
 from jaxmem._src.jaxprs.limit import MANY_EQUATIONS
-from jaxmem._src.jaxprs.source import Stack, place
+from jaxmem._src.jaxprs.source import Stack, UserCode, place
 from jaxmem._src.reports import broadcasts, libraries, unrolled
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size, plural
@@ -105,15 +106,46 @@ def _loop_residuals(at: _Peak) -> Iterator[Finding]:
     kept = [share for share in at.shares if share.is_loop_residual]
     if not at.matters(sum(share.nbytes for share in kept), times_the_data=2):
         return
-    loops = holders.group(kept, at.program.user)
+    user = at.program.user
+    twice = {_line_of(share, user) for share in kept if _is_differentiated_twice(share)}
+    loops = holders.group([_from_its_loop(share, user) for share in kept], user)
+    for line in [*dict.fromkeys(loop.stack[:1] for loop in loops if loop.stack[:1] in twice)][
+        :_MOST_OF_A_KIND
+    ]:
+        own = [loop for loop in loops if loop.stack[:1] == line]
+        nbytes = holders.total_of(own)
+        message = (
+            f"The loop at {place(line)} is differentiated twice. Each derivative keeps every step "
+            f"of it, and the second also keeps the first's: {format_size(nbytes)} in all."
+        )
+        yield Finding("loop-residuals", message, nbytes, own[0].stack)
     for loop in loops[:_MOST_OF_A_KIND]:
-        if loop.bytes >= loops[0].bytes / 4:
+        if loop.bytes >= loops[0].bytes / 4 and loop.stack[:1] not in twice:
             copies = f", in each of its {loop.count} runs" if loop.count > 1 else ""
             message = (
                 f"The gradient keeps every step of the loop at {place(loop.stack)}{copies}, until "
                 f"it has gone back through them: {format_size(loop.bytes)} in all."
             )
             yield Finding("loop-residuals", message, loop.bytes, loop.stack)
+
+
+def _from_its_loop(share: Share, user: UserCode) -> Share:
+    """Leaves out the loops around the user's own, such as a solver's, which are not to blame."""
+    loop = share.saved_by
+    if loop in share.trail and loop and loop.origin.where.stack(user):
+        return dataclasses.replace(share, trail=share.trail[share.trail.index(loop) :])
+    return share
+
+
+def _line_of(share: Share, user: UserCode) -> Stack:
+    return holders.group([_from_its_loop(share, user)], user)[0].stack[:1]
+
+
+def _is_differentiated_twice(share: Share) -> bool:
+    loop = share.saved_by
+    return bool(
+        loop and loop in share.trail and order_of(loop, share.trail[: share.trail.index(loop)]) > 1
+    )
 
 
 def _unrolled_loops(at: _Peak) -> Iterator[Finding]:
@@ -136,7 +168,7 @@ def _unrolled_loops(at: _Peak) -> Iterator[Finding]:
 
 
 def _large_intermediates(at: _Peak, explained: bool) -> Iterator[Finding]:
-    loose = [share for share in at.shares if not share.is_loop_residual]
+    loose = [s for s in at.shares if not (s.is_loop_residual or (explained and s.is_zero_fill))]
     if not loose or not at.matters(sum(share.nbytes for share in loose), times_the_data=8):
         return
     largest = max(loose, key=lambda share: share.nbytes)

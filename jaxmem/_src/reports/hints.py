@@ -1,19 +1,12 @@
-"""Hints for when the guess for `grad` may be wrong, `jax.jit` is needed, or a step can shrink."""
-
-import dataclasses
+"""Hints for when the guess for `grad` may be wrong, or `jax.jit` is needed."""
 
 from jaxmem._src import compat
 from jaxmem._src.calls import reading
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.cost.eager import eagerly
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.planning.search import Search
-from jaxmem._src.reports import options
-from jaxmem._src.reports.contents import Option
-from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.sizes import format_size
 
 
@@ -53,19 +46,3 @@ def about_no_jit(problem: Problem) -> list[str]:
         return []
     size = format_size(problem.allowance.peak(peak))
     return [f"That holds under jax.jit. Without it, the call needs about {size}, which is over."]
-
-
-def shrinking_the_step(
-    problem: Problem, spelling: Spelling, confirm: bool | None = None
-) -> Option | None:
-    """Returns the option of shrinking the step that takes a loss's gradient, if that helps."""
-    program = problem.program
-    if not (problem.is_runnable and walk.find(program.jaxpr, "custom_vjp_call")):
-        return None
-    # In the gradient's jaxpr, the rule of a `custom_vjp` is ordinary equations.
-    gradient = dataclasses.replace(program, jaxpr=problem.unchanged.jaxpr)
-    step = Problem(gradient, Transform(), problem.device, problem.allowance, problem.donated)
-    advice = options.advise(Search(step), spelling.of_gradient(), confirm)
-    if (best := next((option for option in advice if option.recommended), None)) is None:
-        return None
-    return dataclasses.replace(best, summary=f"shrink the whole step; {best.summary}")

@@ -132,9 +132,6 @@ def _inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None
     if not _wants_options(report, spelling):
         return report
     advice = options.advise(Search(problem), spelling, confirm)
-    is_stuck = report.fits is False and not any(option.recommended for option in advice)
-    if is_stuck and (for_step := hints.shrinking_the_step(problem, spelling, confirm)):
-        advice.insert(0, for_step)
     return _with_options(report, problem, advice, confirm)
 
 
@@ -162,9 +159,8 @@ def _inspect_as_it_is(
     if _wants_options(report, spelling):
         # The large arrays are those of the Jacobian, and the better mode is the better cure.
         modes = jacobians.in_wrong_mode(call, problem)
-        others = (
-            each for each in report.findings if not modes or each.code != "large-intermediate"
-        )
+        hidden = ["large-intermediate" for each in modes if each.code == "jacobian-mode"]
+        others = (each for each in report.findings if each.code not in hidden)
         report = dataclasses.replace(report, findings=(*modes, *others))
         advice = options.advise(Search(problem), spelling, confirm)
         report = _with_options(report, problem, advice, confirm)

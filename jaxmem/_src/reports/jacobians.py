@@ -1,10 +1,12 @@
-"""Find a `jacrev` that would need much less memory as a `jacfwd`, or the other way round."""
+"""Find a Jacobian or a Hessian-vector product that would need less memory in another mode."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 
 from jaxmem._src import compat
+from jaxmem._src.autodiff.rewriter import is_users_rule
 from jaxmem._src.calls import arguments, tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.compat import PyTree
@@ -17,45 +19,71 @@ from jaxmem._src.planning.problem import Problem
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import format_size, plural
 
-_MUCH_SMALLER = 4
+_MUCH_SMALLER, _SMALLER = 4, 0.8
 _OTHER = {"jacrev": "jacfwd", "jacfwd": "jacrev"}
 _PASSES = {"jacrev": ("output", "input"), "jacfwd": ("input", "output")}
 
 
 def in_wrong_mode(call: Call, problem: Problem) -> list[Finding]:
-    """Returns a finding for each Jacobian that would take much less memory in the other mode.
+    """Returns a finding for each derivative that would take less memory in the other mode.
 
     It traces the call once more, since a jaxpr does not say which functions its Jacobians are of.
     """
-    program, found = problem.program, dict[Stack, Finding]()
-    if not any(compat.is_part_of_jacobian(eqn) for eqn, _ in walk.equations(program.jaxpr)):
-        return []
+    found, equations = dict[Stack, Finding](), [*walk.equations(problem.program.jaxpr)]
     is_comparing = False
 
-    def observe(jacobian: compat.JacobianCall) -> None:
+    def observe(call: compat.JacobianCall) -> None:
         nonlocal is_comparing
         if not is_comparing:
-            is_comparing = True
+            is_comparing, compare = True, _as_jvp if call.mode == "grad" else _compared
             # JAX raises these where one mode is impossible, as reverse is through a `while_loop`.
             with optional("compare the modes", TypeError, ValueError, NotImplementedError):
-                if finding := _compared(jacobian, problem):
+                if finding := compare(call, problem):
                     found.setdefault(finding.stack, finding)
             is_comparing = False
 
-    with compat.observing_jacobians(observe):
-        tracing.trace(call)
+    has_jacobian = any(compat.is_part_of_jacobian(each.eqn) for each in equations)
+    if has_jacobian or any(walk.order_of(each) > 1 for each in equations):
+        with compat.observing_jacobians(observe), compat.observing_inner_gradients(observe):
+            tracing.trace(call)
     return [*found.values()]
 
 
+def _function_of(call: compat.JacobianCall) -> tuple[Callable[[PyTree], PyTree], PyTree]:
+    """Returns the value as a function of what is differentiated, and the point."""
+    _, fun, argnums, has_aux, args, kwargs = call
+    positions = [i % len(args) for i in arguments.as_positions(argnums)]
+    along = restricted(functools.partial(fun, **kwargs), args, positions)
+    return lambda point: along(*point)[0] if has_aux else along(*point), [
+        args[i] for i in positions
+    ]
+
+
+def _as_jvp(call: compat.JacobianCall, problem: Problem) -> Finding | None:
+    """Both orders give the same product if the Hessian is symmetric, which a rule can prevent."""
+    value, point = _function_of(call)
+    if any(is_users_rule(eqn) for eqn, _ in walk.equations(compat.make_jaxpr(value, point)[0])):
+        return None
+    ways = (
+        lambda x, v: jax.vjp(jax.grad(value), x)[1](v),
+        lambda x, v: jax.jvp(jax.grad(value), (x,), (v,))[1],
+    )
+    jaxprs = (compat.make_jaxpr(way, point, point)[0] for way in ways)
+    own, other = (estimate(jaxpr, problem.device).peak_bytes for jaxpr in jaxprs)
+    if other > _SMALLER * own or 5 * own < problem.needs.peak_bytes:
+        return None
+    name = arguments.name_of(call.fun)
+    name = name if name.isidentifier() else "f"
+    message = (
+        f"The gradient of jax.grad({name}) multiplies its Hessian by a vector v, in about "
+        f"{format_size(own)}. jax.jvp(jax.grad({name}), (x,), (v,))[1] gives the same product in "
+        f"about {format_size(other)}."
+    )
+    return Finding("hessian-mode", message, own, problem.program.user.current_stack())
+
+
 def _compared(jacobian: compat.JacobianCall, problem: Problem) -> Finding | None:
-    mode, fun, argnums, has_aux, args, kwargs = jacobian
-    positions = arguments.as_positions(argnums)
-    point = [args[i] for i in positions]
-    along = restricted(functools.partial(fun, **kwargs), args, [i % len(args) for i in positions])
-
-    def value(point: PyTree) -> PyTree:
-        return along(*point)[0] if has_aux else along(*point)
-
+    (mode, fun, _, _, args, _), (value, point) = jacobian, _function_of(jacobian)
     sides = {"input": point, "output": jax.eval_shape(value, point)}
     many, few = (
         sum(map(avals.elements, avals.of(jax.tree.leaves(sides[side])))) for side in _PASSES[mode]

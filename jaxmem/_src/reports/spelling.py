@@ -45,12 +45,6 @@ class Spelling:
         is_default = chunk == min(parameters, DEFAULT_CHUNK)
         return self._call("forward_mode", None, None if is_default else f"chunk={chunk}")
 
-    def of_gradient(self) -> "Spelling":
-        """Returns the spelling for `jax.value_and_grad` of this function."""
-        gradient = dataclasses.replace(self, grad=None)._call("value_and_grad", None)
-        name = gradient.replace(self.module, "jax", 1)
-        return Spelling(name, donate_argnums=self.donate_argnums, device=self.device)
-
     def _call(self, function: str, budget: str | None, *extras: str | None) -> str:
         argnums = None if self.argnums == 0 else f"argnums={self.argnums}"
         words = self.name, budget, argnums, "has_aux=True" if self.has_aux else None, *extras

@@ -1,19 +1,10 @@
 """Find the masks and other patterns that cost next to nothing to make again, a tile at a time."""
 
-import functools
 from collections.abc import Callable, Sequence
 
-from jaxmem._src.compat import Array, Arrays, Atom, Equation, Jaxpr, Var
+from jaxmem._src.compat import Atom, Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, primitives, walk
-from jaxmem._src.jaxprs.evaluate import (
-    context_of,
-    evaluate,
-    function_of,
-    group_equation,
-    input_avals,
-    retrace,
-)
-from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.rewrites.inside import constants_of, with_makers_inside
 
 _CHEAP = primitives.ARITHMETIC | primitives.FILLERS | primitives.names("reshape squeeze transpose")
 _SPREAD = 16  # a pattern has at least this many times the elements of each array it is made from
@@ -38,34 +29,9 @@ def inside_scans(jaxpr: Jaxpr, is_large: Callable[[Atom], bool]) -> Jaxpr:
     cheap = patterns(jaxpr.eqns)
     makers = [eqn for eqn in jaxpr.eqns if cheap.intersection(eqn.outvars)]
 
-    def sunk(eqn: Equation) -> Equation:
-        consts = eqn.invars[: Loop.of(eqn).consts] if eqn.primitive.name == "scan" else []
-        masks = [var for var in walk.variables(consts) if var in cheap and is_large(var)]
-        if not masks:
-            return eqn
-        own = walk.live_equations(makers, masks)
-        sources = [*dict.fromkeys([*walk.free_variables(own), *walk.variables(consts)])]
-        sources = [var for var in sources if not any(var in each.outvars for each in own)]
-        make = function_of(own, sources, consts)
-        run = functools.partial(_scan_making, eqn, make, len(sources))
-        operands = [*sources, *eqn.invars[len(consts) :]]
-        return group_equation(run, operands, eqn.outvars, eqn).replace(effects=eqn.effects)
-
-    eqns = [*map(sunk, jaxpr.eqns)]
-    if all(new is old for new, old in zip(eqns, jaxpr.eqns, strict=True)):
-        return jaxpr
-    live = walk.live_equations(eqns, jaxpr.outvars)
-    return retrace(functools.partial(evaluate, jaxpr, eqns=live), input_avals(jaxpr))
-
-
-def _scan_making(eqn: Equation, make: Callable[..., Arrays], count: int, *args: Array) -> Arrays:
-    """Runs the scan `eqn`. Each step calls `make` on the first `count` arguments for its consts."""
-    loop = Loop.of(eqn)
-
-    def body(*own: Array) -> Arrays:
-        return evaluate(loop.body, *make(*args[:count]), *own)
-
-    init, xs = [*args[count : count + loop.carries]], [*args[count + loop.carries :]]
-    with context_of(eqn):
-        carry, ys = loop.scan(loop.stepping(body, []), loop.length, init, xs)
-    return [*carry, *ys]
+    scans = (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan")
+    read = {id(eqn): cheap.intersection(walk.variables(constants_of(eqn))) for eqn in scans}
+    large = {key: masks for key, own in read.items() if (masks := [*filter(is_large, own)])}
+    return with_makers_inside(
+        jaxpr, {key: walk.live_equations(makers, own) for key, own in large.items()}
+    )

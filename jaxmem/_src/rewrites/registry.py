@@ -6,12 +6,15 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.rewrites.batch_loops.remedy import BATCH_LOOPS
 from jaxmem._src.rewrites.checkpoint_loop.remedy import CHECKPOINT_LOOP
 from jaxmem._src.rewrites.checkpoint_segments.remedy import CHECKPOINT_SEGMENTS
+from jaxmem._src.rewrites.checkpoint_stacks.remedy import CHECKPOINT_STACKS
 from jaxmem._src.rewrites.forward_mode.remedy import FORWARD_MODE
+from jaxmem._src.rewrites.inside import MAKE_INSIDE
 from jaxmem._src.rewrites.remedy import Remedy
 from jaxmem._src.rewrites.roll_loop.remedy import ROLL_LOOP
 from jaxmem._src.rewrites.tile.own_axis import TILE_ALONG_LOOPS
 from jaxmem._src.rewrites.tile.remedy import TILE
 from jaxmem._src.rewrites.unroll.remedy import UNROLL
+from jaxmem._src.rewrites.whole_gradient import WHOLE_GRADIENT
 
 # Where remedies are combined, they are applied in this order.
 REMEDIES = (
@@ -19,10 +22,13 @@ REMEDIES = (
     UNROLL,
     FORWARD_MODE,
     ROLL_LOOP,
+    MAKE_INSIDE,
     TILE,
     TILE_ALONG_LOOPS,
+    CHECKPOINT_STACKS,
     CHECKPOINT_LOOP,
     CHECKPOINT_SEGMENTS,
+    WHOLE_GRADIENT,
 )
 
 

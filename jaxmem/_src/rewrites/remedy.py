@@ -43,10 +43,12 @@ class Goal(NamedTuple):
     Attributes:
       nbytes: the peak to aim for, by the estimate. It is the budget, unless the program fits that.
       is_only_remedy: whether the user has named only this remedy, and so wants it however slow.
+      steps_for: searches from a stage of another program, and yields its best steps.
     """
 
     nbytes: int
     is_only_remedy: bool = False
+    steps_for: Callable[[Stage], Iterator[Steps]] | None = None
 
 
 class Role(enum.Enum):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jaxmem._src import compat, progress
 from jaxmem._src.autodiff.convolutions import with_features_last
+from jaxmem._src.autodiff.solvers import with_solvers_opened
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import FlatFunction, Jaxpr
@@ -81,7 +82,7 @@ class Rewrite:
             stacked=self.stacked + later.stacked,
             micro_batch=self.micro_batch or later.micro_batch,
             steps=self.steps + later.steps,
-            remedies=self.remedies + later.remedies,
+            remedies=self.remedies + later.remedies[self.remedies[-1:] == later.remedies[:1] :],
         )
 
 
@@ -114,7 +115,7 @@ class Stage:
     def _apply_remedy(self, steps: Steps) -> "Stage":
         remedy = next(each for each in self.remedies if each.action == steps[0].action)
         own = self.once(remedy.apply, steps)
-        own = dataclasses.replace(own, steps=steps, remedies=(remedy.name,))
+        own = dataclasses.replace(own, steps=steps, remedies=own.remedies or (remedy.name,))
         return dataclasses.replace(self, rewrite=self.rewrite.then(own))
 
     def with_function(self, fn: FlatFunction) -> "Stage":
@@ -132,6 +133,8 @@ class Stage:
         program = self.original
         if self.rewrite.steps:
             return program.rewritten(self.rewrite.fn)
+        if not self.transform.parameters:
+            program = dataclasses.replace(program, jaxpr=with_solvers_opened(program.jaxpr))
         # A rewrite may put a convolution into a loop, where XLA would leave it in a slow layout.
         if self.device.wants_features_last and walk.find(program.jaxpr, "conv_general_dilated"):
             return dataclasses.replace(program, jaxpr=with_features_last(program.jaxpr))

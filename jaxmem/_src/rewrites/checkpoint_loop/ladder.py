@@ -11,7 +11,9 @@ from typing import NamedTuple, TypeVar
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, FlatFunction
+from jaxmem._src.cost import shares
 from jaxmem._src.cost.device import Device
+from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.jaxprs import scopes, source, walk
 from jaxmem._src.rewrites import keeping
 from jaxmem._src.rewrites.checkpoint_loop import reversal
@@ -147,12 +149,15 @@ def keeping_more(
     return *steps, Step(NAME, (_KEEP, *kinds))
 
 
-def proposal(steps: Steps, kept_share: float) -> Proposal:
+def proposal(steps: Steps, kept_bytes: int, needs: Estimate) -> Proposal:
     """Proposes `steps`, with the reason to give the user if they save little.
 
-    `kept_share` is the part of the peak that these loops still hold after the steps.
+    These loops still hold `kept_bytes` after the steps, and the program then `needs` so much.
     """
-    if kept_share < 1 / 2:
+    if 2 * kept_bytes < needs.peak_bytes:
+        stacked = sum(share.nbytes for share in shares.at_peak(needs) if share.stacked_by)
+        if 2 * (stacked - kept_bytes) >= needs.peak_bytes:
+            return Proposal(steps, "other loops, or other passes of this one, keep their steps too")
         return Proposal(steps, "most of the memory is not in the steps of a loop")
     is_each_step = all(read(step)[1] == EACH_STEP for step in steps)
     return Proposal(steps, "the carry itself is what is kept" if is_each_step else None)

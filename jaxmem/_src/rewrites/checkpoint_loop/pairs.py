@@ -54,9 +54,9 @@ def propose(start: Stage, goal: Goal) -> Proposals:
         steps = tuple(sizes.step(where, how) for (where, sizes), how in schedules.items())
         peak, (_, rewriter) = start.apply(steps).needs.peak_bytes, start.once(_rewritten, steps)
         kept = (nbytes for key, nbytes in rewriter.kept_bytes().items() if key in schedules)
-        proposal = ladder.proposal(steps, share := sum(kept) / peak)
+        proposal = ladder.proposal(steps, held := sum(kept), start.apply(steps).needs)
         # What one step makes, such as attention's scores, is no longer stacked and can be tiled.
-        is_in_a_step = (1 - share) * peak > goal.nbytes and {*schedules.values()} == {EACH_STEP}
+        is_in_a_step = peak - held > goal.nbytes and {*schedules.values()} == {EACH_STEP}
         yield proposal._replace(followed_by="tile" if is_in_a_step else None)
 
 

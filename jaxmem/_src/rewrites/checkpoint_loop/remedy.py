@@ -97,7 +97,7 @@ class _Schedules:
 
 def _proposal(steps: Steps, needs: Estimate, schedules: _Schedules) -> Proposal:
     kept = (each.nbytes for key, each in _saved_by_loop(needs).items() if key in schedules.chosen)
-    return ladder.proposal(steps, sum(kept) / needs.peak_bytes)
+    return ladder.proposal(steps, sum(kept), needs)
 
 
 def _obstacle(loops: Loops, key: LoopKey, loop: Equation, stack: source.Stack) -> Obstacle:

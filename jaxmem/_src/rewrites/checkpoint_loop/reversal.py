@@ -19,11 +19,13 @@ from jaxmem._src.autodiff.transpose import custom_transpose
 from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, PyTree
 from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals, primitives
-from jaxmem._src.jaxprs.evaluate import bind, evaluate, jaxpr_of, retrace
+from jaxmem._src.jaxprs.evaluate import as_function, bind, evaluate, jaxpr_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import Jvp, pull_back
 from jaxmem._src.rewrites.checkpoint_loop import binomial
+from jaxmem._src.rewrites.checkpoint_loop.nested import Nesting, nested_scan
 from jaxmem._src.rewrites.checkpoint_loop.passes import Passes
+from jaxmem._src.rewrites.keeping import Keep
 from jaxmem._src.rewrites.tile.calls import Splitter
 
 WHILE_SLOTS = 32  # with these, a million steps are each run at most six times more
@@ -87,8 +89,19 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
                 seeds = dict(zip(given, args[first:], strict=True))
                 return passes.backward(active, args[:first], seeds)
 
-            inputs = [*known, *cotangents.values()]
-            pulled = in_both_modes(retrace(run, avals.of(inputs)))(*inputs)
+            def in_blocks(*args: Array) -> Arrays:
+                """Reversing `run` itself would keep many copies of all its checkpoints."""
+                blocks = Nesting(math.isqrt(loop.length or 1))
+                fn = functools.partial(nested_scan, loop, as_function(loop.body), blocks, Keep())
+                seeds = dict(zip(given, args[first:], strict=True))
+                return pull_back(fn, args[: len(eqn.invars)], tuple(active), seeds)
+
+            def to_reverse(outputs: Collection[int]) -> Jaxpr:
+                return retrace(in_blocks, own_types)
+
+            own_types = avals.of(inputs := [*known, *cotangents.values()])
+            jaxpr = retrace(run, own_types)
+            pulled = in_both_modes(jaxpr, for_outputs=to_reverse if loop.length else None)(*inputs)
             found = dict(zip(active, pulled, strict=True))
             return [found.get(i) for i in perturbed]
 

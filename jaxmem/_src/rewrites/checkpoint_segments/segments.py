@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.opaque import mapped_first
-from jaxmem._src.autodiff.recompute import recomputed
+from jaxmem._src.autodiff.recompute import as_differentiated, checkpoint_twice, recomputed
 from jaxmem._src.compat import (
     Array,
     Arrays,
@@ -84,18 +84,29 @@ def _checkpointed(device: Device, keep: Keep, fn: FlatFunction, *args: Array) ->
     takes a policy, so there the estimate shows whether `keep` is of use.
     """
     if keep.policy or not device.recomputes_in_branches:
-        return jax.checkpoint(fn, policy=keep.policy)(*args)
+        return checkpoint_twice(fn, keep.policy)(*args)
     return mapped_first(retrace(fn, avals.of(args)), _recomputed_in_a_branch)(*args)
 
 
 def _recomputed_in_a_branch(jaxpr: Jaxpr) -> FlatFunction:
-    def pullback(args: Arrays, perturbed: Indices, cotangents: Cotangents) -> Any:
-        types = [jax.typeof(args[i]) for i in perturbed]
-        return in_a_branch(
-            lambda: pull_back(as_function(jaxpr), args, perturbed, cotangents), types
-        )
+    """Each pass is checkpointed too, for a second derivative."""
 
-    return recomputed(jaxpr, pullback)
+    def pullback(args: Arrays, perturbed: Indices, cotangents: Cotangents) -> Any:
+        @jax.checkpoint
+        def pull(args: Arrays, cotangents: Cotangents) -> Arrays:
+            return pull_back(as_function(jaxpr), args, perturbed, cotangents)
+
+        return in_a_branch(lambda: pull(args, cotangents), [jax.typeof(args[i]) for i in perturbed])
+
+    def checkpointed(jaxpr: Jaxpr) -> FlatFunction:
+        return jax.checkpoint(as_function(jaxpr))
+
+    return recomputed(
+        jaxpr,
+        pullback,
+        checkpointed,
+        lambda perturbed: checkpointed(as_differentiated(jaxpr, perturbed)),
+    )
 
 
 def in_a_branch(fn: Callable[[], Arrays], types: Sequence[Aval]) -> Arrays:

@@ -117,6 +117,8 @@ class Code:
     Args:
       reaches_back: whether a region also recomputes the small arrays that come from large ones,
         such as a layer norm's means. It then takes in all the layers before it.
+      stores_nothing: whether any large array is computed again by each region that reads it. Else
+        only those are that are at least half as large as the region's largest.
     """
 
     def __init__(
@@ -126,8 +128,9 @@ class Code:
         is_large: Callable[[Atom], bool],
         splitter: Splitter,
         reaches_back: bool = False,
+        stores_nothing: bool = False,
     ) -> None:
-        self.splitter, self.is_large = splitter, is_large
+        self.splitter, self.is_large, self.stores_nothing = splitter, is_large, stores_nothing
         self.from_large: set[Var] = set()
         for eqn in eqns if reaches_back else ():
             operands = variables(eqn.invars)
@@ -359,6 +362,7 @@ class _Growth:
         """Whether a later region is likely to recompute `var`, so that it need never be stored."""
         code = self._code
         is_small = 2 * elements(var.aval) < elements(self._seed.aval)
+        is_small = not code.is_large(var) if code.stores_nothing else is_small
         if is_small or not code.is_large(self._seed) or var in code.outputs:
             return False
         if self._axes[var] in (SUMMED, None) or var in code.computed_once:

@@ -63,11 +63,15 @@ def propose(start: Stage, goal: Goal) -> Proposals:
     attempts = _Attempts(start)
     if not start.transform.parameters and reading.holds_backward_pass(program):
         yield from attempts.accumulating(batch, room)
-    for choice in largest, batch, *smaller:
+    # The passes of an inner derivative share arrays of many sizes, as on the edges of a graph.
+    anew = [_Choice(batch.large_bytes, False, True)] if reading.holds_backward_pass(program) else []
+    for choice in largest, batch, *anew, *smaller:
         yield from () if choice in attempts.last else attempts.proposals(choice, room // 2)
         if choice is batch and batch not in attempts.last:
             return
-    finest = [choice for choice in (batch, [largest, *smaller][-1]) if choice in attempts.last]
+    finest = [
+        choice for choice in (batch, *anew, [largest, *smaller][-1]) if choice in attempts.last
+    ]
     for choice in finest:
         for _ in range(_MOST_RESIZINGS):
             before = attempts.peak(choice)
@@ -83,6 +87,7 @@ class _Choice(NamedTuple):
 
     large_bytes: int
     takes_widest: bool
+    stores_nothing: bool = False
 
 
 class _Attempts:
@@ -205,6 +210,7 @@ def _tiler(
     start: Stage,
     large_bytes: int,
     takes_widest: bool,
+    stores_nothing: bool,
     most_tile_bytes: int,
     temp_bytes: int,
     growth: float,
@@ -218,6 +224,7 @@ def _tiler(
         bool(start.transform.parameters),
         temp_bytes,
         takes_widest,
+        stores_nothing,
         growth,
     )
 

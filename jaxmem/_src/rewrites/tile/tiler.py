@@ -62,6 +62,7 @@ class Tiler(Rewriter):
         dropped, and a tile can run through a forward and a backward pass together.
       temp_bytes: the temporaries of the whole program as it is.
       takes_widest: whether to tile the axis that runs through the most code, usually the batch.
+      stores_nothing: as for `Code`.
       growth: how many times larger than by the above a tile is made, to use up a budget.
     """
 
@@ -73,6 +74,7 @@ class Tiler(Rewriter):
     is_differentiated: bool
     temp_bytes: int
     takes_widest: bool = False
+    stores_nothing: bool = False
     growth: float = 1
 
     def __post_init__(self) -> None:
@@ -115,7 +117,9 @@ class Tiler(Rewriter):
         is_large = functools.partial(_is_large, large_bytes)
         flat = flattened(jaxpr, self.user, is_large, self.is_differentiated)
         flat = flat if self.is_differentiated else masks.inside_scans(flat, is_large)
-        return flat, Code(flat.eqns, flat.outvars, is_large, self.splitter, self.takes_widest)
+        return flat, Code(
+            flat.eqns, flat.outvars, is_large, self.splitter, self.takes_widest, self.stores_nothing
+        )
 
     def _regions(self, code: Code, has_tangent: set[Var]) -> Iterator[Region]:
         """Yields the regions to tile. Each has to be inserted before the next is asked for."""

@@ -1,0 +1,27 @@
+"""Open the iterative linear solves of a program that nobody will differentiate."""
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Array, Arrays, Equation, Jaxpr
+from jaxmem._src.jaxprs import primitives, walk
+from jaxmem._src.jaxprs.evaluate import evaluate
+from jaxmem._src.jaxprs.inlining import placed_at
+
+
+class _Opener(Rewriter):
+    def is_target(self, eqn: Equation) -> bool:
+        is_solve = eqn.primitive.name == "custom_linear_solve"
+        return is_solve and bool(walk.find(eqn.params["jaxprs"].solve, *primitives.LOOPS))
+
+    def replace(self, eqn: Equation, *args: Array) -> Arrays:
+        solve, operands = compat.solve_of(eqn, args)
+        # The solver's own loop has no line of the user's, so it gets the line of the call.
+        eqns = [
+            placed_at(eqn, each) if each.primitive.name == "while" else each for each in solve.eqns
+        ]
+        return evaluate(solve, *operands, eqns=eqns, apply=self.apply)
+
+
+def with_solvers_opened(jaxpr: Jaxpr) -> Jaxpr:
+    """Replaces each such solve by its solver's own code, which a rewrite can then enter."""
+    return _Opener().jaxpr(jaxpr)

@@ -1,0 +1,1 @@
+"""Checkpoint scans that share their stacks, as the passes of a second derivative do."""

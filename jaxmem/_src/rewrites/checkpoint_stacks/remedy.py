@@ -1,0 +1,117 @@
+"""Propose ever more levels of blocks for the networks of scans in a differentiated program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Equation, FlatFunction, Jaxpr, PyTree
+from jaxmem._src.jaxprs import scopes, source, walk
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, group_equation
+from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
+from jaxmem._src.jaxprs.source import UserCode
+from jaxmem._src.rewrites.checkpoint_loop.nested import best_nesting
+from jaxmem._src.rewrites.checkpoint_stacks.blocks import InBlocks
+from jaxmem._src.rewrites.checkpoint_stacks.networks import Network, networks
+from jaxmem._src.rewrites.remedy import Goal, Proposal, Proposals, Remedy
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
+
+_ACTION = "checkpoint-stacks"
+_MOST_SCANS = 16  # each may run again for every later one, so the code grows with their square
+_NEGLIGIBLE = 32  # a network that holds this many times less than the goal is left
+
+Blocks = tuple[int, ...]  # the steps in a block, in a block within that, and so on
+
+
+def _in_three_levels(length: int, carries: int, rows: int) -> Blocks:
+    inner = max(round(length ** (1 / 3)), 2)
+    return inner * inner, inner, 1
+
+
+_RUNGS: tuple[Callable[[int, int, int], Blocks], ...] = (
+    lambda length, carries, rows: (1,),
+    lambda length, carries, rows: (best_nesting(length, carries, rows).block,),
+    lambda length, carries, rows: (best_nesting(length, carries, carries).block, 1),
+    _in_three_levels,
+)
+
+
+def propose(start: Stage, goal: Goal) -> Proposals:
+    if start.transform.parameters or len(walk.find(start.program.jaxpr, "scan")) < 2:
+        return
+    for rung in range(len(_RUNGS)):
+        if not start.once(
+            apply, steps := (Step(_ACTION, (rung, goal.nbytes // _NEGLIGIBLE)),)
+        ).details:
+            return
+        yield Proposal(steps)
+
+
+def apply(start: Stage, steps: Steps) -> Rewrite:
+    user, (rung, least_bytes) = start.program.user, steps[0].params
+    rewriter = _NetworkRewriter(user, _RUNGS[rung], least_bytes)
+    fn, details, how = as_function(rewriter.jaxpr(start.program.jaxpr)), dict[str, None](), ""
+    for network, blocks in rewriter.done:
+        first, how = network.scans[0], _in_words(blocks)
+        place = source.place(user.stack(first.source_info.traceback))
+        details[
+            f"{scopes.loop_name(first)} at {place}, {how}, in its {len(network.scans)} passes"
+        ] = None
+    return Rewrite(fn, f"{how}, in all its passes", (*details,))
+
+
+def _in_words(blocks: Blocks) -> str:
+    sizes = " and of ".join(f"{size:,}" for size in blocks if size > 1)
+    return (
+        f"checkpoint in blocks of {sizes}" + ", and each step" * (blocks[-1] == 1)
+        if sizes
+        else "checkpoint each step"
+    )
+
+
+class _NetworkRewriter(Rewriter):
+    """Its context is None for the user's code, and for a block's the sizes of the blocks in it."""
+
+    def __init__(self, user: UserCode, rung: Callable[..., Blocks], least_bytes: int) -> None:
+        super().__init__()
+        self.done: list[tuple[Network, Blocks]] = []
+        self._user, self._rung, self._least_bytes = user, rung, least_bytes
+        self._scans = walk.Tally(lambda eqn: eqn.primitive.name == "scan")
+
+    def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
+        if self._scans(jaxpr) < 2:
+            return None
+        flat = inlined(jaxpr, self._user, is_only_for_derivatives)
+        replaced: dict[int, Equation] = {}
+        for network in networks(flat) if context != () else ():
+            length, _, rows = sizes = network.sizes()
+            is_worth_it = not network.is_a_pair and length * rows >= self._least_bytes
+            if context or (is_worth_it and len(network.scans) <= _MOST_SCANS):
+                first, *inner = blocks = context or self._rung(*sizes)
+                self.done += [] if context else [(network, blocks)]
+                # A single step holds no scan of this network, but may hold the user's own.
+                refine = functools.partial(self._refined, None if first == 1 else (*inner,))
+                run = InBlocks(network.stacks, length, min(first, length), refine).run
+                for eqn, split in network.members:
+                    own = functools.partial(run, eqn, split)
+                    group = group_equation(own, eqn.invars, eqn.outvars, eqn)
+                    replaced[id(eqn)] = group.replace(effects=eqn.effects)
+        eqns = [replaced.get(id(eqn)) or self.within(eqn) for eqn in flat.eqns]
+        return functools.partial(evaluate, flat, eqns=eqns)
+
+    def _refined(self, context: Blocks | None, run: Callable[[], PyTree]) -> PyTree:
+        with compat.tracing_openly():
+            jaxpr, shapes = compat.make_jaxpr(run)
+        results = (self.function(jaxpr, context) or as_function(jaxpr))()
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _is_differentiated_twice(start: Stage, goal: Goal) -> bool:
+    scans = walk.find(start.program.jaxpr, "scan")
+    return not start.transform.parameters and any(walk.order_of(each) > 1 for each in scans)
+
+
+CHECKPOINT_STACKS = Remedy("checkpoint-loop", _ACTION, propose, apply, _is_differentiated_twice)

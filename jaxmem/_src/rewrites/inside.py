@@ -1,0 +1,220 @@
+"""Make again inside a loop, a branch or a `shard_map` the large arrays that it is given.
+
+Nothing then ties them to the code outside, so other remedies can tile or checkpoint them there.
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxmem._src import compat
+from jaxmem._src.autodiff.rewriter import Rewriter
+from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Jaxpr, Var
+from jaxmem._src.jaxprs import avals, effects, scopes, walk
+from jaxmem._src.jaxprs.evaluate import (
+    as_function,
+    context_of,
+    evaluate,
+    function_of,
+    group_equation,
+    input_avals,
+    retrace,
+)
+from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
+from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.selections import compared_with_own_elements
+from jaxmem._src.jaxprs.source import UserCode
+from jaxmem._src.rewrites.remedy import Goal, Proposal, Proposals, Remedy, Role
+from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
+
+_ACTION = "make-inside"
+_LARGE = 64  # an array this many times smaller than the goal is passed in as it is
+
+
+def constants_of(eqn: Equation) -> Sequence[Atom]:
+    """Returns the operands that `eqn` only reads, if it is one in which they can be made."""
+    name = eqn.primitive.name
+    if name == "scan" or (name == "while" and not eqn.params["cond_jaxpr"].outvars[0].aval.shape):
+        return eqn.invars[: Loop.of(eqn).consts]
+    is_branch = name == "cond" and eqn.params.get("branches_platforms") is None
+    return eqn.invars if is_branch or name == "shard_map" else ()
+
+
+def with_makers_inside(jaxpr: Jaxpr, makers: dict[int, list[Equation]]) -> Jaxpr:
+    """Returns straight-line code in which each equation, by its id, runs its `makers` itself."""
+    if not makers:
+        return jaxpr
+
+    def moved(eqn: Equation) -> Equation:
+        own, count = makers[id(eqn)], len(constants_of(eqn))
+        sources = walk.free_variables([*own, group_equation(list, eqn.invars[:count], [], eqn)])
+        run = functools.partial(_RUNNERS[eqn.primitive.name], eqn, own, sources)
+        group = group_equation(run, [*sources, *eqn.invars[count:]], eqn.outvars, eqn)
+        return group.replace(effects=eqn.effects)
+
+    eqns = [moved(eqn) if id(eqn) in makers else eqn for eqn in jaxpr.eqns]
+    return compat.without_dead_code(
+        retrace(functools.partial(evaluate, jaxpr, eqns=eqns), input_avals(jaxpr))
+    )
+
+
+def _in_loop(eqn: Equation, makers: list[Equation], sources: list[Var], *args: Array) -> Arrays:
+    loop, count = Loop.of(eqn), len(sources)
+    consts = functools.partial(
+        function_of(makers, sources, eqn.invars[: loop.consts]), *args[:count]
+    )
+    init, xs = [*args[count : count + loop.carries]], [*args[count + loop.carries :]]
+
+    def body(*own: Array) -> Arrays:
+        return evaluate(loop.body, *consts()[loop.test_consts :], *own)
+
+    with context_of(eqn):
+        if (test := loop.test) is None:
+            carry, ys = loop.scan(loop.stepping(body, []), loop.length, init, xs)
+            return [*carry, *ys]
+        return lax.while_loop(
+            lambda carry: evaluate(test, *consts()[: loop.test_consts], *carry)[0],
+            lambda carry: body(*carry),
+            init,
+        )
+
+
+def _in_branches(eqn: Equation, makers: list[Equation], sources: list[Var], *args: Array) -> Arrays:
+    index, *operands = eqn.invars
+
+    def branch(k: int) -> Arrays:
+        def taken(maker: Equation) -> Equation:
+            """The `cond` of the forward pass is known to have taken the same branch."""
+            if maker.primitive.name != "cond" or maker.invars[0] is not index:
+                return maker
+            fn = as_function(maker.params["branches"][k])
+            return group_equation(fn, maker.invars[1:], maker.outvars, maker)
+
+        given = function_of([*map(taken, makers)], sources, operands)(*args)
+        return evaluate(eqn.params["branches"][k], *given)
+
+    with context_of(eqn):
+        branches = [functools.partial(branch, k) for k in range(len(eqn.params["branches"]))]
+        return lax.switch(function_of([], sources, [index])(*args)[0], branches)
+
+
+def _on_each_device(
+    eqn: Equation, makers: list[Equation], sources: list[Var], *args: Array
+) -> Arrays:
+    made = {id(var) for maker in makers for var in maker.outvars}
+    mapped = (each for each in (*makers, eqn) if each.primitive.name == "shard_map")
+    pairs = (pair for e in mapped for pair in zip(e.invars, e.params["in_specs"], strict=True))
+    outer, specs = zip(*((atom, spec) for atom, spec in pairs if id(atom) not in made), strict=True)
+
+    def all_passes(*inputs: Array) -> tuple[Array, ...]:
+        supply, local = iter(inputs), dict[int, Array]()
+        for each in *makers, eqn:
+            own = [local[id(x)] if id(x) in made else next(supply) for x in each.invars]
+            if body := each.params.get("jaxpr"):
+                results = evaluate(body, *map(compat.as_varying_as, own, input_avals(body)))
+            else:
+                results = [own[0] + own[1]]
+            local.update(zip(map(id, each.outvars), results, strict=True))
+        return tuple(results)
+
+    with context_of(eqn):
+        options = compat.shard_map_options(eqn) | {"in_specs": specs}
+        return jax.shard_map(all_passes, **options)(*function_of([], sources, outer)(*args))
+
+
+_RUNNERS = {"scan": _in_loop, "while": _in_loop, "cond": _in_branches, "shard_map": _on_each_device}
+
+
+class _Mover(Rewriter):
+    def __init__(self, user: UserCode, goal: int) -> None:
+        super().__init__()
+        self.done: list[Equation] = []
+        self._user, self._goal = user, goal
+        self._readers = walk.Tally(functools.partial(_is_given_much, goal))
+
+    def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
+        if not self._readers(jaxpr):
+            return None
+        flat = inlined(jaxpr, self._user, is_only_for_derivatives)
+        once = compared_with_own_elements(flat.eqns)
+        readers = (eqn for eqn in flat.eqns if _is_given_much(self._goal, eqn))
+        makers = {id(eqn): own for eqn in readers if (own := self._makers(eqn, flat.eqns, once))}
+        self.done += [eqn for eqn in flat.eqns if id(eqn) in makers]
+        moved = with_makers_inside(flat, makers)
+        return functools.partial(evaluate, moved, eqns=[*map(self.within, moved.eqns)])
+
+    def _makers(
+        self, reader: Equation, eqns: Sequence[Equation], once: Collection[Var]
+    ) -> list[Equation]:
+        def large(atoms: Sequence[Atom]) -> set[Var]:
+            return {v for v in walk.variables(atoms) if _LARGE * avals.nbytes(v.aval) >= self._goal}
+
+        given, found = large(constants_of(reader)), []
+        wanted = {*given}
+        for eqn in reversed(eqns):
+            is_stored = any(var in once for var in eqn.outvars) or effects.has_effects(eqn)
+            if wanted.intersection(eqn.outvars) and not is_stored:
+                found.append(eqn)
+                wanted |= large(eqn.invars)
+        if reader.primitive.name == "shard_map":
+            found = _earlier_passes(reader, found[::-1])[::-1]
+        saved = sum(avals.nbytes(var.aval) for eqn in found for var in given & {*eqn.outvars})
+        return found[::-1] if 2 * saved >= self._goal else []
+
+
+def _earlier_passes(reader: Equation, makers: Sequence[Equation]) -> list[Equation]:
+    """Returns the `makers` that can run in the `shard_map` of `reader`.
+
+    There are none unless each device gets back from them just what it has made itself.
+    """
+    specs, found = dict[int, Any](), []
+    for eqn in *makers, reader:
+        given = [specs.get(id(atom)) for atom in eqn.invars]
+        if eqn.primitive.name == "add_any" and given[0] is not None and given[0] == given[1]:
+            specs[id(eqn.outvars[0])] = given[0]
+            found.append(eqn)
+        elif eqn.primitive.name == "shard_map":
+            own, model = map(compat.shard_map_options, (eqn, reader))
+            pairs = zip(given, own["in_specs"], strict=True)
+            is_alike = all(own[key] == model[key] for key in ("mesh", "axis_names", "check_vma"))
+            if not is_alike or any(made is not None and made != read for made, read in pairs):
+                return []
+            specs.update(zip(map(id, eqn.outvars), own["out_specs"], strict=True))
+            found.append(eqn)
+    return walk.live_equations(found[:-1], reader.invars)
+
+
+def _is_given_much(goal: int, eqn: Equation) -> bool:
+    return 2 * sum(avals.nbytes(atom.aval) for atom in constants_of(eqn)) >= goal
+
+
+def propose(start: Stage, goal: Goal) -> Proposals:
+    steps = (Step(_ACTION, (goal.nbytes,)),)
+    if not start.transform.parameters and start.once(apply, steps).details:
+        yield Proposal(steps, "the arrays are as large inside")
+
+
+def apply(start: Stage, steps: Steps) -> Rewrite:
+    mover = _Mover(user := start.program.user, *steps[0].params)
+    fn = as_function(mover.jaxpr(start.program.jaxpr))
+
+    def name(eqn: Equation) -> str:
+        return (
+            scopes.loop_name(eqn) if eqn.primitive.name in ("scan", "while") else eqn.primitive.name
+        )
+
+    details = dict.fromkeys(
+        f"{name(eqn)} at {walk.Located(eqn, None).place(user)}, its operands made again inside"
+        for eqn in mover.done
+    )
+    return Rewrite(
+        fn, f"recompute inside the {name(mover.done[0])}" if details else "", (*details,)
+    )
+
+
+MAKE_INSIDE = Remedy(
+    "checkpoint-loop", _ACTION, propose, apply, lambda start, goal: False, Role.PREPARES
+)
