@@ -362,14 +362,12 @@ def test_where_the_value_is_the_trouble_it_says_so():
         jaxmem.shrink(distances, "1MiB", remedies=[]).plan(f32(4000))
 
 
-def test_a_loss_with_a_loop_in_a_custom_vjp_is_pointed_to_its_step():
-    line = 'jaxmem.shrink(jax.value_and_grad(through_a_clipping_rule), "1MiB")'
+def test_a_loss_with_a_loop_in_a_custom_vjp_is_checkpointed():
     option = recommended(jaxmem.inspect(through_a_clipping_rule, (W,), budget="1MiB"))
-    assert option.how == line
-    assert eval(line).plan(W).peak_bytes == pytest.approx(option.peak_bytes, rel=0.2)
-    with pytest.raises(jaxmem.BudgetError) as caught:
-        jaxmem.shrink(through_a_clipping_rule, "1MiB").plan(W)
-    assert line in str(caught.value)
+    assert option.how == 'jaxmem.shrink(through_a_clipping_rule, "1MiB")'
+    # The rule is not linear, so it has to see the real cotangent.
+    pair = eval(option.how), through_a_clipping_rule
+    assert_close(*(jax.value_and_grad(lambda w, f=f: 1e4 * f(w))(W) for f in pair))
 
 
 def test_the_line_to_type_names_the_users_own_function():

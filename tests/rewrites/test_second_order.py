@@ -1,0 +1,171 @@
+"""Second derivatives as they are written: of loops, inside solvers, and of graphs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import KIB, MIB, assert_close, codes, line_of, xla_memory
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+
+import jaxmem
+
+K, V = jnp.linspace(-1, 1, 512), jnp.cos(jnp.arange(512.0))
+
+
+def reaction(k, steps=403):
+    def step(u, t):
+        u = u + 0.2 * jax.nn.sigmoid(k) * (jnp.roll(u, 1) - u) + 0.01 * u * (t - u)
+        return u, u
+
+    return lax.scan(step, jnp.linspace(0, 1, len(k)), jnp.linspace(0, 1, steps))
+
+
+def last_state(k):
+    return (reaction(k)[0] ** 2).sum()
+
+
+def trajectory(k):
+    return ((reaction(k)[1] - 0.5) ** 2).mean(0).sum()
+
+
+def in_a_branch(k):
+    return lax.cond(k[0] < 1, last_state, jnp.sum, k)
+
+
+def on_each_device(k):
+    mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
+    own = jax.shard_map(
+        lambda k: last_state(k)[None],
+        mesh=mesh,
+        in_specs=jax.P("i"),
+        out_specs=jax.P("i"),
+        check_vma=False,
+    )
+    return own(k).sum()
+
+
+def reverse_twice(f):
+    return lambda k, v: jax.grad(lambda k: jnp.vdot(jax.grad(f)(k), v))(k)
+
+
+def forward_over_reverse(f):
+    return lambda k, v: jax.jvp(jax.grad(f), (k,), (v,))[1]
+
+
+def reverse_over_forward(f):
+    return lambda k, v: jax.grad(lambda k: jax.jvp(f, (k,), (v,))[1])(k)
+
+
+def newton(f):
+    def step(k, v):
+        slope, product = jax.linearize(jax.grad(f), k)
+        return cg(lambda x: product(x) + 9 * x, slope + v, maxiter=2)[0]
+
+    return step
+
+
+def newton_by_jvp(f):
+    return lambda k, v: cg(lambda x: forward_over_reverse(f)(k, x) + 9 * x, v, maxiter=2)[0]
+
+
+@pytest.mark.parametrize(
+    ("order", "f", "budget"),
+    [
+        (reverse_twice, last_state, 700 * KIB),
+        (reverse_twice, last_state, 250 * KIB),
+        (reverse_twice, trajectory, 700 * KIB),
+        (reverse_twice, in_a_branch, 700 * KIB),
+        (forward_over_reverse, on_each_device, 700 * KIB),
+        (newton, last_state, 700 * KIB),
+        (newton_by_jvp, last_state, 700 * KIB),
+    ],
+)
+def test_no_pass_of_a_loop_keeps_all_its_steps(order, f, budget):
+    assert budget < 403 * K.nbytes
+    small = jaxmem.shrink(order(f), budget, grad=False)
+    assert_close(small(K, V), jax.jit(order(f))(K, V), 1e-3)
+    assert "checkpoint" in small.plan(K, V).changes[-1]
+
+
+def test_a_loss_with_a_gradient_penalty():
+    def loss(k):
+        return jnp.sum(jax.grad(last_state)(k) ** 2)
+
+    small = jaxmem.shrink(loss, "700KiB")
+    assert "the backward pass computes the loss again" in small.plan(K).changes
+    scaled = [jax.jit(jax.value_and_grad(lambda k, f=f: jnp.log(f(k))))(K) for f in (small, loss)]
+    assert_close(*scaled, 1e-3)
+    assert xla_memory(small, K).temp_size_in_bytes < 700 * KIB
+
+
+def test_a_batch_that_is_linearised_outside_a_solver_is_tiled_inside():
+    xs = jnp.sin(jnp.arange(8192 * 4.0)).reshape(-1, 4)
+    step = newton(lambda w: jnp.mean(jnp.tanh(jnp.tanh(xs @ w.reshape(4, -1))) ** 2))
+    small = jaxmem.shrink(step, "3MiB", grad=False)
+    assert f"while_loop at test_second_order.py:{line_of(newton, 'cg(')}" in str(small.plan(K, V))
+    assert_close(small(K, V), step(K, V), 1e-3)
+
+
+@pytest.mark.parametrize("is_step", [False, True])
+def test_a_graph_that_is_trained_on_its_forces(is_step):
+    rng = np.random.default_rng(0)
+    senders, receivers = rng.integers(0, 64, 8192), rng.integers(64, 128, 8192)
+
+    def energy(w, x):
+        h, gaps = jnp.ones((128, 16)), jnp.linalg.norm(x[senders] - x[receivers], axis=1)
+        for each in w:
+            edges = jnp.concatenate([h[senders], h[receivers], jnp.sin(gaps[:, None] * V[:16])], 1)
+            h += jnp.tanh(jax.ops.segment_sum(jax.nn.silu(edges @ each), receivers, 128) / 99)
+        return jnp.sum(h**2)
+
+    def loss(w, x):
+        return jnp.mean(jax.grad(energy, 1)(w, x) ** 2)
+
+    args = [jnp.asarray(rng.normal(size=s) / 4, "float32") for s in ((2, 48, 16), (128, 3))]
+    plain = jax.grad(loss)
+    small = jaxmem.shrink(plain if is_step else loss, "2MiB")
+    assert small.plan(*args).remedies == ("tile",)
+    assert_close(jax.jit(small if is_step else jax.grad(small))(*args), jax.jit(plain)(*args))
+
+
+def with_our_loop(k):
+    return jaxmem.fori_loop(
+        0, 403, lambda i, u: u + jnp.sin(u[::-1] * k) / 99, k, checkpoints=40
+    ).var()
+
+
+@pytest.mark.parametrize("order", [reverse_twice, reverse_over_forward])
+@pytest.mark.parametrize(
+    "small", [jaxmem.shrink(last_state, "300KiB"), with_our_loop], ids=["shrunk", "ours"]
+)
+def test_what_is_small_stays_small_when_it_is_differentiated_twice(small, order):
+    assert xla_memory(order(small), K, V).temp_size_in_bytes < MIB
+    assert_close(jax.jit(order(small))(K, V), jax.jit(forward_over_reverse(small))(K, V), 1e-3)
+
+
+@pytest.mark.parametrize("order", [reverse_twice, forward_over_reverse, newton, newton_by_jvp])
+def test_the_report_says_that_the_users_loop_is_differentiated_twice(order):
+    report = jaxmem.inspect(order(last_state), (K, V), budget="700KiB", grad=False, confirm=False)
+    assert codes(report) == ["hessian-mode"] * (order is reverse_twice) + ["loop-residuals"]
+    line = line_of(reaction, "lax.scan")
+    assert f"test_second_order.py:{line} is differentiated twice" in report.findings[-1].message
+    assert "not in the steps of a loop" not in str(report)
+
+
+def test_a_line_search_is_not_blamed_for_the_users_loop():
+    def step(k, value, slope):
+        lbfgs = optax.lbfgs()
+        return lbfgs.update(slope, lbfgs.init(k), k, value=value, grad=slope, value_fn=last_state)[
+            0
+        ]
+
+    report = jaxmem.inspect(step, (K, 1.0, V), budget="700KiB", grad=False, confirm=False)
+    assert report.findings[0].stack[0].line == line_of(reaction, "lax.scan")
+
+
+def test_a_refusal_does_not_take_a_grid_for_a_batch():
+    with pytest.raises(jaxmem.BudgetError) as refusal:
+        jaxmem.shrink(reverse_twice(last_state), "20KiB", remedies="checkpoint-segments").plan(K, V)
+    assert "rows" not in str(refusal.value)
