@@ -18,7 +18,6 @@ MAY_REFUSE = {
     "mutable_counter",
     "python_branch_on_value",
     "custom_vjp_closing_over_argument",
-    "scan_in_custom_vjp",
 }
 
 

@@ -108,6 +108,7 @@ def test_a_repeated_call_sees_a_static_float():
     assert [float(small(jnp.ones(()), k)[0]) for k in (2.0, 2.0, 3.0)] == [2, 2, 3]
 
 
+@pytest.mark.slow
 def test_planning_leaves_the_caches_of_other_functions_valid():
     script = """if True:
         import jax, jax.numpy as jnp, jaxmem

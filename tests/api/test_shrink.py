@@ -47,7 +47,6 @@ def test_awkward_loops_keep_their_gradient_within_the_budget(name):
         ("mutable_counter", r"mutable ref at awkward.py:\d+ would be repeated"),
         ("python_branch_on_value", r"awkward.py:\d+  if w.mean"),
         ("custom_vjp_closing_over_argument", "closes over"),
-        ("scan_in_custom_vjp", "part of a custom derivative rule"),
     ],
 )
 def test_what_cannot_be_rewritten_safely_is_refused_by_name(name, reason):
@@ -246,6 +245,7 @@ def test_if_nothing_fits_the_error_gives_a_budget_that_does():
     assert shrink(error.smallest_bytes).plan(W, 100).peak_bytes == error.smallest_bytes
 
 
+@pytest.mark.slow
 def test_every_refusal_names_the_same_budget_and_that_one_is_met():
     def loss(x):
         hidden = jnp.outer(x, x[:64])

@@ -120,6 +120,7 @@ def test_reverse_mode_over_reverse_mode(loss, rewrite, args, dtype):
     assert_as_accurate(gradient(slope(rewrite())), slope(loss), args, dtype)
 
 
+@pytest.mark.slow
 def test_a_loop_that_is_checkpointed_inside_the_tiles(dtype):
     def loss(a, b, x, y):
         hidden = lax.fori_loop(0, 400, lambda i, h: jnp.sin(h) * jnp.cos(h / 99), jnp.tanh(x @ a))

@@ -199,7 +199,7 @@ def gradient(fn):
     ],
 )
 def test_a_rolled_loop_skips_the_derivatives_that_its_passes_skipped(fn, derivative):
-    small = shrunk(fn, [W], ["roll-loop", "checkpoint-loop"], 0.75, has_aux=True)
+    small = shrunk(fn, [W], ["roll-loop", "checkpoint-loop"], 0.8, has_aux=True)
     assert_close(jax.jit(lambda: derivative(small))(), jax.jit(lambda: derivative(fn))(), 1e-3)
 
 

@@ -21,6 +21,7 @@ def ratio_to_xla(fn, args):
     return estimated / xla_memory(gradient, *args).temp_size_in_bytes
 
 
+@pytest.mark.slow
 def test_estimates_follow_xla_over_many_kinds_of_program():
     ratios = {name: ratio_to_xla(*program) for name, program in PROGRAMS.items()}
     assert statistics.median(abs(ratio - 1) for ratio in ratios.values()) <= 0.05

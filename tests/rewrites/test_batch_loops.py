@@ -137,6 +137,7 @@ def test_more_can_be_batched_before_the_gradient_is_taken(loss):
 
 @pytest.mark.parametrize("is_whole", [False, True])
 @pytest.mark.parametrize("rows", [python_loop, mapped, accumulated])
+@pytest.mark.slow
 def test_as_many_run_at_once_as_fit_with_checkpoints(rows, is_whole, monkeypatch):
     use_device(monkeypatch, speeds=device.GPU.speeds, working_set_bytes=MIB // 8)
     loss, theta = (

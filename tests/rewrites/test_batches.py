@@ -89,6 +89,7 @@ OF_A_ROW = {
 
 
 @pytest.mark.parametrize("name", OF_A_ROW)
+@pytest.mark.slow
 def test_independent_rows_are_tiled_in_a_loss_and_in_its_gradient(name):
     if name == "pivoted qr" and jax.__version_info__ < (0, 12, 2):
         pytest.skip("JAX itself cannot differentiate it under vmap")
@@ -296,6 +297,7 @@ print(sum(misses))
 """
 
 
+@pytest.mark.slow
 def test_with_the_persistent_cache_a_second_process_compiles_nothing(tmp_path):
     cache = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

@@ -82,6 +82,7 @@ def newton_by_jvp(f):
         (newton_by_jvp, last_state, 700 * KIB),
     ],
 )
+@pytest.mark.slow
 def test_no_pass_of_a_loop_keeps_all_its_steps(order, f, budget):
     assert budget < 403 * K.nbytes
     small = jaxmem.shrink(order(f), budget, grad=False)

@@ -182,6 +182,7 @@ def test_large_data_is_not_copied():
     assert gradient_peak(jaxmem.shrink(loss, "8MiB"), *args) <= 8 * MIB
 
 
+@pytest.mark.slow
 def test_it_combines_with_checkpointing_the_loop_around_it():
     def loss(x):
         return lax.fori_loop(0, 400, lambda i, u: u + 0.01 * table(u).mean(0), x).var()

@@ -23,6 +23,7 @@ RATES = jnp.linspace(-0.1, 0.1, 512)
 
 
 @pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.slow
 def test_short_steps_are_unrolled_within_their_blocks(is_whole, monkeypatch):
     use_device(monkeypatch, speeds=device.GPU.speeds, gains_by_unrolling=True)
     plain = jax.value_and_grad(epidemic)

@@ -168,6 +168,7 @@ def smoothed(w, steps=100):
     ("remedies", "budget"),
     [(["checkpoint-segments"], MIB), (["roll-loop", "checkpoint-loop"], MIB // 4)],
 )
+@pytest.mark.slow
 def test_each_way_meets_the_budget(remedies, budget):
     small = jaxmem.shrink(smoothed, budget, remedies=remedies)
     assert small.plan(W).remedies == tuple(remedies)
@@ -183,6 +184,7 @@ def unlike_layers(x):
     return x.var()
 
 
+@pytest.mark.slow
 def test_segments_keep_rules_and_effects_and_higher_derivatives(capsys):
     x = jnp.asarray(RNG.normal(size=(512, 8)), jnp.float32)
     budget = gradient_peak(unlike_layers, x) // 2

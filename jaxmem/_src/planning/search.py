@@ -26,8 +26,6 @@ _WORTH_SPEEDING = 0.85  # a faster form has to take less than this share of the 
 _ABOUT_AS_SMALL = 1.1
 _COMPARED_IN_A_CHAIN = 2
 _LONGEST_CHAIN = 3
-_FEW_CHANGES = 6  # a plan with more is slow to make, and is spent on only if it is the best
-_SPENT = 0.93  # of the budget: if XLA's figure came out over it, that would cost another compile
 _WORTH_COMBINING = 1.1  # a chain is tried beside a fit if it starts with at most this of its time
 
 
@@ -73,32 +71,16 @@ class Search:
 
     def find(self, confirm: bool | None) -> Candidate | None:
         """Searches until its best candidate fits. `confirm` is as in `Problem.fits`."""
-        self.extend()
-        self.spend()
+        self._extend_and_spend()
         if confirm and (rival := ranking.faster_near_miss(self.problem, self.candidates)):
             rival.confirm()
         while (best := self.best()) and not self.problem.fits(best, confirm):
-            self.extend()
-            self.spend()
+            self._extend_and_spend()
         return best
 
-    def spend(self) -> None:
-        """Adds faster forms of the fastest candidate of each kind that fits, if one is needed."""
-        problem, fastest = self.problem, {}
-        if problem.unchanged_peak <= problem.budget:
-            return
-        judged = (c.estimate.peak_bytes / c.peak_bytes for c in self.candidates if c.has_verdict)
-        aim = int(min(min(judged, default=1), 1) * _SPENT * problem.budget)
-        for each in sorted(self.candidates, key=lambda each: -each.estimate.seconds):
-            if problem.fits(each) and not (each.is_last_resort or each.needs_compiler):
-                fastest[each.rewrite.remedies] = each
-        for each in fastest.values():
-            is_worth_it = len(each.rewrite.details) <= _FEW_CHANGES or each is self.best()
-            if is_worth_it and each not in self._spent:
-                known = {candidate.stage for candidate in self.candidates}
-                found = [c for c in spending.faster(problem, each, aim) if c.stage not in known]
-                self._spent.update(found or [each])
-                self.candidates += found
+    def _extend_and_spend(self) -> None:
+        self.extend()
+        self.candidates += spending.faster_forms(self.problem, self.candidates, self._spent)
 
     def known(self) -> list[Candidate]:
         """Returns the unchanged program, if it can run, followed by the candidates found so far."""

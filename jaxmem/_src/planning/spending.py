@@ -1,19 +1,45 @@
 """Once a candidate fits, spend what it leaves of the budget on time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxmem._src.errors import JaxmemError, optional
+from jaxmem._src.planning import ranking
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.remedy import Remedy
 
+_SPENT = 0.93  # of the budget: if XLA's figure came out over it, that would cost another compile
+_FEW_CHANGES = 6  # a plan with more is slow to make, and is spent on only if it is the best
 _MOST_TRIES = 3  # for each remedy, since each costs a trace
 _SHORT_OF_IT = 0.85  # after a try that was too large, the next aims this far below the line
 _WORTH_THE_MEMORY = 0.995  # a larger plan has to take less than this share of the time
 
 
-def faster(problem: Problem, candidate: Candidate, aim: int) -> Iterator[Candidate]:
+def faster_forms(
+    problem: Problem, found: Sequence[Candidate], spent: set[Candidate]
+) -> list[Candidate]:
+    """Returns new, faster forms of the fastest candidate of each kind that fits.
+
+    `spent` has the candidates of which nothing more can be made, and is added to.
+    """
+    if problem.unchanged_peak <= problem.budget:
+        return []
+    judged = (each.estimate.peak_bytes / each.peak_bytes for each in found if each.has_verdict)
+    aim, fastest, new = int(min([1, *judged]) * _SPENT * problem.budget), {}, []
+    for each in sorted(found, key=lambda each: -each.estimate.seconds):
+        if problem.fits(each) and not (each.is_last_resort or each.needs_compiler):
+            fastest[each.rewrite.remedies] = each
+    best, known = ranking.best(problem, found), {each.stage for each in found}
+    for each in fastest.values():
+        if each not in spent and (each is best or len(each.rewrite.details) <= _FEW_CHANGES):
+            own = [form for form in _faster(problem, each, aim) if form.stage not in known]
+            spent.update(own or [each])
+            new += own
+    return new
+
+
+def _faster(problem: Problem, candidate: Candidate, aim: int) -> Iterator[Candidate]:
     """Yields ever faster forms of `candidate`, whose estimates are within `aim` bytes.
 
     The remedies are relaxed in the reverse of the registry's order, so recomputation goes first.

@@ -53,7 +53,7 @@ def propose(start: Stage, goal: Goal) -> Proposals:
     while True:
         saved = _saved_by_loop(needs)
         for key, (_, loop, trail) in saved.items():
-            if not loops.is_usable(key):
+            if key in loops.blocked:  # one in a custom_vjp is left to `whole_gradient`
                 stack = holders.stack_of(loop, trail, loops.program.user)
                 yield from {obstacle := _obstacle(loops, key, loop.origin.eqn, stack)} - reported
                 reported.add(obstacle)
