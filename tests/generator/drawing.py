@@ -367,7 +367,7 @@ REWRITES = {
     "whole, second: nested loops": (
         0.3,
         _shrunk(
-            lambda n: (n.block(n.scans, [6], (n.block(n.scans, [9]),)),),
+            lambda n: (n.block(n.scans, [6], (n.block(n.scans, [9], (n.step(),)),)),),
             "checkpoint-loop",
             size=16,
             saving=0.2,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
+from jax import export
 
 from jaxmem._src.calls import reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Call
@@ -55,7 +55,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         for aval in self.program.input_avals:
-            if any(map(jax.export.is_symbolic_dim, getattr(aval, "shape", ()))):
+            if any(map(export.is_symbolic_dim, getattr(aval, "shape", ()))):
                 raise UsageError(
                     f"{self.program.name} is given {avals.describe(aval)}, whose shape is "
                     "symbolic. Memory can be planned only for fixed shapes."

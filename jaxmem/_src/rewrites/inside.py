@@ -52,7 +52,8 @@ def with_makers_inside(jaxpr: Jaxpr, makers: dict[int, list[Equation]]) -> Jaxpr
         own, count = makers[id(eqn)], len(constants_of(eqn))
         sources = walk.free_variables([*own, group_equation(list, eqn.invars[:count], [], eqn)])
         run = functools.partial(_RUNNERS[eqn.primitive.name], eqn, own, sources)
-        group = group_equation(run, [*sources, *eqn.invars[count:]], eqn.outvars, eqn)
+        others = eqn.invars[:1] if eqn.primitive.name == "cond" else eqn.invars[count:]
+        group = group_equation(run, [*sources, *others], eqn.outvars, eqn)
         return group.replace(effects=eqn.effects)
 
     eqns = [moved(eqn) if id(eqn) in makers else eqn for eqn in jaxpr.eqns]
@@ -93,12 +94,12 @@ def _in_branches(eqn: Equation, makers: list[Equation], sources: list[Var], *arg
             fn = as_function(maker.params["branches"][k])
             return group_equation(fn, maker.invars[1:], maker.outvars, maker)
 
-        given = function_of([*map(taken, makers)], sources, operands)(*args)
+        given = function_of([*map(taken, makers)], sources, operands)(*args[:-1])
         return evaluate(eqn.params["branches"][k], *given)
 
     with context_of(eqn):
         branches = [functools.partial(branch, k) for k in range(len(eqn.params["branches"]))]
-        return lax.switch(function_of([], sources, [index])(*args)[0], branches)
+        return lax.switch(args[-1], branches)
 
 
 def _on_each_device(

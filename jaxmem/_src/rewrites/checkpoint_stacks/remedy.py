@@ -1,6 +1,7 @@
 """Propose ever more levels of blocks for the networks of scans in a differentiated program."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,38 +22,48 @@ from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 
 _ACTION = "checkpoint-stacks"
 _MOST_SCANS = 16  # each may run again for every later one, so the code grows with their square
+_RUNGS, _WORTH_A_RUNG = 4, 0.7
+_MOST_EQUATIONS = 10_000  # each further level of blocks makes the code several times as long
 _NEGLIGIBLE = 32  # a network that holds this many times less than the goal is left
 
 Blocks = tuple[int, ...]  # the steps in a block, in a block within that, and so on
 
 
-def _in_three_levels(length: int, carries: int, rows: int) -> Blocks:
+def _blocks_at(rung: int, length: int, carries: int, rows: int) -> Blocks:
+    """Returns the blocks of that rung, or of an earlier one if those keep about as little."""
+
+    def kept_bytes(blocks: Blocks) -> int:
+        counts = (-(-outer // inner) for outer, inner in itertools.pairwise((length, *blocks)))
+        return sum(counts) * carries + blocks[-1] * rows
+
     inner = max(round(length ** (1 / 3)), 2)
-    return inner * inner, inner, 1
-
-
-_RUNGS: tuple[Callable[[int, int, int], Blocks], ...] = (
-    lambda length, carries, rows: (1,),
-    lambda length, carries, rows: (best_nesting(length, carries, rows).block,),
-    lambda length, carries, rows: (best_nesting(length, carries, carries).block, 1),
-    _in_three_levels,
-)
+    best: Blocks = (1,)
+    later = [
+        (best_nesting(length, carries, rows).block,),
+        (best_nesting(length, carries, carries).block, 1),
+        (inner * inner, inner, 1),
+    ]
+    for blocks in later[:rung]:
+        best = blocks if kept_bytes(blocks) < _WORTH_A_RUNG * kept_bytes(best) else best
+    return best
 
 
 def propose(start: Stage, goal: Goal) -> Proposals:
     if start.transform.parameters or len(walk.find(start.program.jaxpr, "scan")) < 2:
         return
-    for rung in range(len(_RUNGS)):
-        if not start.once(
-            apply, steps := (Step(_ACTION, (rung, goal.nbytes // _NEGLIGIBLE)),)
-        ).details:
+    seen: set[tuple[str, ...]] = {()}
+    for rung in range(_RUNGS):
+        steps = (Step(_ACTION, (rung, goal.nbytes // _NEGLIGIBLE)),)
+        if (details := start.once(apply, steps).details) not in seen:
+            seen.add(details)
+            yield Proposal(steps)
+        if not details or walk.Tally()(start.apply(steps).jaxpr) > _MOST_EQUATIONS:
             return
-        yield Proposal(steps)
 
 
 def apply(start: Stage, steps: Steps) -> Rewrite:
     user, (rung, least_bytes) = start.program.user, steps[0].params
-    rewriter = _NetworkRewriter(user, _RUNGS[rung], least_bytes)
+    rewriter = _NetworkRewriter(user, functools.partial(_blocks_at, rung), least_bytes)
     fn, details, how = as_function(rewriter.jaxpr(start.program.jaxpr)), dict[str, None](), ""
     for network, blocks in rewriter.done:
         first, how = network.scans[0], _in_words(blocks)
