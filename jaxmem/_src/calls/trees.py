@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmem._src import compat
 from jaxmem._src.calls import objects, statics
 from jaxmem._src.compat import Array, Arrays, PyTree
 from jaxmem._src.jaxprs import hashing
@@ -52,8 +51,7 @@ class Skeleton(NamedTuple):
         parts = [*self.parts()]
         is_sorted = all(p.kind in _DICTS and p.order == p.data[0] for p in parts if p.order)
         if is_sorted and all(leaf is None for leaf in self.static_leaves()):
-            with contextlib.suppress(TypeError, ValueError):  # keys may not sort
-                return _structure(self).unflatten
+            return _learning(self.fill)
         if self.kind not in (tuple, list):
             return self.fill
         ends = [*itertools.accumulate(child.size for child in self.children)]
@@ -94,16 +92,19 @@ class Skeleton(NamedTuple):
         return node if built is None else built.setdefault(self.number, node)
 
 
-def _structure(skeleton: Skeleton) -> Any:
-    """Returns the `PyTreeDef` of a skeleton. It builds none of the user's objects for that."""
-    if skeleton.kind is None:
-        return jax.tree.structure(0 if skeleton.size else None)
-    node = skeleton.data
-    if skeleton.kind in _DICTS:
-        keys, *factory = skeleton.data
-        node = jax.tree.structure(skeleton.kind(*factory, dict.fromkeys(keys, 0)))
-    children = map(_structure, skeleton.children)
-    return compat.structure_of_node(node, [*children])
+def _learning(fill: Callable[[Arrays], Any]) -> Callable[[Arrays], Any]:
+    """Returns a function that calls `fill` once, and from then on uses that tree's structure."""
+    known: list[Any] = []
+
+    def build(arrays: Arrays) -> Any:
+        if known:
+            return known[0].unflatten(arrays)
+        tree = fill(arrays)
+        with contextlib.suppress(TypeError, ValueError):  # keys may not sort
+            known.append(jax.tree.structure(tree))
+        return tree
+
+    return build
 
 
 def is_traced(leaf: object) -> bool:

@@ -78,7 +78,6 @@ from jaxmem._src.compat.functions import (
     observing_inner_gradients,
     observing_jacobians,
     static_arguments,
-    structure_of_node,
     tracing_anew,
     transformation_of,
 )

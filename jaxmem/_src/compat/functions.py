@@ -123,13 +123,6 @@ def tracing_anew() -> contextlib.AbstractContextManager[None]:
     return set_xla_metadata(jaxmem=uuid.uuid4().hex)
 
 
-def structure_of_node(node: Any, children: Sequence[Any]) -> Any:
-    """Returns the `PyTreeDef` that has the root of `node`, and these children."""
-    return node.from_node_data_and_children(
-        jax.tree_util.default_registry, node.node_data(), children
-    )
-
-
 def array_type() -> Any:
     """Returns the class of JAX's concrete arrays."""
     return _jax.ArrayImpl
