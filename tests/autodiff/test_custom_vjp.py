@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from generator.prelude import damped, squashed
-from helpers import assert_close, f32, gradient_peak, line_of, shrunk, use_device
+from helpers import W, assert_close, coupled, f32, gradient_peak, line_of, shrunk, use_device
 from jax import lax
 from jax.experimental.ode import odeint
 
@@ -170,3 +170,41 @@ def test_a_rule_on_one_pair_gives_no_pair_its_own_copy_of_the_weights():
         return jaxmem.pairwise_sum(lambda a, b: squashed(a @ w @ b), xs, budget="300KiB")
 
     assert gradient_peak(loss, f32(128, 128), f32(20, 128)) <= 300 * 2**10
+
+
+def test_a_backward_pass_that_is_planned_whole_leaves_a_clipping_rule_the_sum_over_a_vmap():
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, ct: (jnp.tanh(3e3 * ct),))
+    hidden = jax.custom_vjp(lambda w: coupled(w))
+    hidden.defvjp(lambda w: (coupled(w), w), lambda w, ct: jax.vjp(coupled, w)[1](ct))
+
+    def loss(w, x):
+        return hidden(clipped(w) * x)
+
+    small = jaxmem.shrink(loss, "2MiB")
+    assert "computes the loss again" in str(small.plan(W, 1.0))
+    xs = jnp.array([1.0, 0.5, 2.0])
+    assert_close(
+        *(jax.grad(lambda w, f=f: jax.vmap(f, (None, 0))(w, xs).sum())(W) for f in (small, loss)),
+        1e-3,
+    )
+
+
+def test_a_tiled_rule_keeps_its_pullback_when_it_is_differentiated_by_another_operand():
+    @jax.custom_vjp
+    def product(x, y):
+        return jnp.sin(x * y)
+
+    product.defvjp(
+        lambda x, y: (jnp.sin(x * y), (x, y, jnp.cos(x * y))),
+        lambda saved, ct: (ct * saved[1] * saved[2], ct * saved[0] * saved[2]),
+    )
+
+    def loss(a, b):
+        return jnp.tanh(product(*jnp.broadcast_arrays(a[:, None], b))).sum(1).var()
+
+    a, b = W[:512], W[512:1024]
+    small = jaxmem.shrink(loss, "400KiB", argnums=(0, 1), remedies="tile")
+    pullback = jax.vjp(lambda a: small(a, b), a)[1]
+    assert_close(jax.grad(small, 1)(a, b), jax.grad(loss, 1)(a, b), 1e-3)
+    assert_close(pullback(1.0)[0], jax.grad(loss)(a, b), 1e-3)

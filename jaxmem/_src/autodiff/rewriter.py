@@ -1,5 +1,6 @@
 """The base class of rewrites that recurse into calls, loops, branches and custom rules."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
@@ -130,9 +131,23 @@ def with_rule(
         results = derivative(perturbed)(*primals, *(tangents[i] for i in perturbed))
         return rules.with_zeros(results[:count], dict(zip(floats, results[count:], strict=True)))
 
+    def widened(perturbed: Indices) -> Indices:
+        """Returns all the operands that the rule can differentiate, if it lets us ask for those.
+
+        JAX remembers only the latest structure of residuals, so that must not depend on which
+        operands are perturbed. A solver's own rule does depend on them.
+        """
+        if not rules.is_solver(eqn):
+            with contextlib.suppress(JaxmemError):
+                derivative(
+                    every := tuple(sorted({*rules.differentiable_operands(eqn), *perturbed}))
+                )
+                return every
+        return perturbed
+
     def forward(*primals: CustomVJPPrimal) -> tuple[Arrays, PyTree]:
         args = [primal.value for primal in primals]
-        perturbed = tuple(i for i in rules.float_operands(eqn) if primals[i].perturbed)
+        perturbed = widened(tuple(i for i in rules.float_operands(eqn) if primals[i].perturbed))
         shapes = jax.eval_shape(lambda: fn(*args))
         seeds = [jnp.zeros_like(shapes[k]) for k in floats]
         first, rest = _in_two_passes(

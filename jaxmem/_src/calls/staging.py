@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, ItemsView, Iterator, KeysView
+from collections.abc import Callable, Hashable, ItemsView, Iterator, KeysView
 from typing import Any
 
 import jax
@@ -56,7 +56,11 @@ def _as_jitted(
     call = Call.of(fn, args, kwargs)
     replacement, given = prepared(call), [*enumerate(args), *kwargs.items()]
     donated = {call.owners[i] for i in replacement.donated if i < len(call.owners)}
-    static = {at for at, arg in given if at not in call.owners and jax.tree.leaves(arg)}
+    static = {
+        at
+        for at, arg in given
+        if at not in call.owners and jax.tree.leaves(arg) and isinstance(arg, Hashable)
+    }
 
     def run(*args: Any, **kwargs: Any) -> Any:
         inner = Call.of(fn, args, kwargs)

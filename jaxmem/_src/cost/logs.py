@@ -24,10 +24,16 @@ def withheld() -> Iterator[None]:
 
     Each plugin has a logger of its own, whose level cannot be changed once it is loaded.
     """
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":  # the user has asked for them all
+    with _redirected, contextlib.ExitStack() as stack:
+        if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0":  # which asks for them all
+            with contextlib.suppress(OSError):  # a daemon may have no standard error
+                stack.enter_context(_filtered())
         yield
-        return
-    with _redirected, tempfile.TemporaryFile() as held, open(os.dup(_STDERR), "wb") as stderr:
+
+
+@contextlib.contextmanager
+def _filtered() -> Iterator[None]:
+    with open(os.dup(_STDERR), "wb") as stderr, tempfile.TemporaryFile() as held:
         os.dup2(held.fileno(), _STDERR)
         try:
             yield

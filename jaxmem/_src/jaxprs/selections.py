@@ -38,6 +38,10 @@ def compared_with_own_elements(eqns: Sequence[Equation]) -> set[Var]:
             first, second = map(source_of, operands)
             if first is second and avals.is_inexact(first.aval):
                 found.add(first)
+        elif name in primitives.CONTROL_FLOW:  # its body may compare them
+            chosen = {source_of(var) for var in operands if var in selected}
+            others = {source_of(var) for var in operands if var not in selected}
+            found |= {var for var in chosen & others if avals.is_inexact(var.aval)}
     return found
 
 

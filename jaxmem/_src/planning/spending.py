@@ -12,7 +12,7 @@ from jaxmem._src.rewrites.remedy import Remedy
 _SPENT = 0.93  # of the budget: if XLA's figure came out over it, that would cost another compile
 _FEW_CHANGES = 6  # a plan with more is slow to make, and is spent on only if it is the best
 _MOST_TRIES = 3  # for each remedy, since each costs a trace
-_SHORT_OF_IT = 0.85  # after a try that was too large, the next aims this far below the line
+_SHORT_OF_IT = 0.85  # after a try that was too large, the next is this share of what should fit
 _WORTH_THE_MEMORY = 0.995  # a larger plan has to take less than this share of the time
 
 

@@ -157,6 +157,9 @@ class _Mover(Rewriter):
         wanted = {*given}
         for eqn in reversed(eqns):
             is_stored = any(var in once for var in eqn.outvars) or effects.has_effects(eqn)
+            # Devices may take different branches or steps, and would then wait for each other.
+            crosses = any(compat.axes_crossed(each.eqn) for each in walk.equations_of(eqn))
+            is_stored |= crosses and reader.primitive.name in ("cond", "while")
             if wanted.intersection(eqn.outvars) and not is_stored:
                 found.append(eqn)
                 wanted |= large(eqn.invars)
@@ -169,7 +172,7 @@ class _Mover(Rewriter):
 def _earlier_passes(reader: Equation, makers: Sequence[Equation]) -> list[Equation]:
     """Returns the `makers` that can run in the `shard_map` of `reader`.
 
-    There are none unless each device gets back from them just what it has made itself.
+    There are none if an array is passed on with an `in_spec` that is not its `out_spec`.
     """
     specs, found = dict[int, Any](), []
     for eqn in *makers, reader:

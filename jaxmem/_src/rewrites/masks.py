@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from jaxmem._src.compat import Atom, Equation, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, primitives, walk
+from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.rewrites.inside import constants_of, with_makers_inside
 
 _CHEAP = primitives.ARITHMETIC | primitives.FILLERS | primitives.names("reshape squeeze transpose")
@@ -12,11 +13,13 @@ _SPREAD = 16  # a pattern has at least this many times the elements of each arra
 
 def patterns(eqns: Sequence[Equation]) -> set[Var]:
     """Returns the arrays that cheap operations make from far smaller ones, or from nothing."""
-    found = set[Var]()
+    found, stored = set[Var](), compared_with_own_elements(eqns)
     for eqn in eqns:
         if eqn.primitive.name in _CHEAP and (size := avals.elements(eqn.outvars[0].aval)) > 1:
             others = (var for var in walk.variables(eqn.invars) if var not in found)
-            if all(_SPREAD * avals.elements(var.aval) <= size for var in others):
+            if eqn.outvars[0] not in stored and all(
+                _SPREAD * avals.elements(var.aval) <= size for var in others
+            ):
                 found.add(eqn.outvars[0])
     return found
 

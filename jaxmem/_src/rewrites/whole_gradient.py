@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.opaque import Derivative, call_opaquely
+from jaxmem._src.autodiff.opaque import Derivative, call_opaquely, mapped_first
 from jaxmem._src.autodiff.recompute import as_differentiated
 from jaxmem._src.autodiff.rewriter import is_users_rule
 from jaxmem._src.autodiff.substitute import substituted
@@ -19,7 +19,7 @@ from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Array, Arrays, Cotangents, FlatFunction, Indices, Jaxpr
 from jaxmem._src.jaxprs import effects, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals, retrace
-from jaxmem._src.jaxprs.rules import pull_back
+from jaxmem._src.jaxprs.rules import may_be_nonlinear, pull_back
 from jaxmem._src.rewrites.checkpoint_loop.reversal import in_both_modes
 from jaxmem._src.rewrites.remedy import Goal, Proposal, Proposals, Remedy, Role
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
@@ -33,8 +33,9 @@ def propose(start: Stage, goal: Goal) -> Proposals:
         return
     is_hidden = walk.find(program.jaxpr, "custom_vjp_call") or reading.holds_backward_pass(program)
     if is_hidden and not effects.describe_first(program.jaxpr, program.user):
-        for steps in goal.steps_for(start.once(_as_a_program)):
-            yield Proposal((Step(_ACTION, steps),))
+        whole = start.once(_as_a_program)
+        if not effects.describe_first(whole.original.jaxpr, program.user):  # in a backward rule
+            yield from (Proposal((Step(_ACTION, steps),)) for steps in goal.steps_for(whole))
 
 
 def _as_a_program(start: Stage) -> Stage:
@@ -91,7 +92,11 @@ def apply(start: Stage, steps: Steps) -> Rewrite:
         return fn(*args), [], backward
 
     fn = transposable = custom_transpose(loss, forward, in_both_modes)
-    if not any(is_users_rule(eqn) for eqn, _ in walk.equations(loss)):  # it may have another value
+    users_rules = [eqn for eqn, _ in walk.equations(loss) if is_users_rule(eqn)]
+    if any(map(may_be_nonlinear, users_rules)):
+        # Under a `vmap` such a rule has to see the sum over the batch, so the plan is not used.
+        fn = mapped_first(loss, lambda own: transposable if own is loss else as_function(own))
+    elif not users_rules:  # a rule's forward pass need not give the value of its function
         fn = substituted(loss, forwards, lambda perturbed: transposable)
     own = stage.rewrite
     details = *own.details, "the backward pass computes the loss again"

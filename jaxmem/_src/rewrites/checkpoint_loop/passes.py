@@ -116,8 +116,8 @@ class Passes:
             steps = batching.max_over_devices(batching.max_over_batch(known[-1]))
             stack = [lax.broadcast(x, (slots + 1,)) for x in init]
         else:
-            # The first checkpoint is `init` already. Reading that here too makes this pass depend
-            # on all that the results depend on, so that a second derivative drops no operand.
+            # The first checkpoint is `init` already. But a second derivative is taken only by the
+            # operands that this pass reads (see `transpose._reaching`), and it needs `init`.
             stack = write_rows(stack, np.int32(0), init)
         stride = binomial.stride_rule(loop.length or binomial.MOST_STEPS, slots)
         nominal = loop.length or scopes.ASSUMED_STEPS

@@ -104,7 +104,7 @@ def _by_rows(eqn: Equation, axes: dict[Var, int], steps: set[int]) -> Iterator[S
         )
         is_sum = split.merge == "sum" and eqn.primitive.name in ("reduce_sum", "dot_general")
         sizes = {*lengths(eqn, split)}
-        if follows and len(sizes) == 1 and sizes <= steps and (is_sum or not split.merge):
+        if follows and len(sizes) == 1 and sizes <= steps and (is_sum or None not in split.results):
             yield split
 
 

@@ -84,7 +84,11 @@ def _in_words(blocks: Blocks) -> str:
 
 
 class _NetworkRewriter(Rewriter):
-    """Its context is None for the user's code, and for a block's the sizes of the blocks in it."""
+    """Runs each network in blocks.
+
+    The context is None for the user's code. For the code of a block it is the sizes of the smaller
+    blocks to cut that into, and () leaves it whole.
+    """
 
     def __init__(self, user: UserCode, rung: Callable[..., Blocks], least_bytes: int) -> None:
         super().__init__()
