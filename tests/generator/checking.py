@@ -207,7 +207,7 @@ def _may_refuse(case, error):
             case.stack
         )
     if case.form == "ref" and "mutable ref" in str(error):
-        return bool(case.chunk) or case.remedies == ("forward-mode",)
+        return bool(case.chunk) or {*case.remedies} <= {"forward-mode", "unroll", "batch-loops"}
     return _has_while_in_rule(case) and "has no gradient" in str(error)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.jaxprs import source
+from jaxmem._src.jaxprs import avals, source
 from jaxmem._src.jaxprs.evaluate import as_function
 from jaxmem._src.jaxprs.inlining import inlined
 from jaxmem._src.jaxprs.source import UserCode
@@ -52,13 +52,15 @@ def propose(start: Stage, goal: Goal) -> Proposals:
 def relax(start: Stage, steps: Steps, needs: Estimate, spare: int) -> Steps | None:
     """Takes the cuts with the lowest peak, and fills the room with their dearest results."""
     *params, room = steps[0].params
-    if room or not keeping.dear_inside(start.program.jaxpr.eqns):
+    if room or not (dear := keeping.dear_inside(start.program.jaxpr.eqns)):
         return None
     if not start.transform.parameters:
         return None if params[0] == "two levels" else (Step(NAME, (*params, spare)),)
     profile, cutting = start.once(_profile), Cutting(*params)
     room = int(spare // start.transform.batch + profile.saving_over(cutting))
-    return None if cutting.groups else (Step(NAME, (*profile.lowest, room)),)
+    # All the segments are then recomputed, which pays only if much of the dear work is kept.
+    is_worth_it = not cutting.groups and 2 * room >= sum(map(avals.bytes_made, dear))
+    return (Step(NAME, (*profile.lowest, room)),) if is_worth_it else None
 
 
 def apply(start: Stage, steps: Steps) -> Rewrite:
