@@ -31,9 +31,9 @@ _REASONS = {
 def explained(
     error: BudgetError, problem: Problem, call: Call, spelling: Spelling, is_guess: bool
 ) -> BudgetError:
-    lines = [str(error), *_about_the_batch(problem, call, spelling.name)]
     if finding := large_arguments.over_budget(problem):
         return BudgetError(f"{finding.message}\n{error}", error.budget_bytes, error.smallest_bytes)
+    lines = [str(error), *_about_the_batch(problem, call, spelling.name)]
     if problem.transform.parameters:
         lines += hints.about_the_value(problem) if is_guess else []
     return BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes)
@@ -46,7 +46,8 @@ def _about_the_batch(problem: Problem, call: Call, name: str) -> Iterator[str]:
     if not (found := coupling.find(program, problem.transform.parameters, problem.budget // 4)):
         return
     # The points of a grid are no batch, and a segment sum does not keep the edges together.
-    results = {aval.shape for aval in program.output_avals if reading.holds_backward_pass(program)}
+    gradients = program.output_avals if reading.holds_backward_pass(program) else ()
+    results = {aval.shape for aval in gradients}
     is_differentiated = all(
         i in problem.transform.parameters or program.input_avals[i].shape in results
         for i in found.inputs

@@ -60,11 +60,11 @@ def propose(start: Stage, goal: Goal) -> Proposals:
             thresholds.append(size // 3)
     batch = _Choice(max(min(thresholds[-1], room // _NEGLIGIBLE), _SMALLEST), takes_widest=True)
     largest, *smaller = (_Choice(large, takes_widest=False) for large in thresholds)
-    attempts = _Attempts(start)
-    if not start.transform.parameters and reading.holds_backward_pass(program):
+    attempts, has_backward_pass = _Attempts(start), reading.holds_backward_pass(program)
+    if not start.transform.parameters and has_backward_pass:
         yield from attempts.accumulating(batch, room)
     # The passes of an inner derivative share arrays of many sizes, as on the edges of a graph.
-    anew = [_Choice(batch.large_bytes, False, True)] if reading.holds_backward_pass(program) else []
+    anew = [_Choice(batch.large_bytes, False, True)] if has_backward_pass else []
     for choice in largest, batch, *anew, *smaller:
         yield from () if choice in attempts.last else attempts.proposals(choice, room // 2)
         if choice is batch and batch not in attempts.last:
