@@ -98,7 +98,7 @@ def test_it_says_where_no_size_is_too_large():
 
 
 def test_it_warns_where_the_answer_could_not_be_confirmed(monkeypatch):
-    monkeypatch.setattr(cards, "compile_only_device", lambda card: None)
+    monkeypatch.setattr(cards, "compile_only_devices", lambda card, count=1: [])
     with pytest.warns(RuntimeWarning, match="estimate alone.*plugin"):
         n = jaxmem.largest_size(jnp.sum, lambda n: (f32(n),), MIB, device="t4")
     assert n == pytest.approx(MIB / 8, rel=0.02)

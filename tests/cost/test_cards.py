@@ -21,8 +21,8 @@ A100 = "a100-40gb"
 
 @pytest.fixture(autouse=True)
 def card():
-    if found := cards.compile_only_device(cards.CARDS[A100]):
-        return found
+    if found := cards.compile_only_devices(cards.CARDS[A100]):
+        return found[0]
     stop = pytest.fail if os.environ.get("JAXMEM_TEST_CARDS") else pytest.skip
     return stop('XLA\'s CUDA plugin is not installed: pip install ".[cuda]"')
 

@@ -31,7 +31,7 @@ TPU_REFUSAL = (
 
 @pytest.fixture(autouse=True)
 def no_plugin(monkeypatch):
-    monkeypatch.setattr(cards, "compile_only_device", lambda card: None)
+    monkeypatch.setattr(cards, "compile_only_devices", lambda card, count=1: [])
     for name in cards._SHARE_VARIABLES:
         monkeypatch.delenv(name, raising=False)
 

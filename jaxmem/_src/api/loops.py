@@ -21,6 +21,7 @@ from jaxmem._src.jaxprs.evaluate import bind, evaluate, jaxpr_of, retrace
 from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.rules import float_operands
 from jaxmem._src.planning import sizing
+from jaxmem._src.planning.hosts import least_budget
 from jaxmem._src.rewrites.checkpoint_loop import reversal
 from jaxmem._src.rewrites.sizes import Sizes
 from jaxmem._src.sizes import Budget, plural
@@ -193,7 +194,8 @@ def _has_steps_to_drop(eqn: Equation) -> bool:
 def _slots_within(
     eqn: Equation, budget: Budget, device: Device, caller: str
 ) -> Callable[[Indices], int]:
-    loop, limit = Loop.of(eqn), device.budget_bytes(budget)
+    loop, types = Loop.of(eqn), [atom.aval for atom in eqn.invars]
+    limit = least_budget(f"the carry of {caller}", types, device.budget_bytes(budget))
     least, carry = reversal.fewest_slots(loop.length), max(loop.carry_bytes, 1)
     # Once the checkpoints outgrow the device's working set, keeping a carry is slower than
     # computing it again.

@@ -1,6 +1,7 @@
 """A call of the user's function, split into the arrays that are traced and the rest."""
 
 import dataclasses
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,6 +15,7 @@ from jaxmem._src.calls import objects, trees
 from jaxmem._src.calls.updates import Snapshot, Updates
 from jaxmem._src.compat import Array, Arrays
 from jaxmem._src.errors import UsageError
+from jaxmem._src.jaxprs import meshes
 
 Argnums = int | Sequence[int]
 Args = Sequence[Any]
@@ -56,6 +58,11 @@ class Call:
         places: list[int | str] = [*range(len(args)), *sorted(kwargs)]
         owners = [at for at, part in zip(places, parts, strict=True) for _ in range(part.size)]
         return cls(fn, name or name_of(fn), arrays, skeleton, owners, len(args), (args, kwargs))
+
+    @functools.cached_property
+    def shardings(self) -> list[Any]:
+        """The sharding of each array that is known to be on several devices, or else None."""
+        return meshes.shardings_of(self.arrays)
 
     def directly(self) -> Any:
         args, kwargs = self.arguments

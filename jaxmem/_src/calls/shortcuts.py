@@ -26,13 +26,19 @@ class _Shortcut:
     Attributes:
       orders: the keys of each mapping in their own order, by its index among the nodes.
       marks: the type of each leaf that is traced, and a key for the value of any other.
+      shardings: those of the leaves, if the plan is for automatic axes.
     """
 
     structure: Any
     settings: Any
     orders: dict[int, tuple[Any, ...]]
     marks: list[Any]
+    shardings: list[Any]
     run: Callable[[list[Any]], Any]
+
+    def has_layout_of(self, nodes: list[Any], leaves: list[Any]) -> bool:
+        in_order = all([tuple(nodes[i]) == keys for i, keys in self.orders.items()])  # noqa: C419
+        return in_order and (not self.shardings or self.shardings == compat.shardings_of(leaves))
 
 
 class Shortcuts:
@@ -52,12 +58,8 @@ class Shortcuts:
             nodes, leaves, structure = _flatten(args, kwargs)
             marks, settings = self._marks(leaves), compat.trace_settings()
             for each in reversed([*self._known]):
-                is_alike = (each.structure, each.marks, each.settings) == (
-                    structure,
-                    marks,
-                    settings,
-                )
-                if is_alike and all([tuple(nodes[i]) == keys for i, keys in each.orders.items()]):  # noqa: C419
+                own = each.structure, each.marks, each.settings
+                if own == (structure, marks, settings) and each.has_layout_of(nodes, leaves):
                     each.marks = marks  # these are likely to be the very objects of the next call
                     return lambda: each.run(leaves)
         return None
@@ -78,7 +80,8 @@ class Shortcuts:
                 return build(run(*[leaves[i] for i in holes]))
 
             marks, settings = self._marks(leaves), compat.trace_settings()
-            self._known.append(_Shortcut(structure, settings, orders, marks, repeat))
+            shardings = compat.shardings_of(leaves) if program.automatic_devices > 1 else []
+            self._known.append(_Shortcut(structure, settings, orders, marks, shardings, repeat))
 
     def _marks(self, leaves: list[Any]) -> list[Any]:
         kind, mark = compat.array_type(), self._mark

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +39,7 @@ class Program:
     outputs: trees.Skeleton
     user: source.UserCode
     sites: dict[str, scopes.Site]
-    shardings: list[Any]  # those of the call's own arrays, where they are known
+    shardings: list[Any]  # those of the first inputs, with None where one is not known
     updates: Updates = dataclasses.field(default_factory=Updates)
     untraced: dict[int, Any] = dataclasses.field(default_factory=dict)  # concrete outputs, by index
     compiler_options: compat.CompilerOptions = ()  # those given to the function's own `jax.jit`
@@ -85,7 +86,13 @@ class Program:
 
     @functools.cached_property
     def automatic_devices(self) -> int:
-        return meshes.automatic_devices(self.jaxpr)
+        return meshes.automatic_devices(self.jaxpr, self.shardings)
+
+    @property
+    def hides_shardings(self) -> bool:
+        """Whether an input may be split over automatic axes, and JAX does not tell how."""
+        pairs = itertools.zip_longest(self.input_avals, self.shardings)
+        return any(not own and meshes.may_be_split(aval) for aval, own in pairs)
 
     def __call__(self, *inputs: Array) -> list[Array]:
         return evaluate(self.jaxpr, *inputs)
@@ -140,7 +147,7 @@ def trace(
             f"jaxmem cannot see inside the jax.pmap of JAX {jax.__version__}, which {name} uses. "
             "Give it the function inside, or use jax.shard_map or JAX 0.8."
         )
-    names, shardings = call.argument_names(), [*map(meshes.sharding_of, call.arrays)]
+    names, shardings = call.argument_names(), call.shardings
     program = Program(name, jaxpr, [], names, result, user, met, shardings, updates, untraced)
     program = dataclasses.replace(program, compiler_options=(*options.items(),))
     return capturing(program, *_with_consts_as_inputs(jaxpr, jax.core.Tracer))
@@ -154,8 +161,9 @@ def with_arrays_as_inputs(program: Program) -> Program:
 def capturing(program: Program, jaxpr: Jaxpr, captured: list[Any]) -> Program:
     """Returns the program with `jaxpr` as its jaxpr, which takes `captured` as further inputs."""
     names = program.input_names + [CLOSED_OVER] * len(captured)
-    captured = program.captured + captured
-    return dataclasses.replace(program, jaxpr=jaxpr, captured=captured, input_names=names)
+    shardings = program.shardings + meshes.shardings_of(captured)
+    program = dataclasses.replace(program, jaxpr=jaxpr, captured=program.captured + captured)
+    return dataclasses.replace(program, input_names=names, shardings=shardings)
 
 
 def _with_consts_as_inputs(jaxpr: Jaxpr, kind: type) -> tuple[Jaxpr, list[Any]]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -80,6 +81,7 @@ class _Prepared:
     Attributes:
       settled: the replacements that are used without tracing again. The key is `Call.ties`, or None
         if it does not matter which arguments are the same object.
+      shardings: the last known sharding of each array.
       as_written: the last replacement that left the function alone.
       first: the literals of the first trace that was rewritten.
       changing: the places of those literals that have had another value in a later trace.
@@ -88,6 +90,7 @@ class _Prepared:
     """
 
     settled: dict[Hashable, Replacement] = dataclasses.field(default_factory=dict)
+    shardings: list[Any] = dataclasses.field(default_factory=list)
     as_written: Replacement | None = None
     first: closures.Numbers | None = None
     changing: set[closures.Place] = dataclasses.field(default_factory=set)
@@ -143,7 +146,8 @@ class PerSignature:
         signature, mutables = call.signature()
         if mutables and self._by_contents:
             signature, mutables = (signature, statics.contents_of(mutables)), []
-        variants, traced = self._prepared_for(signature, context), None
+        placement = _placement(call, self._prepared_for(signature, context))
+        variants, traced = self._prepared_for(signature, context, *placement), None
         if known := variants.settled.get(None) or variants.settled.get(call.ties):
             return known
 
@@ -201,6 +205,16 @@ class PerSignature:
         known = dataclasses.replace(direct, is_direct=is_direct)
         variants.by_outline.append((hashing.outline(traced.jaxpr), known))
         return _for_trace(known, traced)
+
+
+def _placement(call: Call, alike: _Prepared) -> list[Any]:
+    """Returns the shardings that a call's types do not show, for the key of its plan.
+
+    Where JAX hides one, the call is given that of the last call with the same types.
+    """
+    pairs = itertools.zip_longest(call.shardings, alike.shardings)
+    alike.shardings = call.shardings[:] = [own or earlier for own, earlier in pairs]
+    return alike.shardings if any(s and s.mesh.auto_axes for s in alike.shardings) else []
 
 
 def _trace_as_written(call: Call, keeps_host_values: bool) -> Program | None:

@@ -48,15 +48,20 @@ from jaxmem._src.compat.avals import (
     zeros_like_aval,
 )
 from jaxmem._src.compat.compiling import (
+    allocator_grows,
     cache_folder,
     compile_events,
-    compile_only_gpu,
-    compiling_for_figures,
+    compile_only_gpus,
     cpu_keeps_checkpoint_barriers,
     erf_inv_scratch_copies,
     has_every_widening_product,
     is_compile_only,
+    lowering_for,
+    memory_analysis_on,
+    platform_of,
     stop_listening,
+    target_names_libraries,
+    version_of,
     xla_counts_constants,
 )
 from jaxmem._src.compat.effects import (
@@ -107,6 +112,7 @@ from jaxmem._src.compat.jaxprs import (
     with_equations,
     without_dead_code,
 )
+from jaxmem._src.compat.placement import publish, published, shardings_of
 from jaxmem._src.compat.primitives import (
     BatchAxis,
     batch_axis_first,

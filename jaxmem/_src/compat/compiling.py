@@ -5,8 +5,8 @@ import inspect
 import pathlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import jax
 from jax.experimental import topologies
@@ -24,10 +24,10 @@ from jaxmem._src.compat.private import (
 from jaxmem._src.hooks import Hook
 
 
-def compile_only_gpu(target_config: str) -> jax.Device | None:
-    """Returns a compile-only device for the GPU that XLA's `target_config` describes.
+def compile_only_gpus(target_config: str, count: int) -> list[jax.Device]:
+    """Returns compile-only devices for the GPU that XLA's `target_config` describes.
 
-    Returns None if the CUDA plugin is missing or does not load.
+    There are none if the CUDA plugin is missing or does not load.
     """
     jax.devices()  # this loads the plugins, each of which gives up if it finds no driver
     for name in "jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12":
@@ -41,9 +41,19 @@ def compile_only_gpu(target_config: str) -> jax.Device | None:
                     f"jaxmem: {name} does not load: {error}", RuntimeWarning, stacklevel=1
                 )
     if "cuda" not in xla_bridge._topology_factories:
-        return None
-    options = {"target_config": target_config, "topology": "1x1x1"}
-    return topologies.get_topology_desc(platform="cuda", **options).devices[0]
+        return []
+    options = {"target_config": target_config, "topology": f"1x1x{count}"}
+    return [*topologies.get_topology_desc(platform="cuda", **options).devices]
+
+
+def target_names_libraries() -> bool:
+    """Whether the description of a GPU has fields for its name and for CUB's version."""
+    return VERSION >= (0, 12)
+
+
+def allocator_grows() -> bool:
+    """Whether JAX's allocator grows to all of a GPU, if it is not given a share."""
+    return VERSION >= (0, 12)
 
 
 def is_compile_only(device: jax.Device) -> bool:
@@ -56,24 +66,38 @@ _finding_backend = Hook(Private("interpreters.mlir:ModuleContext"), "get_backend
 _compiling = Hook(compiler, "compile_or_get_cached")
 
 
-@contextlib.contextmanager
-def compiling_for_figures() -> Iterator[None]:
-    """Makes this thread compile without the persistent cache, for programs that are never run.
+class _Compiled(Exception):
+    """Ends a compile before JAX checks the executable against the devices of its meshes."""
 
-    A host callback then compiles for a device that is not there, to the same opaque call as on a
-    real one. JAX would look for that device's backend, and try to hand it the Python function.
+
+def lowering_for(device: jax.Device) -> contextlib.AbstractContextManager[None]:
+    """Lets a host callback lower for a device that is not there, to the same opaque call.
+
+    JAX would look for that device's backend, and try to hand it the Python function.
     """
+    return _finding_backend.around(lambda *args, **kwargs: device.client)
 
-    def uncached(original: Any, *args: Any, **kwargs: Any) -> Any:
+
+def memory_analysis_on(
+    devices: Callable[[int], Sequence[jax.Device]],
+    lowered: jax.stages.Lowered,
+    options: dict[str, Any],
+) -> Any:
+    """Compiles for `devices(count)`, whatever the program's meshes name, and uses no cache."""
+    lowering: Any = lowered._lowering
+    chosen = tuple(devices(lowering.compile_args["num_devices"]))
+    lowering._device_list, lowering.compile_args["backend"] = None, chosen[0].client
+
+    def uncached(original: Any, *args: Any, **kwargs: Any) -> NoReturn:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         names = "backend", "computation", "executable_devices", "compile_options"
-        return compiler.backend_compile_and_load(*(given[name] for name in names), ())
+        raise _Compiled(compiler.backend_compile_and_load(*(given[name] for name in names), ()))
 
-    def own_backend(original: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
-        return context.backend or original(context, *args, **kwargs)
-
-    with _finding_backend.around(own_backend), _compiling.around(uncached):
-        yield
+    try:
+        with _compiling.around(uncached):
+            return lowered.compile(options, device_assignment=chosen).memory_analysis()
+    except _Compiled as done:
+        return done.args[0].get_compiled_memory_stats()
 
 
 def cache_folder() -> pathlib.Path | None:
@@ -118,3 +142,15 @@ def stop_listening(listener: Callable[..., None]) -> None:
         monitoring.unregister_event_duration_listener(listener)
     else:
         monitoring._unregister_event_duration_listener_by_callback(listener)
+
+
+def version_of(device: jax.Device | None) -> str | None:
+    """Returns the version of the runtime that compiles for the device, such as CUDA's."""
+    return device and device.client.platform_version
+
+
+def platform_of(device: jax.Device) -> str:
+    """Returns the name under which JAX lowers for the device, such as "cuda" and not "gpu"."""
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version else "cuda"

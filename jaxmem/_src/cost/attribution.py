@@ -41,7 +41,7 @@ def at_peak(
     eqns: list[Equation] = []
     numbered = _numbered(jaxpr, eqns, {})
     with tempfile.TemporaryDirectory(prefix="jaxmem-") as folder:
-        xla.compiled(numbered, needs, shardings, donated, dump_to=folder)
+        xla.memory_analysis(numbered, needs, shardings, donated, dump_to=folder)
         live = buffers.at_peak(Path(folder))
     if live is None:
         return None

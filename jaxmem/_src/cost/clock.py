@@ -35,24 +35,21 @@ class Inputs:
     def arrays(self) -> list[Array]:
         arrays = []
         for i, placed in enumerate(meshes.placed_inputs(self._jaxpr, self._shardings)):
-            x = jnp.asarray(self._known[i]) if i in self._known else _made_up(placed, i)
-            x = (
-                x if x.shape == placed.shape else jnp.broadcast_to(x, placed.shape)
-            )  # for each chain
             sharding = placed.sharding if isinstance(placed, jax.ShapeDtypeStruct) else None
+            if i not in self._known:
+                make = jax.jit(_made_up, static_argnums=(1, 2), out_shardings=sharding)
+                arrays.append(make(i, placed.shape, placed.dtype))
+                continue
+            if (x := jnp.asarray(self._known[i])).shape != placed.shape:
+                x = jnp.broadcast_to(x, placed.shape)  # for each chain
             arrays.append(jax.device_put(x, sharding))
         return arrays
 
 
-def _made_up(like: Any, seed: int) -> Array:
+def _made_up(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
     """Zero is a valid index. Most functions are finite for small positive floats."""
-    if not avals.is_inexact(like):
-        return jnp.zeros(like.shape, like.dtype)
-    return _small_floats(seed, like.shape, like.dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _small_floats(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
+    if not jax.dtypes.issubdtype(dtype, jnp.inexact):
+        return jnp.zeros(shape, dtype)
     return jax.random.uniform(jax.random.key(seed), shape, "float32", 0.01, 0.1).astype(dtype)
 
 
@@ -60,10 +57,10 @@ def why_not_run(jaxpr: Jaxpr, device: Device, user: UserCode, has_values: bool) 
     """Returns why the program cannot be run for its time, or None if it can."""
     if not device.is_present:
         return f"this machine has no {device.name}"
-    if jax.process_count() > 1:
-        return "each host might choose another plan"
     if not walk.can_stand_alone(jaxpr) or jax.sharding.get_abstract_mesh().manual_axes:
         return "it is part of the transformation that it is called in"
+    if meshes.are_abstract(meshes.placed_inputs(jaxpr, ())):
+        return "its mesh has no devices"
     if effect := effects.describe_first(jaxpr, user, but_prints=True):
         return f"{effect} would take place"
     for found in walk.find(jaxpr, "pure_callback"):

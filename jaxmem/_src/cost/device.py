@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -21,6 +21,7 @@ from jaxmem._src.sizes import MIB
 
 DEFAULT_BUDGET = "80%"
 _ATTAINED = 0.6  # we assume that a product runs at this share of the data sheet's rate
+_NEARLY_ALL = 0.94  # an allocator that has more than this share of a card cannot be given more
 MEMORY_SCHEDULER = "xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 
 Target: TypeAlias = str | jax.Device | None  # how a user names a device
@@ -65,6 +66,7 @@ class Device:
       compile_options: XLA's options for a compile whose only use is its figures.
       memory_bytes: the memory of a card, where that is known without asking its allocator.
       handle: JAX's own device. Without one, nothing is compiled and the estimate decides.
+      card: the card that the user has named, if any. Any number of those can be compiled for.
       is_present: whether programs can be run on it, and not only compiled.
     """
 
@@ -89,6 +91,7 @@ class Device:
     compile_options: compat.CompilerOptions = ()
     memory_bytes: int | None = None
     handle: jax.Device | None = None
+    card: cards.Card | None = None
     is_present: bool = False
 
     @property
@@ -105,6 +108,13 @@ class Device:
             schedules_for_memory=self.schedules_for_memory or MEMORY_SCHEDULER in options,
         )
 
+    def peers(self, count: int) -> Sequence[jax.Device]:
+        """Returns `count` of JAX's devices like this one, or as many as there are."""
+        if self.card and count > 1:
+            return cards.compile_only_devices(self.card, count)
+        assert self.handle is not None
+        return [self.handle] if count == 1 else self.handle.client.devices()[:count]
+
     def budget_bytes(self, budget: sizes.Budget | None) -> int:
         return sizes.parse_size(DEFAULT_BUDGET if budget is None else budget, self.capacity)
 
@@ -113,6 +123,8 @@ class Device:
         if not self.memory_bytes or budget != self.budget_bytes(None):
             return None
         own, whole = sizes.format_size(self.capacity()), sizes.format_size(self.memory_bytes)
+        if self.capacity() > _NEARLY_ALL * self.memory_bytes:
+            return f'The budget is {DEFAULT_BUDGET} of the card\'s {own}. budget="100%" raises it.'
         return (
             f"The budget is {DEFAULT_BUDGET} of the {own} that JAX takes of the card's {whole}. "
             'budget="100%" raises the first, and XLA_CLIENT_MEM_FRACTION=0.95 the second.'
@@ -252,15 +264,15 @@ def _of_target(target: str | jax.Device) -> Device:
     if (name := _listed_name(target)) == "cpu":
         return of_handle(jax.local_devices(backend="cpu")[0])
     card = cards.CARDS[name]
-    handle = cards.compile_only_device(card)
+    handle = next(iter(cards.compile_only_devices(card)), None)
     return dataclasses.replace(
-        _gpu_like(card), name=name, memory_bytes=card.memory_bytes, handle=handle
+        _gpu_like(card), name=name, memory_bytes=card.memory_bytes, handle=handle, card=card
     )
 
 
 def of_handle(handle: jax.Device) -> Device:
     platform, kind = handle.platform, handle.device_kind
-    card = next((card for card in cards.CARDS.values() if card.kind == kind), None)
+    card = cards.of_handle(handle) if platform == "gpu" else None
     rules = _gpu_like(card) if card else _BY_PLATFORM.get(platform)
     rules = rules or dataclasses.replace(
         GPU,
@@ -281,11 +293,7 @@ def of_handle(handle: jax.Device) -> Device:
 
 
 def _listed_name(target: str) -> str:
-    if name := "cpu" if target.strip().lower() == "cpu" else cards.listed_as(target):
-        return name
-    raise UsageError(
-        f"There is no device named {target!r}. The names are {', '.join(cards.CARDS)} and cpu."
-    )
+    return "cpu" if target.strip().lower() == "cpu" else cards.listed_as(target)
 
 
 def check_target(target: object) -> None:

@@ -53,6 +53,7 @@ _WORK_PER_ELEMENT = (
     | dict.fromkeys(COSTLY | {"sin", "cos"}, _COSTLY_OPERATION)
     | {"random_bits": 60, "threefry2x32": 60, "sort": 200, "fft": 60}
 )
+_RADIX_SORT_COPIES = 4  # the keys in the form that CUB sorts, and its buffers
 _SCRATCH_COPIES = {"random_bits": 3, "cumsum": 1, "erf_inv": compat.erf_inv_scratch_copies()}
 _MATRIX_SPEEDUP = 8  # of a tuned matrix product over an elementwise loop
 _FACTORISATIONS = names("cholesky lu qr geqrf eigh eig svd triangular_solve")
@@ -104,6 +105,8 @@ def multiply_adds(product: Node) -> float:
 
 def scratch_bytes(node: Node, device: Device) -> int:
     """Returns the bytes that a node needs while it runs, beside its operands and results."""
+    if device.fuses_by_time and node.op == "sort":
+        return _RADIX_SORT_COPIES * sum(value.nbytes for value in node.outputs)
     if device.fuses_by_time:  # on a GPU, the operations below are single kernels with no scratch
         calls_blas = node.op == "dot_general" and not is_triton_product(node, device)
         return device.blas_workspace_bytes * calls_blas

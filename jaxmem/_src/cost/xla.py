@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Aval, FlatFunction, Jaxpr
-from jaxmem._src.cost import logs
+from jaxmem._src.cost import cache, logs
 from jaxmem._src.cost.device import jaxs_default
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.errors import JaxmemError
@@ -29,10 +30,11 @@ Shardings = Sequence[jax.NamedSharding | None]
 
 @dataclasses.dataclass(frozen=True)
 class Confirmed:
-    """XLA's figures for one call: the peak, and the temporaries in it."""
+    """XLA's figures for one call: the peak, the temporaries in it, and what the host holds."""
 
     peak_bytes: int
     temp_bytes: int
+    host_bytes: int = 0
 
 
 _known: dict[Hashable, Confirmed] = {}
@@ -68,8 +70,11 @@ def why_not_ask(jaxpr: Jaxpr, needs: Estimate) -> str | None:
             "it is part of the transformation that it is called in. Inspect it outside, or pass "
             "confirm=False"
         )
-    is_spread = meshes.meshes_in(jaxpr) or jax.sharding.get_abstract_mesh().manual_axes
-    if is_spread and device.handle.client is not jaxs_default().client:
+    count = meshes.devices_of(jaxpr)
+    if len(device.peers(count)) < count:
+        return f'its mesh has {count} devices, and JAX has fewer. Name a card, as in device="h100"'
+    is_spread = count > 1 or jax.sharding.get_abstract_mesh().manual_axes
+    if is_spread and device.is_present and device.handle.client is not jaxs_default().client:
         return "its mesh is made of other devices"
     return None
 
@@ -83,19 +88,26 @@ def confirm(
       shardings: the shardings of the jaxpr's first inputs, with None where one is not known.
     """
     device, placement = needs.device, ([*shardings], [*donated], needs.constant_bytes)
-    key = (
-        fingerprints.portable(jaxpr, placement, device.name, device.compile_options),
-        device.handle,
-    )
-    if key not in _known:
-        _known[key] = _confirm(jaxpr, needs, shardings, donated)
+    compiler = device.name, device.compile_options, compat.version_of(device.handle)
+    digest = fingerprints.portable(jaxpr, placement, compiler)
+    if (key := (digest, device.handle)) not in _known:
+        compute = functools.partial(_confirm, jaxpr, needs, shardings, donated)
+        _known[key] = _saved(digest, compute) if device.card else compute()
     return _known[key]
+
+
+def _saved(digest: str, compute: Callable[[], Confirmed]) -> Confirmed:
+    """Keeps figures in JAX's persistent cache, which cannot hold a compile for an absent card."""
+    with contextlib.suppress(TypeError):
+        return Confirmed(*cache.load(name := f"figures-{digest}"))
+    cache.save(name, dataclasses.astuple(figures := compute()))
+    return figures
 
 
 def _confirm(
     jaxpr: Jaxpr, needs: Estimate, shardings: Shardings, donated: Sequence[int]
 ) -> Confirmed:
-    memory = compiled(jaxpr, needs, shardings, donated).memory_analysis()
+    memory = memory_analysis(jaxpr, needs, shardings, donated)
     if memory is None:
         raise JaxmemError("This backend does not report a program's memory.")
     peak = (
@@ -105,20 +117,26 @@ def _confirm(
         - memory.alias_size_in_bytes
         + (0 if compat.xla_counts_constants() else needs.constant_bytes)
     )
-    return Confirmed(peak, memory.temp_size_in_bytes)
+    on_host = (
+        memory.host_temp_size_in_bytes
+        + memory.host_argument_size_in_bytes
+        + memory.host_output_size_in_bytes
+        - memory.host_alias_size_in_bytes
+    )
+    return Confirmed(peak, memory.temp_size_in_bytes, on_host)
 
 
-def compiled(
+def memory_analysis(
     jaxpr: Jaxpr,
     needs: Estimate,
     shardings: Shardings,
     donated: Sequence[int],
     dump_to: str | None = None,
-) -> jax.stages.Compiled:
-    """Compiles the jaxpr for the device of `needs`. The result is to be inspected, not run."""
+) -> Any:
+    """Compiles the jaxpr for the device of `needs`, and returns XLA's account of its memory."""
     device = needs.device
     options = dict(device.compile_options) | ({"xla_dump_to": dump_to} if dump_to else {})
-    is_usual = device.is_present and not dump_to
+    assert device.handle is not None
     try:
         with (
             _asking.set_to(True),
@@ -126,13 +144,12 @@ def compiled(
             _standing_alone(jaxpr, shardings) as (fn, inputs),
         ):
             traced = jax.jit(fn, donate_argnums=tuple(donated)).trace(*inputs)
-            with (
-                jax.default_device(device.handle),
-                contextlib.nullcontext() if is_usual else compat.compiling_for_figures(),
-            ):
-                lowered = traced.lower()
-                with logs.withheld():
-                    return lowered.compile(options)
+            with jax.default_device(device.handle), logs.withheld():
+                if device.is_present and not (dump_to or meshes.are_abstract(inputs)):
+                    return traced.lower().compile(options).memory_analysis()
+                with compat.lowering_for(device.handle):
+                    lowered = traced.lower(lowering_platforms=(compat.platform_of(device.handle),))
+                return compat.memory_analysis_on(device.peers, lowered, options)
     except jax.errors.JaxRuntimeError as error:
         if device.is_accelerator and "RESOURCE_EXHAUSTED" in str(error):
             raise OutOfMemory(str(error), needs) from error

@@ -1,30 +1,34 @@
 """The devices that a program is spread over."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Array, Aval, Jaxpr
 from jaxmem._src.jaxprs import avals, walk
 
+MeshAxes = tuple[Hashable, ...]
 
-def sharding_of(value: Any) -> NamedSharding | None:
-    """Returns the sharding of an array or `ShapeDtypeStruct` that is on several devices.
 
-    Returns None if it is on one device, or is a tracer, whose devices are not known.
-    """
-    return (
-        None if isinstance(value, jax.core.Tracer) else if_spread(getattr(value, "sharding", None))
-    )
+def shardings_of(values: Sequence[Any]) -> list[NamedSharding | None]:
+    """Returns the sharding of each value, or None if it is on one device or JAX does not tell."""
+    return [*map(if_spread, compat.shardings_of(values))]
 
 
 def if_spread(sharding: Any) -> NamedSharding | None:
-    is_spread = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-    return sharding if is_spread and sharding.mesh.size > 1 else None
+    """Returns a sharding over several devices in one form, as `P("x")` is also `P("x", None)`."""
+    if not (isinstance(sharding, NamedSharding) and sharding.mesh.size > 1):
+        return None
+    spec = _entries(sharding.spec)
+    while spec and spec[-1] is None:
+        spec.pop()
+    return sharding.update(spec=sharding.spec.update(partitions=spec))
 
 
 def on_mesh_of(x: Array, other: Array) -> Array:
@@ -49,6 +53,56 @@ def whole_along(x: Array, axis: int) -> Array:
     return jax.sharding.reshard(x, NamedSharding(sharding.mesh, spec))
 
 
+def axes_of(sharding: NamedSharding, axis: int | None = None) -> MeshAxes:
+    """Returns the mesh axes that split one axis of an array, or any of its axes."""
+    entries = _entries(sharding.spec)
+    chosen = entries if axis is None else entries[axis : axis + 1]
+    names = (name for entry in chosen for name in (entry if type(entry) is tuple else [entry]))
+    return tuple(name for name in names if name in sharding.mesh.shape)
+
+
+def _entries(spec: jax.P) -> list[Any]:
+    return [*getattr(spec, "partitions", spec)]
+
+
+def without(axes: Collection[Hashable], value: Any) -> Any:
+    """Returns a sharding that does not use these mesh axes. Any other value is left as it is."""
+    if not (isinstance(value, NamedSharding) and {*axes} & {*axes_of(value)}):
+        return value
+    entries = [
+        tuple(name for name in own if name not in axes) or None if (own := axes_of(value, d)) else x
+        for d, x in enumerate(_entries(value.spec))
+    ]
+    return value.update(spec=value.spec.update(partitions=entries))
+
+
+def sharded_as(x: Array, aval: Aval) -> Array:
+    """Returns `x`, resharded if its type is not split over the same explicit axes as `aval`."""
+    is_alike = not getattr(aval, "shape", ()) or jax.typeof(x).sharding.spec == aval.sharding.spec
+    return x if is_alike else jax.sharding.reshard(x, aval.sharding)
+
+
+def split_axis(x: Array, axis: int, lengths: Sequence[int]) -> Array:
+    """Reshapes one axis into several. The first of those is sharded as the axis was."""
+    return _regrouped(x, axis, 1, lengths)
+
+
+def joined_axes(x: Array, axis: int, count: int) -> Array:
+    """Reshapes `count` axes into one, which is sharded as the first of them was."""
+    return _regrouped(x, axis, count, [math.prod(x.shape[axis : axis + count])])
+
+
+def _regrouped(x: Array, axis: int, count: int, lengths: Sequence[int]) -> Array:
+    shape, sharding = (*x.shape[:axis], *lengths, *x.shape[axis + count :]), jax.typeof(x).sharding
+    if not axes_of(sharding):
+        return lax.reshape(x, shape)
+    old = _entries(sharding.spec)
+    spec = sharding.spec.update(
+        partitions=[*old[: axis + 1], *[None] * (len(lengths) - 1), *old[axis + count :]]
+    )
+    return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
+
+
 def meshes_in(jaxpr: Jaxpr) -> list[Any]:
     """Returns the meshes of several devices that a jaxpr's inputs are on or its equations name."""
     named = [getattr(var.aval, "sharding", None) for var in (*jaxpr.invars, *jaxpr.constvars)]
@@ -61,26 +115,50 @@ def meshes_in(jaxpr: Jaxpr) -> list[Any]:
     return [m for m in dict.fromkeys(meshes) if isinstance(m, Mesh | AbstractMesh) and m.size > 1]
 
 
-def automatic_devices(jaxpr: Jaxpr) -> int:
+def automatic_devices(jaxpr: Jaxpr, shardings: Sequence[NamedSharding | None] = ()) -> int:
     """Returns the number of devices over which the compiler may shard the jaxpr automatically."""
-    sizes = (np.prod([mesh.shape[axis] for axis in mesh.auto_axes]) for mesh in meshes_in(jaxpr))
-    return int(max(sizes, default=1))
+    found = *meshes_in(jaxpr), *(each.mesh for each in shardings if each)
+    return max(
+        (math.prod(mesh.shape[axis] for axis in mesh.auto_axes) for mesh in found), default=1
+    )
+
+
+def devices_of(jaxpr: Jaxpr) -> int:
+    return max((mesh.size for mesh in meshes_in(jaxpr)), default=1)
 
 
 def placed_inputs(jaxpr: Jaxpr, shardings: Sequence[NamedSharding | None]) -> list[Any]:
-    """Returns abstract inputs to compile the jaxpr for, with their shardings on real devices."""
+    """Returns abstract inputs to compile the jaxpr for, on real devices if there are enough."""
     real = [each.mesh for each in shardings if each] + meshes_in(jaxpr) + [compat.current_mesh()]
 
     def placed(aval: Aval, sharding: NamedSharding | None) -> Any:
-        if sharding is None and not (mesh := aval.sharding.mesh).empty:
+        sharding = sharding or aval.sharding
+        if sharding.mesh.empty:
+            return aval
+        if isinstance(mesh := sharding.mesh, AbstractMesh):
             known = (m for m in real if isinstance(m, Mesh) and m.abstract_mesh == mesh)
-            sharding = NamedSharding(next(known, None) or on_devices(mesh), aval.sharding.spec)
-        return aval if sharding is None else avals.as_shape(aval, sharding)
+            sharding = sharding.update(mesh=next(known, None) or on_devices(mesh))
+        return avals.as_shape(aval, sharding)
 
     padded = [*shardings, *[None] * (len(jaxpr.invars) - len(shardings))]
     return [placed(var.aval, each) for var, each in zip(jaxpr.invars, padded, strict=True)]
 
 
-def on_devices(mesh: AbstractMesh, axis_types: Any = None) -> Mesh:
-    devices = np.reshape(jax.devices()[: mesh.size], mesh.axis_sizes)
-    return Mesh(devices, mesh.axis_names, axis_types or mesh.axis_types)
+def are_abstract(inputs: Sequence[Any]) -> bool:
+    """Whether `placed_inputs` has found no devices for some of these."""
+    placed = (x.sharding for x in inputs if isinstance(x, jax.ShapeDtypeStruct) and x.sharding)
+    return any(isinstance(sharding.mesh, AbstractMesh) for sharding in placed)
+
+
+def on_devices(mesh: AbstractMesh, axis_types: Any = None) -> Mesh | AbstractMesh:
+    """Returns a mesh like this on JAX's first devices, or an abstract one if it is not theirs."""
+    axes = mesh.axis_names, axis_types or mesh.axis_types
+    if mesh.size > jax.device_count() or mesh.abstract_device is None:
+        return mesh.update(axis_types=axes[1])
+    return Mesh(np.reshape(jax.devices()[: mesh.size], mesh.axis_sizes), *axes)
+
+
+def may_be_split(aval: Aval) -> bool:
+    """Whether automatic axes may split an array of this type, which then does not show how."""
+    mesh = aval.sharding.mesh if getattr(aval, "shape", ()) else None
+    return bool(mesh and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes))

@@ -309,6 +309,7 @@ _RULES: dict[str, Callable[[Equation], Iterable[Split]]] = {
     **dict.fromkeys(["random_bits", "random_split", "random_gamma"], _for_each_key),
     "device_put": lambda eqn: () if any(eqn.params["devices"]) else _passed_on(eqn),
     **dict.fromkeys(["optimization_barrier", "jaxmem_checked"], _passed_on),
+    **dict.fromkeys(["sharding_constraint", "reshard", "mesh_cast"], _elementwise),
     "reduce": _reduce_together,
     "tridiagonal_solve": lambda eqn: _alike(eqn, range(len(_shape(eqn.invars[0])) - 1)),
     "top_k": _but(lambda eqn: [eqn.params.get("axis", -1)]),

@@ -29,6 +29,11 @@ class Allowance:
             return 0
         return max(self.total - total_of(self.beside), 0) // self.copies
 
+    def leaving(self, for_program: int) -> "Allowance":
+        """Returns the allowance with a total that is lower, so as to leave only this much."""
+        less = self.copies * (self.for_program - for_program)
+        return dataclasses.replace(self, total=self.total - less)
+
     def or_at_another_time(self, held: Sequence[Holder]) -> "Allowance":
         """Returns a copy with `held` as its `at_another_time`, if `held` takes more bytes."""
         largest = max(self.at_another_time, tuple(held), key=total_of)

@@ -1,6 +1,9 @@
 """Choose the candidate with which a program fits, and check the choice against XLA's figure."""
 
-from jaxmem._src.errors import JaxmemError, optional
+import dataclasses
+import warnings
+
+from jaxmem._src.errors import BudgetError, JaxmemError, optional
 from jaxmem._src.jaxprs import avals, limit, walk
 from jaxmem._src.planning import refusal
 from jaxmem._src.planning.allowance import Allowance
@@ -8,6 +11,31 @@ from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.rewrites.remedy import Goal, Proposal, Role
+
+
+def best_that_may_fit(problem: Problem) -> tuple[Search, Candidate]:
+    """As `best_that_fits`, but it does not refuse what shardings that JAX hides could make fit.
+
+    Such inputs count as whole on each device. If that is too much, it takes a nearly smallest plan.
+    """
+    try:
+        return best_that_fits(problem)
+    except BudgetError as error:
+        program, total = problem.program, problem.allowance.total
+        most = program.automatic_devices * total
+        if not program.hides_shardings or error.smallest_bytes > most:
+            raise
+        wider = dataclasses.replace(
+            problem.allowance, total=min(error.smallest_bytes + total, most)
+        )
+    warnings.warn(
+        f"jaxmem cannot tell whether {program.name} fits, since JAX hides how its arguments are "
+        "sharded. It takes one of the smallest plans. For a checked and faster one, first call "
+        ".plan(*args) with the sharded arrays or their shapes.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return best_that_fits(problem.within(wider))
 
 
 def best_that_fits(problem: Problem) -> tuple[Search, Candidate]:

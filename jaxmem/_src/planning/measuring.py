@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -15,6 +16,7 @@ from jaxmem._src.cost import clock
 from jaxmem._src.planning import ranking
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.candidate import Candidate, Timing
+from jaxmem._src.planning.hosts import Hosts
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.sizes import format_seconds
@@ -34,24 +36,37 @@ class Race(NamedTuple):
     note: str
 
 
-def race(problem: Problem, favourite: Candidate) -> Race:
-    """Times `favourite`, which is what prediction chose, and its rivals. Each gets a `timing`."""
+def race(problem: Problem, favourite: Candidate, hosts: Hosts | None = None) -> Race:
+    """Times `favourite`, which is what prediction chose, and its rivals. Each gets a `timing`.
+
+    Several `hosts` have to run the same programs in the same order, so they decide all together.
+    """
+    if hosts is None:
+        own = problem.program
+        hosts = Hosts.of(own.name, own.input_avals, own.shardings, time.monotonic())
+    gather = hosts.gather
     began, program = time.monotonic(), problem.program
     given = [*(problem.call.arrays if problem.call else ()), *program.captured]
     inputs = clock.Inputs(favourite.jaxpr, given, program.shardings)
-    if reason := _why_not(problem, favourite, inputs):
+    if reason := next(filter(None, gather(_why_not(problem, favourite, inputs))), None):
         return Race([], f"Nothing was timed, because {reason}.")
 
-    def is_late() -> bool:
-        return time.monotonic() - began > MOST_SECONDS
+    def is_late(seconds: float = MOST_SECONDS, since: float = began) -> bool:
+        return any(gather(time.monotonic() - since > seconds))
+
+    def slowest(run: Callable[[], float]) -> float:
+        return max(gather(run()))
 
     runs, best = dict[Candidate, Callable[[], float]](), dict[Candidate, float]()
     with progress.shown(), clock.running_on(problem.device):
         rivals = _rivals(problem, favourite, is_late)
+        if len({*gather(tuple(each.rewrite.steps for each in rivals))}) > 1:
+            return Race([], "Nothing was timed, because the processes have different devices.")
         for number, each in enumerate(rivals, 1):
             if len(runs) > 1 and is_late():
                 break
-            if not (problem.fits(each, confirm=True) and _has_room(problem, each, inputs)):
+            can_run = problem.fits(each, confirm=True) and _has_room(problem, each, inputs)
+            if not all(gather(bool(can_run))):
                 continue
             progress.announce(
                 f"Timing {program.name}, {number} of {len(rivals)}: {each.rewrite.summary}"
@@ -59,6 +74,7 @@ def race(problem: Problem, favourite: Candidate) -> Race:
             run = clock.stopwatch(
                 each.jaxpr, inputs.arrays, problem.donated, program.compiler_options
             )
+            run = functools.partial(slowest, run)
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # the memory may be in pieces
                 run()  # this compiles it
                 runs[each], best[each] = run, run()
@@ -120,13 +136,13 @@ def _rivals(problem: Problem, favourite: Candidate, is_late: Callable[[], bool])
 def _run_again(
     runs: dict[Candidate, Callable[[], float]],
     best: dict[Candidate, float],
-    is_late: Callable[[], bool],
+    is_late: Callable[..., bool],
 ) -> None:
     """Lowers the `best` times. The candidates take turns, so that a busy moment hits them all."""
     began = time.monotonic()
     for done in range(_MOST_ROUNDS):
         bar = _CLOSE * min(best.values(), default=math.inf)
-        has_enough = done >= _FEWEST_ROUNDS and time.monotonic() - began > _SECONDS_OF_ROUNDS
+        has_enough = done >= _FEWEST_ROUNDS and is_late(_SECONDS_OF_ROUNDS, began)
         if has_enough or is_late():
             return
         best |= {each: min(best[each], run()) for each, run in runs.items() if best[each] <= bar}

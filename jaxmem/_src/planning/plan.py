@@ -1,9 +1,14 @@
 """From a problem to its plan: take a saved one, or search for one and save it."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import NamedTuple
 
+import jax
+
+from jaxmem._src.jaxprs import walk
 from jaxmem._src.planning import choice, measuring, ranking, refusal, saved
+from jaxmem._src.planning.hosts import Hosts
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.steps import Rewrite
 from jaxmem._src.sizes import format_size
@@ -51,7 +56,10 @@ class Plan:
             figure += f", down from {format_size(self.plain_peak_bytes)}"
         budget = format_size(self.budget_bytes)
         subject = "the gradient" if self.grad else "one call"
-        headline = f"{self.name}: {subject} needs {figure}. It fits the {budget} budget."
+        verdict = f"It fits the {budget} budget."
+        if self.peak_bytes > self.budget_bytes:
+            verdict = f"That is with whole inputs on each device. Sharded, it may fit {budget}."
+        headline = f"{self.name}: {subject} needs {figure}. {verdict}"
         return "\n  ".join([headline, *self.changes, *self.notes])
 
 
@@ -69,8 +77,13 @@ class Solution(NamedTuple):
 
 def solve(problem: Problem) -> Solution:
     """Loads the saved plan, or searches for one and saves it. Raises BudgetError if none fits."""
-    entry = saved.Entry(problem)
-    result, rewrite = (known := entry.load()) or _search(problem, entry)
+    program = problem.program
+    hosts = Hosts.of(program.name, program.input_avals, program.shardings, _request(problem))
+    problem = problem.within(problem.allowance.leaving(min(hosts.gather(problem.budget))))
+    known = (entry := saved.Entry(problem)).load()
+    if not entry.was_timed_here and len({*hosts.gather(known and known[0].steps)}) > 1:
+        known = None
+    result, rewrite = known or _search(problem, entry, hosts)
     whole, plain = problem.allowance.peak, result.plain_peak_bytes
     plan = Plan(
         name=problem.program.name,
@@ -83,15 +96,23 @@ def solve(problem: Problem) -> Solution:
         changes=rewrite.details,
         notes=result.notes,
         grad=bool(problem.transform.parameters),
-        cached=bool(known and entry.file),
+        cached=bool(known and entry.is_on_disk),
         measured=result.measured,
     )
     return Solution(plan, rewrite, result.peak_bytes, problem)
 
 
-def _search(problem: Problem, entry: saved.Entry) -> tuple[saved.Result, Rewrite]:
-    search, chosen = choice.best_that_fits(problem)
-    timed, on_timing = measuring.race(search.problem, chosen) if problem.is_timed else ([], None)
+def _request(problem: Problem) -> Hashable:
+    remedies = tuple(remedy.action for remedy in problem.remedies)
+    length = walk.Tally()(problem.program.jaxpr) if jax.process_count() > 1 else 0
+    return length, problem.transform, problem.budget, remedies, problem.is_timed
+
+
+def _search(problem: Problem, entry: saved.Entry, hosts: Hosts) -> tuple[saved.Result, Rewrite]:
+    start, (search, chosen) = problem.start, choice.best_that_may_fit(problem)
+    timed, on_timing = (
+        measuring.race(search.problem, chosen, hosts) if problem.is_timed else ([], None)
+    )
     problem, rewrite = search.problem, (chosen := timed[0] if timed else chosen).rewrite
     knows_original = problem.is_runnable and not problem.start.rewrite.steps
     notes = *refusal.obstacles(search, rewrite.remedies), rewrite.risk, chosen.caveat(), on_timing
@@ -104,6 +125,9 @@ def _search(problem: Problem, entry: saved.Entry) -> tuple[saved.Result, Rewrite
         notes=tuple(filter(None, notes)),
         measured=bool(timed),
     )
+    if hosts.processes:  # their devices may differ, so the first has the last word
+        result = saved.Result.of_data(hosts.gather(result)[0])
+        rewrite = start.apply(result.steps).rewrite
     # A later process may be able to compile it, or to time it.
     has_failed = (chosen.why_unconfirmed and problem.device.handle) or (
         problem.is_timed and not timed

@@ -43,11 +43,6 @@ def over_budget(search: Search, smallest: Candidate) -> BudgetError:
         *obstacles(search),
         *filter(None, [smallest.caveat(), problem.device.why_budget(allowance.total)]),
     ]
-    if program.automatic_devices > 1 and not any(program.shardings):
-        lines.append(
-            "Under jax.jit, how automatic axes are sharded is hidden, so this is for one device "
-            "doing it all. Call .plan(*args) with the sharded arrays first."
-        )
     lines.append(f'Raise the budget to "{format_budget(least)}", or make these smaller.')
     return BudgetError("\n".join(lines), allowance.total, least)
 

@@ -7,20 +7,17 @@ read, or whose steps now give another jaxpr, is a miss.
 
 import contextlib
 import dataclasses
-import functools
-import hashlib
 import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxmem._src import compat, files
+from jaxmem._src import compat
 from jaxmem._src.calls.transforms import Transform
 from jaxmem._src.compat import Equation
+from jaxmem._src.cost import cache
 from jaxmem._src.errors import optional
 from jaxmem._src.jaxprs import fingerprints, primitives, walk
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.steps import Rewrite, Step, Steps
-from jaxmem._src.version import VERSION
 
 
 class Result(NamedTuple):
@@ -34,41 +31,40 @@ class Result(NamedTuple):
     notes: tuple[str, ...]
     measured: bool
 
+    @classmethod
+    def of_data(cls, data: Any) -> "Result":
+        return cls(tuple(Step(*step) for step in data[0]), *data[1:])
 
-_timed: dict[str, str] = {}  # the text of each entry that was measured in this process
+
+_timed: dict[str, tuple[str, Result]] = {}  # each entry that was measured in this process
 
 
 class Entry:
-    """The cache file for one problem's plan.
+    """The place of one problem's plan in the cache.
 
     If the cache is off, only a measured plan is kept, and only in this process. To measure it again
     would take long, and might give another.
     """
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, folder = problem, compat.cache_folder()
-        self._key = _key(problem) if folder or problem.is_timed else ""
-        self.file = folder and folder / f"jaxmem-plan-{self._key}.json"
+        self._problem, self.is_on_disk = problem, bool(compat.cache_folder())
+        self._name = f"plan-{_key(problem)}" if self.is_on_disk or problem.is_timed else ""
+        self.was_timed_here = self._name in _timed
 
     def load(self) -> tuple[Result, Rewrite] | None:
-        if not (self.file or self._key in _timed):
-            return None
-        # A remote file system has errors of its own, and damaged steps can raise anything.
-        with contextlib.suppress(Exception):
-            text = _timed.get(self._key) or self.file.read_bytes()  # type: ignore[union-attr]
-            check, (steps, *figures) = _with_tuples(json.loads(text))
-            result = Result(tuple(Step(*step) for step in steps), *figures)
-            rewrite = self._problem.start.apply(result.steps).rewrite
-            return (result, rewrite) if self._check(result, rewrite) == check else None
+        with contextlib.suppress(Exception):  # the steps may be those of another program
+            if known := _timed.get(self._name) or cache.load(self._name):
+                result = Result.of_data(known[1])
+                rewrite = self._problem.start.apply(result.steps).rewrite
+                return (result, rewrite) if self._check(result, rewrite) == known[0] else None
         return None
 
     def save(self, result: Result, rewrite: Rewrite) -> None:
-        with optional("save the plan", OSError):  # the folder may be read-only, or the disk full
-            text = self._key and json.dumps([self._check(result, rewrite), result])
-            _timed.update({self._key: text} if result.measured else {})
-            if self.file:
-                self.file.parent.mkdir(parents=True, exist_ok=True)
-                files.replace_text(self.file, text)
+        with optional("save the plan"):
+            if self._name:
+                entry = self._check(result, rewrite), result
+                _timed.update({self._name: entry} if result.measured else {})
+                cache.save(self._name, entry)
 
     def _check(self, result: Result, rewrite: Rewrite) -> str:
         program, transform = self._problem.program, self._problem.transform
@@ -89,16 +85,8 @@ def _key(problem: Problem) -> str:
         (problem.budget, [remedy.action for remedy in problem.remedies]),
         (problem.saves_anyway, problem.is_timed),
         dataclasses.replace(device, platforms=frozenset(), handle=None),
-        device.handle and device.handle.client.platform_version,
-        _digest_of_jaxmem(),
+        compat.version_of(device.handle),
     )
-
-
-@functools.cache
-def _digest_of_jaxmem() -> str:
-    """An install from git changes its code and keeps its version, so the code is digested."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join([VERSION.encode(), *map(Path.read_bytes, sources)])).hexdigest()
 
 
 def _hides_its_derivative(eqn: Equation) -> bool:
@@ -108,7 +96,3 @@ def _hides_its_derivative(eqn: Equation) -> bool:
     takes_functions = eqn.primitive.name in ("custom_linear_solve", "linear_call")
     is_jaxs = compat.is_jaxs_own_primitive(eqn)
     return takes_functions or not is_jaxs or eqn.params.get("policy") is not None
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -10,6 +10,7 @@ from jaxmem._src.cost.device import Device
 from jaxmem._src.errors import BudgetError
 from jaxmem._src.planning.allowance import Allowance
 from jaxmem._src.planning.candidate import Candidate
+from jaxmem._src.planning.hosts import least_budget
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.sizes import Sizes
 from jaxmem._src.sizes import Budget, format_budget, format_size
@@ -34,7 +35,8 @@ def size_that_fits(
       build: takes a size, and returns the function that stands in for `program`.
       smallest: a description of the least size, for the message of the `BudgetError`.
     """
-    transform, limit = Vjp(perturbed) if perturbed else Transform(), device.budget_bytes(budget)
+    transform = Vjp(perturbed) if perturbed else Transform()
+    limit = least_budget(program.name, program.input_avals, device.budget_bytes(budget))
     problem, aim = Problem(program, transform, device, Allowance(limit)), limit
     at = functools.cache(lambda size: Candidate(problem.start.with_function(build(size))))
     if not sizes.bytes_each:

@@ -11,7 +11,7 @@ from jaxmem._src.cost.timeline import timeline
 from jaxmem._src.jaxprs import meshes, walk
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.reports import findings
+from jaxmem._src.reports import findings, workspaces
 from jaxmem._src.reports.report import Report
 from jaxmem._src.sizes import format_size
 
@@ -68,6 +68,9 @@ def assemble(
         *filter(None, [as_run.caveat(), _shortage(problem.device, peak) if fits else None]),
     ]
     notes += filter(None, [problem.device.why_budget(allowance.total)])
+    notes += workspaces.warnings(as_run.jaxpr, problem, allowance.total - peak) if fits else []
+    if confirmed and confirmed.host_bytes:
+        notes.append(f"It also keeps {format_size(copies * confirmed.host_bytes)} on the host.")
     shares, decisive = as_run.shares(), confirmed or needs
     holders = find_holders(needs, shares, decisive.peak_bytes, program, titles or Titles())
     # The shares under automatic axes are those of one device, so the budget is scaled to them.
@@ -88,7 +91,8 @@ def assemble(
         value_peak_bytes=problem.start.value_needs.peak_bytes if kind == "gradient" else None,
         budget_bytes=allowance.total,
         fits=fits if has_verdict else None,
-        confirmed=confirmed and xla.Confirmed(peak, copies * confirmed.temp_bytes),
+        confirmed=confirmed
+        and xla.Confirmed(peak, copies * confirmed.temp_bytes, copies * confirmed.host_bytes),
         holders=tuple(allowance.holders(holders)),
         findings=tuple(found),
         notes=tuple(notes),

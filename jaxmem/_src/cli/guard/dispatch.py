@@ -14,8 +14,10 @@ from jaxmem._src.cost import bound
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.eager import Eager, eagerly
 from jaxmem._src.cost.holders import Holder, total_of
+from jaxmem._src.jaxprs.evaluate import input_avals
 from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.hosts import Hosts
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.reports import assembly, findings, options
@@ -68,6 +70,12 @@ class Dispatch:
     def others(self) -> list[live.Live]:
         """Returns the live arrays on the device that the program's own figure does not count."""
         return live.on(self.device, self.jaxpr, self.made)
+
+    def hosts(self) -> Hosts:
+        """The processes that run it. Each call is a new question for all of them."""
+        return Hosts.of(
+            f"the guarded {self.name}", input_avals(self.jaxpr), self.shardings, object()
+        )
 
     def surely_fits(self, budget: int) -> bool:
         room = budget - self.all_bytes * bound.margin(self.device)

@@ -112,6 +112,8 @@ class Guard:
         if (verdict := self.fits(dispatch)) is False:
             gc.collect()  # arrays that only garbage still refers to are no reason to stop
             verdict = self.fits(dispatch)
+        if self.shrinks and False in dispatch.hosts().gather(verdict):
+            verdict = False
         if verdict:
             self.look_at(dispatch)
         return self._shrink_or_stop(dispatch) if verdict is False else None

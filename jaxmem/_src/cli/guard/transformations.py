@@ -79,6 +79,8 @@ class _Calls:
 
     def _eagerly(self, plain: Callable[..., Any], fun: Any, args: Any, kwargs: Any) -> Any:
         guard, leaves = self._guard, compat.leaves_of((args, kwargs))
+        if not all(x.is_fully_addressable for x in leaves if isinstance(x, jax.Array)):
+            return plain(*args, **kwargs)  # what is deferred would depend on each host's memory
         runner = _Runner(guard, self._plans, fun)
         # Recording every operation takes time, so it is done once for each call site and shape.
         caller = sys._getframe(2)

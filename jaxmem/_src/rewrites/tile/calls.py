@@ -24,7 +24,7 @@ from jaxmem._src.compat import (
     Var,
 )
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import high_level, primitives, rules, splits, walk
+from jaxmem._src.jaxprs import high_level, meshes, primitives, rules, splits, walk
 from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import (
     bind,
@@ -53,9 +53,15 @@ class Tiled(NamedTuple):
 
 
 class Splitter:
-    """Knows the splits of each equation, and computes its tiles."""
+    """Knows the splits of each equation, and computes its tiles.
 
-    def __init__(self) -> None:
+    Args:
+      cuts_sharded: whether to split along explicitly sharded axes too. Each tile then has to take
+        the same number of rows from each device.
+    """
+
+    def __init__(self, cuts_sharded: bool = False) -> None:
+        self._cuts_sharded = cuts_sharded
         self.coupled: dict[int, Equation] = {}  # calls whose rule forbids a split
         self._known: dict[Hashable, tuple[Equation, list[Split]]] = {}
         self._recipes: dict[Hashable, tuple[Jaxpr, Recipe | None]] = {}
@@ -75,9 +81,14 @@ class Splitter:
         if (key := id(eqn.params["jaxpr"] if is_shared else eqn)) not in self._known:
             wiring = None if eqn.effects else bodies.wiring_of(eqn)
             found = self._of_bodies(eqn, wiring) if wiring else splits.of_primitive(eqn)
-            usable = [split for split in dict.fromkeys(found) if _is_usable(eqn, split)]
+            usable = [split for split in dict.fromkeys(found) if self._is_usable(eqn, split)]
             self._known[key] = eqn, [] if usable and has_effects(eqn) else usable
         return self._known[key][1]
+
+    def _is_usable(self, eqn: Equation, split: Split) -> bool:
+        is_sharded = any(var.aval.sharding.spec[axis] for var, axis in axes.cut_axes(eqn, split))
+        is_allowed = not eqn.effects and (self._cuts_sharded or not is_sharded)
+        return is_allowed and min(lengths(eqn, split), default=0) > 1
 
     def giving(self, eqn: Equation, var: Var, axis: int) -> Split | None:
         index = eqn.outvars.index(var)
@@ -102,7 +113,10 @@ class Splitter:
                 return self._call(eqn, split, window, *args)
             if wiring := bodies.wiring_of(eqn):
                 return self._control_flow(eqn, wiring, split, window, args)
-            return pieces.of_primitive(eqn, split, window, args)
+            params = {k: meshes.without(window.mapped_axes, x) for k, x in eqn.params.items()}
+            own = eqn.replace(params=params) if window.mapped_axes else eqn
+            types = map(window.aval_of, (var.aval for var in eqn.outvars), split.axes)
+            return [*map(meshes.sharded_as, pieces.of_primitive(own, split, window, args), types)]
 
     def _of_bodies(self, eqn: Equation, wiring: bodies.Wiring) -> Iterator[Split]:
         count, guesses = len(eqn.invars), list[list[Axis]]()
@@ -322,12 +336,3 @@ def _divided_rule(steps: Sequence[SplitEquation]) -> Equation | None:
 def _is_map(eqn: Equation) -> bool:
     """Whether `eqn` is a scan with no carry, whose steps are independent of each other."""
     return eqn.primitive.name == "scan" and not Loop.of(eqn).carries
-
-
-def _is_usable(eqn: Equation, split: Split) -> bool:
-    """Whether `split` cuts only unsharded axes longer than one, and `eqn` has no effects.
-
-    A tile of a sharded axis would have to be gathered from several devices.
-    """
-    is_sharded = any(var.aval.sharding.spec[axis] for var, axis in axes.cut_axes(eqn, split))
-    return min(lengths(eqn, split), default=0) > 1 and not is_sharded and not eqn.effects

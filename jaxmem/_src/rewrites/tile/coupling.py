@@ -60,7 +60,7 @@ class _Follower:
     """Follows the batch axis forwards. `nbytes` adds up what the equations on its way make."""
 
     def __init__(self, rows: int) -> None:
-        self.nbytes, self._rows, self._splitter = 0, rows, Splitter()
+        self.nbytes, self._rows, self._splitter = 0, rows, Splitter(cuts_sharded=True)
 
     def follow(
         self, jaxpr: Jaxpr, given: Mapping[Var, int], parent: walk.Located | None

@@ -69,7 +69,8 @@ def merged(merge: str, so_far: PyTree, part: Array, ties: Array = None) -> PyTre
 
 
 def finished(partial: PyTree, aval: Aval) -> Array:
-    return (partial.value if isinstance(partial, Extreme) else partial).astype(aval.dtype)
+    value = partial.value if isinstance(partial, Extreme) else partial
+    return value if value.dtype == aval.dtype else value.astype(aval.dtype)
 
 
 def _merged_extremes(merge: str, *both: Extreme) -> Extreme:

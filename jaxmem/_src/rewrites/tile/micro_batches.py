@@ -1,13 +1,11 @@
 """Tell whether a region's tiles are what people call micro-batches."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from jaxmem._src import compat
 from jaxmem._src.compat import Equation, Var
 from jaxmem._src.jaxprs import walk
 from jaxmem._src.jaxprs.splits import SUMMED
-from jaxmem._src.rewrites.tile.calls import Key
 from jaxmem._src.rewrites.tile.regions import Code, Region
 
 
@@ -24,23 +22,6 @@ def batch_of(region: Region, code: Code, has_tangent: Collection[Var]) -> Var | 
     adds_up = region.shared({*has_tangent}) or any(axis == SUMMED for _, axis in region.outputs)
     if not adds_up or 2 * length(eqn for eqn, _ in region.steps) <= length(iter(code.eqns)):
         return None
-    cut = (var for var, axis in _sources(region, code) if axis == 0 and var not in has_tangent)
+    cut = (var for var, axis in code.sources(region) if axis == 0 and var not in has_tangent)
     whole = {var for var, axis in region.inputs if axis is None}
     return next((v for v in cut if v.aval.shape[0] == region.units and v not in whole), None)
-
-
-def _sources(region: Region, code: Code) -> Iterator[Key]:
-    """Yields the inputs of the code that the region's tiles come from, each with its axis."""
-    pending: list[Any] = [*region.inputs]
-    for var, axis in pending:
-        if axis is None or axis == SUMMED:
-            continue
-        if var not in code.place:
-            yield var, axis
-        elif (eqn := code.maker(var)) and (split := code.splitter.giving(eqn, var, axis)):
-            operands = (
-                key
-                for key in zip(eqn.invars, split.operands, strict=True)
-                if walk.is_variable(key[0])
-            )
-            pending += [key for key in operands if key not in pending]

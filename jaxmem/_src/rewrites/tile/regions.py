@@ -194,6 +194,18 @@ class Code:
         region = _Growth(self, stack, stack, may_defer=False).from_split(Split(operands, results))
         return region if region and region.units == loop.length else None
 
+    def sources(self, region: Region) -> Iterator[tuple[Var, int]]:
+        """Yields the inputs of the code that the region's tiles come from, each with its axis."""
+        pending = [*region.inputs]
+        for var, axis in pending:
+            if axis is None or axis == SUMMED:
+                continue
+            if var not in self.place:
+                yield var, axis
+            elif (eqn := self.maker(var)) and (split := self.splitter.giving(eqn, var, axis)):
+                operands = zip(eqn.invars, split.operands, strict=True)
+                pending += [(x, d) for x, d in operands if is_variable(x) and (x, d) not in pending]
+
     def insert(self, region: Region, fn: FlatFunction) -> None:
         """Replaces `region` by one equation that calls `fn`.
 

@@ -218,9 +218,10 @@ def _tiler(
     return Tiler(
         start.program.user,
         large_bytes,
-        min(most_tile_bytes, start.device.working_set_bytes),
+        min(most_tile_bytes, start.program.automatic_devices * start.device.working_set_bytes),
         most_tile_bytes,
         start.program.automatic_devices,
+        start.program.shardings,
         bool(start.transform.parameters),
         temp_bytes,
         takes_widest,

@@ -15,11 +15,12 @@ from jaxmem._src.autodiff import precision
 from jaxmem._src.autodiff.opaque import tie
 from jaxmem._src.autodiff.recompute import checkpoint_in_loop
 from jaxmem._src.compat import Array, Arrays, FlatFunction, Jaxpr, PyTree, Var
-from jaxmem._src.jaxprs import avals
-from jaxmem._src.jaxprs.evaluate import retrace
+from jaxmem._src.jaxprs import avals, meshes
+from jaxmem._src.jaxprs.evaluate import restricted, retrace
 from jaxmem._src.rewrites.tile import merging
 from jaxmem._src.rewrites.tile.calls import Splitter
 from jaxmem._src.rewrites.tile.regions import Region
+from jaxmem._src.rewrites.tile.shards import Shards
 from jaxmem._src.rewrites.tile.window import Window
 
 
@@ -29,7 +30,7 @@ class TiledLoop:
 
     Attributes:
       size: how many of the region's units make a tile.
-      is_strided: as for `Window`.
+      shards: how its axis lies on the devices. `size` is a multiple of their number.
       has_tangent: the variables that will be differentiated. It is None if no derivative is taken.
       again: tiles a tile's jaxpr along a second axis, given its perturbed inputs.
     """
@@ -37,7 +38,7 @@ class TiledLoop:
     region: Region
     size: int
     splitter: Splitter
-    is_strided: bool
+    shards: Shards
     has_tangent: set[Var] | None
     again: Callable[[Jaxpr, list[int]], FlatFunction] | None
 
@@ -51,13 +52,14 @@ class TiledLoop:
             for k, (var, axis) in enumerate(region.outputs)
             if k not in self._merges
             and var not in has_tangent
-            and not self.is_strided
+            and self.shards.devices == 1
             and (axis or region.units % self.size)
             and not avals.is_key(var.aval)
         }
 
     def _window(self, start: Array, size: int) -> Window:
-        return Window(start, size, self.region.units, self.is_strided)
+        is_strided = self.shards.devices > 1 and not self.shards.mesh
+        return Window(start, size, self.region.units, is_strided, self.shards.mesh_axes)
 
     def _tile(self, size: int, cut: Sequence[bool], start: Array, *args: Array) -> list[Array]:
         """Computes one tile's outputs, followed by its counts of ties.
@@ -118,27 +120,65 @@ class TiledLoop:
         return self._tiled_again[size]
 
     def __call__(self, *args: Array) -> list[Array]:
-        region, size = self.region, self.size
-        count, rest = divmod(region.units, size)
+        results = self._on_each_device(args) if self.shards.mesh else self._loop(0, 1, args)
+        return [merging.finished(results[k], var.aval) for k, var in enumerate(self.region.outvars)]
+
+    def _on_each_device(self, args: Arrays) -> dict[int, Array]:
+        """Maps the loop over the shards, and only then adds up their sums."""
+        region, shards, count = self.region, self.shards, self.shards.devices
+
+        def by_device(i: int, x: Array) -> Array:
+            if (axis := region.inputs[i][1]) is None:  # each device has its part of the gradient
+                return shards.placed(lax.broadcast(x, [count]))
+            parts = meshes.split_axis(x, axis, (count, x.shape[axis] // count))
+            return shards.placed(jnp.moveaxis(parts, axis, 0))
+
+        own = [
+            i for i, key in enumerate(region.inputs) if key[1] is not None or i in self._perturbed
+        ]
+        firsts = shards.placed(lax.iota(np.int32, count) * (region.units // count))
+        loop = restricted(
+            lambda first, *xs: self._loop(first, count, xs), [0, *args], [0, *(i + 1 for i in own)]
+        )
+        results = jax.vmap(loop)(firsts, *(by_device(i, args[i]) for i in own))
+
+        def joined(k: int, parts: Array) -> Array:
+            var, axis = region.outputs[k]
+            if axis is None or k in self._merges:
+                return lax.reduce_sum(parts, [0])
+            whole = meshes.joined_axes(jnp.moveaxis(parts, 0, axis), axis, 2)
+            return meshes.sharded_as(whole, var.aval)
+
+        return {k: joined(k, parts) for k, parts in results.items()}
+
+    def _loop(self, first: Array, parts: int, args: Arrays) -> dict[int, Array]:
+        """Tiles one of so many `parts` of the axis, which begins at the unit `first`."""
+        region, size, units = self.region, self.size // parts, self.region.units // parts
+        count, rest = divmod(units, size)
         # Perturbed inputs go in as the scan's `xs`, whose gradients it stacks. If each step sliced
         # one, each step would add a whole array to its gradient.
-        cut = [d is not None and i in self._perturbed for i, (_, d) in enumerate(region.inputs)]
+        cut = [
+            axis is not None and (i in self._perturbed or parts > 1)
+            for i, (_, axis) in enumerate(region.inputs)
+        ]
         axes: dict[int, Any] = {i: axis for i, (_, axis) in enumerate(region.inputs) if cut[i]}
-        window = self._window(0, size)
+        window = self._window(0, size)._replace(units=units)
         outputs = [var.aval for var in region.outvars]
         partials = {k: merging.neutral(how, outputs[k]) for k, how in self._merges.items()}
         partials |= {k: compat.zeros_like_aval(outputs[k]) for k in self._in_place}
 
         step = checkpoint_in_loop(self._step(size, cut, args))
         starts = lax.iota(np.int32, count) * (1 if window.is_strided else size)
-        rows = starts, {i: window.stack(args[i], axis) for i, axis in axes.items()}
-        partials, stacks = lax.scan(step, partials, rows)
+        stacked = {i: window.stack(args[i], axis) for i, axis in axes.items()}
+        partials, stacks = lax.scan(
+            step, partials, (first + starts if parts > 1 else starts, stacked)
+        )
         results = {k: window.unstack(stack, region.outputs[k][1]) for k, stack in stacks.items()}
         if rest:  # Padding it to a whole tile would put NaN into gradients.
-            window = self._window(count * size, rest)
-            row = np.int32(window.start), {i: window.of(args[i], axis) for i, axis in axes.items()}
+            window = window._replace(start=count * size, size=rest)
+            own = {i: window.of(args[i], axis) for i, axis in axes.items()}
+            row = first + np.int32(window.start), own
             partials, last = jax.checkpoint(self._step(rest, cut, args))(partials, row)
             for k, whole in results.items():
                 results[k] = jnp.concatenate([whole, last[k]], region.outputs[k][1])
-        results |= {k: merging.finished(each, outputs[k]) for k, each in partials.items()}
-        return [results[k] for k in range(len(region.outputs))]
+        return results | partials

@@ -17,7 +17,7 @@ from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.jaxprs.splits import SUMMED
 from jaxmem._src.rewrites import masks
 from jaxmem._src.rewrites.maps.batches import even_size
-from jaxmem._src.rewrites.tile import micro_batches
+from jaxmem._src.rewrites.tile import micro_batches, shards
 from jaxmem._src.rewrites.tile.calls import Splitter
 from jaxmem._src.rewrites.tile.regions import Code, Region
 from jaxmem._src.rewrites.tile.tiled_loop import TiledLoop
@@ -58,6 +58,7 @@ class Tiler(Rewriter):
       tile_bytes: what all the arrays of one tile should add up to.
       most_tile_bytes: the limit to which a tile may grow where tiles share large weights.
       devices: the number of devices over which the compiler may have sharded any axis.
+      shardings: those of the whole program's first inputs, with None where one is not known.
       is_differentiated: whether a derivative will be taken of the result. If not, custom rules are
         dropped, and a tile can run through a forward and a backward pass together.
       temp_bytes: the temporaries of the whole program as it is.
@@ -71,6 +72,7 @@ class Tiler(Rewriter):
     tile_bytes: int
     most_tile_bytes: int
     devices: int
+    shardings: Sequence[Any]
     is_differentiated: bool
     temp_bytes: int
     takes_widest: bool = False
@@ -80,7 +82,11 @@ class Tiler(Rewriter):
     def __post_init__(self) -> None:
         super().__init__()
         self.done: list[Tiling] = []
-        self.splitter, is_large = Splitter(), functools.partial(_is_large, self.large_bytes)
+        self._known: dict[Var, Any] = {}
+        self.splitter, is_large = (
+            Splitter(cuts_sharded=True),
+            functools.partial(_is_large, self.large_bytes),
+        )
         self._holds_large = walk.Tally(lambda eqn: any(map(is_large, eqn.outvars)))
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
@@ -94,13 +100,13 @@ class Tiler(Rewriter):
         `perturbed` lists the inputs that will be differentiated. It affects speed, but not results.
         `is_whole` says that `jaxpr` is the program itself, and not a body or a tile.
         """
-        jaxpr, code = self._code(jaxpr, depth)
+        jaxpr, code = self._code(jaxpr, depth, is_whole)
         has_tangent = perturbed_variables(jaxpr, perturbed if self.is_differentiated else ())
         tilings = {}
         for region in self._regions(code, has_tangent):
             batch = micro_batches.batch_of(region, code, has_tangent) if is_whole else None
             index = jaxpr.invars.index(batch) if batch in jaxpr.invars else None
-            loop, tiling = self._loop(region, has_tangent, depth, index)
+            loop, tiling = self._loop(region, self._shards(region, code), has_tangent, depth, index)
             tilings[loop] = tiling
             code.insert(region, loop)
         self.done += [tilings[eqn.params["fn"]] for eqn in code.eqns if eqn.primitive is GROUP]
@@ -108,15 +114,16 @@ class Tiler(Rewriter):
 
     def finds_micro_batches(self, jaxpr: Jaxpr) -> bool:
         """Whether a program's first region is its batch. That is far quicker than tiling it all."""
-        code = self._code(jaxpr, 1)[1]
+        code = self._code(jaxpr, 1, True)[1]
         first = next(self._regions(code, set()), None)
         return bool(first and micro_batches.batch_of(first, code, ()))
 
-    def _code(self, jaxpr: Jaxpr, depth: int) -> tuple[Jaxpr, Code]:
+    def _code(self, jaxpr: Jaxpr, depth: int, is_whole: bool) -> tuple[Jaxpr, Code]:
         large_bytes = min(self.large_bytes, self.tile_bytes // 4 if depth > 1 else UNLIMITED)
         is_large = functools.partial(_is_large, large_bytes)
         flat = flattened(jaxpr, self.user, is_large, self.is_differentiated)
         flat = flat if self.is_differentiated else masks.inside_scans(flat, is_large)
+        self._known |= zip(flat.invars, self.shardings if is_whole else (), strict=False)
         return flat, Code(
             flat.eqns, flat.outvars, is_large, self.splitter, self.takes_widest, self.stores_nothing
         )
@@ -150,11 +157,21 @@ class Tiler(Rewriter):
             v for eqn, _ in region.steps if eqn.primitive.name not in _FREE for v in eqn.outvars
         )
         used_up = _total(var for var in made if code.is_large(var) and var not in region.outvars)
-        divides = region.units % self.devices == 0 and region.units > self.devices
-        return divides and used_up + region.inner_bytes >= max(_total(region.outvars), 1)
+        if used_up + region.inner_bytes < max(_total(region.outvars), 1):
+            return False
+        count = self._shards(region, code).devices
+        return region.units % count == 0 and region.units > count
+
+    def _shards(self, region: Region, code: Code) -> shards.Shards:
+        return shards.of_region(region, code, self._known, self.devices)
 
     def _loop(
-        self, region: Region, has_tangent: set[Var], depth: int, batch: int | None
+        self,
+        region: Region,
+        split: shards.Shards,
+        has_tangent: set[Var],
+        depth: int,
+        batch: int | None,
     ) -> tuple[TiledLoop, Tiling]:
         # Each tile adds to the summed outputs and to the gradients of the shared inputs. Where
         # those are large the tile is larger too, so that this is not most of its work.
@@ -163,7 +180,7 @@ class Tiler(Rewriter):
         target = min(max(self.tile_bytes, worthwhile), self.most_tile_bytes)
         # A solver's step makes thousands of arrays, of which few are live at once.
         working = region.working_bytes - max(region.inner_bytes - self.temp_bytes, 0)
-        size = self._size(region, region.units * target // working)
+        size = self._size(region, split, region.units * target // working)
         tile_bytes = working * size // region.units
         has_second_axis = (
             min(tile_bytes, self.temp_bytes * size // region.units) > 2 * self.growth * target
@@ -173,7 +190,7 @@ class Tiler(Rewriter):
         is_again = has_second_axis and depth < _MOST_AXES
         again = functools.partial(self.tiled, depth=depth + 1) if is_again else None
         tangents = has_tangent if self.is_differentiated else None
-        loop = TiledLoop(region, size, self.splitter, self.devices > 1, tangents, again)
+        loop = TiledLoop(region, size, self.splitter, split, tangents, again)
 
         made = ((eqn, var) for eqn, _ in region.steps for var in eqn.outvars)
         eqn, var = max(
@@ -184,12 +201,12 @@ class Tiler(Rewriter):
                 avals.is_inexact(at[1].aval),
             ),
         )
-        count, is_one_row = -(-region.units // size), size == 1 and region.inner_bytes > 0
+        count, is_one_row = -(-region.units // size), size == split.devices and region.inner_bytes > 0
         return loop, Tiling(
             eqn, var.aval, count, tile_bytes, has_second_axis, is_one_row, size, batch
         )
 
-    def _size(self, region: Region, fitting: int) -> int:
+    def _size(self, region: Region, split: shards.Shards, fitting: int) -> int:
         """Returns the units in a tile. `fitting` is how many the bytes of a tile allow."""
         fitting = min(fitting, region.units // _FEWEST_TILES)
         if region.inner_bytes:  # a loop's residuals show only in the whole program's estimate
@@ -199,10 +216,10 @@ class Tiler(Rewriter):
             fitting = min(
                 int(self.growth * even_size(region.units, max(fitting, 1))), region.units // 2
             )
-        if self.devices == 1:
-            return even_size(region.units, max(fitting, 1))
-        sizes = range(max(fitting // self.devices, 1) * self.devices, 0, -self.devices)
-        return next(size for size in sizes if region.units % size == 0)
+        rows, fitting = region.units // split.devices, max(fitting // split.devices, 1)
+        if split.devices == 1 or split.mesh:
+            return split.devices * even_size(rows, fitting)
+        return split.devices * next(size for size in range(fitting, 0, -1) if rows % size == 0)
 
     def _best(self, regions: Sequence[Region], code: Code, has_tangent: set[Var]) -> Region:
         """Returns the region whose tiles repeat the least work, among those of about least cost."""

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmem._src.compat import Array, Aval
+from jaxmem._src.jaxprs import meshes
 
 
 class Window(NamedTuple):
@@ -14,12 +15,14 @@ class Window(NamedTuple):
     Attributes:
       is_strided: whether its parts are spread evenly, so that each device has its share of them
         however the axis is sharded. `size` then divides `units`.
+      mapped_axes: the mesh axes that a `vmap` around the tile has taken, and that its types lack.
     """
 
     start: Array
     size: int
     units: int
     is_strided: bool = False
+    mapped_axes: meshes.MeshAxes = ()
 
     def extent(self, length: int) -> int:
         return self.size * (length // self.units)
@@ -28,9 +31,8 @@ class Window(NamedTuple):
         """Returns the type of a tile of `aval`, or `aval` itself if `axis` is None or `SUMMED`."""
         if axis is None or axis < 0:
             return aval
-        return aval.update(
-            shape=(*aval.shape[:axis], self.extent(aval.shape[axis]), *aval.shape[axis + 1 :])
-        )
+        shape = *aval.shape[:axis], self.extent(aval.shape[axis]), *aval.shape[axis + 1 :]
+        return aval.update(shape=shape, sharding=meshes.without(self.mapped_axes, aval.sharding))
 
     def once(self, x: Array) -> Array:
         """Returns `x` in the first tile and -0.0 in the others, so the tiles add up to `x`.
@@ -55,18 +57,17 @@ class Window(NamedTuple):
     def stack(self, x: Array, axis: int) -> Array:
         """Returns all the full-sized tiles of `x`, stacked along a new first axis."""
         count, extent = self.units // self.size, self.extent(x.shape[axis])
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
         if not self.is_strided:
             head = lax.slice_in_dim(x, 0, count * extent, axis=axis)
-            return jnp.moveaxis(head.reshape(*before, count, extent, *after), axis, 0)
-        parts = x.reshape(*before, self.size, count, extent // self.size, *after)
-        return jnp.moveaxis(parts, axis + 1, 0).reshape(count, *before, extent, *after)
+            return jnp.moveaxis(meshes.split_axis(head, axis, (count, extent)), axis, 0)
+        parts = meshes.split_axis(x, axis, (self.size, count, extent // self.size))
+        return meshes.joined_axes(jnp.moveaxis(parts, axis + 1, 0), axis + 1, 2)
 
     def unstack(self, tiles: Array, axis: int) -> Array:
         if not self.is_strided:
-            return lax.collapse(jnp.moveaxis(tiles, 0, axis), axis, axis + 2)
-        parts = tiles.reshape(*tiles.shape[: axis + 1], self.size, -1, *tiles.shape[axis + 2 :])
-        return lax.collapse(jnp.moveaxis(parts, 0, axis + 1), axis, axis + 3)
+            return meshes.joined_axes(jnp.moveaxis(tiles, 0, axis), axis, 2)
+        parts = meshes.split_axis(tiles, axis + 1, (self.size, tiles.shape[axis + 1] // self.size))
+        return meshes.joined_axes(jnp.moveaxis(parts, 0, axis + 1), axis, 3)
 
     def put(self, whole: Array, tile: Array, axis: Any) -> Array:
         """Writes a tile that is not strided into its place in `whole`."""

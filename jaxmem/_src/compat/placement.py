@@ -1,0 +1,68 @@
+"""What JAX knows of where a program runs, and does not put into its jaxpr."""
+
+import sys
+from collections.abc import Sequence
+from traceback import walk_stack
+from typing import Any
+
+import jax
+
+from jaxmem._src.compat.private import distributed
+
+_KEEP_SHARDING = "convert_element_type", "copy", "stop_gradient"
+
+
+def shardings_of(values: Sequence[Any]) -> list[Any]:
+    """Returns each value's sharding, or None.
+
+    A tracer has one only if it stands for an argument of a `jax.jit` that is being traced.
+    """
+    calls: dict[Any, dict[Any, Any]] = {}
+
+    def of(x: Any) -> Any:
+        if not isinstance(x, jax.core.Tracer):
+            return getattr(x, "sharding", None)
+        if hasattr(type(x), "primal"):
+            return of(x.primal)
+        if maker := hasattr(type(x), "parent") and x.parent:
+            return of(maker.in_tracers[0]) if maker.primitive.name in _KEEP_SHARDING else None
+        if x._trace not in calls:
+            calls[x._trace] = _arguments_of(x._trace)
+        stated, argument = calls[x._trace].get(id(getattr(x, "val", None)), (None, None))
+        return stated if isinstance(stated, jax.NamedSharding) else of(argument)
+
+    return [*map(of, values)]
+
+
+def _arguments_of(trace: Any) -> dict[int, tuple[Any, Any]]:
+    """Maps the id of each input of a `jax.jit`'s trace to its `in_shardings` and its argument.
+
+    Only the frames that have begun the trace hold those.
+    """
+    known: dict[str, Any] = {}
+    for frame, _ in walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if not known and module.endswith(".partial_eval") and frame.f_locals.get("trace") is trace:
+            known["trace"] = trace
+        elif known and module == "jax._src.pjit":
+            known = dict(frame.f_locals) | known
+            if "dynargs" in known:
+                given = zip(known.get("in_shardings_flat", ()), known["dynargs"], strict=False)
+                return dict(zip(map(id, trace.frame.invars), given, strict=False))
+        elif known and not module.endswith(("partial_eval", "profiler", "util")):
+            break
+    return {}
+
+
+def publish(key: str, text: str) -> None:
+    """Gives the text to the other processes of `jax.distributed`, unless the key has one."""
+    try:
+        distributed.global_state.client.key_value_set(key, text)
+    except jax.errors.JaxRuntimeError as error:
+        if "ALREADY_EXISTS" not in str(error):
+            raise
+
+
+def published(key: str, seconds: int) -> str:
+    """Waits for the text of this key, and raises `JaxRuntimeError` after so many seconds."""
+    return distributed.global_state.client.blocking_key_value_get(key, 1000 * seconds)
