@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import gc
 import itertools
 import os
@@ -19,6 +20,7 @@ def parse():
         "--count", type=int, default=100, help="programs, not counting skipped ones"
     )
     parser.add_argument("--only", default="", help="draw the rewrites whose name holds this text")
+    parser.add_argument("--meshes", action="store_true", help="draw programs on four devices")
     parser.add_argument("--optimise", action="store_true", help="at XLA's default level: slower")
     parser.add_argument("--whole", action="store_true", help="do not make failing programs small")
     parser.add_argument("--verbose", action="store_true", help="print a line for each program")
@@ -29,23 +31,26 @@ def main():
     options = parse()
     os.environ["JAXMEM_STRICT"] = "1"
     level = "" if options.optimise else _QUICK
-    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=2 {level}"
+    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=4 {level}"
     sys.path.insert(0, str(Path(__file__).parents[1]))
     gc.set_threshold(100_000, 50, 100)  # each full collection walks all of JAX's caches
     import jax
 
-    from generator import checking, drawing
+    from generator import checking, drawing, on_meshes
 
+    draw, check = functools.partial(drawing.draw, only=options.only), checking.check
+    if options.meshes:
+        draw, check = on_meshes.draw, on_meshes.check
     tally = collections.Counter()
     for seed in itertools.count(options.seed):
-        case, started = drawing.draw(seed, options.only), time.perf_counter()
-        outcome = checking.check(case)
+        case, started = draw(seed), time.perf_counter()
+        outcome = check(case)
         tally[outcome.kind] += 1
         if options.verbose or outcome.is_finding:
             seconds = time.perf_counter() - started
             print(f"seed {seed} ({seconds:.1f} s): {outcome.kind} {outcome.detail}", flush=True)
         if outcome.is_finding and not options.whole:
-            case, outcome = checking.smallest(case, outcome)
+            case, outcome = checking.smallest(case, outcome, check)
             print(f"\n{case.script()}\n# {outcome.kind}: {outcome.detail}\n", flush=True)
         if tally.total() - tally["skipped"] >= options.count:
             break

@@ -41,13 +41,13 @@ def check(case):
         return Outcome("skipped", "plain JAX would wait for ever at a psum in a branch")
     with in_64_bits(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        script = _load(case)
+        script = execute(case.script(), dict(prelude.NAMES))
         with script["configuration"]():
             return _compare(case, script)
 
 
-def _load(case):
-    source, names = case.script(), dict(prelude.NAMES)
+def execute(source, names):
+    """Run the script, so that its lines can be quoted, and return what it defines."""
     file = f"generated_{hash(source) % 10**8}.py"
     linecache.cache[file] = len(source), None, source.splitlines(True), file
     exec(compile(source, file, "exec"), names)
@@ -66,7 +66,7 @@ def _compare(case, script):
     try:
         want = np.asarray(reference(p, s))
     except Exception as error:
-        return Outcome("skipped", f"plain JAX raises {_last_words(error)}")
+        return Outcome("skipped", f"plain JAX raises {last_words(error)}")
     if not np.isfinite(want).all():
         return Outcome("skipped", "plain JAX is not finite")
     if case.is_eager and not _is_same_when_deferred(reference, p, s, want):
@@ -81,7 +81,7 @@ def _compare(case, script):
             return Outcome("skipped", "plain JAX raises under jit")
         if "JAX cannot differentiate" in str(error) and not _has_a_gradient(script):
             return Outcome("skipped", "plain JAX raises for the gradient that is planned")
-        return Outcome("skipped" if _may_refuse(case, error) else "refused", _last_words(error))
+        return Outcome("skipped" if _may_refuse(case, error) else "refused", last_words(error))
     except Exception as error:
         if "_check_closed_call()" in str(error):  # as for any vmap over a checkpointed scan
             return Outcome("skipped", "JAX 0.10 fails its own checks")
@@ -98,9 +98,9 @@ def _compare(case, script):
             return Outcome("skipped", "JAX cannot reverse a while_loop in a custom rule")
         if "custom_jvp" in case.names() and "(jvp) to a custom_vjp" in str(error):
             return Outcome("skipped", "JAX has no forward mode for a custom_vjp in a custom_jvp")
-        return Outcome("crash", _last_words(error))
+        return Outcome("crash", last_words(error))
 
-    if _is_close(got, want):
+    if is_close(got, want):
         return Outcome("agrees")
     detail = f"plain JAX gives {want.ravel()[:8]}, and jaxmem {got.ravel()[:8]}"
     if not np.isfinite(got).all():
@@ -109,10 +109,10 @@ def _compare(case, script):
         exact = script["transformed"](script["program"](prelude.reference_loops(), "float64"))
         return _by_accuracy(case, got, want, np.asarray(exact(p, s)))
     nearby = (reference(p * (1 + nudge), s * (1 + nudge)) for nudge in (2**-48, -(2**-48)))
-    if not all(_is_close(np.asarray(each), want) for each in nearby):
+    if not all(is_close(np.asarray(each), want) for each in nearby):
         return Outcome("skipped", "rounding decides plain JAX's result")
     with jax.disable_jit():  # which unrolls its scans: those of JAX 0.10 can drop a custom rule
-        if not _is_close(np.asarray(reference(p, s)), want):
+        if not is_close(np.asarray(reference(p, s)), want):
             return Outcome("skipped", "plain JAX disagrees with itself")
     return Outcome("wrong", detail)
 
@@ -145,7 +145,7 @@ def _is_same_when_deferred(fn, p, s, want):
     return np.array_equal(deferring.deferred(lambda p: fn(p, s), p, runner), want)
 
 
-def _is_close(got, want):
+def is_close(got, want):
     is_alike = (got.shape, got.dtype) == (want.shape, want.dtype)
     return is_alike and np.all(np.abs(got - want) <= _TOLERANCE * max(np.abs(want).max(), 1e-3))
 
@@ -216,14 +216,14 @@ def _has_while_in_rule(case):
     return any(Case(rule.inside).names() & grammar.WHILE_LOOPS.keys() for rule in rules)
 
 
-def _last_words(error):
+def last_words(error):
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if "/jaxmem/" in frame.filename][-1:]
     where = "".join(f" ({frame.filename.split('/')[-1]}:{frame.lineno})" for frame in own)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}{where}"
 
 
-def smallest(case, outcome, attempts=60):
+def smallest(case, outcome, check=check, attempts=60):
     """Drop one piece after another, for as long as the case fails in the same way."""
     candidates = case.smaller()
     for _ in range(attempts):

@@ -17,7 +17,7 @@ from jaxmem._src.calls import aliases, arguments, trees
 from jaxmem._src.calls.updates import Updates
 from jaxmem._src.compat import Array, Arrays, Aval, FlatFunction, Jaxpr
 from jaxmem._src.errors import JaxmemError, optional
-from jaxmem._src.jaxprs import limit, meshes, scopes, source, walk
+from jaxmem._src.jaxprs import avals, limit, meshes, scopes, source, walk
 from jaxmem._src.jaxprs.evaluate import evaluate, input_avals, retrace
 
 CLOSED_OVER = "(closed over)"  # the name of an input that is not an argument
@@ -87,6 +87,20 @@ class Program:
     @functools.cached_property
     def automatic_devices(self) -> int:
         return meshes.automatic_devices(self.jaxpr, self.shardings)
+
+    @functools.cached_property
+    def share_of_inputs(self) -> float:
+        """The part of its inputs' bytes that automatic axes leave on each device.
+
+        It is 1 if the program has a `shard_map`, whose types are those of one device already.
+        """
+        if self.automatic_devices == 1 or walk.find(self.jaxpr, "shard_map"):
+            return 1
+        pairs = [*itertools.zip_longest(self.input_avals, self.shardings)]
+        own = sum(
+            avals.nbytes(aval) / meshes.automatic_shards(sharding) for aval, sharding in pairs
+        )
+        return own / sum(map(avals.nbytes, self.input_avals)) if own else 1
 
     @property
     def hides_shardings(self) -> bool:

@@ -82,25 +82,26 @@ def sharded_as(x: Array, aval: Aval) -> Array:
     return x if is_alike else jax.sharding.reshard(x, aval.sharding)
 
 
-def split_axis(x: Array, axis: int, lengths: Sequence[int]) -> Array:
-    """Reshapes one axis into several. The first of those is sharded as the axis was."""
-    return _regrouped(x, axis, 1, lengths)
+def split_axis(x: Array, axis: int, lengths: Sequence[int], sharded: int = 0) -> Array:
+    """Reshapes one axis into several, of which that numbered `sharded` keeps its sharding."""
+    own = _entries(jax.typeof(x).sharding.spec)[axis]
+    return _regrouped(
+        x, axis, 1, [(n, own if k == sharded else None) for k, n in enumerate(lengths)]
+    )
 
 
 def joined_axes(x: Array, axis: int, count: int) -> Array:
-    """Reshapes `count` axes into one, which is sharded as the first of them was."""
-    return _regrouped(x, axis, count, [math.prod(x.shape[axis : axis + count])])
+    """Reshapes `count` axes, of which at most one is sharded, into one."""
+    own = next(filter(None, _entries(jax.typeof(x).sharding.spec)[axis : axis + count]), None)
+    return _regrouped(x, axis, count, [(math.prod(x.shape[axis : axis + count]), own)])
 
 
-def _regrouped(x: Array, axis: int, count: int, lengths: Sequence[int]) -> Array:
-    shape, sharding = (*x.shape[:axis], *lengths, *x.shape[axis + count :]), jax.typeof(x).sharding
-    if not axes_of(sharding):
-        return lax.reshape(x, shape)
-    old = _entries(sharding.spec)
-    spec = sharding.spec.update(
-        partitions=[*old[: axis + 1], *[None] * (len(lengths) - 1), *old[axis + count :]]
-    )
-    return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
+def _regrouped(x: Array, axis: int, count: int, new: Sequence[tuple[int, Any]]) -> Array:
+    sharding = jax.typeof(x).sharding
+    old = [*zip(x.shape, _entries(sharding.spec), strict=True)]
+    shape, entries = zip(*old[:axis], *new, *old[axis + count :], strict=True)
+    stated = sharding.update(spec=sharding.spec.update(partitions=entries))
+    return lax.reshape(x, shape, out_sharding=stated if any(entries) else None)
 
 
 def meshes_in(jaxpr: Jaxpr) -> list[Any]:
@@ -162,3 +163,11 @@ def may_be_split(aval: Aval) -> bool:
     """Whether automatic axes may split an array of this type, which then does not show how."""
     mesh = aval.sharding.mesh if getattr(aval, "shape", ()) else None
     return bool(mesh and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes))
+
+
+def automatic_shards(sharding: NamedSharding | None) -> int:
+    """Returns the number of parts into which the sharding's automatic axes split an array."""
+    if sharding is None:
+        return 1
+    mesh = sharding.mesh
+    return math.prod(mesh.shape[name] for name in axes_of(sharding) if name in mesh.auto_axes)

@@ -51,12 +51,32 @@ class Candidate:
 
     @property
     def peak_bytes(self) -> int:
-        """XLA's peak if it is known, and else the estimate. It compiles if `needs_compiler`."""
-        if self.needs_compiler:
+        """XLA's peak if it is known, and else `expected_bytes`. It compiles if nothing else tells."""
+        if self.needs_compiler and not self._is_split_evenly:
             self.confirm()
         if self.out_of_memory and not self.confirmed:
             return max(self.estimate.peak_bytes, self.stage.device.capacity() + 1)
-        return (self.confirmed or self.estimate).peak_bytes
+        return self.confirmed.peak_bytes if self.confirmed else self.expected_bytes
+
+    @property
+    def expected_bytes(self) -> int:
+        """The estimate, for one device.
+
+        Automatic axes are taken to split all temporaries, but only for as long as XLA may still be
+        asked. That spares a compile of each candidate, and decides no verdict.
+        """
+        peak, temp, program = (
+            self.estimate.peak_bytes,
+            self.estimate.temp_bytes,
+            self.stage.original,
+        )
+        if self.why_unconfirmed or not self._is_split_evenly:
+            return peak
+        return int((peak - temp) * program.share_of_inputs) + temp // program.automatic_devices
+
+    @property
+    def _is_split_evenly(self) -> bool:
+        return self.stage.device.is_modelled and self.stage.original.share_of_inputs < 1
 
     @property
     def upper_bound(self) -> float:

@@ -171,7 +171,8 @@ class Problem:
         Args:
           confirm: whether to ask XLA first. None asks unless the candidate surely fits on a CPU.
         """
-        if confirm or (confirm is None and not self.needs_no_compile(candidate)):
+        is_a_guess = confirm is None and candidate.needs_compiler
+        if confirm or is_a_guess or (confirm is None and not self.needs_no_compile(candidate)):
             candidate.confirm()
         return candidate.peak_bytes <= self.budget and not candidate.out_of_memory
 
@@ -180,14 +181,15 @@ class Problem:
         if not self.is_runnable:
             return False
         if self.device.is_accelerator and not self.fits(self.unchanged):
-            is_in_doubt = shares.surely_held(self.needs) <= self.budget  # it can be far too high
+            held = shares.surely_held(self.needs) / self.program.automatic_devices
+            is_in_doubt = held <= self.budget  # the estimate can be far too high
         else:
             is_in_doubt = self.is_near(self.unchanged)
         return is_in_doubt and self.fits(self.unchanged, confirm)
 
     def is_near(self, candidate: Candidate) -> bool:
         """Whether it fits, or misses by so little that the estimate may be at fault."""
-        return candidate.estimate.peak_bytes <= _NEAR_MISS * self.budget or self.fits(candidate)
+        return candidate.expected_bytes <= _NEAR_MISS * self.budget or self.fits(candidate)
 
     def needs_no_compile(self, candidate: Candidate) -> bool:
         return not self.device.is_accelerator and candidate.upper_bound <= self.budget

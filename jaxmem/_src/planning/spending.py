@@ -26,9 +26,10 @@ def faster_forms(
     if problem.unchanged_peak <= problem.budget:
         return []
     judged = (each.estimate.peak_bytes / each.peak_bytes for each in found if each.has_verdict)
-    aim, fastest, new = int(min([1, *judged]) * _SPENT * problem.budget), {}, []
+    expected = min((c.estimate.peak_bytes / (c.expected_bytes or 1) for c in found), default=1)
+    aim, fastest, new = int(min([expected, *judged]) * _SPENT * problem.budget), {}, []
     for each in sorted(found, key=lambda each: -each.estimate.seconds):
-        if problem.fits(each) and not (each.is_last_resort or each.needs_compiler):
+        if problem.fits(each) and problem.device.is_modelled and not each.is_last_resort:
             fastest[each.rewrite.remedies] = each
     best, known = ranking.best(problem, found), {each.stage for each in found}
     for each in fastest.values():

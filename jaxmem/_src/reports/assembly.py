@@ -39,7 +39,7 @@ def confirm_as_asked(problem: Problem, candidate: Candidate, confirm: bool | Non
                 f"its {length:,} unrolled operations could take minutes to compile. Pass "
                 "confirm=True to wait for that"
             )
-    if confirm is not False:
+    if confirm is not False or candidate.needs_compiler:
         candidate.confirm(is_required=bool(confirm))
 
 

@@ -57,9 +57,10 @@ def fits_as_changed(changed: Problem, confirm: bool | None) -> bool:
 
 def _is_to_be_confirmed(problem: Problem, confirm: bool | None) -> bool:
     """Whether a cure is needed and may be compiled, or the verdict on a card is XLA's already."""
-    is_on_card = problem.device.is_accelerator and problem.is_runnable
+    is_on_card = problem.device.is_accelerator
     is_needed = problem.unchanged_peak > problem.budget and confirm is not False
-    return is_needed or (is_on_card and problem.unchanged.has_verdict)
+    has_verdict = problem.is_runnable and problem.unchanged.has_verdict
+    return is_needed or (has_verdict and (is_on_card or problem.unchanged.needs_compiler))
 
 
 def of_candidate(problem: Problem, candidate: Candidate, **fields: Any) -> Option:

@@ -32,6 +32,8 @@ def tile_of_bits(eqn: Equation, axis: Any, window: Window, keys: Array) -> Array
             high = high + more_high + (low < more_low).astype(np.uint32)
     data = jax.random.key_data(keys)
     halves = (lax.broadcast_in_dim(data[..., i], shape, range(first)) for i in (0, 1))
+    if window.mapped_axes:  # on a CPU, JAX cannot lower it unless all operands are sharded alike
+        halves, high = (half | (low & 0) for half in halves), high | (low & 0)
     one, other = compat.threefry2x32(*halves, jnp.broadcast_to(high, shape), low)
     if eqn.params["bit_width"] == 64:
         return one.astype(whole.dtype) << np.uint64(32) | other.astype(whole.dtype)

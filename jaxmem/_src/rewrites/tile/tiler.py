@@ -201,7 +201,10 @@ class Tiler(Rewriter):
                 avals.is_inexact(at[1].aval),
             ),
         )
-        count, is_one_row = -(-region.units // size), size == split.devices and region.inner_bytes > 0
+        count, is_one_row = (
+            -(-region.units // size),
+            size == split.devices and region.inner_bytes > 0,
+        )
         return loop, Tiling(
             eqn, var.aval, count, tile_bytes, has_second_axis, is_one_row, size, batch
         )

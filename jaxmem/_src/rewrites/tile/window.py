@@ -59,7 +59,7 @@ class Window(NamedTuple):
         count, extent = self.units // self.size, self.extent(x.shape[axis])
         if not self.is_strided:
             head = lax.slice_in_dim(x, 0, count * extent, axis=axis)
-            return jnp.moveaxis(meshes.split_axis(head, axis, (count, extent)), axis, 0)
+            return jnp.moveaxis(meshes.split_axis(head, axis, (count, extent), sharded=1), axis, 0)
         parts = meshes.split_axis(x, axis, (self.size, count, extent // self.size))
         return meshes.joined_axes(jnp.moveaxis(parts, axis + 1, 0), axis + 1, 2)
 
