@@ -14,6 +14,7 @@ __all__ = [
     "Report",
     "fori_loop",
     "forward_mode",
+    "guard",
     "inspect",
     "largest_size",
     "map",
@@ -32,5 +33,12 @@ if TYPE_CHECKING:
     from jaxmem import testing as testing
     from jaxmem._src.public import *  # noqa: F403
 else:
-    __getattr__, *_ = lazy_loader.attach(__name__, ["numpyro", "testing"], {"_src.public": __all__})
+    __getattr__, *_ = lazy_loader.attach(
+        __name__,
+        ["numpyro", "testing"],
+        {
+            "_src.public": __all__,
+            "_src.cli.extension": ["load_ipython_extension", "unload_ipython_extension"],
+        },
+    )
     __dir__ = __all__.copy

@@ -13,8 +13,8 @@ import jaxmem
 PACKAGE = Path(jaxmem.__file__).parent
 SOURCES = sorted((PACKAGE / "_src").rglob("*.py"))
 PARTS = """
-    errors version sizes files hooks progress compat jaxprs calls autodiff cost rewrites planning
-    reports api numpyro watch cli public
+    errors version sizes files hooks progress terminal compat jaxprs calls autodiff cost rewrites
+    planning reports api numpyro watch guard cli public
 """
 
 

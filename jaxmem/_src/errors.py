@@ -47,15 +47,19 @@ class BudgetError(JaxmemError):
     Attributes:
       budget_bytes: the budget that was asked for.
       smallest_bytes: the lowest peak that the search can reach. A budget of that size can be met.
+      report: the `jaxmem.Report` on the program, if it was `jaxmem.guard` that stopped it.
     """
 
-    def __init__(self, message: str, budget_bytes: int, smallest_bytes: int) -> None:
+    def __init__(
+        self, message: str, budget_bytes: int, smallest_bytes: int, report: Any = None
+    ) -> None:
         super().__init__(message)
         self.budget_bytes = budget_bytes
         self.smallest_bytes = smallest_bytes
+        self.report = report
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.budget_bytes, self.smallest_bytes)
+        return type(self), (str(self), self.budget_bytes, self.smallest_bytes, self.report)
 
 
 class UsageError(JaxmemError, ValueError):

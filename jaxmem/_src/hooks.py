@@ -21,6 +21,17 @@ class PerThread(threading.local):
             self.value = previous
 
 
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Puts `wrap(owner.name)` in the place of `owner.name` for all threads, during the block."""
+    original = getattr(owner, name)
+    setattr(owner, name, wrap(original))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
 class Hook:
     """Intercepts calls of the function `owner.name`, or `owner[name]` if `owner` is a dict.
 

@@ -10,6 +10,7 @@ from jaxmem._src.api.loops import fori_loop, scan, while_loop
 from jaxmem._src.api.maps import map, sum_map
 from jaxmem._src.api.pairwise import pairwise_sum
 from jaxmem._src.api.shrink import shrink
+from jaxmem._src.guard.guarding import guard
 from jaxmem._src.planning.plan import Plan
 from jaxmem._src.reports.inspect import inspect
 from jaxmem._src.reports.report import Report

@@ -1,5 +1,6 @@
 """XLA's own compiles for cards that are not here. They need the extra `cuda`, and no GPU."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,10 +11,13 @@ import jax.numpy as jnp
 import pytest
 from gpu_programs import GPU_PROGRAMS, as_of_these_figures
 from helpers import MIB, W, assert_close, f32, line_of, recommended, rollout
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AxisType
 from long_loop import log_prob, log_prob_args
 
 import jaxmem
-from jaxmem._src.cost import cards
+from jaxmem._src import compat
+from jaxmem._src.cost import cards, xla
 from jaxmem.testing import assert_fits
 
 A100 = "a100-40gb"
@@ -53,7 +57,7 @@ def test_the_verdict_and_the_holders_are_xlas(card):
     assert_fits(log_prob, log_prob_args(), xla + MIB, device=card)
 
 
-@pytest.mark.parametrize("name", cards.CARDS)
+@pytest.mark.parametrize("name", [name for name in cards.CARDS if "v100" not in name])  # CUDA 13
 def test_every_card_compiles(name):
     def loss(w, x):
         return jnp.sum(jnp.tanh(x @ w) ** 2)
@@ -136,3 +140,71 @@ def test_a_card_compiles_after_the_plugin_has_given_up_for_lack_of_a_driver():
         "assert (x + x).sum() == 18"
     )
     assert not python("-c", script).stdout
+
+
+def layers(ws, x):
+    return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, ws)[0] ** 2)
+
+
+def sharded_layers(mesh, rows=2**16):
+    ws, x = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("data")))
+    return (
+        jax.ShapeDtypeStruct((8, 256, 256), "float32", sharding=ws),
+        jax.ShapeDtypeStruct((rows, 256), "float32", sharding=x),
+    )
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("count", [4, 64])
+def test_a_mesh_gets_xlas_figure_for_each_of_its_cards(kind, count):
+    axes = ("data",), (kind,)
+    here = jax.make_mesh((4,), *axes) if count == 4 else jax.sharding.AbstractMesh((count,), *axes)
+    report = jaxmem.inspect(layers, sharded_layers(here), device=A100)
+    there = jax.sharding.Mesh(cards.compile_only_devices(cards.CARDS[A100], count), *axes)
+    lowered = jax.jit(jax.value_and_grad(layers)).lower(*sharded_layers(there))
+    assert report.confirmed.temp_bytes == lowered.compile().memory_analysis().temp_size_in_bytes
+
+
+def test_the_largest_batch_for_a_mesh_grows_with_the_mesh():
+    def largest(count):
+        mesh = jax.sharding.AbstractMesh((count,), ("data",))
+        make_args = functools.partial(sharded_layers, mesh)
+        return jaxmem.largest_size(layers, make_args, "1GiB", device=A100, multiple_of=count)
+
+    assert largest(16) == pytest.approx(8 * largest(2), rel=0.05)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its XLA needs the card to sort so")
+@pytest.mark.parametrize("name", [A100, "l4", "h200"])
+def test_a_sort_counts_the_buffers_of_a_real_card(name):
+    report = jaxmem.inspect(jnp.argsort, (f32(2**26),), device=name)
+    assert report.confirmed.peak_bytes > 2500 * MIB
+    assert report.peak_bytes == pytest.approx(report.confirmed.peak_bytes, rel=0.3)
+
+
+def test_a_figure_for_a_card_is_cached(tmp_path, monkeypatch):
+    monkeypatch.setattr(compat, "cache_folder", lambda: tmp_path)
+    first = jaxmem.inspect(rollout, (W,), device=A100, budget="1GiB").confirmed
+    monkeypatch.setattr(xla, "_known", {})
+    monkeypatch.setattr(xla, "memory_analysis", lambda *args: 1 / 0)
+    assert jaxmem.inspect(rollout, (W,), device=A100, budget="1GiB").confirmed == first
+    assert not jaxmem.inspect(rollout, (W,), device="t4", budget="1GiB").confirmed
+
+
+def test_what_a_policy_offloads_is_shown_as_on_the_host():
+    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=["product"],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+    def loss(ws, x):
+        layer = jax.checkpoint(
+            lambda x, w: jnp.sin(checkpoint_name(x @ w, "product")), policy=policy
+        )
+        return jax.lax.scan(lambda x, w: (layer(x, w), None), x, ws)[0].sum()
+
+    report = jaxmem.inspect(loss, (f32(16, 256, 256), f32(4096, 256)), device=A100)
+    assert report.confirmed.host_bytes == 64 * MIB
+    assert "It also keeps 64 MiB on the host." in report.notes

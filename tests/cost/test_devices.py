@@ -20,6 +20,7 @@ from jaxmem._src.cost.estimate import estimate
 from jaxmem.testing import assert_fits
 
 GIB = 2**30
+JAXS_SHARE = 1 if jax.__version_info__ >= (0, 12) else 0.75
 TPU = dataclasses.replace(
     device.GPU, platforms=frozenset({"tpu"}), is_modelled=False, gains_by_unrolling=False
 )
@@ -91,15 +92,15 @@ def test_the_command_takes_a_device(tmp_path, capsys):
     command = ["report", f"{file}:loss", "--args", "f32[70000,70000]", "--device"]
     assert main([*command, "T4"]) == 3
     assert "on t4" in capsys.readouterr().out
-    assert main([*command, "v100"]) == 2
-    assert "a100-80gb, h100, l4" in capsys.readouterr().err
+    assert main([*command, "p100"]) == 2
+    assert "a100-80gb, h100, h200" in capsys.readouterr().err
 
 
 def test_a_percentage_is_of_what_jax_may_use_of_the_card(monkeypatch):
     def whole(name):
         return jaxmem.inspect(jnp.sin, (1.0,), budget="100%", device=name).budget_bytes
 
-    assert whole("a100-40gb") == pytest.approx(0.75 * 39.4 * GIB, rel=0.01)
+    assert whole("a100-40gb") == pytest.approx(JAXS_SHARE * 39.4 * GIB, rel=0.01)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".95")
     assert whole("t4") == pytest.approx(0.95 * 14.75 * GIB, rel=0.01)
     report = jaxmem.inspect(jnp.sum, (f32(2**31 - 1),), budget="1TiB", device="t4")
@@ -217,8 +218,8 @@ def test_a_gpus_memory_is_its_allocators():
 @pytest.mark.parametrize("stats", [None, {}, {"bytes_limit": 0}])
 def test_a_gpu_whose_allocator_does_not_tell_is_not_given_the_hosts_ram(stats, monkeypatch):
     monkeypatch.setattr(host, "capacity", lambda: 2**40)
-    assert a_gpu(stats, device_memory_bytes_limit=8 * GIB).capacity() == 6 * GIB
-    assert a_gpu(stats, "NVIDIA L4").capacity() == pytest.approx(16.6 * GIB, rel=0.01)
+    assert a_gpu(stats, device_memory_bytes_limit=8 * GIB).capacity() == JAXS_SHARE * 8 * GIB
+    assert a_gpu(stats, "NVIDIA L4").capacity() == pytest.approx(JAXS_SHARE * 22.1 * GIB, rel=0.01)
     with pytest.warns(RuntimeWarning, match="Z1 does not say how much memory"):
         assert a_gpu(stats).capacity() < 16 * GIB
 
@@ -275,3 +276,57 @@ def test_a_sampler_is_shrunk_for_a_card_and_reported_on_for_it():
     assert (report.device, report.fits) == ("h100", True)
     how = recommended(jaxmem.numpyro.inspect(model, budget="4MiB", device="h100")).how
     assert how == 'jaxmem.numpyro.shrink(NUTS(model), "4MiB", device="h100")'
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("H100 80GB", "h100"),
+        ("NVIDIA A100 80GB PCIe", "a100-80gb"),
+        ("a100_40gb", "a100-40gb"),
+        ("4090", "rtx-4090"),
+        ("A6000", "rtx-a6000"),
+        ("V100", "v100"),
+        ("NVIDIA H200 141GB HBM3e", "h200"),
+        *((card.kind, name) for name, card in cards.CARDS.items()),
+    ],
+)
+def test_a_card_is_known_by_the_names_that_people_type(typed, name):
+    assert cards.listed_as(typed) == name
+
+
+@pytest.mark.parametrize(
+    ("typed", "guess"),
+    [
+        ("A100", "'a100-40gb' or 'a100-80gb'"),
+        ("H100 40GB", "'h100'"),
+        ("8xH100", "'h100'"),
+        ("rtx-4080", "'rtx-4090'"),
+    ],
+)
+def test_a_name_that_is_nearly_right_gets_a_suggestion(typed, guess):
+    with pytest.raises(ValueError, match=f"Did you mean {guess}"):
+        cards.listed_as(typed)
+
+
+def test_a_card_that_is_not_listed_is_described_by_what_it_reports():
+    stats = {"bytes_limit": 8 * GIB}
+    old = a_gpu(stats, "NVIDIA GeForce RTX 2060", compute_capability="7.5", core_count=30)
+    new = a_gpu(stats, "NVIDIA H100 PCIe", compute_capability="9.0", core_count=114)
+    assert (old.has_triton, new.has_triton, new.blas_workspace_bytes) == (False, True, 32 * MIB)
+    assert new.speeds.byte < device.GPU.speeds.byte < old.speeds.byte
+    assert old.capacity() == 8 * GIB
+
+
+@pytest.mark.parametrize(("pool", "piece", "free"), [(100, 30, 60), (100, 10, 10), (70, 10, 60)])
+def test_memory_in_pieces_serves_only_what_fits_a_piece(pool, piece, free):
+    stats = {"bytes_limit": 100, "bytes_in_use": 40, "pool_bytes": pool}
+    assert a_gpu(stats | {"largest_free_block_bytes": piece}).obtainable_bytes(20) == free
+
+
+def test_a_workspace_that_may_not_fit_is_told_of():
+    def notes(budget):
+        return jaxmem.inspect(jnp.fft.fft, (f32(2**24),), device="l4", budget=budget).notes
+
+    assert any("cuFFT takes a workspace at" in note for note in notes("400MiB"))
+    assert not any("cuFFT" in note for note in notes("4GiB"))

@@ -1,6 +1,7 @@
 """Figures and budgets are for one device. There are four here."""
 
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -83,3 +84,81 @@ def test_shrink_inside_pmap():
     assert_close(
         jax.pmap(jax.grad(jaxmem.shrink(rollout, MIB)))(ws), jax.vmap(jax.grad(rollout))(ws)
     )
+
+
+def two_layers(ws, x):
+    return jnp.mean(jnp.tanh(jnp.tanh(x @ ws[0]) @ ws[1]) ** 2)
+
+
+def data_parallel(kind, rows=4 * 1031):
+    mesh = jax.make_mesh((4,), ("data",), (kind,))
+    ws = [RNG.normal(size=shape).astype("f") / 16 for shape in [(8, 256), (256, 256)]]
+    x = RNG.normal(size=(rows, 8)).astype("f")
+    return mesh, jax.device_put(
+        (ws, x), (NamedSharding(mesh, jax.P()), NamedSharding(mesh, jax.P("data")))
+    )
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("is_step", [False, True])
+def test_each_device_tiles_its_own_rows_and_the_gradient_is_summed_once(kind, is_step):
+    mesh, args = data_parallel(kind)
+    with jax.set_mesh(mesh):
+        budget, options = 2 * MIB, {"remedies": ["tile"]}
+        if is_step:
+            small = jaxmem.shrink(jax.grad(two_layers), budget, **options)
+        else:
+            small = jax.grad(jaxmem.shrink(two_layers, budget, **options))
+        program = jax.jit(small).lower(*args).compile()
+        assert_close(program(*args), jax.jit(jax.grad(two_layers))(*args), 1e-3)
+    in_loops, outside = program.as_text().split("\nENTRY")
+    assert (" while(" in outside, "all-reduce(" in outside) == (True, True)
+    assert not re.search(r"all-(reduce|gather|to-all)\(", in_loops)
+    assert program.memory_analysis().temp_size_in_bytes < budget
+
+
+def test_weights_that_are_sharded_with_the_rows_stay_sharded():
+    mesh, (ws, x) = data_parallel(AxisType.Auto, 4096)
+    ws = jax.device_put(ws, NamedSharding(mesh, jax.P("data")))
+    small = jax.jit(jaxmem.shrink(jax.grad(two_layers), 2 * MIB, remedies=["tile"]))
+    assert "f32[4,256,256]" not in str(small.trace(ws, x).jaxpr)
+    assert_close(small(ws, x), jax.grad(two_layers)(ws, x), 1e-3)
+
+
+def sum_of_squares(x):
+    return (x**2).sum()
+
+
+@pytest.mark.parametrize("how", ["arguments", "in_shardings", "a cast", "an inner jit"])
+def test_under_jit_the_plan_is_for_the_real_shardings(how):
+    _, (_, x) = data_parallel(AxisType.Auto, 2**16)
+    small, plans = jaxmem.shrink(sum_of_squares, x.nbytes), []
+
+    def outer(x):
+        plans.append(small.plan(x.astype("float16") if how == "a cast" else x))
+
+    if how == "in_shardings":
+        jax.jit(outer, in_shardings=x.sharding).trace(np.asarray(x))
+    else:
+        jax.jit(jax.jit(outer) if how == "an inner jit" else outer).trace(x)
+    assert plans[0].peak_bytes < 0.6 * x.nbytes
+
+
+def test_other_shardings_get_another_plan():
+    mesh, (ws, x) = data_parallel(AxisType.Auto, 2**16)
+    small = jaxmem.shrink(jax.grad(sum_of_squares), x.nbytes)
+    small(x)
+    with pytest.raises(jaxmem.BudgetError):
+        small(jax.device_put(x, NamedSharding(mesh, jax.P())))
+
+
+def test_where_the_shardings_are_hidden_it_refuses_only_what_cannot_fit():
+    _, (_, x) = data_parallel(AxisType.Auto, 2**16)
+
+    def gradient(budget):
+        return jax.jit(lambda x: jax.grad(jaxmem.shrink(sum_of_squares, budget))(x + 1))(x)
+
+    with pytest.warns(RuntimeWarning, match="hides how its arguments are sharded"):
+        assert_close(gradient(x.nbytes), 2 * (x + 1))
+    with pytest.raises(jaxmem.BudgetError):
+        gradient(x.nbytes // 4)

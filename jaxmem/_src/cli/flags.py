@@ -19,7 +19,7 @@ def add_common(parser: argparse.ArgumentParser) -> None:
     add("--debug", action="store_true", help="show tracebacks")
 
 
-def check_common(options: argparse.Namespace) -> None:
+def check_common(options: argparse.Namespace, default_format: str = "text") -> None:
     """Checks the shared flags before any slow work, and fills in the output's path and format.
 
     It does not import JAX, which the user's code may want to configure first.
@@ -28,4 +28,12 @@ def check_common(options: argparse.Namespace) -> None:
         parse_size(options.budget, capacity=lambda: sys.maxsize)
     options.output = output.check_writable(options.output)
     suffix = (options.output or "").rpartition(".")[2].lower()
-    options.format = options.format or (suffix if suffix in output.FORMATS else "text")
+    default = "text" if options.output else default_format
+    options.format = options.format or (suffix if suffix in output.FORMATS else default)
+
+
+def add_for_guard(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--shrink", action="store_true", help="apply the fix, instead of stopping")
+    add("--watch", action="store_true", help="also report what grows over time")
+    add_common(parser)

@@ -5,19 +5,15 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-
-from jaxmem._src import files
+from jaxmem._src import files, terminal
 from jaxmem._src.errors import JaxmemError
 
 if TYPE_CHECKING:
     from jaxmem._src.reports.report import Report
 
 FORMATS = ("text", "json", "html")
-
-_WIDEST = 110
 
 
 def check_writable(file: str | None) -> str | None:
@@ -39,17 +35,6 @@ def check_writable(file: str | None) -> str | None:
     return os.path.abspath(file)
 
 
-def show(reports: "Sequence[Report]", stream: TextIO) -> None:
-    """Prints the reports as text. Rich decides on colour, and on how wide the terminal is."""
-    console = Console(file=stream)
-    console.width = min(console.width, _WIDEST)
-    for index, report in enumerate(reports):
-        with console.capture() as text:
-            console.print(report, crop=False)
-        lines = map(str.rstrip, text.get().splitlines())  # tables are padded
-        print(*[""] * 2 * bool(index), *lines, sep="\n", file=stream, flush=True)
-
-
 def write(reports: "Sequence[Report]", form: str, file: str | None) -> None:
     if form == "json":
         text = json.dumps({"reports": [report.to_dict() for report in reports]}, indent=2)
@@ -59,7 +44,7 @@ def write(reports: "Sequence[Report]", form: str, file: str | None) -> None:
         # Plain ASCII is right whatever the encoding of a pipe.
         text = html.page(reports).encode("ascii", "xmlcharrefreplace").decode()
     elif file is None:
-        show(reports, sys.stdout)
+        terminal.show(reports, sys.stdout)
         return
     else:
         text = "\n\n\n".join(map(str, reports))

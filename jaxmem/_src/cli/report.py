@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from jaxmem._src import progress
-from jaxmem._src.cli import flags, loading, output
+from jaxmem._src.cli import flags, loading, output, script
 from jaxmem._src.errors import JaxmemError
 
 _EPILOG = """\
@@ -54,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
     # What the user's code prints must not end up in the JSON.
     with progress.shown(), contextlib.redirect_stdout(sys.stderr):
         place, name = loading.split_target(options.target)
+        script.refuse_notebook(place)
         module = loading.load(place)
         # Imported late because it imports JAX, which the user's module may configure first.
         from jaxmem._src.cli import reporting

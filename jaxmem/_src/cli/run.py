@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
+from jaxmem._src import terminal
 from jaxmem._src.cli import flags, output, script
 
 if TYPE_CHECKING:
-    from jaxmem._src.cli.guard.guard import Guard
+    from jaxmem._src.cli.script_guard import ScriptGuard
     from jaxmem._src.reports.report import Report
     from jaxmem._src.watch.watch import Watcher
 
@@ -35,12 +36,13 @@ def register(commands: Any) -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--shrink", action="store_true", help="apply the fix, instead of stopping")
-    add("--watch", action="store_true", help="also report what grows over time")
-    flags.add_common(parser)
+    flags.add_for_guard(parser)
     add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
     add("script", metavar="SCRIPT", nargs=argparse.PARSER, help="the script, and its own arguments")
     parser.set_defaults(command=run)
+
+
+_until_exit = contextlib.ExitStack()  # the script's threads may outlive it
 
 
 class _Hooks:
@@ -48,28 +50,22 @@ class _Hooks:
 
     def __init__(self, options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
         self._options, self._cleanup = options, cleanup
-        self.guard: Guard | None = None
+        self.guard: ScriptGuard | None = None
         self.watcher: Watcher | None = None
 
     def install(self) -> None:
-        from jaxmem._src.cli.guard import compiles, guard, stepping, transformations
+        from jaxmem._src.cli.script_guard import ScriptGuard
+        from jaxmem._src.guard import guarding, stepping
         from jaxmem._src.watch import watch
 
-        options = self._options
-        self.guard = guard.Guard(options.budget, options.shrink, options.confirm, options.debug)
-        self._on_call: Any = lambda: None
+        options, on_step = self._options, []
+        self.guard = ScriptGuard(options.budget, options.shrink, options.confirm, options.debug)
         if options.watch:
             self.watcher = self._cleanup.enter_context(watch.watch())
-            self._on_call = stepping.Stepper(self.watcher)
-            self._on_call.count_jitted_calls()
-        self.compiles = compiles.Compiles(self.guard)
-        transformations.install(self.guard, self._on_call)
-
-    def install_for_numpyro(self) -> None:
-        from jaxmem._src.cli.guard import algorithms
-
-        assert self.guard is not None
-        algorithms.install(self.guard, self.compiles, self._on_call)
+            on_step = [stepping.Stepper(self.watcher)]
+            self._cleanup.enter_context(stepping.counting_jitted_calls(*on_step))
+        self.guarding = guarding.Guarding(self.guard, *on_step)
+        _until_exit.enter_context(self.guarding.in_all_threads())
 
 
 def run(options: argparse.Namespace) -> int:
@@ -79,10 +75,8 @@ def run(options: argparse.Namespace) -> int:
     error: BaseException | None = None
     with contextlib.ExitStack() as cleanup:
         hooks = _Hooks(options, cleanup)
-        # Wait for the script to import JAX and NumPyro, so that the environment variables that it
-        # sets take effect.
+        # Wait for the script to import JAX, so that the environment variables that it sets count.
         wrapt.register_post_import_hook(lambda _: hooks.install(), "jax")
-        wrapt.register_post_import_hook(lambda _: hooks.install_for_numpyro(), "numpyro")
         try:
             script.execute(name, arguments, options.is_module)
         except BaseException as raised:
@@ -94,7 +88,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         status = script.exit_status(error)
         if hooks.guard and error and _is_out_of_memory(error):
-            hooks.compiles.explain_failure(error)
+            hooks.guard.explain_failure(error, hooks.guarding.compiles)
     reports = _summarise(hooks)
     has_failed = status and not (hooks.guard and hooks.guard.stopped_by)
     if has_failed and options.output and os.path.isfile(options.output):
@@ -115,5 +109,5 @@ def _summarise(hooks: _Hooks) -> "list[Report]":
         return []
     reports = hooks.guard.summarise()
     watched = [hooks.watcher.report()] if hooks.watcher else []
-    output.show(watched, sys.stderr)
+    terminal.show(watched, sys.stderr)
     return [*reports, *watched]

@@ -16,6 +16,15 @@ def check(script: str, is_module: bool) -> None:
         if os.path.isdir(script):
             raise JaxmemError(f"{script} is a folder. Name a Python file in it.")
         raise JaxmemError(f"{script} does not exist.")
+    refuse_notebook(script)
+
+
+def refuse_notebook(file: str) -> None:
+    if file.lower().endswith(".ipynb"):
+        raise JaxmemError(
+            f"{file} is a notebook. Put the line `%load_ext jaxmem` into its first cell, which "
+            "guards all the later ones. `%jaxmem --shrink` then takes the flags of jaxmem run."
+        )
 
 
 def execute(script: str, arguments: Sequence[str], is_module: bool) -> None:
@@ -43,7 +52,9 @@ def exit_status(error: BaseException | None) -> int:
         print(error.code, file=sys.stderr)
         return 1
     # Drop from the traceback the frames that start the script, and those that guard its calls.
-    ours, traceback = (os.path.dirname(__file__), "<frozen runpy"), None
+    here = os.path.dirname(__file__)
+    ours = here, os.path.join(os.path.dirname(here), "guard"), "<frozen runpy"
+    traceback = None
     for step in reversed([*_steps(error.__traceback__)]):
         if not step.tb_frame.f_code.co_filename.startswith(ours):
             step.tb_next, traceback = traceback, step

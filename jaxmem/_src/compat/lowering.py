@@ -1,16 +1,20 @@
-"""Intercept each program that JAX lowers, for `jaxmem run`."""
+"""Intercept each program that JAX lowers, for the guard."""
 
+import contextlib
+import copy
 import functools
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from jaxmem._src.compat.aliases import CompilerOptions, Indices, Jaxpr
 from jaxmem._src.compat.jaxprs import closed_over
-from jaxmem._src.compat.private import partial_eval, pjit, pxla
+from jaxmem._src.compat.private import VERSION, config, partial_eval, pjit, pxla
+from jaxmem._src.hooks import replaced
 
 
 class Lowering(NamedTuple):
@@ -24,18 +28,24 @@ class Lowering(NamedTuple):
     compiler_options: CompilerOptions
 
 
-def intercept_lowering(replace: Callable[[Lowering], Jaxpr], may_wait: bool) -> None:
-    """From now on, in every thread, JAX compiles the jaxpr that `replace` returns.
+class Interceptor(Protocol):
+    """Decides what JAX compiles.
 
-    Args:
-      may_wait: whether `replace` only inspects the program, and so can be called late. After an
-        explicit `.lower()` it is then called from `.compile()`, which can add compiler options.
+    Attributes:
+      may_wait: whether it only inspects programs, and so can be called late. After an explicit
+        `.lower()` it is then called from `.compile()`, which can add compiler options.
     """
-    original = pjit._pjit_lower
 
-    @functools.wraps(original)
-    def lower(jaxpr: Jaxpr, shardings: Any, *rest: Any, **options: Any) -> Any:
-        if options.get("lowering_platforms"):  # it is for export
+    may_wait: bool
+
+    def to_lower(self, lowering: Lowering) -> Jaxpr: ...
+
+
+def intercepting(current: Callable[[], Interceptor | None]) -> AbstractContextManager[None]:
+    """In this block, in every thread, JAX compiles the jaxpr that the `current` one returns."""
+
+    def lower(original: Any, jaxpr: Jaxpr, shardings: Any, *rest: Any, **options: Any) -> Any:
+        if not (judge := current()) or options.get("lowering_platforms"):  # those are for export
             return original(jaxpr, shardings, *rest, **options)
         _, _, _, is_donated, _, name, *_, own = rest
         placed = [each for each in shardings if getattr(each, "_is_concrete", False)]
@@ -43,19 +53,49 @@ def intercept_lowering(replace: Callable[[Lowering], Jaxpr], may_wait: bool) -> 
         device = min(local, key=lambda device: device.id, default=None)
         donated = tuple(i for i, flag in enumerate(is_donated) if flag)
         lowering = Lowering(jaxpr, name, donated, tuple(shardings), device, own)
-        if not (may_wait and sys._getframe(2).f_code.co_name == "lower"):
-            return original(replace(lowering), shardings, *rest, **options)
-        lowered = original(jaxpr, shardings, *rest, **options)
+        if not (judge.may_wait and sys._getframe(2).f_code.co_name == "lower"):
+            return original(judge.to_lower(lowering), shardings, *rest, **options)
+        lowered = copy.copy(original(jaxpr, shardings, *rest, **options))  # JAX caches its own
         weakly = weakref.proxy(lowered)
 
         def compile(compiler_options: Any = None, **others: Any) -> Any:
-            replace(lowering._replace(compiler_options=(*own, *(compiler_options or {}).items())))
+            given = *own, *(compiler_options or {}).items()
+            if current() is judge:
+                judge.to_lower(lowering._replace(compiler_options=given))
             return pxla.MeshComputation.compile(weakly, compiler_options, **others)
 
-        lowered.compile = compile  # type: ignore[method-assign]
+        lowered.compile = compile
         return lowered
 
-    pjit._pjit_lower = lower
+    return replaced(pjit, "_pjit_lower", lambda f: functools.wraps(f)(functools.partial(lower, f)))
+
+
+@functools.cache
+def _dispatch_key() -> Any:
+    name = ["jaxmem_dispatch_key"] * (VERSION >= (0, 8))
+    return config.config_ext.Config(*name, None, include_in_jit_key=True)
+
+
+@contextlib.contextmanager
+def dispatching_under(key: Hashable) -> Iterator[None]:
+    """Makes this thread's first call of each jitted function under this key ask for its lowering.
+
+    Nothing is traced or compiled again for that. Calls under other keys are not affected.
+    """
+    previous = _dispatch_key().swap_local(key)
+    try:
+        yield
+    finally:
+        _dispatch_key().set_local(previous)
+
+
+def dispatch_under(key: Hashable) -> None:
+    """As `dispatching_under`, from now on, for all the threads that have no key of their own."""
+    _dispatch_key().set_global(key)
+
+
+def dispatch_key() -> Hashable:
+    return _dispatch_key().value
 
 
 def ready_to_lower(closed: Jaxpr, like: Jaxpr) -> Jaxpr:

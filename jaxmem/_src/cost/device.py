@@ -150,6 +150,16 @@ class Device:
             return limit - self._memory_stats().get("bytes_in_use", 0)
         return host.free_bytes() if self.shares_host_memory else sizes.UNLIMITED
 
+    def obtainable_bytes(self, in_one_piece: float) -> int:
+        """Returns what a program can still allocate, if it needs so many bytes in one piece."""
+        if not self._known_limit():
+            return host.obtainable_bytes() if self.shares_host_memory else sizes.UNLIMITED
+        stats = self._memory_stats()
+        if not (piece := stats.get("largest_free_block_bytes")):  # many allocators do not tell
+            return self.free_bytes()
+        piece = max(piece, self.capacity() - stats.get("pool_bytes", self.capacity()))
+        return self.free_bytes() if in_one_piece <= piece else piece
+
     def _known_limit(self) -> int | None:
         """Returns the allocator's limit, or else JAX's share of the card's memory, if known.
 

@@ -8,22 +8,28 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from jaxmem._src.sizes import UNLIMITED
+
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def capacity() -> int:
     """The machine's RAM, or the limit of a container, a SLURM job or a systemd unit."""
-    limits = [psutil.virtual_memory().total]
-    for path in _limit_files():
-        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            limits.append(int(path.read_text()))
-    return min(limits)
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits())])
 
 
 def free_bytes() -> int:
-    unused = max(capacity() - resident_bytes(), 0)
-    return min(psutil.virtual_memory().available, unused)
+    return min(psutil.virtual_memory().available, obtainable_bytes())
+
+
+def obtainable_bytes() -> int:
+    """What this process can take before it is killed, given what all the others have taken."""
+    # Other systems make swap space as they need it.
+    free = (
+        psutil.virtual_memory().available + psutil.swap_memory().free if psutil.LINUX else UNLIMITED
+    )
+    return max(min([free, *(limit - _used_in(folder) for limit, folder in _limits())]), 0)
 
 
 def resident_bytes() -> int:
@@ -31,6 +37,22 @@ def resident_bytes() -> int:
 
 
 _process = functools.cache(psutil.Process)
+
+
+def _limits() -> Iterator[tuple[int, Path]]:
+    for path in _limit_files():
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            yield int(path.read_text()), path.parent
+
+
+def _used_in(cgroup: Path) -> int:
+    """Returns the bytes of the cgroup's processes, without cached files, which the kernel drops."""
+    for name, prefix in ("memory.current", ""), ("memory.usage_in_bytes", "total_"):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            stats = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
+            cached = int(stats[f"{prefix}active_file"]) + int(stats[f"{prefix}inactive_file"])
+            return int((cgroup / name).read_text()) - cached
+    return resident_bytes()
 
 
 def _limit_files() -> Iterator[Path]:

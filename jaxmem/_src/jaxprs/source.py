@@ -34,12 +34,19 @@ class Frame(NamedTuple):
     function: str
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{_cell_of(self.file) or os.path.basename(self.file)}:{self.line}"
 
     @property
     def text(self) -> str:
         """The source line, or "" where there is no source."""
         return linecache.getline(self.file, self.line).strip()
+
+
+def _cell_of(file: str) -> str | None:
+    """Returns "In[3]" for the code of a notebook's cell, and None for any other file."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = shell and shell.compile.format_code_name(file)
+    return label[1] if label else None
 
 
 Stack = tuple[Frame, ...]  # innermost first

@@ -51,7 +51,7 @@ class Candidate:
 
     @property
     def peak_bytes(self) -> int:
-        """XLA's peak if it is known, and else `expected_bytes`. It compiles if nothing else tells."""
+        """XLA's peak if known, and else `expected_bytes`. It compiles if nothing else tells."""
         if self.needs_compiler and not self._is_split_evenly:
             self.confirm()
         if self.out_of_memory and not self.confirmed:

@@ -13,6 +13,7 @@ is a constant that multiplies it.
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,7 +22,7 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff import transpose
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Indices, Jaxpr, Literal
-from jaxmem._src.jaxprs import avals, dependence, primitives, splits, walk
+from jaxmem._src.jaxprs import avals, dependence, meshes, primitives, splits, walk
 from jaxmem._src.jaxprs.dependence import Marks
 from jaxmem._src.jaxprs.evaluate import bind, evaluate
 from jaxmem._src.jaxprs.loop import Loop
@@ -220,7 +221,7 @@ def _is_zero(x: Array) -> Array:
 
 def _unless_nan(x: Array, where: Array = None) -> Array:
     is_cleared = lax.ne(x, x) if where is None else lax.bitwise_and(lax.ne(x, x), where)
-    return lax.select(is_cleared, lax.full_like(x, 0), x)
+    return lax.select(meshes.sharded_as(is_cleared, jax.typeof(x)), lax.full_like(x, 0), x)
 
 
 def _is_ordinary_number(atom: Atom, primitive: str) -> bool:

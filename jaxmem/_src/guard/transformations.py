@@ -4,11 +4,12 @@ Flax, Equinox and NumPyro call them too.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, cast
 
 import jax
@@ -18,66 +19,75 @@ from jaxmem._src import compat
 from jaxmem._src.api.shrink import shrink
 from jaxmem._src.calls import arguments, reading, wrapping
 from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cli import output
-from jaxmem._src.cli.guard import escapes, live
-from jaxmem._src.cli.guard.dispatch import Dispatch
-from jaxmem._src.cli.guard.guard import Entry, Guard, say
 from jaxmem._src.compat import Arrays, FlatFunction, Jaxpr, eager
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError
+from jaxmem._src.guard import escapes, live
+from jaxmem._src.guard.dispatch import Dispatch
+from jaxmem._src.guard.guard import Entry, Guard
+from jaxmem._src.hooks import replaced
 from jaxmem._src.jaxprs import hashing, source, walk
 from jaxmem._src.jaxprs.deferral import EARLY, Deferral, Deferred
 from jaxmem._src.reports.inspect import inspect
 
 _GRADIENTS = "grad", "value_and_grad"
-_OTHERS = "jacrev", "jacobian", "jacfwd", "hessian", "vmap"
+NAMES = *_GRADIENTS, "jacrev", "jacobian", "jacfwd", "hessian", "vmap"
 _ARRAYS = jax.Array, np.ndarray
 _MOST_PLANS = 16
 
 
-def install(guard: Guard, on_gradient: Callable[[], None]) -> None:
-    calls = _Calls(guard, on_gradient)
-    for name in *_GRADIENTS, *_OTHERS:
-        setattr(jax, name, calls.guarded(getattr(jax, name), is_gradient=name in _GRADIENTS))
+@contextlib.contextmanager
+def installed(current: Callable[[], "Calls | None"]) -> Iterator[None]:
+    """In this block, JAX's transformations go through the `current` guard, if there is one."""
+    with contextlib.ExitStack() as stack:
+        for name in NAMES:
+            wrap = functools.partial(_guarded, current, name in _GRADIENTS)
+            stack.enter_context(replaced(jax, name, wrap))
+        yield
 
 
-class _Calls:
-    def __init__(self, guard: Guard, on_gradient: Callable[[], None]) -> None:
-        self._guard, self._on_gradient = guard, on_gradient
+def _guarded(
+    current: Callable[[], "Calls | None"], is_gradient: bool, transform: Callable[..., Any]
+) -> Callable[..., Any]:
+    @functools.wraps(transform)
+    def guarded_transform(fun: Any, *options: Any, **named: Any) -> Any:
+        plain = transform(fun, *options, **named)
+        if source.is_own(sys._getframe(1).f_code.co_filename):
+            return plain
+
+        @functools.wraps(plain)
+        def transformed(*args: Any, **kwargs: Any) -> Any:
+            if not (calls := current()):
+                return plain(*args, **kwargs)
+            if is_gradient:
+                calls.on_step()
+            try:
+                if compat.is_tracing():
+                    return plain(*args, **kwargs)
+                return calls.eagerly(plain, fun, args, kwargs)
+            except ValueError as error:
+                if not (is_gradient and compat.is_while_reversal_error(error)):
+                    raise
+                given = dict(zip(("argnums", "has_aux"), options, strict=False))
+                given |= {key: named[key] for key in ("argnums", "has_aux") if key in named}
+                if (small := calls.reversible(fun, args, kwargs, given)) is None:
+                    raise
+            return transform(small, *options, **named)(*args, **kwargs)
+
+        return transformed
+
+    return guarded_transform
+
+
+class Calls:
+    """Passes each call of a transformation to the guard. `on_step` is told of each gradient."""
+
+    def __init__(self, guard: Guard, on_step: Callable[[], None]) -> None:
+        self._guard, self.on_step = guard, on_step
         self._seen: set[Hashable] = set()
         self._plans: _Plans = collections.OrderedDict()
 
-    def guarded(self, transform: Callable[..., Any], is_gradient: bool) -> Callable[..., Any]:
-        @functools.wraps(transform)
-        def guarded_transform(fun: Any, *options: Any, **named: Any) -> Any:
-            plain = transform(fun, *options, **named)
-            if source.is_own(sys._getframe(1).f_code.co_filename):
-                return plain
-
-            @functools.wraps(plain)
-            def transformed(*args: Any, **kwargs: Any) -> Any:
-                if self._guard.is_at_work:
-                    return plain(*args, **kwargs)
-                if is_gradient:
-                    self._on_gradient()
-                try:
-                    if compat.is_tracing():
-                        return plain(*args, **kwargs)
-                    return self._eagerly(plain, fun, args, kwargs)
-                except ValueError as error:
-                    if not (is_gradient and compat.is_while_reversal_error(error)):
-                        raise
-                    given = dict(zip(("argnums", "has_aux"), options, strict=False))
-                    given |= {key: named[key] for key in ("argnums", "has_aux") if key in named}
-                    if (small := self._reversible(fun, args, kwargs, given)) is None:
-                        raise
-                return transform(small, *options, **named)(*args, **kwargs)
-
-            return transformed
-
-        return guarded_transform
-
-    def _eagerly(self, plain: Callable[..., Any], fun: Any, args: Any, kwargs: Any) -> Any:
+    def eagerly(self, plain: Callable[..., Any], fun: Any, args: Any, kwargs: Any) -> Any:
         guard, leaves = self._guard, compat.leaves_of((args, kwargs))
         if not all(x.is_fully_addressable for x in leaves if isinstance(x, jax.Array)):
             return plain(*args, **kwargs)  # what is deferred would depend on each host's memory
@@ -98,7 +108,7 @@ class _Calls:
             with compat.set_current_trace(deferral), eager.fetching_values_of(Deferred):
                 result = plain(*args, **kwargs)
         except Exception as error:  # the script may go on, and use what the function has stored
-            if not compat.is_while_reversal_error(error):
+            if not (isinstance(error, BudgetError) or compat.is_while_reversal_error(error)):
                 escapes.finish(deferral, None)
             raise
         result = escapes.finish(deferral, result)
@@ -106,7 +116,7 @@ class _Calls:
             guard.look_at(runner.dispatch(deferral.whole()))
         return result
 
-    def _reversible(self, fun: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+    def reversible(self, fun: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         """Handles JAX's refusal to reverse a `while_loop`, which does not say which loop it is.
 
         With `--shrink`, returns a shrunk `fun` that can be differentiated. Otherwise it prints a
@@ -119,19 +129,19 @@ class _Calls:
                 entry.report = inspect(fun, args, kwargs, grad=True, budget=guard.budget, **options)
                 entry.remark = "has no gradient"
                 if guard.note(entry):
-                    output.show([entry.report], sys.stderr)
+                    guard.show(entry.report)
                 return None
             # Shrink `fun` anew at each call, since what it closes over may have changed.
             small = shrink(fun, guard.budget_on(default_device()), grad=True, **options)
             try:
                 entry.remark = "; ".join(small.plan(*args, **kwargs).changes)
             except BudgetError as error:
-                entry.refusal = str(error)
-                guard.stop(entry)
-            if guard.note(entry):
-                say(str(entry))
-            return small
-        return None
+                entry.refusal = error
+            else:
+                if guard.note(entry):
+                    guard.say(str(entry))
+                return small
+        return guard.stop(entry) if entry.refusal else None
 
 
 _Plans = collections.OrderedDict[Hashable, tuple[int, FlatFunction]]  # (peak bytes, function)

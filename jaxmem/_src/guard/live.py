@@ -17,6 +17,8 @@ from jaxmem._src.jaxprs.source import Stack, UserCode, place
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size, plural
 
+TITLE = "already live"
+
 _WORTH_A_LOOK = MIB  # smaller arrays are not checked for sharing a buffer
 
 
@@ -77,9 +79,7 @@ def holders(arrays: list[Live], user: UserCode) -> list[Holder]:
 def _holder(stack: Stack, arrays: list[Live]) -> Holder:
     largest = avals.describe(max(arrays, key=lambda each: each.nbytes).array)
     more = f", and {len(arrays) - 1:,} more" if arrays[1:] else ""
-    return Holder(
-        total(arrays), Label("already live", largest + more), None, len(arrays), stack=stack
-    )
+    return Holder(total(arrays), Label(TITLE, largest + more), None, len(arrays), stack=stack)
 
 
 def finding(held: list[Holder]) -> Finding:

@@ -1,4 +1,4 @@
-"""Let each program of a running script pass, shrink it, or stop the script before it runs."""
+"""Let each program that is about to run pass, shrink it, or stop it."""
 
 import contextlib
 import dataclasses
@@ -7,35 +7,38 @@ import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-from jaxmem._src.cli import output
-from jaxmem._src.cli.guard import live
-from jaxmem._src.cli.guard.dispatch import SHRINK_COMMAND, Dispatch
-from jaxmem._src.cost.device import Device
+from jaxmem._src import terminal
+from jaxmem._src.compat.lowering import dispatching_under
+from jaxmem._src.cost.device import Device, default_device
+from jaxmem._src.cost.holders import Holder, Label, total_of
 from jaxmem._src.errors import BudgetError, JaxmemError, describe_bug, is_strict
+from jaxmem._src.guard import live
+from jaxmem._src.guard.dispatch import Dispatch
 from jaxmem._src.hooks import PerThread
 from jaxmem._src.jaxprs import source
 from jaxmem._src.planning.plan import Solution, solve
 from jaxmem._src.reports.contents import Finding, decisive_bytes
 from jaxmem._src.reports.report import Report
-from jaxmem._src.sizes import Budget, format_size, plural
+from jaxmem._src.sizes import MIB, Budget, format_size
 
-# A program becomes the summary's largest only if it needs this many times the largest so far.
-_LARGER = 1.1
+_SURELY_FREE = MIB  # the system is not asked about less
+
+_at_work = PerThread()
 
 
 class OverBudget(BaseException):
-    """Stops the script. It is a `BaseException`, so that `except Exception` lets it through."""
+    """Stops a script. It is a `BaseException`, so that `except Exception` lets it through."""
 
 
 @dataclasses.dataclass
 class Entry:
-    """A program that the summary names."""
+    """A program that the guard has something to say about."""
 
     stack: source.Stack
     name: str
     report: Report | None = None
     remark: str | None = None  # what was done about it, or why there is no report
-    refusal: str | None = None  # why it could not be shrunk
+    refusal: Exception | None = None  # why it could not be shrunk
 
     def __str__(self) -> str:
         peak = decisive_bytes(self.report) if self.report else None
@@ -45,18 +48,46 @@ class Entry:
 
 
 class Guard:
+    """Judges programs, and raises `BudgetError`. Subclasses speak for scripts and for notebooks."""
+
     def __init__(
-        self, budget: Budget | None, shrinks: bool, confirm: bool | None, is_debugging: bool
+        self,
+        budget: Budget | None,
+        shrinks: bool,
+        confirm: bool | None = None,
+        is_debugging: bool = False,
     ) -> None:
         self.budget, self.shrinks, self.confirm = budget, shrinks, confirm
         self.user = source.UserCode()
         self.stopped_by: Entry | None = None
-        self._is_debugging, self._is_at_work = is_debugging, PerThread()
+        self._is_debugging = is_debugging
         self._budgets: dict[str, int] = {}
         self._entries: dict[str, Entry] = {}  # keyed by their text, since a loop may repeat one
         self._mistakes: dict[source.Stack, Finding] = {}
-        self.largest: Entry | None = None
-        self.largest_bytes = self._programs = 0
+
+    def cure(self, budget: str | None) -> str:
+        """Returns what to type so that programs are shrunk to this budget."""
+        return f'with jaxmem.guard("{budget}", shrink=True):'
+
+    def say(self, text: str) -> None:
+        print(f"jaxmem: {text}", file=sys.stderr, flush=True)
+
+    def show(self, report: Report) -> None:
+        terminal.show([report], sys.stderr)
+
+    def error_for(self, entry: Entry) -> BaseException:
+        report, stopped = (
+            entry.report,
+            f"Stopped at {source.place(entry.stack)}, before the allocation.",
+        )
+        peaks = [option.peak_bytes for option in report.options] if report else []
+        least = min(filter(None, [*peaks, report and decisive_bytes(report)]), default=0)
+        return BudgetError(
+            "\n\n".join(map(str, filter(None, [stopped, report, entry.refusal]))),
+            (report and report.budget_bytes) or self.budget_on(default_device()),
+            getattr(entry.refusal, "smallest_bytes", least),
+            report,
+        )
 
     def budget_on(self, device: Device) -> int:
         if device.name not in self._budgets:
@@ -66,14 +97,16 @@ class Guard:
     @property
     def is_at_work(self) -> bool:
         """Whether what this thread traces and compiles is jaxmem's own doing."""
-        return bool(self._is_at_work.value)
+        return bool(_at_work.value)
 
-    def unguarded(self) -> contextlib.AbstractContextManager[None]:
-        return self._is_at_work.set_to(True)
+    @contextlib.contextmanager
+    def unguarded(self) -> Iterator[None]:
+        with _at_work.set_to(True), dispatching_under(None):
+            yield
 
     @contextlib.contextmanager
     def at_work(self, stack: source.Stack, name: str) -> Iterator[None]:
-        """Runs jaxmem's own work unguarded. A failure is reported, and the script goes on."""
+        """Runs jaxmem's own work unguarded. A failure is reported, and the program goes on."""
         try:
             with self.unguarded():
                 yield
@@ -82,11 +115,13 @@ class Guard:
             is_new, reason = self.note(entry), self._reason_for(error)
             entry.report = Report(name, "program", notes=(reason,))
             if is_new:
-                say(f"{source.place(stack)}  {name} is not judged, and runs as it is. {reason}")
+                self.say(
+                    f"{source.place(stack)}  {name} is not judged, and runs as it is. {reason}"
+                )
 
     @contextlib.contextmanager
     def stopping_on_failure(self, dispatch: Dispatch) -> Iterator[None]:
-        """Runs jaxmem's own work unguarded, and stops the script if that work fails.
+        """Runs jaxmem's own work unguarded, and stops the program if that work fails.
 
         It is for a program that is known to be over the budget, and so must not run as it is.
         """
@@ -94,7 +129,9 @@ class Guard:
             with self.unguarded():
                 yield
         except Exception as error:
-            self.stop(Entry(dispatch.stack, dispatch.name, refusal=self._reason_for(error)))
+            self.stop(
+                Entry(dispatch.stack, dispatch.name, refusal=JaxmemError(self._reason_for(error)))
+            )
 
     def _reason_for(self, error: Exception) -> str:
         """Returns the reason to show the user for `error`. In strict mode it raises the error."""
@@ -107,7 +144,7 @@ class Guard:
     def admit(self, dispatch: Dispatch) -> Solution | None:
         """Returns the solution to run in place of `dispatch`, or None if it is to run as it is.
 
-        Raises OverBudget if the dispatch is over the budget and may not, or cannot, be shrunk.
+        It raises if the dispatch is over the budget and may not, or cannot, be shrunk.
         """
         if (verdict := self.fits(dispatch)) is False:
             gc.collect()  # arrays that only garbage still refers to are no reason to stop
@@ -123,10 +160,9 @@ class Guard:
             self.admit(dispatch)
 
     def look_at(self, dispatch: Dispatch) -> None:
-        """Counts a program that fits for the summary, and warns of its accidental broadcasts."""
+        """Warns of the accidental broadcasts in a program that fits."""
         with self.at_work(dispatch.stack, dispatch.name):
             self._tell_mistakes(dispatch)
-            self._count(dispatch)
 
     def fits(self, dispatch: Dispatch) -> bool | None:
         """Whether it fits the budget beside the live arrays, or None if we cannot tell."""
@@ -135,90 +171,70 @@ class Guard:
         return None
 
     def _fits(self, dispatch: Dispatch) -> bool:
-        if dispatch.surely_fits(budget := self.budget_on(dispatch.device)):
+        if self.has_room_for(dispatch.at_most, dispatch.device):
             return True
-        room = budget - live.total(dispatch.others())
+        room = self.budget_on(dispatch.device) - live.total(dispatch.others())
+        if dispatch.peak_bytes(room, self.confirm) > room:
+            return False
+        room -= total_of(self._not_free(dispatch))
         return dispatch.peak_bytes(room, self.confirm) <= room
 
-    def _count(self, dispatch: Dispatch) -> None:
-        budget, least = self.budget_on(dispatch.device), _LARGER * self.largest_bytes
-        if (
-            dispatch.all_bytes > least
-            and (peak := dispatch.peak_bytes(budget, self.confirm)) > least
-        ):
-            self.largest_bytes = peak
-            self.largest = Entry(dispatch.stack, dispatch.name, dispatch.report(budget))
-        self._programs += 1
+    def has_room_for(self, nbytes: float, device: Device) -> bool:
+        """Whether so many bytes fit beside all the live arrays. That is quick to tell."""
+        room = self.budget_on(device) - nbytes
+        is_within = room >= 0 and (
+            live.at_most(device) <= room or live.total(live.on(device)) <= room
+        )
+        return is_within and (nbytes < _SURELY_FREE or nbytes <= device.obtainable_bytes(nbytes))
+
+    def _not_free(self, dispatch: Dispatch) -> list[Holder]:
+        """Returns the part of the budget that no array takes, and that yet cannot be had."""
+        budget, device = self.budget_on(dispatch.device), dispatch.device
+        if budget > device.capacity():  # the user counts on swap space or unified memory
+            return []
+        free = device.obtainable_bytes(dispatch.largest_piece)
+        taken = budget - live.total(live.on(device)) - free
+        what = "NumPy, Python and other processes" if device.shares_host_memory else "in pieces"
+        return [Holder(taken, Label("not free", what))] * (taken > 0)
 
     def _tell_mistakes(self, dispatch: Dispatch) -> None:
         for mistake in dispatch.mistakes():
             if self._mistakes.setdefault(mistake.stack[:1], mistake) is mistake:
-                say(f"{mistake.code}: {mistake.message}{source.quote(mistake.stack)}")
+                self.say(f"{mistake.code}: {mistake.message}{source.quote(mistake.stack)}")
 
     def _shrink_or_stop(self, dispatch: Dispatch) -> Solution:
+        entry = Entry(dispatch.stack, dispatch.name)
         with self.stopping_on_failure(dispatch):
             self._tell_mistakes(dispatch)
-            return self._solution(dispatch)
+            if solution := self._solution(dispatch, entry):
+                return solution
+        return self.stop(entry)
 
-    def _solution(self, dispatch: Dispatch) -> Solution:
-        budget, entry = self.budget_on(dispatch.device), Entry(dispatch.stack, dispatch.name)
-        beside = live.holders(dispatch.others(), self.user)
+    def _solution(self, dispatch: Dispatch, entry: Entry) -> Solution | None:
+        """Returns a solution if it is to shrink and can. It puts the report into `entry`."""
+        budget = self.budget_on(dispatch.device)
+        beside = [*live.holders(dispatch.others(), self.user), *self._not_free(dispatch)]
         if self.shrinks:
             try:
                 solution = solve(dispatch.problem(budget, beside))
             except BudgetError as error:
-                entry.refusal = str(error)
+                entry.refusal = error.with_traceback(None)
             else:
                 changes = "; ".join(solution.plan.changes) or "compiled as one program"
                 entry.report = dispatch.report(budget, beside)
                 entry.remark = f"shrunk to {format_size(solution.plan.peak_bytes)}: {changes}"
                 if self.note(entry):
-                    say(str(entry))
+                    self.say(str(entry))
                 return solution
-        entry.report = dispatch.report(budget, beside, with_advice=not self.shrinks)
-        return self.stop(entry)
+        entry.report = dispatch.report(budget, beside, None if self.shrinks else self.cure)
+        return None
 
     def note(self, entry: Entry) -> bool:
-        """Adds the entry to the summary, and returns whether it is new."""
+        """Remembers the entry, and returns whether it is new."""
         return self._entries.setdefault(str(entry), entry) is entry
 
     def stop(self, entry: Entry) -> NoReturn:
         is_refused = entry.refusal and self.shrinks
         entry.remark = "cannot be shrunk to the budget" if is_refused else "over the budget"
         self.stopped_by = entry
-        raise OverBudget
-
-    def explain_stop(self) -> None:
-        if entry := self.stopped_by:
-            say(f"stopped at {source.place(entry.stack)}, before the allocation.\n")
-            output.show([entry.report] if entry.report else [], sys.stderr)
-            options = entry.report.options if entry.report else ()
-            hows = [option.how or "" for option in options if option.recommended]
-            if entry.refusal:
-                print(f"\n{entry.refusal}", file=sys.stderr)
-            elif hows and SHRINK_COMMAND not in hows[0]:
-                print(f"\nTo apply the fix without an edit: {SHRINK_COMMAND}", file=sys.stderr)
-
-    def summarise(self) -> list[Report]:
-        """Prints the summary, and returns its reports.
-
-        It goes to standard error, which leaves the script's own output as it is.
-        """
-        entries = [*self._entries.values(), *filter(None, [self.stopped_by])]
-        if not (entries or self.largest):
-            say("saw no JAX program.", start="\n")
-            return []
-        budgets = " and ".join(dict.fromkeys(map(format_size, self._budgets.values())))
-        lines = [*map(str, entries)]
-        lines += [
-            f"{source.place(m.stack)}  {m.code}, as told above" for m in self._mistakes.values()
-        ]
-        if self.largest and not self.stopped_by:
-            fitted = plural(self._programs, "program")
-            lines.append(f"{fitted} fitted unchanged. The largest is {self.largest}")
-        say("\n  ".join([f"summary, against a budget of {budgets}", *lines]), start="\n")
-        return [entry.report for entry in (self.largest, *entries) if entry and entry.report]
-
-
-def say(text: str, start: str = "") -> None:
-    print(f"{start}jaxmem: {text}", file=sys.stderr, flush=True)
+        raise self.error_for(entry) from None

@@ -1,4 +1,4 @@
-"""What `jaxmem run` adds for NumPyro: a check of the draws, reports by site, and shrinking.
+"""What the guard adds for NumPyro: a check of the draws, reports by site, and shrinking.
 
 Those trace the model again, so they are used only where the script would otherwise be stopped.
 """
@@ -8,23 +8,26 @@ import dataclasses
 import functools
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from numpyro.infer import MCMC, SVI
 
 from jaxmem._src import compat
-from jaxmem._src.cli.guard.compiles import Compiles
-from jaxmem._src.cli.guard.dispatch import Dispatch
-from jaxmem._src.cli.guard.guard import Entry, Guard, OverBudget
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.errors import BudgetError
+from jaxmem._src.guard.dispatch import Dispatch
+from jaxmem._src.guard.guard import Entry, Guard, OverBudget
+from jaxmem._src.hooks import replaced
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import sites, subjects
 from jaxmem._src.numpyro.inspect import inspect
 from jaxmem._src.numpyro.shrink import shrink
 from jaxmem._src.reports.report import Report
+
+if TYPE_CHECKING:
+    from jaxmem._src.guard.guarding import Guarding
 
 # How many positional arguments come before the model's.
 _METHODS = {
@@ -34,32 +37,40 @@ _METHODS = {
 _NOT_THE_MODELS = ("rng_key", "num_steps", "svi_state", "init_state")
 
 
-def install(guard: Guard, compiles: Compiles, on_step: Callable[[], None]) -> None:
-    twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+@contextlib.contextmanager
+def installed(current: Callable[[], "Guarding | None"]) -> Iterator[None]:
+    """In this block, NumPyro's runs go through the `current` guard, if there is one."""
 
     def guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
         def method(algorithm: Any, *args: Any, **kwargs: Any) -> Any:
-            if guard.is_at_work or compiles.also.value or subjects.fitter_of(algorithm):
+            if (
+                not (active := current())
+                or active.compiles.also.value
+                or subjects.fitter_of(algorithm)
+            ):
                 return stock(algorithm, *args, **kwargs)
             if stock.__name__.endswith("update"):
-                on_step()
-            is_users = guard.user.owns(sys._getframe(1).f_code.co_filename)
-            call = _Call(guard, algorithm, stock.__name__, args, kwargs, is_users)
-            if algorithm not in twins:
+                active.calls.on_step()
+            is_users = active.guard.user.owns(sys._getframe(1).f_code.co_filename)
+            call = _Call(active.guard, algorithm, stock.__name__, args, kwargs, is_users)
+            if algorithm not in active.twins:
+                earlier = active.guard.stopped_by
                 try:
-                    with compiles.also.set_to(call.check_draws), call.marking_sites():
+                    with active.compiles.also.set_to(call.check_draws), call.marking_sites():
                         return stock(algorithm, *args, **kwargs)
-                except OverBudget:
-                    if not call.can_be_cured():
+                except (OverBudget, BudgetError):
+                    if active.guard.stopped_by is earlier or not call.can_be_cured():
                         raise
-            return call.shrunk(twins)
+            return call.shrunk(active.twins)
 
         return method
 
-    for owner, methods in _METHODS.items():
-        for name in methods:
-            setattr(owner, name, guarded(getattr(owner, name)))
+    with contextlib.ExitStack() as stack:
+        for owner, methods in _METHODS.items():
+            for name in methods:
+                stack.enter_context(replaced(owner, name, guarded))
+        yield
 
 
 @dataclasses.dataclass
@@ -129,13 +140,12 @@ class _Call:
         Without `--shrink`, the stop of a user's own call gets the NumPyro report, which names
         sites.
         """
-        stop = self.guard.stopped_by
-        if stop is None or self.has_too_many_draws:
+        if self.has_too_many_draws:
             return False
         if self.guard.shrinks:
             return self._report is not None and not self._report.fits
         if self.is_users and self._report and self._report.fits is False:
-            stop.stack, stop.name, stop.report = self._entry.stack, self._entry.name, self._report
+            self.guard.stop(dataclasses.replace(self._entry, report=self._report))
         return False
 
     def shrunk(self, twins: "weakref.WeakKeyDictionary[Any, Any]") -> Any:
@@ -145,7 +155,7 @@ class _Call:
         has for a finished program, such as forward mode.
         """
         guard, stock = self.guard, self.algorithm
-        if guard.stopped_by:
+        if stock not in twins:
             guard.stopped_by = None
             guard.note(dataclasses.replace(self._entry, report=self._report, remark="shrunk"))
         small = twins.get(stock) or shrink(stock, guard.budget_on(default_device()))
@@ -158,4 +168,4 @@ class _Call:
             stock.constrain_fn = small.constrain_fn
             return result
         except BudgetError as error:
-            guard.stop(dataclasses.replace(self._entry, report=self._report, refusal=str(error)))
+            guard.stop(dataclasses.replace(self._entry, report=self._report, refusal=error))

@@ -1,19 +1,20 @@
-"""A program that a script is about to run: what it needs, and the report on it."""
+"""A program that is about to run: what it needs, and the report on it."""
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from jaxmem._src import compat
 from jaxmem._src.calls import reading
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform
-from jaxmem._src.cli.guard import live
 from jaxmem._src.compat import Jaxpr
 from jaxmem._src.cost import bound
 from jaxmem._src.cost.device import Device
 from jaxmem._src.cost.eager import Eager, eagerly
 from jaxmem._src.cost.holders import Holder, total_of
+from jaxmem._src.guard import live
+from jaxmem._src.jaxprs import avals
 from jaxmem._src.jaxprs.evaluate import input_avals
 from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.planning.allowance import Allowance
@@ -26,21 +27,22 @@ from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.sizes import format_budget, format_size
 
-SHRINK_COMMAND = "jaxmem run --shrink"
-
+Cure = Callable[[str | None], str]  # from a budget to the line that makes the guard shrink
 _MUCH_MORE = 1.25  # how many times its compiled peak an eager program must need to get a note
 _A_CAUSE = 0.2  # the share of the peak from which other live arrays are reported as a cause
 
 
 @dataclasses.dataclass(frozen=True)
 class _CommandSpelling(Spelling):
-    """Spells each fix as a `jaxmem run --shrink` command.
+    """Spells each fix as the line that makes the guard shrink.
 
     The program may be a library's, or a part of a gradient, which the user cannot wrap in `shrink`.
     """
 
+    cure: Cure = str
+
     def shrink(self, budget: str | None, remedies: tuple[str, ...] | None) -> str:
-        return f"{SHRINK_COMMAND} --budget {budget}"
+        return self.cure(budget)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,10 +79,23 @@ class Dispatch:
             f"the guarded {self.name}", input_avals(self.jaxpr), self.shardings, object()
         )
 
-    def surely_fits(self, budget: int) -> bool:
-        room = budget - self.all_bytes * bound.margin(self.device)
-        return room >= 0 and (
-            live.at_most(self.device) <= room or live.total(live.on(self.device)) <= room
+    @property
+    def at_most(self) -> float:
+        return self.all_bytes * bound.margin(self.device)
+
+    @property
+    def known_bound(self) -> float:
+        """XLA's peak, if it has been asked for that, and else `at_most`."""
+        is_asked = "_problem" in vars(self) and self._problem.unchanged.confirmed
+        return self._problem.unchanged.peak_bytes if is_asked else self.at_most
+
+    @property
+    def largest_piece(self) -> int:
+        """XLA takes all the temporaries in one piece, and each result in another."""
+        results = (avals.nbytes(atom.aval) for atom in self.jaxpr.outvars)
+        as_run = self._problem.unchanged
+        return max(
+            [0 if self.is_eager else (as_run.confirmed or as_run.estimate).temp_bytes, *results]
         )
 
     def mistakes(self) -> list[Finding]:
@@ -125,16 +140,17 @@ class Dispatch:
         if self.is_eager:
             return self._uncompiled.peak_bytes
         problem = self._problem
-        is_in_doubt = self.all_bytes * bound.margin(self.device) > room
+        is_in_doubt = self.at_most > room
         if is_in_doubt if confirm is None else confirm:
             problem.unchanged.confirm()
         return problem.unchanged.peak_bytes
 
     def report(
-        self, budget: int, beside: Sequence[Holder] = (), with_advice: bool = False
+        self, budget: int, beside: Sequence[Holder] = (), cure: Cure | None = None
     ) -> Report:
+        """Returns the report on the program. It has advice if `cure` is given."""
         problem, notes = self.problem(budget, beside), []
-        if self.is_eager and with_advice:  # the advice may be to compile it
+        if self.is_eager and cure:  # the advice may be to compile it
             problem.unchanged.confirm()
         compiled, whole = problem.whole_peak(problem.unchanged), problem.allowance
         if self.is_eager:
@@ -148,20 +164,18 @@ class Dispatch:
         report = dataclasses.replace(report, residual_bytes=None, confirmed=confirmed)
         if report.fits:
             return report
-        others, peak = (
-            total_of(beside),
-            whole.peak(problem.unchanged.peak_bytes),
-        )
-        causes = [live.finding([*beside])] if others >= _A_CAUSE * peak else []
+        others, peak = total_of(beside), whole.peak(problem.unchanged.peak_bytes)
+        arrays = [each for each in beside if each.label.heading == live.TITLE]
+        causes = [live.finding(arrays)] if total_of(arrays) >= _A_CAUSE * peak else []
         if others > max((1 - _A_CAUSE) * peak, budget):  # the program plays no part
             return dataclasses.replace(report, findings=tuple(causes))
         # The findings describe the program under `jit`, so they are dropped if it fits there.
         found = () if problem.fits(problem.unchanged) else report.findings
-        advice = self._advice(problem) if with_advice else []
+        advice = self._advice(problem, cure) if cure else []
         return dataclasses.replace(report, findings=(*causes, *found), options=(*advice,))
 
-    def _advice(self, problem: Problem) -> list[Option]:
-        spelling = _CommandSpelling(self.name)
+    def _advice(self, problem: Problem, cure: Cure) -> list[Option]:
+        spelling = _CommandSpelling(self.name, cure=cure)
         budget = format_budget(problem.allowance.total, round_up=False)
         if problem.fits(problem.unchanged):
             own = {"summary": "compile it, as jax.jit does", "how": spelling.shrink(budget, None)}

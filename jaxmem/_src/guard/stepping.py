@@ -4,11 +4,13 @@ import collections
 import functools
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
 from jaxmem._src import compat
+from jaxmem._src.hooks import replaced
 from jaxmem._src.jaxprs.source import Stack, UserCode
 from jaxmem._src.watch.watch import Watcher
 
@@ -32,16 +34,20 @@ class Stepper:
             self._steps += 1
             self._watcher.step()
 
-    def count_jitted_calls(self) -> None:
-        jit = jax.jit
 
+def counting_jitted_calls(on_call: Callable[[], None]) -> AbstractContextManager[None]:
+    """Makes what `jax.jit` returns in this block tell `on_call` of each of its calls."""
+
+    def counting(jit: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(jit)
         def counting_jit(*args: Any, **options: Any) -> Any:
             if not args and "fun" not in options:
                 return functools.partial(counting_jit, **options)
-            return _Counted(jit(*args, **options), self)
+            return _Counted(jit(*args, **options), on_call)
 
-        jax.jit = counting_jit
+        return counting_jit
+
+    return replaced(jax, "jit", counting)
 
 
 class _Counted:

@@ -1,1 +1,0 @@
-"""What `jaxmem run` puts between a script and the programs that it runs."""

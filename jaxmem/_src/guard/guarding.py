@@ -1,0 +1,145 @@
+"""Put a guard to work, for a block in one thread or for the whole process, and take it away."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import wrapt
+
+from jaxmem._src.compat import lowering
+from jaxmem._src.cost.device import check_budget
+from jaxmem._src.errors import UsageError
+from jaxmem._src.guard import executables, transformations
+from jaxmem._src.guard.compiles import Compiles
+from jaxmem._src.guard.guard import Guard
+from jaxmem._src.hooks import PerThread
+from jaxmem._src.sizes import Budget
+
+
+@contextlib.contextmanager
+def _guarding(guard: Guard) -> Iterator[None]:
+    with _hooks.held(), _in_thread.set_to(Guarding(guard)), lowering.dispatching_under(object()):
+        yield
+
+
+def guard(
+    budget: Budget | None = None, *, shrink: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """Looks at each JAX program that this thread runs in the block, before it allocates.
+
+    A program is over the budget if it is with the arrays that are already live. An inner block
+    takes the place of an outer one. Afterwards JAX is as it was, and nothing stays rewritten.
+
+    >>> import jax, jax.numpy as jnp
+    >>> def loss(w):
+    ...     return jax.lax.fori_loop(0, 10**6, lambda i, u: jnp.sin(u * w), w).sum()
+    >>> with guard("8GiB"):
+    ...     jax.grad(loss)(jnp.ones(10**5))  # doctest: +IGNORE_EXCEPTION_DETAIL
+    Traceback (most recent call last):
+    BudgetError: Stopped at ..., before the allocation.
+
+    Args:
+      budget: bytes, or text such as "2GiB" or "50%" of the device. The default is 80%.
+      shrink: whether to rewrite a program that is over the budget, and run that.
+
+    Raises:
+      BudgetError: in the block, where a program is over the budget and is not, or cannot be,
+        shrunk. Its `report` says why.
+    """
+    if callable(budget):
+        raise UsageError("jaxmem.guard takes a budget, and makes a block: with jaxmem.guard(): ...")
+    check_budget(budget)
+    return _guarding(Guard(budget, shrink))
+
+
+class Guarding:
+    """A guard, and what it remembers of the programs that it has seen."""
+
+    def __init__(self, guard: Guard, on_step: Callable[[], None] = lambda: None) -> None:
+        self.guard, self.compiles = guard, Compiles(guard)
+        self.calls = transformations.Calls(guard, on_step)
+        self.executables = executables.Executables(guard)
+        self.twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    @contextlib.contextmanager
+    def in_all_threads(self) -> Iterator[None]:
+        with _hooks.held():
+            _everywhere.append(self)
+            lowering.dispatch_under(object())
+            try:
+                yield
+            finally:
+                _everywhere.remove(self)
+                lowering.dispatch_under(object() if _everywhere else None)
+
+    def look_again(self) -> None:
+        """Has each program judged at its next call, if the largest may no longer have room."""
+        largest = self.compiles.largest.items()
+        if not all(self.guard.has_room_for(nbytes, device) for device, nbytes in largest):
+            lowering.dispatch_under(object())
+
+
+_in_thread, _everywhere = PerThread(), list[Guarding]()
+
+
+def current() -> Guarding | None:
+    active = _in_thread.value or next(reversed(_everywhere), None)
+    return None if active is None or active.guard.is_at_work else active
+
+
+@dataclasses.dataclass
+class _Hooks:
+    """The changes to JAX and NumPyro, which are there for as long as any guard is."""
+
+    users: int = 0
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    undo: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self.lock:
+            if not self.users:
+                self._install()
+            self.users += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.users -= 1
+                if not self.users:
+                    self.undo.close()
+
+    def _install(self) -> None:
+        def part(name: str) -> Callable[[], Any]:
+            return lambda: getattr(current(), name, None)
+
+        self.undo.enter_context(lowering.intercepting(part("compiles")))
+        self.undo.enter_context(transformations.installed(part("calls")))
+        self.undo.enter_context(executables.installed(part("executables")))
+        if "numpyro" in sys.modules:
+            self._install_for_numpyro()
+        else:
+            _after_importing_numpyro()
+
+    def _install_for_numpyro(self) -> None:
+        from jaxmem._src.guard import algorithms
+
+        self.undo.enter_context(algorithms.installed(current))
+
+    def numpyro_has_come(self, _: object) -> None:
+        with self.lock:
+            if self.users:
+                self._install_for_numpyro()
+
+
+_hooks = _Hooks()
+
+
+@functools.cache
+def _after_importing_numpyro() -> None:
+    wrapt.register_post_import_hook(_hooks.numpyro_has_come, "numpyro")
