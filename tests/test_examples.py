@@ -3,6 +3,7 @@
 import importlib
 import re
 
+import numpy as np
 import pytest
 from helpers import recommended
 
@@ -51,3 +52,10 @@ def test_the_training_examples_show_what_they_promise(name, phrases, capsys):
     importlib.import_module(name).main()
     output = " ".join(capsys.readouterr().out.split())
     assert [phrase for phrase in phrases if phrase not in output] == []
+
+
+def test_loo_by_slices_is_loo_of_the_whole_table():
+    arviz = pytest.importorskip("arviz", "1.0")
+    mcmc, elpd = importlib.import_module("numpyro_loo").main(rows=50, draws=200, rows_at_once=20)
+    whole = arviz.loo(arviz.from_numpyro(mcmc, log_likelihood=True), pointwise=True)
+    np.testing.assert_allclose(elpd, whole.elpd_i, rtol=1e-4)

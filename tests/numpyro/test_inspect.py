@@ -14,7 +14,6 @@ from helpers import MIB, codes, f32, gradient_peak, line_of, recommended, xla_me
 from models import Y
 from numpyro.infer import (
     AIES,
-    HMCECS,
     MCMC,
     NUTS,
     SA,
@@ -183,14 +182,6 @@ def test_an_integer_argument_becomes_a_while_loop_under_jit_model_args():
 def test_composite_and_other_kernels():
     gibbs = DiscreteHMCGibbs(NUTS(models.unreversed_with_switch))
     assert codes(inspect(run(gibbs), (Y,))) == ["while-not-reversible"]
-    proxy = HMCECS.taylor_proxy({"mean": jnp.zeros(())})
-
-    def subsampled(y):
-        mean = numpyro.sample("mean", dist.Normal())
-        with numpyro.plate("rows", len(y), subsample_size=2):
-            numpyro.sample("y", dist.Normal(mean), obs=numpyro.subsample(y, 0))
-
-    assert "Taylor proxy" in str(inspect(HMCECS(NUTS(subsampled), proxy=proxy), (Y,)))
     own = NUTS(potential_fn=lambda z: models.settle(z, width=2**17))
     assert inspect(own, kwargs={"init_params": 0.1}).peak_bytes > 200 * MIB
     ensemble = run(AIES(models.looped), num_chains=4, chain_method="vectorized")
@@ -277,3 +268,24 @@ def test_the_command_tells_models_from_potentials_and_reads_runs(tmp_path):
     model, potential, mcmc = json.loads(done.stdout)["reports"]
     assert "3 latent values" in model["notes"][0]
     assert (potential["kind"], potential["notes"], mcmc["kind"]) == ("gradient", [], "mcmc")
+
+
+def test_a_table_of_log_likelihoods_that_would_not_fit_is_named():
+    mcmc = MCMC(NUTS(models.unreversed), num_warmup=1, num_samples=2000)
+    report = inspect(jaxmem.numpyro.shrink(mcmc, "32MiB"), (jnp.zeros(100_000),))
+    assert (report.fits, codes(report)) == (True, ["large-log-likelihood"])
+    assert "763 MiB: 2,000 draws x 100,000 observations" in report.findings[0].message
+    assert not inspect(jaxmem.numpyro.shrink(mcmc, "32MiB"), (Y,)).findings
+
+
+@pytest.mark.parametrize("kind", ["kernel", "mcmc", "svi"])
+def test_a_shrunk_algorithm_shows_its_plan(kind):
+    stock = svi_of(models.looped) if kind == "svi" else NUTS(models.looped)
+    small = jaxmem.numpyro.shrink(run(stock) if kind == "mcmc" else stock, "1MiB")
+    plan = small.plan(Y)
+    assert plan.peak_bytes <= MIB < plan.plain_peak_bytes
+    assert f"the {'fit' if kind == 'svi' else 'run'} needs" in str(plan) and "models.py" in str(
+        plan
+    )
+    with pytest.raises(jaxmem.BudgetError):
+        small.plan(Y, width=2**20)

@@ -14,6 +14,8 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide
 
 import jaxmem
+from jaxmem._src.numpyro.draws import folder
+from jaxmem._src.numpyro.prediction import storing
 from jaxmem.numpyro import inspect, shrink
 
 KEY = jax.random.key(3)
@@ -213,3 +215,41 @@ def test_a_guides_draws_are_counted_and_cured():
 def test_a_callable_that_is_no_model_is_refused(subject):
     with pytest.raises(jaxmem.JaxmemError, match="is no NumPyro model"):
         inspect(subject, (X,))
+
+
+@pytest.mark.parametrize("batch_shape", [(), (203,), (3, 67)])
+def test_results_that_do_not_fit_go_to_a_folder(batch_shape, tmp_path):
+    x, samples = jnp.linspace(0, 1, 4000), {"a": jax.random.normal(KEY, batch_shape)}
+    stock = Predictive(line, samples, batch_ndims=len(batch_shape), return_sites=["y", "mean", "a"])
+    small = shrink(stock, "1MiB", draws=tmp_path)
+    assert inspect(small, (x,)).fits and str(tmp_path) in str(small.plan(x))
+    assert not [*tmp_path.iterdir()]
+    for run in "run-1", "run-2":
+        got, want = small(KEY, x), stock(KEY, x)
+        assert [*got] == [*want] and isinstance(got["y"], np.memmap)
+        assert_close(got, want)
+        stored = jaxmem.numpyro.load_draws(tmp_path)
+        assert (stored.folder.name, stored.finished) == (run, stored.planned)
+        np.testing.assert_array_equal(stored.get_samples()["y"], got["y"].reshape(-1, 4000))
+
+
+def test_a_folder_is_advised_where_the_results_alone_are_over_the_budget():
+    predictive = Predictive(line, {"a": jnp.zeros(500)}, return_sites=["y"])
+    how = recommended(inspect(predictive, (f32(4000),), budget="1MiB")).how
+    assert how == 'jaxmem.numpyro.shrink(predictive, "1MiB", draws="draws")'
+
+
+def test_a_full_disk_keeps_the_draws_that_are_finished(tmp_path, monkeypatch):
+    def write(writer, chain, start, rows, original=folder.Writer.write):
+        if start > 100:
+            raise OSError(28, "No space left on device")
+        original(writer, chain, start, rows)
+
+    monkeypatch.setattr(folder.Writer, "write", write)
+    monkeypatch.setattr(storing, "_SECONDS_BETWEEN_COMMITS", 0)
+    stock, x = Predictive(line, {"a": jnp.arange(500.0)}), jnp.linspace(0, 1, 4000)
+    with pytest.raises(jaxmem.JaxmemError, match=r"No space left.* of the 500 draws"):
+        shrink(stock, "1MiB", draws=tmp_path)(KEY, x)
+    kept = jaxmem.numpyro.load_draws(tmp_path).get_samples()["y"]
+    assert 100 < len(kept) < 500
+    assert_close(kept, stock(KEY, x)["y"][: len(kept)])

@@ -296,3 +296,33 @@ def test_particles_that_do_not_fit_at_once():
     small = shrink(svi_of(models.factors, num_particles=32), MIB)
     assert_close(fit(small, counts), fit(svi, counts))
     assert xla_memory(small.update, small.init(KEY, counts), counts).temp_size_in_bytes < MIB
+
+
+def tall(x, y):
+    weights = numpyro.sample("weights", dist.Normal().expand([24]).to_event())
+    with numpyro.plate("rows", len(y), subsample_size=50):
+        mean = jnp.tanh(numpyro.subsample(x, 1) * weights).sum(1)
+        numpyro.sample("y", dist.Normal(mean, 30.0), obs=numpyro.subsample(y, 0))
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_the_taylor_proxy_is_counted_and_keeps_to_the_budget(degree):
+    data = jax.random.normal(KEY, (10_000, 24)), jnp.zeros(10_000)
+    proxy = HMCECS.taylor_proxy({"weights": jnp.full(24, 0.1)}, degree)
+    kernel = HMCECS(short_hmc(tall), num_blocks=5, proxy=proxy)
+    report = jaxmem.numpyro.inspect(kernel, data, budget="4MiB")
+    assert report.fits is False and "Taylor proxy" in str(report)
+    small = shrink(kernel, "4MiB")
+    assert jaxmem.numpyro.inspect(small, data).fits
+    with jaxmem.guard(sum(x.nbytes for x in jax.live_arrays()) + 6 * 2**20):
+        got = sample(small, *data)
+    assert_close(got, sample(kernel, *data), 1e-2)
+
+
+@pytest.mark.skipif(not hasattr(numpyro.infer, "Gibbs"), reason="needs NumPyro 0.22")
+def test_the_blocks_of_a_gibbs_kernel_are_shrunk():
+    def kernel(**options):
+        blocks = [short_hmc(models.looped, **options) for _ in range(2)]
+        return numpyro.infer.Gibbs([(blocks[0], ["rate"]), (blocks[1], ["noise"])])
+
+    assert_close(sample(shrink(kernel(), "512KiB"), Y), sample(kernel(), Y), 2e-3)

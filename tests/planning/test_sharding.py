@@ -145,7 +145,7 @@ def test_under_jit_the_plan_is_for_the_real_shardings(how):
 
 
 def test_other_shardings_get_another_plan():
-    mesh, (ws, x) = data_parallel(AxisType.Auto, 2**16)
+    mesh, (_, x) = data_parallel(AxisType.Auto, 2**16)
     small = jaxmem.shrink(jax.grad(sum_of_squares), x.nbytes)
     small(x)
     with pytest.raises(jaxmem.BudgetError):

@@ -80,8 +80,8 @@ class Guard:
             entry.report,
             f"Stopped at {source.place(entry.stack)}, before the allocation.",
         )
-        peaks = [option.peak_bytes for option in report.options] if report else []
-        least = min(filter(None, [*peaks, report and decisive_bytes(report)]), default=0)
+        peaks = [decisive_bytes(report), *(o.peak_bytes for o in report.options)] if report else []
+        least = min(filter(None, peaks), default=0)
         return BudgetError(
             "\n\n".join(map(str, filter(None, [stopped, report, entry.refusal]))),
             (report and report.budget_bytes) or self.budget_on(default_device()),

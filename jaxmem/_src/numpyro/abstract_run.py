@@ -3,7 +3,7 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from numpyro.infer import MCMC, SVI
 
 from jaxmem._src.calls import tracing
 from jaxmem._src.calls.arguments import Args, Kwargs
-from jaxmem._src.compat import Equation, Jaxpr, PyTree, eager
+from jaxmem._src.compat import Equation, Jaxpr, PyTree, eager, zeros_like_aval
 from jaxmem._src.errors import JaxmemError, UsageError
 from jaxmem._src.jaxprs import avals, source, walk
 from jaxmem._src.jaxprs.scopes import Site, marks_of
@@ -46,6 +46,7 @@ class AbstractRun:
       state: the shapes of the sampler's or the optimiser's state.
       forward_runs: the runs of the model and the guide that the set-up makes outside `jax.jit`.
       postprocess: the program that makes a sampler's draw, with its deterministic sites.
+      proxy: the programs with which HMCECS sets up its Taylor proxy.
     """
 
     gradients: list[Gradient]
@@ -54,6 +55,7 @@ class AbstractRun:
     sites: Mapping[str, Site]
     forward_runs: list[Jaxpr]
     postprocess: tracing.Program | None = None
+    proxy: Sequence[tracing.Program] = ()
 
     @property
     def largest(self) -> Gradient:
@@ -120,6 +122,11 @@ def of_kernel(
         numpyro_compat.set_potential_fn(kernel, lambda z: recorder.record(potential_fn, z))
 
     finishes: list[tracing.Program] = []
+    of_proxy: list[tracing.Program] = []
+
+    def record_proxy(fn: OfParameters, inputs: PyTree) -> PyTree:
+        of_proxy.append(program := code.program(fn, inputs))
+        return program.outputs.fill([*map(zeros_like_aval, program.output_avals)])
 
     def start(args: Args, kwargs: Kwargs, init_params: PyTree) -> Any:
         key = jax.random.key(0)
@@ -132,9 +139,12 @@ def of_kernel(
         finishes.append(code.program(finish, point))
         return state
 
-    with numpyro_compat.potential_energy_as(recorder.potential_energy):
+    with (
+        numpyro_compat.potential_energy_as(recorder.potential_energy),
+        numpyro_compat.running_proxy_by(record_proxy, kernel),
+    ):
         found = _on_shapes(code, start, (args, kwargs, init_params), trace_args)
-    return AbstractRun([*recorder.gradients.values()], [], *found, finishes[-1])
+    return AbstractRun([*recorder.gradients.values()], [], *found, finishes[-1], of_proxy)
 
 
 def of_mcmc(

@@ -6,6 +6,7 @@ Tested with NumPyro 0.21 and 0.22. Importing this imports NumPyro.
 import contextlib
 import copy
 import functools
+import itertools
 import operator
 import sys
 import threading
@@ -24,7 +25,7 @@ from numpyro.util import not_jax_tracer
 
 from jaxmem._src.compat import PyTree
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.hooks import Hook, PerThread
+from jaxmem._src.hooks import Hook, PerThread, replaced
 
 # Sites
 
@@ -287,6 +288,59 @@ def use_reverse_mode(kernel: MCMCKernel) -> None:
 
 def has_proxy(kernel: MCMCKernel) -> bool:
     return any(getattr(each, "_proxy", None) for each in kernels_in(kernel))
+
+
+def has_unknown_proxy(kernel: MCMCKernel) -> bool:
+    proxies = (getattr(each, "_proxy", None) for each in kernels_in(kernel))
+    return any(proxy and not _is_taylors(proxy) for proxy in proxies)
+
+
+def _is_taylors(proxy: Any) -> bool:
+    return getattr(proxy, "__module__", "") == "numpyro.contrib.ecs_proxies"
+
+
+Runner = Callable[[Callable[[PyTree], PyTree], PyTree], PyTree]  # stands in for `fn(inputs)`
+
+
+@contextlib.contextmanager
+def running_proxy_by(run: Runner, kernel: MCMCKernel) -> Iterator[None]:
+    """An HMCECS that is set up in this block gives the work of its Taylor proxy to `run`.
+
+    That is the expansion on all the data, that on the first subsample, and each later update.
+    """
+
+    def construct(proxy: Any, *args: Any, **kwargs: Any) -> Any:
+        made: list[Any] = []
+
+        def expand(_: PyTree) -> PyTree:
+            made[:] = proxy(*args, **kwargs)
+            return {name: cell.cell_contents for name, cell in _expansion_in(made).items()}
+
+        for name, value in run(expand, ()).items():
+            _expansion_in(made)[name].cell_contents = value
+        evaluate, *steps = made
+        return evaluate, *(lambda *xs, step=step: run(lambda xs: step(*xs), xs) for step in steps)
+
+    with contextlib.ExitStack() as stack:
+        for each in kernels_in(kernel):
+            if _is_taylors(getattr(each, "_proxy", None)):
+                stack.enter_context(
+                    replaced(each, "_proxy", lambda f: functools.partial(construct, f))
+                )
+        yield
+
+
+def _expansion_in(functions: list[Any]) -> dict[str, types.CellType]:
+    """Returns the cells in which the proxy's functions keep the terms of the expansion."""
+    pairs = (zip(fn.__code__.co_freevars, fn.__closure__, strict=True) for fn in functions)
+    cells = dict(itertools.chain(*pairs))
+    return {k: cell for k, cell in cells.items() if k.startswith("ref_") and _is_set(cell)}
+
+
+def _is_set(cell: types.CellType) -> bool:
+    with contextlib.suppress(ValueError):  # an expansion of the first degree has no Hessian
+        return cell.cell_contents is not None
+    return False
 
 
 class Sampler(NamedTuple):

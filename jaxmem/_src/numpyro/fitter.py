@@ -70,6 +70,13 @@ class Fitter:
             remedies=self.remedies, saves_anyway=saves_anyway, is_timed=self.is_timed
         )
 
+    def plan(self, problem: Problem, allowance: Allowance, *also: str) -> Plan:
+        """Returns the plan to show the user. `also` are changes that are no rewrites."""
+        with planning_for(self.device):
+            plan = solve(self.set_for(problem.within(allowance))).plan
+        subject = f"the {allowance.purpose}" if allowance.purpose else None
+        return dataclasses.replace(plan, changes=(*also, *plan.changes), subject=subject)
+
     def fit(
         self,
         fn: OfParameters,

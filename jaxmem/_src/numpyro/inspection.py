@@ -47,7 +47,6 @@ TITLES = Titles(
     constants="the data",
     results="the gradient itself",
 )
-_FIRST_GRADIENT, _SET_UP = "the first gradient", "the forward run that finds the sites"
 
 
 class Request(NamedTuple):
@@ -90,6 +89,7 @@ class Inspection:
       starts_uncompiled: whether NumPyro takes this gradient once outside `jax.jit`.
       set_up: other gradients that NumPyro takes once outside `jax.jit`.
       forward_runs: the runs of the model and the guide that NumPyro makes outside `jax.jit`.
+      proxy: the set-up of the Taylor proxy of HMCECS, which it does not compile either.
     """
 
     problem: Problem
@@ -101,6 +101,7 @@ class Inspection:
     starts_uncompiled: bool = False
     set_up: Sequence[Problem] = ()
     forward_runs: Sequence[Jaxpr] = ()
+    proxy: Sequence[Jaxpr] = ()
 
     @property
     def parameter_count(self) -> int:
@@ -188,9 +189,14 @@ class Inspection:
         taken = [each.unchanged for each in self.set_up if each.is_runnable]
         taken += [self._as_run] if self._as_run and self.starts_uncompiled else []
         gradients = [each.jaxpr for each in taken if self.takes_gradient]
+        kinds = {
+            "the first gradient": gradients,
+            "the forward run that finds the sites": self.forward_runs,
+            "the Taylor proxy's expansion": self.proxy,
+        }
         return [
             _Uncompiled(name, eagerly(jaxpr, self.problem.device))
-            for name, jaxprs in [(_FIRST_GRADIENT, gradients), (_SET_UP, self.forward_runs)]
+            for name, jaxprs in kinds.items()
             for jaxpr in jaxprs
         ]
 
@@ -245,10 +251,10 @@ class Inspection:
                 search.candidates = [whole, *(c for c in search.candidates if c not in ours)]
 
 
-def with_postprocessing(
-    allowance: Allowance, program: Program, remedies: Sequence[Remedy]
+def with_other_program(
+    allowance: Allowance, program: Program, remedies: Sequence[Remedy], results: str
 ) -> Allowance:
-    """Returns `allowance` with the memory of post-processing a draw, if no rewrite makes it fit.
+    """Returns `allowance` with the memory of another program, if no rewrite makes that fit.
 
     A deterministic site can need more than the gradient, even when it is shrunk.
     """
@@ -257,7 +263,7 @@ def with_postprocessing(
     problem = Problem(program, Transform(), default_device(), allowance, remedies=remedies)
     if problem.fits(chosen := choose(problem, confirm=False)[1]):
         return allowance
-    titles = TITLES._replace(results="the values of one draw")
+    titles = TITLES._replace(results=results)
     held = find_holders(chosen.estimate, chosen.shares(), chosen.peak_bytes, program, titles)
     return allowance.or_at_another_time(allowance.holders(held))
 

@@ -76,6 +76,13 @@ class Potential:
         fitted, captured = self.prepare(postprocess, params, _DRAW, context)
         return fitted(params, captured) if fitted.run else postprocess(params)
 
+    def of_proxy(self, fn: OfParameters, inputs: PyTree) -> PyTree:
+        """Returns `fn(inputs)` within the budget, for the Taylor proxy of HMCECS."""
+        program, held = self.fitter.code.program(fn, inputs), self.draws.collected
+        allowance = Allowance(self.fitter.budget, self.chains.programs, held, purpose="proxy")
+        fitted = self.fitter.fit_value(program, allowance, self.chains.batch)
+        return fitted(inputs, program.captured) if fitted.run else fn(inputs)
+
     def _answer(self, fn: OfParameters, params: PyTree, model: Any, context: Any) -> Any:
         self.was_called = True
         if self.is_retired or not jax.tree.leaves(params):

@@ -47,12 +47,13 @@ def shrink(
         saving of memory or of time, and stays within 80% of the device.
       remedies: which rewrites it may use, as for `jaxmem.shrink`. The default is all.
       device: the one to plan for, as in `jaxmem.inspect`. The run stays where NumPyro puts it.
-      draws: a folder for the draws of an MCMC, which then take no memory. Each run makes a new
-        folder inside it. With none, draws that do not fit on an accelerator go to the host.
+      draws: a folder for the draws of an MCMC or a Predictive, which then take no memory. Each run
+        makes a new folder inside it. With none, what does not fit an accelerator goes to the host.
       measure: whether to time the best few plans and keep the fastest, as for `jaxmem.shrink`.
     Returns:
       An instance of a subclass of the subject's class. The subject is left as it is, but a shrunk
-      SVI shares its guide.
+      SVI shares its guide. Its method `plan` takes the model's arguments, runs nothing, and
+      returns a `jaxmem.Plan`.
 
     Raises:
       BudgetError: when the run starts and before its first gradient, if nothing fits.
@@ -67,15 +68,17 @@ def shrink(
             f"{type(subject).__name__}. For a model, write jaxmem.numpyro.shrink(NUTS(model))."
         )
     fitter = Fitter(ModelCode.of(subject), budget, names, device, measure)
+    folder = None if draws is None else path_of(draws)
     if isinstance(subject, MCMC):
-        return shrink_mcmc(subject, fitter, None if draws is None else path_of(draws))
-    if draws is not None:
+        return shrink_mcmc(subject, fitter, folder)
+    if isinstance(subject, Predictive):
+        return ShrunkPredictive.of(stock_twin(subject), jaxmem_fitter=fitter, jaxmem_folder=folder)
+    if folder:
         raise UsageError(
-            f"draws= is for an MCMC, not a {type(subject).__name__}. Write "
+            f"draws= is for an MCMC or a Predictive, not a {type(subject).__name__}. Write "
             'jaxmem.numpyro.shrink(MCMC(...), budget, draws="draws").'
         )
     if isinstance(subject, MCMCKernel):
         return shrink_kernel(subject, fitter)
     # An SVI's copy shares its guide: the copy sets that up, and the user then asks it for samples.
-    mixin = ShrunkSVI if isinstance(subject, SVI) else ShrunkPredictive
-    return mixin.of(stock_twin(subject), jaxmem_fitter=fitter)
+    return ShrunkSVI.of(stock_twin(subject), jaxmem_fitter=fitter)

@@ -33,6 +33,7 @@ class Plan:
       cached: whether it was taken from JAX's persistent compilation cache, with no search.
       measured: whether it was chosen by timing. Otherwise `relative_time` is a prediction. A
         function that does not fit as written is never run: its time is scaled from a plan's.
+      subject: what the figures are for, such as "the run", if that is more than the function.
     """
 
     name: str
@@ -47,15 +48,16 @@ class Plan:
     grad: bool = True
     cached: bool = False
     measured: bool = False
+    subject: str | None = None
 
     def __str__(self) -> str:
         figure = f"{format_size(self.peak_bytes)} ({'by XLA' if self.confirmed else 'estimated'})"
-        if not self.remedies:
+        if not self.changes and not self.remedies:
             figure += " as written"
         elif self.plain_peak_bytes is not None:
             figure += f", down from {format_size(self.plain_peak_bytes)}"
         budget = format_size(self.budget_bytes)
-        subject = "the gradient" if self.grad else "one call"
+        subject = self.subject or ("the gradient" if self.grad else "one call")
         verdict = f"It fits the {budget} budget."
         if self.peak_bytes > self.budget_bytes:
             verdict = f"That is with whole inputs on each device. Sharded, it may fit {budget}."

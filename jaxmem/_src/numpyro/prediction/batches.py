@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +56,7 @@ class Prediction:
     args: Args
     kwargs: Kwargs
     budget: int
+    folder: Path | None = None  # where the results go, if not into memory
 
     def __post_init__(self) -> None:
         self.code = ModelCode.of(self.predictive)
@@ -158,14 +160,14 @@ class Prediction:
     def keeps_results_on_host(self) -> bool:
         nbytes = total_of(self.results)
         has_host = not default_device().shares_host_memory and nbytes <= host.capacity()
-        return has_host and 2 * nbytes > self.budget
+        return has_host and 2 * nbytes > self.budget and not self.folder
 
     def in_batches(self, confirm: bool | None) -> Batch:
         """Returns a batch that is large enough to keep the device busy, and that fits.
 
         The size is halved until it fits. A batch of one draw is returned even if it does not.
         """
-        results = () if self.keeps_results_on_host else self.results
+        results = () if self.folder or self.keeps_results_on_host else self.results
         beside = self._samples(is_shrunk=True), *results
         allowance = Allowance(self.budget, beside=beside, purpose="prediction")
         one = self.batch(1)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ from jaxmem._src.sizes import format_budget, format_size, plural
 _TITLES = Titles(
     {CLOSED_OVER: "the data", SAMPLES: "the samples in use"}, "the data", "the draws being made"
 )
+_FOLDER = Path("draws")
 _LARGE_SHARE = 0.2  # of the budget
 
 
@@ -36,10 +38,11 @@ def inspect_predictive(
     predictive: Any, args: Args, kwargs: Kwargs, budget: int, confirm: bool | None, device: Target
 ) -> Report:
     fitter, stock = subjects.fitter_of(predictive), subjects.stock_twin(predictive)
-    prediction = Prediction(stock, jax.random.key(0), args, kwargs, budget)
+    folder = getattr(predictive, "jaxmem_folder", None)
+    prediction = Prediction(stock, jax.random.key(0), args, kwargs, budget, folder)
     problem = prediction.as_it_is()
     as_run, notes = problem.unchanged, [_describe(prediction)]
-    if fitter and not problem.fits_unchanged(confirm):
+    if folder or (fitter and not problem.fits_unchanged(confirm)):
         batch, problem, as_run = _shrunk(prediction, confirm, fitter.remedies)
         changes = describe_batches(prediction, batch), *as_run.rewrite.details
         notes.append(f"jaxmem has shrunk it: {'; '.join(changes)}.")
@@ -61,8 +64,8 @@ def _describe(prediction: Prediction) -> str:
 
 
 def describe_batches(prediction: Prediction, batch: Batch) -> str:
-    place = ", to the host" if prediction.keeps_results_on_host else ""
-    return f"{plural(batch.size, 'draw')} at a time{place}"
+    place = "the host" if prediction.keeps_results_on_host else prediction.folder
+    return f"{plural(batch.size, 'draw')} at a time" + (f", to {place}" if place else "")
 
 
 def _shrunk(
@@ -74,7 +77,7 @@ def _shrunk(
 
 def about_results(prediction: Prediction) -> Iterator[Finding]:
     nbytes = total_of(prediction.results)
-    if nbytes < _LARGE_SHARE * prediction.budget:
+    if prediction.folder or nbytes < _LARGE_SHARE * prediction.budget:
         return
     largest = max(prediction.results, key=lambda holder: holder.bytes)
     message = (
@@ -83,8 +86,8 @@ def about_results(prediction: Prediction) -> Iterator[Finding]:
     )
     if nbytes > prediction.budget:
         message += (
-            f" Each draw takes {format_size(nbytes // prediction.count)}, so ask for fewer, or "
-            "reduce over them with jaxmem.sum_map."
+            f" Each draw takes {format_size(nbytes // prediction.count)}, so ask for fewer, "
+            'reduce over them with jaxmem.sum_map, or give shrink a folder: draws="draws".'
         )
     yield Finding("stored-draws", message, nbytes, largest.stack)
 
@@ -108,6 +111,9 @@ def _options(
         yield own(summary="one draw at a time", how="Predictive(..., parallel=False)")
     if shrunk := _shrinking(prediction, spelling, confirm):
         yield shrunk
+    elif on_disk := _shrinking(dataclasses.replace(prediction, folder=_FOLDER), spelling, confirm):
+        assert on_disk.how is not None
+        yield dataclasses.replace(on_disk, how=f'{on_disk.how[:-1]}, draws="{_FOLDER}")')
     for kept in _fewer_sites(prediction):
         fewer = _changed(prediction, return_sites=kept)
         line = f"Predictive(..., return_sites={json.dumps(kept, ensure_ascii=False)})"

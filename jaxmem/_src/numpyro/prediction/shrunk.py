@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,50 +12,83 @@ from jax import lax
 
 from jaxmem._src import compat
 from jaxmem._src.calls import wrapping
-from jaxmem._src.compat import Array, Arrays
+from jaxmem._src.compat import Array, Arrays, FlatFunction
 from jaxmem._src.cost import heap
 from jaxmem._src.cost.device import planning_for
+from jaxmem._src.cost.holders import total_of
 from jaxmem._src.errors import BudgetError, UsageError
 from jaxmem._src.numpyro import compat as numpyro_compat
 from jaxmem._src.numpyro import forwards, subjects
+from jaxmem._src.numpyro.draws import folder as folders
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.prediction import report as predictive_report
+from jaxmem._src.numpyro.prediction import storing
 from jaxmem._src.numpyro.prediction.batches import Batch, Prediction
 from jaxmem._src.numpyro.subjects import ShrunkMixin
-from jaxmem._src.planning.plan import solve
+from jaxmem._src.planning.plan import Plan, solve
+
+_SUBJECT = "the prediction"
 
 
 class ShrunkPredictive(ShrunkMixin):
     jaxmem_fitter: Fitter
+    jaxmem_folder: Path | None = None
 
     @numpyro_compat.raising_as_stock()
     def __call__(self, rng_key: Array, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(rng_key, jax.Array | np.ndarray):
             raise UsageError(f"A Predictive takes a key first, not a {type(rng_key).__name__}.")
         heap.give_back()
-        fitter, stock = self.jaxmem_fitter, subjects.stock_twin(self)
+        fitter, stock, folder = self.jaxmem_fitter, subjects.stock_twin(self), self.jaxmem_folder
+        if folder and compat.is_tracing():
+            raise UsageError("Draws cannot go to a folder from inside jax.jit or jax.vmap.")
+        run = folder and folders.begin_run(folder)
         with numpyro_compat.taking_turns, planning_for(fitter.device):
-            prediction = Prediction(stock, rng_key, args, kwargs, fitter.budget)
-            as_it_is = prediction.as_it_is()
-            if as_it_is.fits(as_it_is.unchanged) and as_it_is.fits_unchanged(confirm=None):
+            prediction = Prediction(stock, rng_key, args, kwargs, fitter.budget, folder)
+            if _runs_as_it_is(prediction):
                 return stock(rng_key, *args, **kwargs)
-            batch = prediction.in_batches(confirm=None)
-            try:
-                plan, rewrite, *_ = solve(
-                    fitter.set_for(batch.problem).changing(saves_anyway=False)
-                )
-            except BudgetError as error:
-                advice = [each.message for each in predictive_report.about_results(prediction)]
-                message = "\n".join([str(error), *advice])
-                raise BudgetError(message, error.budget_bytes, error.smallest_bytes) from None
+            if run:
+                folders.check_room(run, total_of(prediction.results))
+            plan, batch, fn = _in_batches(prediction, fitter)
             if not compat.is_tracing():
                 forwards.validate(fitter, lambda: _first_draws(prediction))
-        plain = as_it_is.whole_peak(as_it_is.unchanged)
-        fitter.log(
-            dataclasses.replace(plan, plain_peak_bytes=plain),
-            predictive_report.describe_batches(prediction, batch),
-        )
-        return _predict(prediction, batch, wrapping.jitted(batch.problem.program, rewrite.fn))
+        fitter.log(plan)
+        return _predict(prediction, batch, wrapping.jitted(batch.problem.program, fn), run)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """Returns the plan for a call with these arguments, and no key. Nothing is run."""
+        fitter, stock = self.jaxmem_fitter, subjects.stock_twin(self)
+        with numpyro_compat.taking_turns, planning_for(fitter.device):
+            given = args, kwargs, fitter.budget, self.jaxmem_folder
+            prediction = Prediction(stock, jax.random.key(0), *given)
+            if not _runs_as_it_is(prediction):
+                return _in_batches(prediction, fitter)[0]
+            plan = solve(prediction.as_it_is().changing(remedies=())).plan
+        return dataclasses.replace(plan, subject=_SUBJECT)
+
+
+def _runs_as_it_is(prediction: Prediction) -> bool:
+    if prediction.folder:
+        return False
+    problem = prediction.as_it_is()
+    return problem.fits(problem.unchanged) and problem.fits_unchanged(confirm=None)
+
+
+def _in_batches(prediction: Prediction, fitter: Fitter) -> tuple[Plan, Batch, FlatFunction]:
+    batch, as_it_is = prediction.in_batches(confirm=None), prediction.as_it_is()
+    try:
+        plan, rewrite, *_ = solve(fitter.set_for(batch.problem).changing(saves_anyway=False))
+    except BudgetError as error:
+        advice = [each.message for each in predictive_report.about_results(prediction)]
+        message = "\n".join([str(error), *advice])
+        raise BudgetError(message, error.budget_bytes, error.smallest_bytes) from None
+    plan = dataclasses.replace(
+        plan,
+        plain_peak_bytes=as_it_is.whole_peak(as_it_is.unchanged),
+        changes=(predictive_report.describe_batches(prediction, batch), *plan.changes),
+        subject=_SUBJECT,
+    )
+    return plan, batch, rewrite.fn
 
 
 def _first_draws(prediction: Prediction) -> Any:
@@ -69,7 +102,7 @@ def _first_draws(prediction: Prediction) -> Any:
         return twin(prediction.rng_key, *prediction.args, **prediction.kwargs)
 
 
-def _predict(prediction: Prediction, batch: Batch, run: Callable[..., Arrays]) -> Any:
+def _predict(prediction: Prediction, batch: Batch, run: FlatFunction, folder: Path | None) -> Any:
     program, shape, size = batch.problem.program, prediction.batch_shape, batch.size
     samples = jax.tree.leaves(prediction.predictive.posterior_samples)
     # The last batch overlaps the one before it, so that all have one size and share one program.
@@ -84,6 +117,8 @@ def _predict(prediction: Prediction, batch: Batch, run: Callable[..., Arrays]) -
     def empty(library: Any) -> Arrays:
         return [library.zeros((*shape, *x.shape[1:]), x.dtype) for x in program.output_avals]
 
+    if folder:
+        return storing.to_folder(folder, program, shape, starts, draw)
     if compat.is_tracing():
         results, _ = lax.scan(
             lambda results, start: (_put(results, draw(start), start), None), empty(jnp), starts

@@ -5,26 +5,29 @@ import math
 from collections.abc import Iterator, Mapping
 
 import jax
-from numpyro.infer import MCMC
+from numpyro import handlers
+from numpyro.infer import MCMC, log_likelihood
 
+from jaxmem._src.calls import tracing
+from jaxmem._src.calls.arguments import Args, Kwargs
 from jaxmem._src.compat import PyTree
 from jaxmem._src.cost import host
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.holders import total_of
+from jaxmem._src.errors import JaxmemError
 from jaxmem._src.jaxprs import avals
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import run_costs
+from jaxmem._src.numpyro import run_costs, subjects
+from jaxmem._src.numpyro.abstract_run import AbstractRun
 from jaxmem._src.numpyro.compat import Sampler
 from jaxmem._src.numpyro.draws import summaries
 from jaxmem._src.numpyro.run_costs import DETERMINISTIC_DRAWS, DRAWS, Draws
 from jaxmem._src.numpyro.sampling.chains import Chains
+from jaxmem._src.numpyro.subjects import ModelCode
 from jaxmem._src.reports.contents import Finding
 from jaxmem._src.sizes import MIB, format_size, plural
 
-PROXY_NOTE = (
-    "The Taylor proxy of HMCECS differentiates the model on all the data, outside the potential. "
-    "jaxmem neither counts nor shrinks that."
-)
+PROXY_NOTE = "jaxmem neither counts nor shrinks a proxy for HMCECS other than NumPyro's own."
 
 _LARGE = 128 * MIB
 _LARGE_SHARE = 0.2  # of the peak
@@ -86,6 +89,33 @@ def about_summary(draws: Draws, budget: int) -> Iterator[Finding]:
             "draws. That of jaxmem.numpyro.shrink(mcmc) goes a block at a time."
         )
         yield Finding("large-summary", message, nbytes)
+
+
+def about_log_likelihood(
+    mcmc: MCMC, shapes: AbstractRun, args: Args, kwargs: Kwargs, budget: int
+) -> Iterator[Finding]:
+    """Yields a finding if the table of draws by observations, which LOO needs, would not fit."""
+    model, code = numpyro_compat.model_of(subjects.stock_copy(mcmc.sampler)), ModelCode.of(mcmc)
+    if model is None or numpyro_compat.has_proxy(mcmc.sampler):
+        return
+
+    def one_row(draw: PyTree, args: Args, kwargs: Kwargs) -> PyTree:
+        return log_likelihood(handlers.seed(model, 0), draw, *args, batch_ndims=0, **kwargs)
+
+    try:
+        inputs = jax.tree.map(avals.as_shape, shapes.draw), tuple(args), dict(kwargs)
+        program = tracing.trace(subjects.call_on_shapes(one_row, inputs, code.name), code.user)
+    except JaxmemError:  # then ArviZ cannot make the table either
+        return
+    count, row = mcmc.num_chains * numpyro_compat.draws_a_chain(mcmc), program.output_avals
+    columns = sum(map(avals.elements, row))
+    if (nbytes := count * run_costs.size_of(row)) > budget:
+        message = (
+            f"Afterwards, ArviZ with log_likelihood=True would make a table of "
+            f"{format_size(nbytes)}: {plural(count, 'draw')} x {plural(columns, 'observation')}. "
+            "For LOO, take a slice of the observations at a time, as jaxmem's manual shows."
+        )
+        yield Finding("large-log-likelihood", message, nbytes)
 
 
 def about_dense_mass(

@@ -1,5 +1,6 @@
 """A kernel that keeps to a budget."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,13 +10,15 @@ from jaxmem._src.calls.arguments import Args
 from jaxmem._src.compat import Array, PyTree
 from jaxmem._src.cost.device import planning_for
 from jaxmem._src.errors import JaxmemError, UsageError
+from jaxmem._src.numpyro import abstract_run, forwards, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import forwards, subjects
 from jaxmem._src.numpyro.fitter import Fitter, logger
 from jaxmem._src.numpyro.potential import Potential
+from jaxmem._src.numpyro.run_costs import Draws
 from jaxmem._src.numpyro.sampling import findings as run_findings
 from jaxmem._src.numpyro.sampling.chains import Chains, key_batch_shape
 from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin
+from jaxmem._src.planning.plan import Plan
 
 
 class ShrunkKernel(ShrunkMixin):
@@ -39,6 +42,7 @@ class ShrunkKernel(ShrunkMixin):
             potential.prepare(potential.potential_fn, start)
         with (
             numpyro_compat.potential_energy_as(potential.of_model),
+            numpyro_compat.running_proxy_by(potential.of_proxy, self),
             forwards.deferring(potential.fitter),
         ):
             state = super().init(  # type: ignore[misc]
@@ -51,6 +55,13 @@ class ShrunkKernel(ShrunkMixin):
                 "is wrapped in jaxmem.shrink."
             )
         return state
+
+    def plan(self, *args: Any, init_params: PyTree = None, **kwargs: Any) -> Plan:
+        """Returns the plan for one chain, given the model's arguments. Nothing is run."""
+        potential = dataclasses.replace(self.jaxmem_potential, chains=Chains(), draws=Draws())
+        with planning_for(potential.fitter.device):
+            gradient = abstract_run.of_kernel(self, args, kwargs, init_params).largest
+        return potential.fitter.plan(gradient.problem, potential.allowance(gradient.parameters))
 
     def postprocess_fn(self, model_args: Args, model_kwargs: Any) -> OfParameters:
         stock = super().postprocess_fn(model_args, model_kwargs)  # type: ignore[misc]
@@ -84,7 +95,7 @@ def shrink_kernel(kernel: Any, fitter: Fitter) -> Any:
             f"{type(kernel).__name__} takes no gradient, so there is nothing to shrink. "
             "jaxmem.numpyro.inspect shows what its run holds."
         )
-    if numpyro_compat.has_proxy(twin):
+    if numpyro_compat.has_unknown_proxy(twin):
         logger.warning("jaxmem: %s", run_findings.PROXY_NOTE)
     # NumPyro's forward mode would push one tangent for each parameter through the planned program.
     numpyro_compat.use_reverse_mode(twin)

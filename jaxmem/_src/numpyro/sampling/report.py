@@ -18,7 +18,7 @@ from jaxmem._src.numpyro.inspection import (
     Inspection,
     Request,
     with_findings,
-    with_postprocessing,
+    with_other_program,
 )
 from jaxmem._src.numpyro.run_costs import Draws
 from jaxmem._src.numpyro.sampling import findings as run_findings
@@ -100,29 +100,35 @@ def inspect_mcmc(
             takes_gradient=subjects.takes_gradients(kernel),
             starts_uncompiled=chains.at_once == 1,
             forward_runs=shapes.forward_runs,
+            proxy=[each.jaxpr for each in shapes.proxy],
         )
 
     notes = [_describe_run(mcmc, type(kernel).__name__)]
-    notes += [run_findings.PROXY_NOTE] if numpyro_compat.has_proxy(kernel) else []
+    notes += [run_findings.PROXY_NOTE] if numpyro_compat.has_unknown_proxy(kernel) else []
     if mcmc:
         draws = Draws.of(mcmc, shapes, extra_fields)
         report = draw_reports.report(mcmc, draws, inspection_for, notes)
     else:
         report = inspection_for(Draws(), fitter).report("mcmc", notes)
-    if report.fits and numpyro_compat.has_proxy(kernel):  # the proxy's memory is not counted
+    if report.fits and numpyro_compat.has_unknown_proxy(
+        kernel
+    ):  # the proxy's memory is not counted
         report = dataclasses.replace(report, fits=None)
     peak = decisive_bytes(report) or 0
     found = sampler and run_findings.about_dense_mass(
         sampler, chains, gradient.parameters, peak, budget
     )
-    return with_findings(report, [*(found or ())])
+    report = with_findings(report, [*(found or ())])
+    later = run_findings.about_log_likelihood(mcmc, shapes, args, kwargs, budget) if mcmc else ()
+    return dataclasses.replace(report, findings=(*report.findings, *later))
 
 
 def _with_draw(allowance: Allowance, shapes: AbstractRun, fitter: Fitter | None) -> Allowance:
     assert shapes.postprocess is not None
-    return with_postprocessing(
-        allowance, shapes.postprocess, fitter.remedies if fitter else REMEDIES
-    )
+    remedies = fitter.remedies if fitter else REMEDIES
+    for program in shapes.proxy:
+        allowance = with_other_program(allowance, program, remedies, "the Taylor proxy")
+    return with_other_program(allowance, shapes.postprocess, remedies, "the values of one draw")
 
 
 def _describe_run(mcmc: MCMC | None, algorithm: str) -> str:

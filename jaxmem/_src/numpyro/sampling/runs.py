@@ -1,6 +1,7 @@
 """An MCMC that keeps to a budget, with its draws and their summary."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +28,7 @@ from jaxmem._src.numpyro.run_costs import Draws
 from jaxmem._src.numpyro.sampling.chains import Chains
 from jaxmem._src.numpyro.sampling.kernels import first_chain, shrink_kernel
 from jaxmem._src.numpyro.subjects import ShrunkMixin
-from jaxmem._src.planning.plan import solve
+from jaxmem._src.planning.plan import Plan, solve
 from jaxmem._src.sizes import format_size
 
 
@@ -72,6 +73,12 @@ class ShrunkMCMC(ShrunkMixin):
                 lines += [f"To {o.summary}: {o.how}" for o in report.options if o.recommended]
             raise BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes) from None
         heap.give_back()
+
+    def plan(
+        self, *args: Any, extra_fields: Any = (), init_params: PyTree = None, **kwargs: Any
+    ) -> Plan:
+        """Returns the plan for `run` with these arguments, and no key. Nothing is run."""
+        return _Run(self, args, kwargs, extra_fields, init_params).plan()
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
         return _read(super().get_samples, self, group_by_chain)  # type: ignore[misc]
@@ -132,6 +139,23 @@ class _Run:
                 self._announce_move_to_host()
             self._make_room(self.draws.in_stretches(budget))
             return stretches.sample(self._mcmc, stock, self.draws.stretch_rows(budget), folder)
+
+    def plan(self) -> Plan:
+        fitter, folder = self._fitter, self._mcmc.jaxmem_folder
+        with planning_for(fitter.device):
+            gradient = self._on_shapes().largest
+
+        def with_draws(draws: Draws, *also: str) -> Plan:
+            potential = dataclasses.replace(self._potential, draws=draws)
+            return fitter.plan(gradient.problem, potential.allowance(gradient.parameters), *also)
+
+        if not folder:
+            with contextlib.suppress(*[] if self._device.shares_host_memory else [BudgetError]):
+                return with_draws(self.draws)
+        where = (
+            f"the {format_size(self._bytes_of_all_chains)} of draws go to {folder or 'the host'}"
+        )
+        return with_draws(self.draws.in_stretches(fitter.budget), where)
 
     @property
     def _bytes_of_all_chains(self) -> int:

@@ -11,14 +11,16 @@ from jaxmem._src import compat
 from jaxmem._src.calls import arguments, tracing, wrapping
 from jaxmem._src.calls.arguments import Args
 from jaxmem._src.compat import PyTree
+from jaxmem._src.cost.device import planning_for
 from jaxmem._src.errors import BudgetError
 from jaxmem._src.jaxprs import hashing
+from jaxmem._src.numpyro import abstract_run, forwards, run_costs, subjects
 from jaxmem._src.numpyro import compat as numpyro_compat
-from jaxmem._src.numpyro import forwards, run_costs, subjects
 from jaxmem._src.numpyro.fitter import Fitter
 from jaxmem._src.numpyro.potential import Potential
 from jaxmem._src.numpyro.subjects import OfParameters, ShrunkMixin
 from jaxmem._src.planning.allowance import Allowance
+from jaxmem._src.planning.plan import Plan
 
 
 class ShrunkSVI(ShrunkMixin):
@@ -37,6 +39,19 @@ class ShrunkSVI(ShrunkMixin):
             # A guide that keeps the potential calls it inside the ELBO, which has its own plan.
             potential.is_retired = True
             potential.forget()
+
+    def plan(self, *args: Any, init_params: PyTree = None, **kwargs: Any) -> Plan:
+        """Returns the plan for a step, given the model's arguments. Nothing is run."""
+        fitter = self.jaxmem_fitter
+
+        def attempt(loss: Any, *changes: str) -> Plan:
+            (stock := subjects.stock_twin(self)).loss = loss
+            with planning_for(fitter.device):
+                shapes = abstract_run.of_svi(stock, args, kwargs, init_params)
+            allowance = run_costs.of_svi(fitter.budget, shapes.state, shapes.largest.parameters)
+            return fitter.plan(shapes.largest.problem, allowance, *changes)
+
+        return _at_once_or_in_turn(attempt, self.loss)  # type: ignore[attr-defined]
 
     def update(self, svi_state: PyTree, *args: Any, **kwargs: Any) -> Any:
         return self._step("update", svi_state, args, kwargs)
@@ -95,10 +110,15 @@ def _fitted_step(svi: Any, method: str, state: PyTree, args: Args, kwargs: dict[
             return _fitted_value(svi, lambda s: stock.evaluate(s, *args, **kwargs), state)
         return getattr(stock, method)(state, *args, **kwargs)
 
+    return _at_once_or_in_turn(attempt, svi.loss)
+
+
+def _at_once_or_in_turn(attempt: Callable[..., Any], loss: Any) -> Any:
+    """Returns `attempt(loss)`. If that does not fit, it takes the particles one at a time."""
     try:
-        return attempt(svi.loss)
+        return attempt(loss)
     except BudgetError as at_once:
-        if (in_turn := numpyro_compat.with_particles_in_turn(svi.loss)) is None:
+        if (in_turn := numpyro_compat.with_particles_in_turn(loss)) is None:
             raise
         try:
             return attempt(in_turn, subjects.IN_TURN)

@@ -220,8 +220,10 @@ def _is_zero(x: Array) -> Array:
 
 
 def _unless_nan(x: Array, where: Array = None) -> Array:
-    is_cleared = lax.ne(x, x) if where is None else lax.bitwise_and(lax.ne(x, x), where)
-    return lax.select(meshes.sharded_as(is_cleared, jax.typeof(x)), lax.full_like(x, 0), x)
+    is_cleared = lax.ne(x, x)
+    if where is not None:
+        is_cleared &= meshes.sharded_as(jnp.broadcast_to(where, jnp.shape(x)), jax.typeof(x))
+    return lax.select(is_cleared, lax.full_like(x, 0), x)
 
 
 def _is_ordinary_number(atom: Atom, primitive: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -33,8 +33,20 @@ class Shards(NamedTuple):
             free = [jax.P.UNCONSTRAINED] * (x.ndim - 1)
             spec = jax.P(self.mesh_axes, *free)
             return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
-        spec = jax.P(self.mesh_axes, *jax.typeof(x).sharding.spec[1:])
-        return jax.sharding.reshard(x, NamedSharding(self.mesh, spec))
+        return jax.sharding.reshard(x, self._explicit(jax.typeof(x).sharding.spec[1:]))
+
+    def copied(self, x: Array) -> Array:
+        """Returns `x` with a new first axis, so that each device has its own part of a gradient."""
+        assert self.mesh is not None
+        if self.mesh_axes[0] in self.mesh.auto_axes:
+            return self.placed(lax.broadcast(x, [self.devices]))
+        return lax.broadcast(
+            x, [self.devices], out_sharding=self._explicit(jax.typeof(x).sharding.spec)
+        )
+
+    def _explicit(self, others: Any) -> NamedSharding:
+        assert self.mesh is not None
+        return NamedSharding(self.mesh, jax.P(self.mesh_axes, *others))
 
 
 def of_region(

@@ -128,8 +128,8 @@ class TiledLoop:
         region, shards, count = self.region, self.shards, self.shards.devices
 
         def by_device(i: int, x: Array) -> Array:
-            if (axis := region.inputs[i][1]) is None:  # each device has its part of the gradient
-                return shards.placed(lax.broadcast(x, [count]))
+            if (axis := region.inputs[i][1]) is None:
+                return shards.copied(x)
             parts = meshes.split_axis(x, axis, (count, x.shape[axis] // count))
             return shards.placed(jnp.moveaxis(parts, axis, 0))
 
