@@ -7,7 +7,7 @@ import sys
 import tempfile
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,11 +77,31 @@ def guarded_scripts() -> Iterator[Row]:
         yield path.stem, budget, plain.peak_mib, stopped.peak_mib, shrunk.peak_mib, error
 
 
-@benchmark({"Script": TEXT, "Time": RATIO})
+AS_A_CELL = """
+import sys, time
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+for cell in sys.argv[1:]:
+    began = time.perf_counter()
+    shell.run_cell(cell).raise_error()
+print(time.perf_counter() - began)
+"""
+
+
+@benchmark({"Script": TEXT, "`jaxmem run`": RATIO, "As a guarded cell": RATIO})
 def guard_overhead() -> Iterator[Row]:
+    def ratio(plain: Callable[[], float], guarded: Callable[[], float]) -> float:
+        before, after = map(min, zip(*((plain(), guarded()) for _ in range(3)), strict=True))
+        return after / before
+
+    def script(*words: str | Path) -> Callable[[], float]:
+        return lambda: python(*words).seconds
+
+    def last_cell(*cells: str) -> Callable[[], float]:
+        return lambda: python("-c", AS_A_CELL, *cells).numbers[-1]
+
     with tempfile.TemporaryDirectory() as folder:
         for name, text in HEALTHY.items():
-            (path := Path(folder, "script.py")).write_text(START + textwrap.dedent(text))
-            runs = [(python(path).seconds, python(*GUARD, path).seconds) for _ in range(3)]
-            plain, guarded = map(min, zip(*runs, strict=True))
-            yield name, guarded / plain
+            (path := Path(folder, "script.py")).write_text(START + (cell := textwrap.dedent(text)))
+            in_notebook = ratio(last_cell(START, cell), last_cell("%load_ext jaxmem", START, cell))
+            yield name, ratio(script(path), script(*GUARD, path)), in_notebook

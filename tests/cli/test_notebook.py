@@ -124,5 +124,5 @@ def test_the_example_runs_in_a_real_kernel():
     stopped, shrunk = (cell.outputs for cell in notebook.cells if "mcmc.run(" in cell.source)
     page, error = (each for each in stopped if each.output_type != "stream")
     assert "In[" in page.data["text/html"] and "loop-residuals" in page.data["text/html"]
-    assert (error.ename, len(error.traceback)) == ("BudgetError", 1)
-    assert "down from" in "".join(each.get("text", "") for each in shrunk)
+    assert (error.ename, len(error.traceback)) == ("BudgetError", 2)
+    assert "shrunk to" in "".join(each.get("text", "") for each in shrunk)

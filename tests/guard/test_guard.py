@@ -57,7 +57,7 @@ def test_a_rewrite_does_not_outlive_its_block_and_jax_is_left_as_it_was(budget, 
     with jaxmem.guard(budget, shrink=True):
         got = [gradient(W), gradient(W), jax.grad(coupled)(W)]
         assert temporaries(gradient) < 3 * MIB
-    assert capsys.readouterr().err.count("shrunk to") == 3  # one for each line
+    assert capsys.readouterr().err.count("shrunk to") == 2
     assert before == (
         temporaries(gradient),
         jax.grad,

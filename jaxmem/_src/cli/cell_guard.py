@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -43,11 +44,12 @@ class CellGuard(Guard):
             entry.report = assembly.with_notes(entry.report, held)
         error: Any = super().error_for(entry)
 
+        @functools.cache  # IPython asks again for its history
         def in_place_of_traceback() -> list[str]:
             if entry.report:
                 self.show(entry.report)
             lines = [f"BudgetError: stopped before the allocation, at{source.quote(entry.stack)}"]
-            return lines + ([str(entry.refusal)] if entry.refusal else [])
+            return [*lines, *filter(None, [self.last_words(entry)])]
 
         if not self._options.debug:
             error._render_traceback_ = in_place_of_traceback

@@ -3,13 +3,13 @@
 import argparse
 import contextlib
 import shlex
+import sys
 from typing import Any
 
-import wrapt
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
-from jaxmem._src.cli import flags
+from jaxmem._src.cli import flags, importing
 from jaxmem._src.errors import JaxmemError
 
 _ending: dict[Any, contextlib.ExitStack] = {}  # for each shell, what takes its guard away
@@ -24,6 +24,7 @@ def load_ipython_extension(shell: Any) -> None:
 
     jaxmem.__doc__ = _parser().format_help()
     shell.register_magic_function(jaxmem, "line")
+    shell.user_ns.setdefault("jaxmem", sys.modules["jaxmem"])  # a report's lines call it
     jaxmem("")
 
 
@@ -51,11 +52,10 @@ def _begin(shell: Any, options: argparse.Namespace) -> None:
     unload_ipython_extension(shell)
     ending = _ending[shell] = contextlib.ExitStack()
 
-    def install(_: object) -> None:
+    def install() -> None:
         if _ending.get(shell) is ending:
             from jaxmem._src.cli import cell_guard
 
             ending.enter_context(cell_guard.guarding_cells(shell, options))
 
-    # Wait for a cell to import JAX, so that the environment variables that it sets count.
-    wrapt.register_post_import_hook(install, "jax")
+    importing.after_jax(install)

@@ -6,10 +6,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-import wrapt
-
 from jaxmem._src import terminal
-from jaxmem._src.cli import flags, output, script
+from jaxmem._src.cli import flags, importing, output, script
 
 if TYPE_CHECKING:
     from jaxmem._src.cli.script_guard import ScriptGuard
@@ -75,8 +73,7 @@ def run(options: argparse.Namespace) -> int:
     error: BaseException | None = None
     with contextlib.ExitStack() as cleanup:
         hooks = _Hooks(options, cleanup)
-        # Wait for the script to import JAX, so that the environment variables that it sets count.
-        wrapt.register_post_import_hook(lambda _: hooks.install(), "jax")
+        importing.after_jax(hooks.install)
         try:
             script.execute(name, arguments, options.is_module)
         except BaseException as raised:

@@ -13,7 +13,6 @@ from jaxmem._src.reports.contents import decisive_bytes
 from jaxmem._src.reports.report import Report
 from jaxmem._src.sizes import format_size, plural
 
-_COMMAND = "jaxmem run --shrink"
 # A program becomes the summary's largest only if it needs this many times the largest so far.
 _LARGER = 1.1
 
@@ -23,7 +22,7 @@ class ScriptGuard(Guard):
     _largest_bytes = _programs = 0
 
     def cure(self, budget: str | None) -> str:
-        return f"{_COMMAND} --budget {budget}"
+        return f"jaxmem run --shrink --budget {budget}"
 
     def error_for(self, entry: Entry) -> BaseException:
         return OverBudget()
@@ -43,12 +42,8 @@ class ScriptGuard(Guard):
             self.say(f"stopped at {source.place(entry.stack)}, before the allocation.\n")
             if entry.report:
                 self.show(entry.report)
-            options = entry.report.options if entry.report else ()
-            hows = [option.how or "" for option in options if option.recommended]
-            if entry.refusal:
-                print(f"\n{entry.refusal}", file=sys.stderr)
-            elif hows and _COMMAND not in hows[0]:
-                print(f"\nTo apply the fix without an edit: {_COMMAND}", file=sys.stderr)
+            if words := self.last_words(entry):
+                print(f"\n{words}", file=sys.stderr)
 
     def explain_failure(self, error: BaseException, compiles: Compiles) -> None:
         """Reports on the program that most likely ran out of memory, with what is live now."""

@@ -19,7 +19,7 @@ from jaxmem._src.jaxprs import source
 from jaxmem._src.planning.plan import Solution, solve
 from jaxmem._src.reports.contents import Finding, decisive_bytes
 from jaxmem._src.reports.report import Report
-from jaxmem._src.sizes import MIB, Budget, format_size
+from jaxmem._src.sizes import MIB, Budget, format_budget, format_size
 
 _SURELY_FREE = MIB  # the system is not asked about less
 
@@ -75,6 +75,14 @@ class Guard:
     def show(self, report: Report) -> None:
         terminal.show([report], sys.stderr)
 
+    def last_words(self, entry: Entry) -> str | None:
+        """Returns why it could not be shrunk, or how to have it shrunk if that is not yet said."""
+        if entry.refusal or not entry.report:
+            return str(entry.refusal or "")
+        cure = self.cure(format_budget(entry.report.budget_bytes or 0, round_up=False))
+        is_unsaid = any(each.recommended and each.how != cure for each in entry.report.options)
+        return f"To apply the fix without an edit: {cure}" if is_unsaid else None
+
     def error_for(self, entry: Entry) -> BaseException:
         report, stopped = (
             entry.report,
@@ -83,7 +91,7 @@ class Guard:
         peaks = [decisive_bytes(report), *(o.peak_bytes for o in report.options)] if report else []
         least = min(filter(None, peaks), default=0)
         return BudgetError(
-            "\n\n".join(map(str, filter(None, [stopped, report, entry.refusal]))),
+            "\n\n".join(map(str, filter(None, [stopped, report, self.last_words(entry)]))),
             (report and report.budget_bytes) or self.budget_on(default_device()),
             getattr(entry.refusal, "smallest_bytes", least),
             report,

@@ -23,7 +23,7 @@ from jaxmem._src.sizes import Budget
 
 @contextlib.contextmanager
 def _guarding(guard: Guard) -> Iterator[None]:
-    with _hooks.held(), _in_thread.set_to(Guarding(guard)), lowering.dispatching_under(object()):
+    with hooks.held(), _in_thread.set_to(Guarding(guard)), lowering.dispatching_under(object()):
         yield
 
 
@@ -68,7 +68,7 @@ class Guarding:
 
     @contextlib.contextmanager
     def in_all_threads(self) -> Iterator[None]:
-        with _hooks.held():
+        with hooks.held():
             _everywhere.append(self)
             lowering.dispatch_under(object())
             try:
@@ -97,21 +97,25 @@ class _Hooks:
     """The changes to JAX and NumPyro, which are there for as long as any guard is."""
 
     users: int = 0
+    is_installed: bool = False
+    has_numpyro: bool = False
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     undo: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         with self.lock:
-            if not self.users:
-                self._install()
             self.users += 1
         try:
+            with self.lock:
+                if not self.is_installed:
+                    self._install()
             yield
         finally:
             with self.lock:
                 self.users -= 1
                 if not self.users:
+                    self.is_installed = False
                     self.undo.close()
 
     def _install(self) -> None:
@@ -121,25 +125,23 @@ class _Hooks:
         self.undo.enter_context(lowering.intercepting(part("compiles")))
         self.undo.enter_context(transformations.installed(part("calls")))
         self.undo.enter_context(executables.installed(part("executables")))
-        if "numpyro" in sys.modules:
-            self._install_for_numpyro()
-        else:
-            _after_importing_numpyro()
+        self.is_installed, self.has_numpyro = True, False
+        self.cover_numpyro()
+        _after_importing_numpyro()
 
-    def _install_for_numpyro(self) -> None:
-        from jaxmem._src.guard import algorithms
-
-        self.undo.enter_context(algorithms.installed(current))
-
-    def numpyro_has_come(self, _: object) -> None:
+    def cover_numpyro(self, *_: object) -> None:
         with self.lock:
-            if self.users:
-                self._install_for_numpyro()
+            is_imported = hasattr(sys.modules.get("numpyro"), "infer")  # and not only begun
+            if self.is_installed and is_imported and not self.has_numpyro:
+                from jaxmem._src.guard import algorithms
+
+                self.has_numpyro = True
+                self.undo.enter_context(algorithms.installed(current))
 
 
-_hooks = _Hooks()
+hooks = _Hooks()
 
 
 @functools.cache
 def _after_importing_numpyro() -> None:
-    wrapt.register_post_import_hook(_hooks.numpyro_has_come, "numpyro")
+    wrapt.register_post_import_hook(hooks.cover_numpyro, "numpyro")
