@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxmem._src.api import maps
-from jaxmem._src.calls import reading, tracing
+from jaxmem._src.calls import tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.compat import Arrays, PyTree
+from jaxmem._src.cost.holders import Titles, find_holders
+from jaxmem._src.cost.shares import at_peak
 from jaxmem._src.errors import BudgetError, JaxmemError
-from jaxmem._src.jaxprs import avals, primitives, source
+from jaxmem._src.jaxprs import source
+from jaxmem._src.planning import choice
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.reports import hints, large_arguments
+from jaxmem._src.reports import cures, findings, hints, large_arguments
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.tile import coupling
 from jaxmem._src.rewrites.tile.coupling import Cause, Coupling
@@ -33,27 +36,35 @@ def explained(
 ) -> BudgetError:
     if finding := large_arguments.over_budget(problem):
         return BudgetError(f"{finding.message}\n{error}", error.budget_bytes, error.smallest_bytes)
-    lines = [str(error), *_about_the_batch(problem, call, spelling.name)]
+    *lines, raising = str(error).splitlines()
+    lines += _about_the_batch(problem, call, spelling.name)
     if problem.transform.parameters:
         lines += hints.about_the_value(problem) if is_guess else []
-    return BudgetError("\n".join(lines), error.budget_bytes, error.smallest_bytes)
+    lines += _cures(problem, spelling)
+    return BudgetError("\n".join([*lines, raising]), error.budget_bytes, error.smallest_bytes)
+
+
+def _cures(problem: Problem, spelling: Spelling) -> Iterator[str]:
+    """Yields the cures that a report would show, now that no rewrite fits."""
+    if not problem.is_runnable:
+        return
+    problem.unchanged.confirm()
+    as_run, program = problem.unchanged, problem.program
+    holders = find_holders(
+        as_run.estimate, at_peak(as_run.estimate), as_run.peak_bytes, program, Titles()
+    )
+    options, found = cures.beside((), problem, holders, spelling, None)
+    yield from (each.message for each in findings.accidental_broadcasts(program))
+    yield from () if options else (each.message for each in found)
+    for each in options:
+        summary = each.summary.removeprefix("without jaxmem: ")
+        yield f"This fits, in {format_size(each.peak_bytes or 0)} ({summary}):\n  {each.how}"
 
 
 def _about_the_batch(problem: Problem, call: Call, name: str) -> Iterator[str]:
     program = problem.program
-    if sum(map(avals.nbytes, program.input_avals)) >= problem.budget:  # no split could help
-        return
-    if not (found := coupling.find(program, problem.transform.parameters, problem.budget // 4)):
-        return
-    # The points of a grid are no batch, and a segment sum does not keep the edges together.
-    gradients = program.output_avals if reading.holds_backward_pass(program) else ()
-    results = {aval.shape for aval in gradients}
-    is_differentiated = all(
-        i in problem.transform.parameters or program.input_avals[i].shape in results
-        for i in found.inputs
-    )
-    is_in_loop = any(map(primitives.is_loop, found.at.outwards()))
-    if (is_differentiated and is_in_loop) or found.at.eqn.primitive.name == "scatter-add":
+    found = coupling.find(program, problem.transform.parameters, problem.budget // 4)
+    if not (found and _is_to_blame(found, problem)):
         return
     names = " and ".join(dict.fromkeys(program.input_names[i] for i in found.inputs))
     reason = _REASONS[found.cause].format(found.at.eqn.primitive.name)
@@ -64,6 +75,14 @@ def _about_the_batch(problem: Problem, call: Call, name: str) -> Iterator[str]:
     if found.cause is Cause.UNKNOWN_PRIMITIVE:
         with contextlib.suppress(JaxmemError):  # the function may insist on its whole batch
             yield from _as_a_map(problem, call, found, name)
+
+
+def _is_to_blame(found: Coupling, problem: Problem) -> bool:
+    """Whether the smallest plan would fit without the arrays that have all the rows."""
+    smallest = choice.least(problem)[1]
+    needs = smallest.estimate
+    whole = (s.nbytes for s in at_peak(needs) if found.rows in getattr(s.value.aval, "shape", ()))
+    return needs.peak_bytes - sum(whole) <= problem.budget < needs.peak_bytes
 
 
 def _as_a_map(problem: Problem, call: Call, found: Coupling, name: str) -> Iterator[str]:

@@ -168,6 +168,14 @@ def is_count(value: object) -> bool:
 
 
 def check_callable(fn: object, caller: str) -> None:
+    if any(kind.__module__.startswith("numpyro.infer.") for kind in type(fn).__mro__[:-1]) and (
+        not callable(fn) or type(fn).__name__ == "Predictive"
+    ):
+        own = "shrink" if caller in ("shrink", "forward_mode") else "inspect"
+        raise UsageError(
+            f"jaxmem.{caller} takes a function. For a NumPyro {type(fn).__name__}, use "
+            f"jaxmem.numpyro.{own}."
+        )
     if not callable(fn):
         raise UsageError(
             f"jaxmem.{caller} takes the function itself, not a {type(fn).__name__}: "

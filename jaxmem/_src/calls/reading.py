@@ -22,7 +22,7 @@ def is_loss(call: Call, program: Program, argnums: Argnums, has_aux: bool) -> bo
         return True
     if not has_one_real_result(program) or not has_parameters(call):
         return False
-    if _ends_with_derivative(program.jaxpr, 0) or _updates_by_gradient(program):
+    if ends_with_derivative(program.jaxpr, 0) or _updates_by_gradient(program):
         return False
     # A scalar with a derivative in it is a loss with a gradient penalty, or the like.
     return not program.output_avals[0].shape or not holds_backward_pass(program)
@@ -67,7 +67,7 @@ def _is_backward(eqn: Equation) -> bool:
     return compat.is_transposed(eqn.source_info.name_stack)
 
 
-def _ends_with_derivative(jaxpr: Jaxpr, index: int) -> bool:
+def ends_with_derivative(jaxpr: Jaxpr, index: int) -> bool:
     """Whether this output is itself a gradient or a Jacobian."""
     output = jaxpr.outvars[index]
     for eqn in reversed(jaxpr.eqns):
@@ -76,7 +76,7 @@ def _ends_with_derivative(jaxpr: Jaxpr, index: int) -> bool:
         if _is_backward(eqn) or compat.is_part_of_jacobian(eqn):
             return True
         if eqn.primitive.name == "jit":
-            return _ends_with_derivative(walk.inner_jaxprs(eqn)[0], eqn.outvars.index(output))
+            return ends_with_derivative(walk.inner_jaxprs(eqn)[0], eqn.outvars.index(output))
         if eqn.primitive.name not in ("transpose", "reshape", "convert_element_type", "add_any"):
             break
         output = eqn.invars[0]

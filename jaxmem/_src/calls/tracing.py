@@ -7,6 +7,7 @@ import importlib
 import inspect
 import itertools
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -222,7 +223,30 @@ def explaining(failure: str, call: arguments.Call, user: source.UserCode) -> Ite
                 "knows only shapes. Use jnp.where or jax.lax.cond for a branch, jax.numpy in place "
                 "of NumPy, and Python ints for sizes."
             ) from error
-        raise JaxmemError(f"{failure}:{line}\n{source.summarise(error)}") from error
+        words = "\n".join(filter(None, [source.summarise(error), _way_out(error)]))
+        raise JaxmemError(f"{failure}:{line}\n{words}") from error
+
+
+NUMPYRO_MODEL = (
+    "A NumPyro model is for jaxmem.numpyro: jaxmem.numpyro.inspect(model, args), or "
+    "jaxmem.numpyro.shrink(NUTS(model), budget)."
+)
+
+
+def _way_out(error: Exception) -> str | None:
+    if "forward-mode autodiff (jvp) to a custom_vjp" in str(error):
+        return (
+            "A custom_vjp, such as odeint, has only reverse mode. Use jax.jacrev in the place of "
+            "jax.jacfwd, and jax.jacrev(jax.jacrev(f)) in the place of jax.hessian(f)."
+        )
+    modules = [
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    lacks_key = isinstance(error, AssertionError) or "rng_key" in str(error)
+    is_seeded = any(str(name).startswith("numpyro.infer") for name in modules)
+    return (
+        NUMPYRO_MODEL if lacks_key and "numpyro.primitives" in modules and not is_seeded else None
+    )
 
 
 def _marking_sites() -> contextlib.AbstractContextManager[dict[str, scopes.Site]]:

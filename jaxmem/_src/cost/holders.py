@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -218,7 +219,7 @@ def _nearest_of_user(
     outer = [each for loop in reversed(trail) for each in loop.origin.where.tracebacks()]
     if node is None:
         return None, user.stack(*outer)
-    for each in _producers(node):
+    for each in itertools.chain(*map(_producers, (node, *reversed(trail)))):
         if stack := user.stack(*each.origin.where.tracebacks(), *outer):
             return each, stack
     return node, ()

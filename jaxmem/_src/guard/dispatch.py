@@ -181,5 +181,5 @@ class Dispatch:
             own = {"summary": "compile it, as jax.jit does", "how": spelling.shrink(budget, None)}
             option = options.of_candidate(problem, problem.unchanged, recommended=True, **own)
             return [dataclasses.replace(option, relative_time=None)]
-        advice = options.advise(Search(problem), spelling)
+        advice = options.advise(Search(problem), spelling, only_best=True)
         return [option for option in advice if option.recommended or option.why_not]

@@ -149,6 +149,8 @@ def _framework_folders() -> list[str]:
 def summarise(error: BaseException) -> str:
     """An exception's type and first paragraph."""
     paragraph = str(error).strip().partition("\n\n")[0]
+    if not paragraph and (frames := traceback.extract_tb(error.__traceback__)):
+        paragraph = f"{frames[-1].line}, in {frames[-1].name}"  # a bare `assert` says nothing else
     return f"{type(error).__name__}: {paragraph}".removesuffix(": ")
 
 

@@ -49,6 +49,10 @@ class Located(NamedTuple):
         return f"{scopes.loop_name(loop)} at {here.place(user)}"
 
 
+def place_of(eqn: Equation, user: source.UserCode) -> str:
+    return Located(eqn, None).place(user)
+
+
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
     return jaxprs_in(eqn.params)
 

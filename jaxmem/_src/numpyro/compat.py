@@ -30,16 +30,21 @@ from jaxmem._src.hooks import Hook, PerThread, replaced
 # Sites
 
 _settling_message = Hook(primitives, "default_process_message")
+_SUMS_OF_FUNSOR = [
+    ("funsor.optimizer", "apply_optimizer"),
+    ("numpyro.contrib.funsor.infer_util", "compute_markov_factors"),
+]
 
 
-def scoping_sites(
-    scope_for: Callable[[str, bool, bool], Callable[[], Any]],
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def scoping_sites(scope_for: Callable[[str, bool, bool], Callable[[], Any]]) -> Iterator[None]:
     """Score and draw each site inside a context that `scope_for` makes.
 
     `scope_for` takes the site's name, whether it is replayed, and whether it is deterministic.
-    NumPyro's scan states each site twice: in its body, and replayed after the loop.
+    NumPyro's scan states each site twice: in its body, and replayed after the loop. The sum over
+    all enumerated sites is put down to the last of them.
     """
+    enumerated: list[Callable[[], Any]] = [contextlib.nullcontext]
 
     def settle(original: Callable[..., None], message: dict[str, Any]) -> None:
         if message["type"] in ("sample", "deterministic"):
@@ -48,9 +53,25 @@ def scoping_sites(
             scope = scope_for(name, is_replayed, message["type"] == "deterministic")
             if isinstance(message.get("fn"), Distribution):
                 message["fn"] = _scoped(message["fn"], scope)
+                if message["fn"].has_enumerate_support and not message["is_observed"]:
+                    enumerated.append(scope)
         original(message)
 
-    return _settling_message.around(settle)
+    def sum_out(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with enumerated[-1]():
+            return original(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_settling_message.around(settle))
+        for module, name in _SUMS_OF_FUNSOR:
+            if module in sys.modules:
+                stack.enter_context(_hook_on(module, name).around(sum_out))
+        yield
+
+
+@functools.cache
+def _hook_on(module: str, name: str) -> Hook:
+    return Hook(sys.modules[module], name)
 
 
 def _scoped(distribution: Distribution, scope: Callable[[], Any]) -> Distribution:
@@ -242,6 +263,8 @@ def fresh_copy(kernel: MCMCKernel, class_for: Callable[[type], type]) -> Any:
     def rebuild(value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(detach, value))
+        if type(value) is dict and not value:  # a handler fills it as the model runs
+            return {}
         if type(value) is functools.partial:
             if not getattr(value.func, "__module__", "").startswith("numpyro."):
                 return value

@@ -1,5 +1,6 @@
 """Choose the candidate with which a program fits, and check the choice against XLA's figure."""
 
+import copy
 import dataclasses
 import warnings
 
@@ -11,6 +12,10 @@ from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.rewrites.remedy import Goal, Proposal, Role
+from jaxmem._src.rewrites.steps import Stage
+
+_MOST_FOR_THE_LEAST = 3  # candidates that are compiled, from the smallest by the estimate
+_WORTH_A_COMPILE = 0.8  # of the least so far
 
 
 def best_that_may_fit(problem: Problem) -> tuple[Search, Candidate]:
@@ -46,11 +51,11 @@ def best_that_fits(problem: Problem) -> tuple[Search, Candidate]:
     # A user who gave no budget is spared the compile of a candidate that surely fits.
     confirm = None if problem.saves_anyway else True
     search, chosen = choose(problem, confirm)
-    if not problem.fits(chosen):
-        search = _for_the_least(problem)
-        chosen = _last_word(search, confirm)
     if problem.fits(chosen):
         return search, chosen
+    search, chosen = least(problem)
+    if fitting := _last_word(search, confirm):
+        return search, fitting
     if problem.program.automatic_devices > 1 and not chosen.has_verdict:
         raise JaxmemError(
             f"jaxmem cannot tell whether {problem.program.name} fits. Only XLA knows how "
@@ -69,42 +74,64 @@ def choose(problem: Problem, confirm: bool | None) -> tuple[Search, Candidate]:
     wants_more = problem.saves_anyway or problem.is_only_for_speed or not fits_as_it_is
     if wants_more and (best := search.find(confirm)):
         return search, best
-    return search, problem.unchanged if fits_as_it_is else _last_word(search, confirm)
+    if fits_as_it_is:
+        return search, problem.unchanged
+    if not (known := search.known()):
+        raise refusal.no_gradient(search)
+    if fitting := _last_word(search, confirm):
+        return search, fitting
+    judged = [each for each in known if each.has_verdict]
+    return search, min(judged or known, key=lambda candidate: candidate.peak_bytes)
 
 
-def _last_word(search: Search, confirm: bool | None) -> Candidate:
+def _last_word(search: Search, confirm: bool | None) -> Candidate | None:
     """Gives the near misses and the smallest candidate a last check, as an estimate can be high.
 
-    Returns the fastest of them that fits, with the last resorts tried last. If none fits, it
-    returns the smallest that XLA has judged, or the smallest of all if XLA has judged none.
+    Returns the fastest of them that fits, with the last resorts tried last.
     """
     problem = search.problem
     known = sorted(search.known(), key=lambda each: (each.is_last_resort, each.estimate.seconds))
-    if not known:
-        raise refusal.no_gradient(search)
-    smallest = min(known, key=lambda candidate: candidate.estimate.peak_bytes)
-    for each in known:
-        if (each is smallest or problem.is_near(each)) and problem.fits(each, confirm):
-            return each
-    judged = [each for each in known if each.has_verdict]
-    return min(judged or known, key=lambda candidate: candidate.peak_bytes)
+    smallest = min(known, key=lambda candidate: candidate.estimate.peak_bytes, default=None)
+    near = (c for c in known if c is smallest or c.has_verdict or problem.is_near(c))
+    return next((each for each in near if problem.fits(each, confirm)), None)
 
 
-def _for_the_least(problem: Problem) -> Search:
-    """Searches for the least memory, with the size of the arguments as its budget.
+def least(problem: Problem) -> tuple[Search, Candidate]:
+    """Returns the search for the least memory, and its smallest candidate by XLA's figure.
 
     Remedies size their proposals to the budget, so each budget leads to other rewrites. This search
-    is the same for all of them, so a user who passes the budget that a refusal names gets a plan.
+    has the size of the arguments for its budget, and so is the same whatever was asked for. A user
+    who passes the budget that a refusal names gets a plan.
     """
-    program = problem.program
-    arguments = sum(map(avals.nbytes, program.input_avals)) // program.automatic_devices
-    lowest = _shortened(problem.changing(allowance=Allowance(arguments), saves_anyway=False))
-    if lowest.is_runnable:  # use XLA's figure for it always, not only after some budgets' searches
-        lowest.unchanged.confirm()
-    search = Search(lowest)
-    search.extend()
-    search.problem = lowest.within(problem.allowance)
-    return search
+
+    def search_for_it() -> tuple[Search, Candidate]:
+        program = problem.program
+        arguments = sum(map(avals.nbytes, program.input_avals)) // program.automatic_devices
+        lowest = _shortened(problem.changing(allowance=Allowance(arguments), saves_anyway=False))
+        if lowest.is_runnable:
+            lowest.unchanged.confirm()
+        (search := Search(lowest)).extend()
+        if not (known := sorted(search.known(), key=lambda each: each.estimate.peak_bytes)):
+            raise refusal.no_gradient(search)
+        judged = [lowest.unchanged] if lowest.is_runnable else []
+        for each in known[:_MOST_FOR_THE_LEAST]:
+            if each is known[0] or all(
+                each.expected_bytes < _WORTH_A_COMPILE * c.peak_bytes for c in judged
+            ):
+                each.confirm()
+                judged.append(each)
+        return search, min(judged, key=lambda candidate: candidate.peak_bytes)
+
+    found = problem.start.once(_least_by_remedies)
+    if (key := tuple(remedy.action for remedy in problem.remedies)) not in found:
+        found[key] = search_for_it()
+    search, smallest = copy.copy(found[key][0]), found[key][1]
+    search.problem = search.problem.within(problem.allowance)
+    return search, smallest
+
+
+def _least_by_remedies(start: Stage) -> dict[tuple[str, ...], tuple[Search, Candidate]]:
+    return {}
 
 
 def _shortened(problem: Problem) -> Problem:

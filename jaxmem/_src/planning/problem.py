@@ -78,6 +78,8 @@ class Problem:
         donate_argnums: Argnums = (),
     ) -> "Problem":
         """Builds the problem from the options that `inspect` and `shrink` share."""
+        if program.sites and not program.output_avals:
+            raise UsageError(f"{program.name} returns nothing. {tracing.NUMPYRO_MODEL}")
         device, donated = default_device(), call.arrays_of(donate_argnums, "donate_argnums")
         if reading.is_loss(call, program, argnums, has_aux) if grad is None else grad:
             transform: Transform = ValueAndGrad.of(call, program, argnums, has_aux)

@@ -19,18 +19,24 @@ from jaxmem._src.errors import JaxmemError
 from jaxmem._src.hooks import Hook
 from jaxmem._src.jaxprs.source import Frame
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.reports import options
+from jaxmem._src.reports import libraries, options
 from jaxmem._src.reports.contents import Option
 
 _MOST_FUNCTIONS = 2  # each costs a trace
 
 
 def cures(problem: Problem, holders: Sequence[Holder], confirm: bool | None) -> list[Option]:
-    """Returns the options that need no jaxmem, if the program is over its budget."""
-    if not problem.is_runnable or problem.unchanged_peak <= problem.budget:
-        return []
-    found = [next(_checkpointed_functions(problem, holders, confirm), None)]
-    found += [_with_another_scheduler(problem)] if confirm is not False else []
+    """Returns those that make a program fit, which is over its budget as it is written."""
+    tries: list[Callable[[], Option | None]] = [
+        lambda: libraries.with_fewer_checkpoints(problem, confirm),
+        lambda: libraries.without_history(problem, confirm),
+        lambda: next(_checkpointed_functions(problem, holders, confirm), None),
+        lambda: _with_another_scheduler(problem) if confirm is not False else None,
+    ]
+    found = []
+    for attempt in tries:
+        with contextlib.suppress(JaxmemError):  # the changed call may not be traceable
+            found.append(attempt())
     return [each for each in found if each]
 
 
@@ -52,9 +58,8 @@ def _checkpointed_functions(
             if changed.is_runnable and options.fits_as_changed(changed, confirm):
                 code = getattr(module, name).__code__
                 place = Frame(code.co_filename, code.co_firstlineno, name)
-                summary = f"without jaxmem: checkpoint {name}"
                 how = f"@jax.checkpoint  # on {name}, at {place}"
-                yield options.of_candidate(problem, changed.unchanged, summary=summary, how=how)
+                yield options.by_hand(changed, f"checkpoint {name}", how, problem)
 
 
 def _checkpointed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -43,6 +43,10 @@ class Option:
     reasons: tuple[str, ...] = ()
     seconds: float | None = None
 
+    @property
+    def fits(self) -> bool:
+        return self.recommended or bool(self.how and not self.why_not)
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Contents:

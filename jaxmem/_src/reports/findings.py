@@ -25,6 +25,7 @@ _LARGE = 16 * MIB
 _LARGE_CONSTANT = 8 * MIB
 _HUGE_CONSTANT = 128 * MIB
 _LARGE_SHARE = 0.2  # this share of the peak counts as large
+_MUCH_MORE = 1.2
 _MOST_OF_A_KIND = 3
 _IN_PLACE_OF = {
     "triangle": 'jaxmem.pairwise_sum(term, xs, pairs="i<=j"), or with "i<j"',
@@ -38,13 +39,8 @@ class _Peak(NamedTuple):
     program: Program
     estimate: Estimate
     budget: int  # the budget if the program fits, and otherwise zero
-    limit: int  # the budget, whether or not the program fits
     shares: list[Share]
     figures: Estimate | Confirmed  # the figures whose peak `shares` divides up
-
-    @property
-    def excess(self) -> int:
-        return self.figures.peak_bytes - self.limit
 
     def matters(self, nbytes: int, times_the_data: int) -> bool:
         """Whether `nbytes` is a large share of the peak, and deserves a finding.
@@ -68,7 +64,7 @@ def diagnose(
     budget: int,
     fits: bool,
 ) -> list[Finding]:
-    at = _Peak(program, estimate, budget * fits, budget, shares, figures)
+    at = _Peak(program, estimate, budget * fits, shares, figures)
     mistakes = list(accidental_broadcasts(program))
     found = [*mistakes, *_loop_residuals(at), *_unrolled_loops(at), *_stacked_outputs(at)]
     if not mistakes:  # an accidental broadcast already explains the large arrays
@@ -174,19 +170,23 @@ def _large_intermediates(at: _Peak, explained: bool) -> Iterator[Finding]:
     largest = max(loose, key=lambda share: share.nbytes)
     if explained and largest.nbytes < at.figures.peak_bytes / 20:
         return
-    (holder,) = holders.group([largest], at.program.user)
+    stack = holders.stack_of(largest.value.node, largest.trail, at.program.user)
+    steps = math.prod(loop.origin.eqn.params["length"] for loop in largest.stacked_by)
+    own = min(steps * avals.nbytes(largest.value.aval), largest.nbytes)
+    size = format_size(own)
+    if largest.nbytes > _MUCH_MORE * own:
+        size += f", or {format_size(largest.nbytes)} with XLA's working copies"
     alike = sum(share.nbytes == largest.nbytes for share in loose)
     others = f", and {alike:,} arrays of that size are held at once" if alike > 1 else ""
-    size = format_size(largest.nbytes)
     sentences = (
-        f"At {place(holder.stack)}, {holders.describe(largest)} takes {size}{others}.",
-        libraries.about(largest, loose, at.excess)
+        f"At {place(stack)}, {holders.describe(largest)} takes {size}{others}.",
+        libraries.about(largest, loose)
         # XLA may give a loop's carry to the line that made its first value.
-        or libraries.about(largest, at_peak(at.estimate), 0)
+        or libraries.about(largest, at_peak(at.estimate))
         or _origin_of_shape(largest, at.program),
     )
     message = " ".join(filter(None, sentences))
-    yield Finding("large-intermediate", message, alike * largest.nbytes, holder.stack)
+    yield Finding("large-intermediate", message, alike * largest.nbytes, stack)
 
 
 def _origin_of_shape(share: Share, program: Program) -> str:
@@ -226,7 +226,7 @@ def _stacked_outputs(at: _Peak) -> Iterator[Finding]:
         f"{plural(steps, 'step')}: {format_size(own)} in all.",
         f"The largest part is {path}." if len(stacks) > 1 else "",
         "No rewrite makes a result smaller.",
-        libraries.about(largest, [*stacks.values()], at.excess),
+        libraries.about(largest, [*stacks.values()]),
     )
     yield Finding("stacked-outputs", " ".join(filter(None, sentences)), own, stack)
 

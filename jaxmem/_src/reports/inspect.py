@@ -18,14 +18,14 @@ from jaxmem._src.planning.search import Search
 from jaxmem._src.reports import (
     assembly,
     attention,
-    by_hand,
+    cures,
     hints,
-    jacobians,
     large_arguments,
     options,
     train_steps,
 )
 from jaxmem._src.reports.contents import Option, decisive_bytes
+from jaxmem._src.reports.donation import Donation
 from jaxmem._src.reports.report import Report
 from jaxmem._src.reports.spelling import Spelling, expression_for
 from jaxmem._src.sizes import MIB, Budget, format_size
@@ -129,10 +129,7 @@ def _inspect_gradient(problem: Problem, spelling: Spelling, confirm: bool | None
         report = _as_written(problem, "gradient", notes, confirm)
     else:
         report = assembly.assemble_irreversible(problem, "gradient", notes)
-    if not _wants_options(report, spelling):
-        return report
-    advice = options.advise(Search(problem), spelling, confirm)
-    return _with_options(report, problem, advice, confirm)
+    return _with_cures(report, problem, spelling, confirm)
 
 
 def _wants_options(report: Report, spelling: Spelling) -> bool:
@@ -140,13 +137,23 @@ def _wants_options(report: Report, spelling: Spelling) -> bool:
     return not is_hopeless and (spelling.measure or assembly.needs_advice(report))
 
 
-def _with_options(
-    report: Report, problem: Problem, advice: list[Option], confirm: bool | None
+def _with_cures(
+    report: Report, problem: Problem, spelling: Spelling, confirm: bool | None
 ) -> Report:
-    own = by_hand.cures(problem, report.holders, confirm)
-    if not (advice or own) and report.fits is False:
+    if not _wants_options(report, spelling):
+        donation = Donation.find(problem) if report.fits else None
+        found = [donation.finding(spelling)] if donation else []
+        return dataclasses.replace(report, findings=(*report.findings, *found))
+    rewrites = options.advise(Search(problem), spelling, confirm)
+    advice, found = cures.beside(rewrites, problem, report.holders, spelling, confirm)
+    if not advice and report.fits is False:
         advice = [Option((), "jaxmem.shrink", why_not="no loop or array in it can be rewritten")]
-    report = dataclasses.replace(report, options=tuple(options.in_order([*advice, *own])))
+    # The large arrays are those of the Jacobian, and the better mode is the better cure.
+    modes = [each for each in found if each.code.endswith("-mode")]
+    hidden = ["large-intermediate" for each in modes if each.code == "jacobian-mode"]
+    others = (each for each in (*report.findings, *found) if each.code not in hidden)
+    findings = tuple(dict.fromkeys([*modes, *others]))
+    report = dataclasses.replace(report, findings=findings, options=tuple(advice))
     return attention.with_fused_kernel(report, problem, confirm) if problem.is_runnable else report
 
 
@@ -156,24 +163,16 @@ def _inspect_as_it_is(
     program, needs = problem.program, problem.needs
     notes = [] if spelling.grad is False else hints.about_reading(call, program)
     report = _as_written(problem, "program", notes, confirm)
-    if _wants_options(report, spelling):
-        # The large arrays are those of the Jacobian, and the better mode is the better cure.
-        modes = jacobians.in_wrong_mode(call, problem)
-        hidden = ["large-intermediate" for each in modes if each.code == "jacobian-mode"]
-        others = (each for each in report.findings if each.code not in hidden)
-        report = dataclasses.replace(report, findings=(*modes, *others))
-        advice = options.advise(Search(problem), spelling, confirm)
-        report = _with_options(report, problem, advice, confirm)
+    report = _with_cures(report, problem, spelling, confirm)
     if not reading.holds_backward_pass(program):
         return dataclasses.replace(report, residual_bytes=None)
-    if train_steps.PARAMETERS not in train_steps.roles_of_inputs(needs):
+    if not train_steps.is_train_step(problem):
         return report
     peak = decisive_bytes(report) or 0
     whole = peak if program.automatic_devices == 1 else needs.peak_bytes
     shares = problem.unchanged.shares()
     roles = scaled_to(train_steps.split_peak(call, needs, shares, whole), peak)
-    donation = train_steps.missing_donation(call, program, needs, problem.donated, problem.budget)
-    return dataclasses.replace(report, roles=tuple(roles), findings=(*report.findings, *donation))
+    return dataclasses.replace(report, roles=tuple(roles))
 
 
 def _as_written(problem: Problem, kind: str, notes: list[str], confirm: bool | None) -> Report:

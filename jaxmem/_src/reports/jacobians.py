@@ -1,22 +1,27 @@
 """Find a Jacobian or a Hessian-vector product that would need less memory in another mode."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import is_users_rule
 from jaxmem._src.calls import arguments, tracing
-from jaxmem._src.calls.arguments import Call
 from jaxmem._src.compat import PyTree
 from jaxmem._src.cost.estimate import estimate
-from jaxmem._src.errors import optional
+from jaxmem._src.errors import JaxmemError, optional
+from jaxmem._src.hooks import Hook
 from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.evaluate import restricted
 from jaxmem._src.jaxprs.source import Stack
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.reports.contents import Finding
+from jaxmem._src.reports import options
+from jaxmem._src.reports.contents import Finding, Option
+from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.sizes import format_size, plural
 
 _MUCH_SMALLER, _SMALLER = 4, 0.8
@@ -24,11 +29,13 @@ _OTHER = {"jacrev": "jacfwd", "jacfwd": "jacrev"}
 _PASSES = {"jacrev": ("output", "input"), "jacfwd": ("input", "output")}
 
 
-def in_wrong_mode(call: Call, problem: Problem) -> list[Finding]:
+def in_wrong_mode(problem: Problem) -> list[Finding]:
     """Returns a finding for each derivative that would take less memory in the other mode.
 
     It traces the call once more, since a jaxpr does not say which functions its Jacobians are of.
     """
+    if problem.call is None or problem.transform.parameters:
+        return []
     found, equations = dict[Stack, Finding](), [*walk.equations(problem.program.jaxpr)]
     is_comparing = False
 
@@ -45,8 +52,37 @@ def in_wrong_mode(call: Call, problem: Problem) -> list[Finding]:
     has_jacobian = any(compat.is_part_of_jacobian(each.eqn) for each in equations)
     if has_jacobian or any(walk.order_of(each) > 1 for each in equations):
         with compat.observing_jacobians(observe), compat.observing_inner_gradients(observe):
-            tracing.trace(call)
+            tracing.trace(problem.call)
     return [*found.values()]
+
+
+def in_other_mode(problem: Problem, spelling: Spelling, confirm: bool | None) -> Option | None:
+    """Traces the call again with its Jacobians in the other mode, and returns that if it fits.
+
+    It reaches the function itself, and those that are made by `jax.jacrev` or `jax.jacfwd` in it.
+    """
+    call = problem.call
+    assert call is not None
+    made = compat.transformation_of(call.fn)
+    for mode, other in _OTHER.items():
+        changed_call, swap = call, functools.partial(_made_by, getattr(jax, other))
+        how = f"jax.{other}  # in the place of jax.{mode}"
+        if made and made[0] == mode:
+            given = {key: made[1][key] for key in ("argnums", "has_aux")}
+            changed_call = dataclasses.replace(call, fn=swap(None, made[1]["fun"], **given))
+            how = spelling.name.replace(mode, other, 1) if mode in spelling.name else how
+        with contextlib.suppress(JaxmemError), Hook(jax, mode).around(swap), compat.tracing_anew():
+            program = tracing.trace(changed_call, problem.program.user)
+            changed = problem.with_program(program)
+            if not walk.find(program.jaxpr, "custom_lin") and options.fits_as_changed(
+                changed, confirm
+            ):
+                return options.by_hand(changed, f"the Jacobian by {other}", how, problem)
+    return None
+
+
+def _made_by(transform: Callable[..., Any], _: Any, *args: Any, **kwargs: Any) -> Any:
+    return transform(*args, **kwargs)
 
 
 def _function_of(call: compat.JacobianCall) -> tuple[Callable[[PyTree], PyTree], PyTree]:

@@ -22,6 +22,10 @@ _MOST_HOLDERS = 4
 _MOST_PARTS = 3
 _WIDEST_SUMMARY = 50
 _SMALLEST_SHARE = 0.02
+_NAME_A_CHANGE = """
+    accidental-broadcast attention-scores dense-mass hessian-mode jacobian-mode large-arguments
+    live-arrays stored-draws
+""".split()
 _SUBJECTS = {
     "gradient": "the gradient",
     "mcmc": "the run",
@@ -222,10 +226,11 @@ def _options(report: Contents) -> Iterator[RenderableType]:
 
 
 def lack_of_cure(report: Contents) -> str:
-    fitting = (
-        each for each in report.options if each.recommended or (each.how and not each.why_not)
-    )
-    return "None of these makes it fit." if report.fits is False and not any(fitting) else ""
+    if report.fits is not False or any(each.fits for each in report.options):
+        return ""
+    if any(finding.code in _NAME_A_CHANGE for finding in report.findings):
+        return 'No rewrite makes it fit. It takes a change such as that under "Why".'
+    return "None of these makes it fit."
 
 
 def basis_of_times(report: Contents) -> str:

@@ -1,4 +1,4 @@
-"""Read a function that takes its own gradient: what its arguments are for, and what to donate.
+"""Read a function that takes its own gradient: what its arguments are for.
 
 The roles come from where each array flows, so they need no knowledge of any library.
 """
@@ -8,29 +8,41 @@ from collections.abc import Iterator, Sequence
 
 from jaxmem._src.calls import reading
 from jaxmem._src.calls.arguments import Call
-from jaxmem._src.calls.tracing import Program
-from jaxmem._src.cost.estimate import Computation, Estimate, estimate
+from jaxmem._src.cost.estimate import Computation, Estimate
 from jaxmem._src.cost.graph import Value
 from jaxmem._src.cost.holders import Holder, Label, total_of
 from jaxmem._src.cost.shares import Share
-from jaxmem._src.jaxprs import avals
+from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.avals import elements
 from jaxmem._src.planning.problem import Problem
-from jaxmem._src.reports.contents import Finding
-from jaxmem._src.sizes import MIB, format_size
 
 PARAMETERS, OPTIMISER, BATCH = "parameters", "optimiser state", "batch"
 
-_WORTH_DONATING = 0.05  # donation is suggested if it saves this share of the peak
 _MOST_PATHS = 12
 
 
 def roles_in(problem: Problem) -> list[str]:
     """Returns the role of each input of a loss or a train step. In other programs all are batch."""
     parameters, count = problem.transform.parameters, len(problem.program.input_avals)
-    if not parameters and reading.holds_backward_pass(problem.program):
+    if is_train_step(problem):
         return roles_of_inputs(problem.needs)
     return [PARAMETERS if i in parameters else BATCH for i in range(count)]
+
+
+def is_train_step(problem: Problem) -> bool:
+    """Whether the program returns its parameters, changed by their gradient.
+
+    A sampler does that too, but it also draws a momentum or a noise for each of them.
+    """
+    program = problem.program
+    if problem.transform.parameters or not reading.holds_backward_pass(program):
+        return False
+    pairs = zip(program.input_avals, roles_of_inputs(problem.needs), strict=True)
+    sizes = [elements(aval) for aval, role in pairs if role == PARAMETERS]
+    draws = (found for found in walk.find(program.jaxpr, "random_bits") if not walk.order_of(found))
+    return bool(sizes) and {*sizes, sum(sizes)}.isdisjoint(
+        elements(found.eqn.outvars[0].aval) for found in draws
+    )
 
 
 def roles_of_inputs(needs: Estimate) -> list[str]:
@@ -109,30 +121,3 @@ def _shared_paths(paths: Sequence[str]) -> list[str]:
         same = [a == b for a, b in zip(known, steps, strict=False)]
         common[steps[0]] = known[: [*same, False].index(False)]
     return ["".join(steps) for steps in common.values()]
-
-
-def missing_donation(
-    call: Call, program: Program, needs: Estimate, donated: Sequence[int], budget: int
-) -> Iterator[Finding]:
-    sizes: dict[int | str, list[int]] = collections.defaultdict(lambda: [0, 0])
-    inputs = zip(call.owners, needs.main.graph.inputs, roles_of_inputs(needs), strict=False)
-    for owner, value, role in inputs:
-        sizes[owner][role != BATCH] += value.nbytes
-    state = [owner for owner, (other, updated) in sizes.items() if updated > other]
-    wanted = {*donated, *(i for i, owner in enumerate(call.owners) if owner in state)}
-    if wanted == {*donated}:
-        return
-    gain = needs.peak_bytes - estimate(program.jaxpr, needs.device, wanted).peak_bytes
-    if gain < _WORTH_DONATING * needs.peak_bytes or (gain < MIB and needs.peak_bytes <= budget):
-        return
-    names = dict(zip(call.owners, call.argument_names(), strict=True))
-    positions = tuple(owner for owner in state if isinstance(owner, int))
-    how = f"donate_argnums={positions}"
-    if len(positions) < len(state):
-        how = f"donate_argnames={tuple(names[owner] for owner in state)}"
-    message = (
-        f"The old and the new {' and '.join(names[owner] for owner in state)} are held at once. "
-        f"jax.jit({program.name}, {how}) saves {format_size(gain)}. The arrays that were passed "
-        "in cannot be used afterwards."
-    )
-    yield Finding("missing-donation", message, gain)

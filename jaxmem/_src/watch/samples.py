@@ -4,13 +4,16 @@ import collections
 import contextlib
 import itertools
 import operator
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from traceback import walk_stack
+from typing import Any, NamedTuple
 
 import jax
 import psutil
 
+from jaxmem._src.calls import objects
 from jaxmem._src.cost import heap
 from jaxmem._src.cost.device import default_device
 from jaxmem._src.cost.holders import Holder, Label
@@ -27,6 +30,7 @@ _LEAST_PROCESS_GROWTH = 4 * MIB  # growth over the window; an allocator's own sw
 _LEAST_RESIDENT_RISE = 128 * KIB  # after a smaller rise, `freed` is not measured again
 _STEADY = 0.3  # growth is steady if its latest rate is at least this share of its fastest
 _LEAST_SHARE = 0.2  # the process's slowest rate of growth must be this share of its median rate
+_MOST_OBJECTS = 200_000
 _PAUSE = 1e-4  # seconds: XLA frees a step's temporaries just after its results are ready
 
 
@@ -40,9 +44,10 @@ class Sample(NamedTuple):
     # These two are slow to compute, so they are empty unless the total has grown since last time.
     by_line: collections.Counter[Stack]
     arrays: collections.Counter[tuple[Stack, str]]
+    cached: collections.Counter[Stack]  # the part of `by_line` that no variable of the user's holds
 
 
-def take(step: int, before: Sample | None, user: UserCode) -> Sample:
+def take(step: int, before: Sample | None, user: UserCode, is_recompiling: bool) -> Sample:
     live = jax.live_arrays()
     # Steps that are queued hold memory too, which would look like growth.
     with contextlib.suppress(RuntimeError):  # a failed computation is the loop's own to report
@@ -60,14 +65,25 @@ def take(step: int, before: Sample | None, user: UserCode) -> Sample:
     else:
         freed = heap.freed_bytes()
     process = resident - freed
-    sample = Sample(step, total, process, freed, collections.Counter(), collections.Counter())
+    sample = Sample(step, total, process, freed, *(collections.Counter[Any]() for _ in range(3)))
     if before and total - before.total >= _LEAST_ARRAY_BYTES:
         tracebacks = map(operator.attrgetter("traceback"), live)
         for (traceback, kind), n in collections.Counter(zip(tracebacks, ids, strict=True)).items():
             stack = user.stack(traceback)[:2]
             sample.by_line[stack] += n * avals.nbytes(types[kind])
             sample.arrays[stack, avals.describe(types[kind])] += n
+        held = _held_by_variables(user) if is_recompiling else None
+        for x in live if held is not None else ():
+            sample.cached[user.stack(x.traceback)[:2]] += x.nbytes * (id(x) not in (held or ()))
     return sample
+
+
+def _held_by_variables(user: UserCode) -> set[int] | None:
+    """Returns the ids of all that the user's frames reach, or None if that is too much."""
+    frames = [f for f, _ in walk_stack(sys._getframe()) if user.owns(f.f_code.co_filename)]
+    found = objects.reachable([(dict(frame.f_locals), frame.f_globals) for frame in frames])
+    ids = {id(each) for each, _, _ in itertools.islice(found, _MOST_OBJECTS)}
+    return ids if len(ids) < _MOST_OBJECTS else None
 
 
 def _rates(window: Sequence[Sample], values: Sequence[int]) -> list[float]:
@@ -102,6 +118,8 @@ def growing_arrays(window: Sequence[Sample]) -> Iterator[tuple[Holder, Finding]]
         cure = "Keep float(x) or a summary of each, keep only the last few, or write them to disk."
         if is_pullback:
             cure = "A vjp function holds all its residuals: call it, and keep the result instead."
+        elif 2 * last.cached[stack] > last.by_line[stack]:
+            cure = "No variable holds them: jit's cache does, so mend the recompilation."
         message = (
             f"Arrays made at {place(stack)} ({kinds}) are never let go: {format_size(rate)} a "
             f"step. {_time_left(default_device().free_bytes(), total)} {cure}"

@@ -54,7 +54,8 @@ class Watcher:
         if step in _FIRST_SAMPLES or is_due:
             started = time.perf_counter()
             before = self._window[-1] if self._window else None
-            self._window.append(samples.take(step, before, self._user))
+            is_recompiling = any(self._compiles.findings())
+            self._window.append(samples.take(step, before, self._user, is_recompiling))
             self._next_step = max(self._next_step, step * _SPACING)
             self._next_time = started + _WAIT * (time.perf_counter() - started)
         if (is_due or step == _ENOUGH_STEPS) and not self._has_warned:

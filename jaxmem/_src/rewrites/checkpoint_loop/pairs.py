@@ -118,7 +118,7 @@ class _PairRewriter(Rewriter):
         if not dropped or (loop.length or 0) < 2:
             return {}
         if effect := effects.describe_first(loop.body, self._user, but_prints=True):
-            stack = self._user.stack(eqn.source_info.traceback)
+            stack = walk.Located(eqn, None).stack(self._user)
             self.obstacles[ladder.obstacle(eqn, stack, f"{effect} would be repeated")] = None
             return {}
         step_bytes = sum(avals.nbytes(loop.body.outvars[k].aval) for k in dropped)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxmem._src.compat import Equation, FlatFunction, Jaxpr
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.jaxprs import avals, source
+from jaxmem._src.jaxprs import avals, walk
 from jaxmem._src.jaxprs.evaluate import as_function
 from jaxmem._src.jaxprs.inlining import inlined
 from jaxmem._src.jaxprs.source import UserCode
@@ -96,7 +96,7 @@ def _profile(start: Stage) -> Profile:
 
 
 def _described(fn: FlatFunction, cuts: Sequence[Equation], how: str, user: UserCode) -> Rewrite:
-    places = [*dict.fromkeys(source.place(user.stack(eqn.source_info.traceback)) for eqn in cuts)]
+    places = [*dict.fromkeys(walk.place_of(eqn, user) for eqn in cuts)]
     where = ", ".join(places[:_MOST_PLACES]) + (" and more" if places[_MOST_PLACES:] else "")
     summary = f"checkpoint {plural(len(cuts), 'segment')}{how}"
     return Rewrite(fn, summary, (f"{summary}, cut at {where}",) if cuts else ())

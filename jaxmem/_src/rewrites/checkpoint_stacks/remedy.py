@@ -10,7 +10,7 @@ import jax
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Equation, FlatFunction, Jaxpr, PyTree
-from jaxmem._src.jaxprs import scopes, source, walk
+from jaxmem._src.jaxprs import scopes, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, group_equation
 from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
 from jaxmem._src.jaxprs.source import UserCode
@@ -67,7 +67,7 @@ def apply(start: Stage, steps: Steps) -> Rewrite:
     fn, details, how = as_function(rewriter.jaxpr(start.program.jaxpr)), dict[str, None](), ""
     for network, blocks in rewriter.done:
         first, how = network.scans[0], _in_words(blocks)
-        place = source.place(user.stack(first.source_info.traceback))
+        place = walk.place_of(first, user)
         details[
             f"{scopes.loop_name(first)} at {place}, {how}, in its {len(network.scans)} passes"
         ] = None

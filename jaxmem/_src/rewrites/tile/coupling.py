@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from jaxmem._src.calls import reading
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Equation, Indices, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, primitives, splits, walk
@@ -47,13 +48,30 @@ def find(program: Program, parameters: Indices, large_bytes: int) -> Coupling | 
     for rows, alike in batches.items():
         inputs, follower = [i for i in alike if i not in parameters] or alike, _Follower(rows)
         causes = [*follower.follow(jaxpr, {jaxpr.invars[i]: 0 for i in inputs}, None)]
+        causes = [each for each in causes if _is_a_reason(each[1], inputs, parameters, program)]
         # Tiles can often wait for a reduction, so any other cause is the likelier one.
-        causes.sort(key=lambda cause: cause[0] is Cause.REDUCES_ROWS)
+        causes.sort(key=lambda cause: (cause[0] is Cause.REDUCES_ROWS, -_largest_array(cause[1])))
         is_data = inputs[0] not in parameters
         coupling = Coupling(rows, inputs, *causes[0]) if causes else None
         if follower.nbytes >= large_bytes:
             found.append(((is_data, follower.nbytes), coupling))
     return max(found, key=lambda each: each[0])[1] if found else None
+
+
+def _is_a_reason(
+    at: walk.Located, inputs: list[int], parameters: Indices, program: Program
+) -> bool:
+    """The points of a grid are no batch. Tiles also pass a segment sum, and a table of pairs."""
+    gradients = program.output_avals if reading.holds_backward_pass(program) else ()
+    results = {aval.shape for aval in gradients}
+    is_grid = any(map(primitives.is_loop, at.outwards())) and all(
+        i in parameters or program.input_avals[i].shape in results for i in inputs
+    )
+    return not is_grid and at.eqn.primitive.name not in primitives.ELEMENTWISE | {"scatter-add"}
+
+
+def _largest_array(at: walk.Located) -> int:
+    return max(avals.nbytes(atom.aval) for atom in (*at.eqn.invars, *at.eqn.outvars))
 
 
 class _Follower:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxmem._src.autodiff.precision import shared_by_steps
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Arrays, Atom, Aval, Equation, FlatFunction, Jaxpr, PyTree, Var
-from jaxmem._src.jaxprs import avals, scopes, source, walk
+from jaxmem._src.jaxprs import avals, scopes, walk
 from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import as_function, context_of, evaluate
 from jaxmem._src.jaxprs.loop import Loop
@@ -43,7 +43,7 @@ def apply(start: Stage, steps: Steps) -> Rewrite:
     fuser = RowReaderFuser(user, large_bytes, bool(start.transform.parameters))
     fn = as_function(fuser.jaxpr(start.program.jaxpr))
     details = tuple(
-        f"{scopes.loop_name(eqn)} at {source.place(user.stack(eqn.source_info.traceback))}"
+        f"{scopes.loop_name(eqn)} at {walk.place_of(eqn, user)}"
         f", its {avals.describe(aval)} read a row in each step"
         for eqn, aval in fuser.done
     )

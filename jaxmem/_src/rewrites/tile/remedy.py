@@ -233,7 +233,7 @@ def _tiler(
 def _describe(tilings: Sequence[Tiling], user: source.UserCode) -> tuple[str, ...]:
     places: dict[str, list[Tiling]] = {}
     for each in tilings:
-        where = source.place(user.stack(each.largest.source_info.traceback))
+        where = walk.place_of(each.largest, user)
         places.setdefault(f"{avals.describe(each.aval)} at {where}", []).append(each)
     return tuple(
         f"{what}, in {plural(max(each.tiles for each in alike), 'tile')}"
@@ -257,7 +257,7 @@ def _why_whole(program: Program, is_differentiated: bool) -> str:
 def _coupling_rule(tiler: Tiler, user: source.UserCode) -> str | None:
     for eqn in tiler.splitter.coupled.values():
         if not tiler.splitter.splits(eqn):
-            where = source.place(user.stack(eqn.source_info.traceback))
+            where = walk.place_of(eqn, user)
             return f"the custom derivative rule at {where} needs its whole array at once"
     return None
 
