@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from generator import checking, drawing
+from generator import advice, checking, drawing, on_meshes
 from generator.cases import Case, Node
 
 import jaxmem
@@ -36,3 +36,10 @@ def test_a_fault_is_found_and_its_program_is_made_small(monkeypatch):
     case = Case((Node("relu"), Node("jit", 0, (loop,))), "our_loops()", size=8, stack=("vmap",))
     small, outcome = checking.smallest(case, checking.check(case))
     assert (small.body, small.stack, outcome.kind) == ((loop,), (), "wrong")
+
+
+@pytest.mark.parametrize("kind", [on_meshes, advice], ids=["on meshes", "advice"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_program_of_another_family_is_clean(kind, seed):
+    outcomes = (kind.check(kind.draw(each)) for each in range(20 * seed + 2, 20 * seed + 20))
+    assert next(outcome for outcome in outcomes if outcome.kind != "skipped") == ("agrees", "")

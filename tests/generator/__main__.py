@@ -21,6 +21,7 @@ def parse():
     )
     parser.add_argument("--only", default="", help="draw the rewrites whose name holds this text")
     parser.add_argument("--meshes", action="store_true", help="draw programs on four devices")
+    parser.add_argument("--advice", action="store_true", help="check reports, and not results")
     parser.add_argument("--optimise", action="store_true", help="at XLA's default level: slower")
     parser.add_argument("--whole", action="store_true", help="do not make failing programs small")
     parser.add_argument("--verbose", action="store_true", help="print a line for each program")
@@ -36,11 +37,11 @@ def main():
     gc.set_threshold(100_000, 50, 100)  # each full collection walks all of JAX's caches
     import jax
 
-    from generator import checking, drawing, on_meshes
+    from generator import advice, checking, drawing, on_meshes
 
     draw, check = functools.partial(drawing.draw, only=options.only), checking.check
-    if options.meshes:
-        draw, check = on_meshes.draw, on_meshes.check
+    if kind := on_meshes if options.meshes else options.advice and advice:
+        draw, check = kind.draw, kind.check
     tally = collections.Counter()
     for seed in itertools.count(options.seed):
         case, started = draw(seed), time.perf_counter()

@@ -1,12 +1,12 @@
 """What a report advises is typed as it stands, and held to the figure beside it."""
 
-import ast
 import re
 import sys
 
 import jax
 import jax.numpy as jnp
 import pytest
+from generator.advice import disagreements
 from helpers import MIB, codes, f32, gradient_peak, line_of, recommended
 from jax import lax
 
@@ -17,32 +17,16 @@ from jaxmem._src import compat
 WORKLOADS = [*measuring.paths("workloads"), *measuring.paths("whole_programs")]
 
 
-def typed(line, fn):
-    """The line's first argument is the user's own name for `fn`."""
-    call = ast.parse(line, mode="eval")
-    call.body.args[0] = ast.Name("fn", ast.Load())
-    return eval(compile(ast.fix_missing_locations(call), "", "eval"), {"jaxmem": jaxmem, "fn": fn})
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("path", WORKLOADS, ids=lambda path: path.stem)
-def test_the_recommended_line_gives_its_figure(path):
+def test_each_line_gives_its_figure_and_a_refusal_agrees(path):
     if "nnx" in path.read_text():
         pytest.importorskip("flax.nnx", exc_type=ImportError)
     workload = measuring.load(path)
     is_loss = path.parent.name != "whole_programs"
     fn, args = workload.build(1.0) if is_loss else workload.build()
     budget = workload.BUDGET_MIB * MIB
-    report = jaxmem.inspect(fn, args, budget=budget, grad=is_loss)
-    if path.stem == "diffrax_dense_output":  # its table is inside the library's own rule
-        assert "None of these makes it fit." in str(report)
-        with pytest.raises(jaxmem.BudgetError):
-            jaxmem.shrink(fn, budget, grad=is_loss).plan(*args)
-        return
-    option = recommended(report)
-    small = typed(option.how, fn)
-    compiled = jax.jit(jax.value_and_grad(small) if is_loss else small).lower(*args).compile()
-    assert MIB * measuring.peak_mib(compiled) <= min(budget, 1.05 * option.peak_bytes)
+    assert not [*disagreements(fn, args, budget, grad=is_loss)]
 
 
 def option_with(words, report):
@@ -197,8 +181,11 @@ def test_the_checkpoints_that_diffrax_is_told_to_keep_fit():
         return ys[0].sum()
 
     args = f32(512, 512), f32(512, 512)
-    message = jaxmem.inspect(loss, args, budget="96MiB").findings[0].message
-    count = int(re.search(r"it fits with checkpoints=(\d+)", message)[1])
+    option = option_with("checkpoints=", jaxmem.inspect(loss, args, budget="96MiB"))
+    count = int(re.search(r"checkpoints=(\d+)", option.how)[1])
+    assert option.peak_bytes == pytest.approx(
+        gradient_peak(lambda *a: loss(*a, count), *args), 0.01
+    )
     assert 48 * MIB < gradient_peak(lambda *args: loss(*args, count), *args) <= 96 * MIB
     saving = jaxmem.inspect(loss, (*args, 2, True), budget="96MiB").findings[0].message
     assert "as many as SaveAt asks for" in saving
@@ -216,5 +203,5 @@ def test_blackjax_is_told_what_to_leave_out():
             lambda key: warmup.run(key, jnp.zeros(1000), 1000), (jax.random.key(0),), budget="1GiB"
         )
 
-    setting = re.search(r"adaptation_info_fn=\S+\(\)", report().findings[0].message)[0]
+    setting = recommended(report()).how
     assert eval(f"report({setting})", {"report": report, "blackjax": blackjax}).fits

@@ -156,3 +156,18 @@ def test_it_keeps_no_array_and_no_listener():
 
 def test_too_few_steps_are_no_all_clear():
     assert "It takes 20" in str(watched(lambda step: None, 5)[0])
+
+
+def test_arrays_that_only_jits_cache_holds_are_put_down_to_the_recompilation():
+    class Environment:
+        def __init__(self):
+            self.table = jnp.ones((300, 300))
+
+        step = jax.jit(lambda self, x: self.table @ x, static_argnums=0)
+
+    report, _ = watched(lambda step: Environment().step(X[:300]))
+    assert codes(report) == ["growing-arrays", "recompilation"]
+    assert "jit's cache" in report.findings[0].message
+    history = []
+    report, _ = watched(lambda step: (fresh_closure(step), history.append(advance(X))))
+    assert "Keep float(x)" in report.findings[0].message
