@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from jaxmem._src.cost import cards
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,7 +22,11 @@ def test_the_python_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
-    (file := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    has_plugin = cards.compile_only_devices(cards.CARDS["h100"])
+    parts = [
+        each for each in blocks(page, "python") if has_plugin or "needs jaxmem[cuda]" not in each
+    ]
+    (file := tmp_path / "page.py").write_text("\n".join(parts))
     exec(compile(file.read_text(), file, "exec"), vars(module))
 
 

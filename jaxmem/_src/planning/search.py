@@ -1,6 +1,12 @@
 """Gather candidates from the remedies, alone and one after another, until one is small enough.
 
-Nothing here knows any remedy. It goes by the fields of `Remedy`, and by the order of the registry.
+Nothing here knows any remedy. It goes by the fields of `Remedy`, and by the order of the registry:
+
+1. It shortens a long program, and stops there if the result fits.
+2. If launches take much of the time, it makes faster forms of the program, and tries the likely
+   remedies on each. It stops if a candidate fits and beats the program as written.
+3. It tries the remedies that are likely to help, then the others, and then chains of them.
+4. It spends the rest of the budget on the fastest candidate of each kind.
 """
 
 import dataclasses

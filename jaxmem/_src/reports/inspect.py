@@ -74,8 +74,8 @@ def inspect(
       confirm: whether to compile the program too, so that XLA's own figure decides. The default
         is to do so unless it would fit on CPU with nothing fused or freed, or is unrolled so far
         that this could take minutes. With False, nothing is compiled.
-      device: a `jax.Device`, or a card that need not be here: "a100-40gb", "a100-80gb", "h100",
-        "l4", "t4" or "rtx-4090". XLA compiles for such a card if `jaxmem[cuda]` is installed.
+      device: a `jax.Device`, or a card that need not be here, such as "h100" or "rtx-4090".
+        XLA compiles for such a card if `jaxmem[cuda]` is installed.
       measure: whether to run the options that fit after all, and give their times.
     Returns:
       A `jaxmem.Report`: the peak, the lines that hold it, the causes, and the options.
