@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import models
+import numpyro
 import pytest
 from helpers import MIB, W, assert_close, codes, coupled, recommended
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 
 import jaxmem
 from jaxmem._src.cost import host
+from jaxmem._src.guard import guarding
+from jaxmem._src.guard.guard import Guard
 
 
 @pytest.fixture
@@ -113,6 +116,54 @@ def test_numpyro_is_stopped_by_site_or_shrunk(budget):
     assert caught.value.report.kind == "mcmc"
     with jaxmem.guard(budget, shrink=True):
         assert sample().shape == (2,)
+
+
+def test_an_mcmc_goes_on_from_its_warm_up_and_does_not_stay_shrunk(budget):
+    def sample(mcmc):
+        mcmc.warmup(jax.random.key(0), models.Y, width=4096)
+        mcmc.run(jax.random.key(1), models.Y, width=4096)
+        return mcmc.get_samples()["rate"]
+
+    kernels = [NUTS(models.looped, max_tree_depth=1) for _ in range(2)]
+    own, stock = (MCMC(each, num_warmup=1, num_samples=2, progress_bar=False) for each in kernels)
+    with jaxmem.guard(budget, shrink=True):
+        got = sample(own)
+    assert_close(got, sample(stock), 1e-2)
+    assert (own.sampler, type(own), {*vars(own)}) == (kernels[0], MCMC, {*vars(stock)})
+
+
+def test_an_svi_that_is_shrunk_follows_a_change_of_its_optimiser(budget, monkeypatch):
+    def model():
+        numpyro.factor("fit", coupled(W * numpyro.param("rate", 0.5)))
+
+    def stepped(svi, state):
+        return svi.get_params(svi.update(state)[0])["rate"]
+
+    # The shrunk copy is used only where the guard cannot rewrite the finished program.
+    monkeypatch.setattr(Guard, "_solution", lambda *_: None)
+    svi = SVI(model, lambda: None, numpyro.optim.SGD(0.1), Trace_ELBO())
+    with jaxmem.guard(budget, shrink=True):
+        state = svi.init(jax.random.key(0))
+        assert stepped(svi, state) != 0.5
+        assert svi in guarding.current().twins
+        svi.optim = numpyro.optim.SGD(0.0)
+        assert stepped(svi, state) == 0.5
+
+
+def test_blocks_may_end_in_any_order_and_be_used_again(budget):
+    gradient, tight, wide = jax.jit(jax.grad(coupled)), jaxmem.guard(budget), jaxmem.guard("1GiB")
+
+    def within(block):
+        with block:
+            yield
+
+    for each in (tasks := [within(tight), within(wide)]):
+        next(each)
+    for each in tasks:
+        each.close()
+    assert guarding.current() is None
+    with pytest.raises(jaxmem.BudgetError), tight:
+        gradient(W)
 
 
 def test_other_processes_in_the_cgroup_leave_less_room(budget, tmp_path, monkeypatch):

@@ -41,6 +41,8 @@ for measure in False, True:
     small = jaxmem.shrink(jax.grad(loss), "80%", measure=measure)
     plan = small.plan(w, x)
     found[f"measure={measure}"] = [*outcome(small), plan.budget_bytes, plan.changes, plan.measured]
+whole = placed(np.ones(x.shape, "f"))  # the same shapes, and yet another program
+found["replicated"] = [True, *(jaxmem.shrink(jax.grad(loss), "80%").plan(w, each).peak_bytes for each in (x, whole))]
 found["under jit"] = outcome(jax.grad(jaxmem.shrink(loss, "80%")))
 found["a map"] = outcome(jax.grad(in_batches))
 with jaxmem.guard(shrink=True):
@@ -68,6 +70,7 @@ def test_hosts_with_different_memory_make_the_same_programs():
     first, second = (json.loads(output.splitlines()[-1]) for output in outputs)
     assert first == second
     assert all(is_right for is_right, *_ in first.values())
+    assert first["replicated"][1] < first["replicated"][2]
     for measure in False, True:
         _, _, budget, changes, measured = first[f"measure={measure}"]
         assert (budget, bool(changes), measured) == (4 * 2**20, True, measure)

@@ -117,6 +117,32 @@ def test_each_device_tiles_its_own_rows_and_the_gradient_is_summed_once(kind, is
     assert program.memory_analysis().temp_size_in_bytes < budget
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_maximum_is_merged_once_too_and_its_ties_share_the_gradient(kind):
+    def loss(ws, x):
+        h = jnp.tanh(x @ ws[0])
+        return jnp.mean(h**2) + h.max()
+
+    mesh, (ws, x) = data_parallel(kind)
+    rows = np.array(x) / 9
+    rows[[0, 1, 700, 2000]] = 1  # ties in one tile, in another tile, and on another device
+    x = jax.device_put(rows, x.sharding)
+    with jax.set_mesh(mesh):
+        small = jax.grad(jaxmem.shrink(loss, MIB // 2, argnums=(0, 1), remedies=["tile"]), (0, 1))
+        program = jax.jit(small).lower(ws, x).compile()
+        assert_close(program(ws, x), jax.jit(jax.grad(loss, (0, 1)))(ws, x), 1e-3)
+    in_loops, outside = program.as_text().split("\nENTRY")
+    assert (" while(" in outside, "all-reduce(" in in_loops) == (True, False)
+
+
+def test_arguments_on_one_device_do_not_take_the_shardings_of_an_earlier_call():
+    _, args = data_parallel(AxisType.Auto, 4096)
+    small, fresh = (jaxmem.shrink(two_layers, 8 * MIB) for _ in range(2))
+    small.plan(*args)
+    local = jax.tree.map(np.asarray, args)
+    assert small.plan(*local).changes == fresh.plan(*local).changes != ()
+
+
 def test_weights_that_are_sharded_with_the_rows_stay_sharded():
     mesh, (ws, x) = data_parallel(AxisType.Auto, 4096)
     ws = jax.device_put(ws, NamedSharding(mesh, jax.P("data")))

@@ -148,3 +148,16 @@ def test_a_hessian_through_a_custom_vjp_names_the_way_that_runs():
 
     with pytest.raises(jaxmem.JaxmemError, match=r"jax\.jacrev\(jax\.jacrev\(f\)\)"):
         jaxmem.inspect(jax.hessian(misfit), (1.0,), confirm=True)
+
+
+def test_a_donation_that_could_be_of_either_argument_says_so_also_in_the_refusal():
+    def blend(data, state, *, mode):
+        return {"slow": 0.9, "fast": 0.5}[mode] * state + data
+
+    args, kwargs = (f32(1000, 1000),) * 2, {"mode": "slow"}
+    with pytest.raises(jaxmem.BudgetError) as caught:
+        jaxmem.shrink(blend, "9MiB", grad=False).plan(*args, **kwargs)
+    option = recommended(jaxmem.inspect(blend, args, kwargs, budget="9MiB", grad=False))
+    assert option.how == "jax.jit(blend, static_argnames=('mode',), donate_argnums=(0,))"
+    for words in option.reasons[0], str(caught.value):
+        assert "cannot be used afterwards. If it is state that the result replaces" in words

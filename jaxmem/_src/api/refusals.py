@@ -59,6 +59,7 @@ def _cures(problem: Problem, spelling: Spelling) -> Iterator[str]:
     for each in options:
         summary = each.summary.removeprefix("without jaxmem: ")
         yield f"This fits, in {format_size(each.peak_bytes or 0)} ({summary}):\n  {each.how}"
+        yield from (f"  {reason}" for reason in each.reasons)
 
 
 def _about_the_batch(problem: Problem, call: Call, name: str) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.updates import Updates
 from jaxmem._src.compat import Array, FlatFunction
 from jaxmem._src.errors import JaxmemError
-from jaxmem._src.jaxprs import hashing
+from jaxmem._src.jaxprs import hashing, meshes
 
 _MOST_SIGNATURES = 128
 _MOST_VARIANTS = 8  # rewrites for one signature; few, as a custom rule can keep objects alive
@@ -212,9 +211,11 @@ def _placement(call: Call, alike: _Prepared) -> list[Any]:
 
     Where JAX hides one, the call is given that of the last call with the same types.
     """
-    pairs = itertools.zip_longest(call.shardings, alike.shardings)
-    alike.shardings = call.shardings[:] = [own or earlier for own, earlier in pairs]
-    return alike.shardings if any(s and s.mesh.auto_axes for s in alike.shardings) else []
+    if any(alike.shardings):
+        call.shardings[:] = meshes.shardings_of(call.arrays, alike.shardings)
+    if any(call.shardings):
+        alike.shardings = call.shardings
+    return call.shardings if any(s and s.mesh.auto_axes for s in call.shardings) else []
 
 
 def _trace_as_written(call: Call, keeps_host_values: bool) -> Program | None:

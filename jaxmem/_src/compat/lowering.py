@@ -89,6 +89,11 @@ def dispatching_under(key: Hashable) -> Iterator[None]:
         _dispatch_key().set_local(previous)
 
 
+def dispatch_thread_under(key: Hashable) -> None:
+    """As `dispatching_under`, from now on. With None, the thread follows `dispatch_under` again."""
+    _dispatch_key().set_local(config.config_ext.unset if key is None else key)
+
+
 def dispatch_under(key: Hashable) -> None:
     """As `dispatching_under`, from now on, for all the threads that have no key of their own."""
     _dispatch_key().set_global(key)

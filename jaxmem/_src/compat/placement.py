@@ -1,5 +1,6 @@
 """What JAX knows of where a program runs, and does not put into its jaxpr."""
 
+import itertools
 import sys
 from collections.abc import Sequence
 from traceback import walk_stack
@@ -12,26 +13,30 @@ from jaxmem._src.compat.private import distributed
 _KEEP_SHARDING = "convert_element_type", "copy", "stop_gradient"
 
 
-def shardings_of(values: Sequence[Any]) -> list[Any]:
+def shardings_of(values: Sequence[Any], if_hidden: Sequence[Any] = ()) -> list[Any]:
     """Returns each value's sharding, or None.
 
-    A tracer has one only if it stands for an argument of a `jax.jit` that is being traced.
+    A tracer shows one only if it stands for an argument of a `jax.jit` that is being traced. Any
+    other gets its entry of `if_hidden`.
     """
     calls: dict[Any, dict[Any, Any]] = {}
 
-    def of(x: Any) -> Any:
+    def of(x: Any, guess: Any) -> Any:
         if not isinstance(x, jax.core.Tracer):
             return getattr(x, "sharding", None)
         if hasattr(type(x), "primal"):
-            return of(x.primal)
+            return of(x.primal, guess)
         if maker := hasattr(type(x), "parent") and x.parent:
-            return of(maker.in_tracers[0]) if maker.primitive.name in _KEEP_SHARDING else None
+            keeps = maker.primitive.name in _KEEP_SHARDING
+            return of(maker.in_tracers[0], guess) if keeps else guess
         if x._trace not in calls:
             calls[x._trace] = _arguments_of(x._trace)
         stated, argument = calls[x._trace].get(id(getattr(x, "val", None)), (None, None))
-        return stated if isinstance(stated, jax.NamedSharding) else of(argument)
+        if isinstance(stated, jax.NamedSharding):
+            return stated
+        return guess if argument is None else of(argument, guess)
 
-    return [*map(of, values)]
+    return [*itertools.starmap(of, itertools.zip_longest(values, if_hidden))]
 
 
 def _arguments_of(trace: Any) -> dict[int, tuple[Any, Any]]:

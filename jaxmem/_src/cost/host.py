@@ -51,6 +51,7 @@ def _used_in(cgroup: Path) -> int:
         with contextlib.suppress(OSError, ValueError, KeyError):
             stats = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
             cached = int(stats[f"{prefix}active_file"]) + int(stats[f"{prefix}inactive_file"])
+            cached += int(stats.get("slab_reclaimable", 0))
             return int((cgroup / name).read_text()) - cached
     return resident_bytes()
 

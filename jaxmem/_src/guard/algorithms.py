@@ -162,8 +162,11 @@ class _Call:
         try:
             if isinstance(stock, MCMC):
                 small.run(*self.args, **self.kwargs)
-                return vars(stock).update(vars(small))
-            twins[stock], small.constrain_fn = small, stock.constrain_fn
+                # It takes the results, but keeps its own kernel, so that it does not stay shrunk.
+                ended = numpyro_compat.fresh_run(subjects.stock_twin(small), MCMC, stock.sampler)
+                return vars(stock).update(vars(ended))
+            twins[stock] = small
+            vars(small).update(vars(stock))  # the user may have set another optimiser or loss
             result = getattr(small, self.method)(*self.args, **self.kwargs)
             stock.constrain_fn = small.constrain_fn
             return result

@@ -224,7 +224,7 @@ class Guard:
         beside = [*live.holders(dispatch.others(), self.user), *self._not_free(dispatch)]
         if self.shrinks:
             try:
-                solution = solve(dispatch.problem(budget, beside))
+                solution = solve(dispatch.problem(budget, beside), dispatch.hosts())
             except BudgetError as error:
                 entry.refusal = error.with_traceback(None)
             else:

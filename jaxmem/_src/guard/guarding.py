@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import wrapt
 
@@ -17,14 +17,7 @@ from jaxmem._src.errors import UsageError
 from jaxmem._src.guard import executables, transformations
 from jaxmem._src.guard.compiles import Compiles
 from jaxmem._src.guard.guard import Guard
-from jaxmem._src.hooks import PerThread
 from jaxmem._src.sizes import Budget
-
-
-@contextlib.contextmanager
-def _guarding(guard: Guard) -> Iterator[None]:
-    with hooks.held(), _in_thread.set_to(Guarding(guard)), lowering.dispatching_under(object()):
-        yield
 
 
 def guard(
@@ -32,8 +25,8 @@ def guard(
 ) -> contextlib.AbstractContextManager[None]:
     """Looks at each JAX program that this thread runs in the block, before it allocates.
 
-    A program is over the budget if it is with the arrays that are already live. An inner block
-    takes the place of an outer one. Afterwards JAX is as it was, and nothing stays rewritten.
+    The budget covers the program together with the arrays that are already live. An inner block
+    takes the place of an outer one. Afterwards JAX is as it was, and no function stays rewritten.
 
     >>> import jax, jax.numpy as jnp
     >>> def loss(w):
@@ -54,7 +47,39 @@ def guard(
     if callable(budget):
         raise UsageError("jaxmem.guard takes a budget, and makes a block: with jaxmem.guard(): ...")
     check_budget(budget)
-    return _guarding(Guard(budget, shrink))
+    return _Block(budget, shrink)
+
+
+@dataclasses.dataclass(eq=False)
+class _Block(contextlib.ContextDecorator):
+    """What `guard` returns. Blocks may end in any order, as those of coroutines do."""
+
+    budget: Budget | None
+    shrinks: bool
+
+    def __enter__(self) -> None:
+        guarding, undo = Guarding(Guard(self.budget, self.shrinks)), contextlib.ExitStack()
+        undo.enter_context(hooks.held())
+        _thread.open.append(_OpenBlock(self, guarding, object(), undo))
+        lowering.dispatch_thread_under(_thread.open[-1].key)
+
+    def __exit__(self, *_: object) -> None:
+        own = next(each for each in reversed(_thread.open) if each.block is self)
+        _thread.open.remove(own)
+        lowering.dispatch_thread_under(_thread.open[-1].key if _thread.open else None)
+        own.undo.close()
+
+
+class _OpenBlock(NamedTuple):
+    block: _Block
+    guarding: "Guarding"
+    key: object
+    undo: contextlib.ExitStack
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[_OpenBlock] = []
 
 
 class Guarding:
@@ -84,11 +109,11 @@ class Guarding:
             lowering.dispatch_under(object())
 
 
-_in_thread, _everywhere = PerThread(), list[Guarding]()
+_thread, _everywhere = _Thread(), list[Guarding]()
 
 
 def current() -> Guarding | None:
-    active = _in_thread.value or next(reversed(_everywhere), None)
+    active = _thread.open[-1].guarding if _thread.open else next(reversed(_everywhere), None)
     return None if active is None or active.guard.is_at_work else active
 
 

@@ -16,9 +16,11 @@ from jaxmem._src.jaxprs import avals, walk
 MeshAxes = tuple[Hashable, ...]
 
 
-def shardings_of(values: Sequence[Any]) -> list[NamedSharding | None]:
+def shardings_of(
+    values: Sequence[Any], if_hidden: Sequence[Any] = ()
+) -> list[NamedSharding | None]:
     """Returns the sharding of each value, or None if it is on one device or JAX does not tell."""
-    return [*map(if_spread, compat.shardings_of(values))]
+    return [*map(if_spread, compat.shardings_of(values, if_hidden))]
 
 
 def if_spread(sharding: Any) -> NamedSharding | None:

@@ -135,7 +135,7 @@ class Fitter:
         if not changes:
             logger.info("jaxmem: %s needs %s, and runs as it is.", plan.name, figures)
             return
-        saving = f", down from {before}" if before else ""
+        saving = f", down from about {before}" if before else ""
         # A warning is the lowest level that Python shows to someone who never set up logging.
         logger.warning("jaxmem: %s needs %s%s: %s.", plan.name, figures, saving, "; ".join(changes))
 

@@ -136,7 +136,7 @@ def stock_copy(kernel: MCMCKernel) -> Any:
     return twin
 
 
-def stock_twin(algorithm: SVI | Predictive) -> Any:
+def stock_twin(algorithm: MCMC | SVI | Predictive) -> Any:
     twin: Any = object.__new__(stock_class(type(algorithm)))
     vars(twin).update({k: v for k, v in vars(algorithm).items() if not k.startswith("jaxmem_")})
     return twin

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 
 from jaxmem._src.errors import BudgetError, JaxmemError, optional
 from jaxmem._src.jaxprs import avals, limit, walk
@@ -33,13 +32,6 @@ def best_that_may_fit(problem: Problem) -> tuple[Search, Candidate]:
         wider = dataclasses.replace(
             problem.allowance, total=min(error.smallest_bytes + total, most)
         )
-    warnings.warn(
-        f"jaxmem cannot tell whether {program.name} fits, since JAX hides how its arguments are "
-        "sharded. It takes one of the smallest plans. For a checked and faster one, first call "
-        ".plan(*args) with the sharded arrays or their shapes.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
     return best_that_fits(problem.within(wider))
 
 

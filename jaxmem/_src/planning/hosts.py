@@ -1,10 +1,11 @@
 """Agree with the other processes of `jax.distributed`, which would hang on different programs."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -65,6 +66,17 @@ class Hosts:
                 "planned it. Make the same calls in each, so that they agree on one plan."
             ) from error
         return [*map(cache.decoded, texts)]
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block fails in one process, it fails in all, so that none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(f"{type(error).__name__}: {error}")
+            raise
+        if failure := next(filter(None, self.gather("")), None):
+            raise JaxmemError(f"Another process could not plan {self.name}. {failure}")
 
 
 def _processes(types: Sequence[Aval], shardings: Sequence[Any]) -> list[int]:

@@ -55,7 +55,10 @@ def race(problem: Problem, favourite: Candidate, hosts: Hosts | None = None) -> 
         return any(gather(time.monotonic() - since > seconds))
 
     def slowest(run: Callable[[], float]) -> float:
-        return max(gather(run()))
+        seconds = math.inf
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # the memory may be in pieces
+            seconds = run()
+        return max(gather(seconds))
 
     runs, best = dict[Candidate, Callable[[], float]](), dict[Candidate, float]()
     with progress.shown(), clock.running_on(problem.device):
@@ -75,9 +78,8 @@ def race(problem: Problem, favourite: Candidate, hosts: Hosts | None = None) -> 
                 each.jaxpr, inputs.arrays, problem.donated, program.compiler_options
             )
             run = functools.partial(slowest, run)
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # the memory may be in pieces
-                run()  # this compiles it
-                runs[each], best[each] = run, run()
+            if run() < math.inf and (seconds := run()) < math.inf:  # the first run compiles it
+                runs[each], best[each] = run, seconds
         _run_again(runs, best, is_late)
     if not (timed := sorted(best, key=best.__getitem__)):
         return Race(

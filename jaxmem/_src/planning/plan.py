@@ -1,12 +1,11 @@
 """From a problem to its plan: take a saved one, or search for one and save it."""
 
 import dataclasses
-from collections.abc import Hashable
+import warnings
 from typing import NamedTuple
 
 import jax
 
-from jaxmem._src.jaxprs import walk
 from jaxmem._src.planning import choice, measuring, ranking, refusal, saved
 from jaxmem._src.planning.hosts import Hosts
 from jaxmem._src.planning.problem import Problem
@@ -24,8 +23,8 @@ class Plan:
       peak_bytes: the peak under this plan.
       confirmed: whether `peak_bytes` is XLA's own figure, and not an estimate.
       budget_bytes: the budget that it fits.
-      plain_peak_bytes: the peak of the function as written. None if that has no gradient, or was
-        too long to analyse.
+      plain_peak_bytes: the peak of the function as written, which may be an estimate. None if that
+        has no gradient, or was too long to analyse.
       relative_time: its time, divided by that of the function as written. None in the same cases.
       changes: one line for each change, which names the user's source line if there is one.
       notes: what could not be done, and why.
@@ -55,7 +54,7 @@ class Plan:
         if not self.changes and not self.remedies:
             figure += " as written"
         elif self.plain_peak_bytes is not None:
-            figure += f", down from {format_size(self.plain_peak_bytes)}"
+            figure += f", down from about {format_size(self.plain_peak_bytes)}"
         budget = format_size(self.budget_bytes)
         subject = self.subject or ("the gradient" if self.grad else "one call")
         verdict = f"It fits the {budget} budget."
@@ -77,10 +76,10 @@ class Solution(NamedTuple):
     problem: Problem
 
 
-def solve(problem: Problem) -> Solution:
+def solve(problem: Problem, hosts: Hosts | None = None) -> Solution:
     """Loads the saved plan, or searches for one and saves it. Raises BudgetError if none fits."""
-    program = problem.program
-    hosts = Hosts.of(program.name, program.input_avals, program.shardings, _request(problem))
+    program, request = problem.program, jax.process_count() > 1 and saved.key(problem)
+    hosts = hosts or Hosts.of(program.name, program.input_avals, program.shardings, request)
     problem = problem.within(problem.allowance.leaving(min(hosts.gather(problem.budget))))
     known = (entry := saved.Entry(problem)).load()
     if not entry.was_timed_here and len({*hosts.gather(known and known[0].steps)}) > 1:
@@ -101,17 +100,20 @@ def solve(problem: Problem) -> Solution:
         cached=bool(known and entry.is_on_disk),
         measured=result.measured,
     )
+    if program.hides_shardings and plan.peak_bytes > plan.budget_bytes:
+        warnings.warn(
+            f"jaxmem cannot tell whether {program.name} fits, since JAX hides how its arguments "
+            "are sharded. It takes one of the smallest plans. For a checked and faster one, first "
+            "call .plan(*args) with the sharded arrays or their shapes.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     return Solution(plan, rewrite, result.peak_bytes, problem)
 
 
-def _request(problem: Problem) -> Hashable:
-    remedies = tuple(remedy.action for remedy in problem.remedies)
-    length = walk.Tally()(problem.program.jaxpr) if jax.process_count() > 1 else 0
-    return length, problem.transform, problem.budget, remedies, problem.is_timed
-
-
 def _search(problem: Problem, entry: saved.Entry, hosts: Hosts) -> tuple[saved.Result, Rewrite]:
-    start, (search, chosen) = problem.start, choice.best_that_may_fit(problem)
+    with hosts.failing_together():
+        start, (search, chosen) = problem.start, choice.best_that_may_fit(problem)
     timed, on_timing = (
         measuring.race(search.problem, chosen, hosts) if problem.is_timed else ([], None)
     )

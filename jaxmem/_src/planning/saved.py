@@ -48,7 +48,7 @@ class Entry:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self.is_on_disk = problem, bool(compat.cache_folder())
-        self._name = f"plan-{_key(problem)}" if self.is_on_disk or problem.is_timed else ""
+        self._name = f"plan-{key(problem)}" if self.is_on_disk or problem.is_timed else ""
         self.was_timed_here = self._name in _timed
 
     def load(self) -> tuple[Result, Rewrite] | None:
@@ -77,7 +77,8 @@ class Entry:
         return fingerprints.portable(jaxpr, json.dumps(result), places)
 
 
-def _key(problem: Problem) -> str:
+def key(problem: Problem) -> str:
+    """Returns a digest of all that the search depends on."""
     program, device = problem.program, problem.device
     return fingerprints.portable(
         program.jaxpr,

@@ -1,7 +1,7 @@
 """The one list of cures for a call. A report and a refusal are both views of it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxmem._src.cost.holders import Holder
@@ -34,19 +34,16 @@ def beside(
     donation = Donation.find(problem)
     if is_over:
         own += [jacobians.in_other_mode(problem, spelling, confirm)] if modes else []
-        own += by_hand.cures(problem, holders, confirm)
+        own = [*_each_once([*own, *by_hand.cures(problem, holders, confirm)])]
         is_needed = not any(each and each.fits for each in (*rewrites, *own))
         own.insert(0, donation.cure(spelling, confirm, is_needed) if donation else None)
     found = [*rewrites, *filter(None, own)]
     if not any(each.recommended for each in found) and any(own):
         found[len(rewrites)] = dataclasses.replace(found[len(rewrites)], recommended=True)
     findings = [*modes, *([donation.finding(spelling)] if donation else [])]
-    return Cures(options.in_order(_each_line_once(found)), findings)
+    return Cures(options.in_order(found), findings)
 
 
-def _each_line_once(found: Sequence[Option]) -> list[Option]:
-    """Leaves out a cure by hand with the figure of an earlier one, which is likely the same."""
-    by_figure = {
-        each.peak_bytes: each for each in reversed(found) if each.fits and not each.remedies
-    }
-    return [each for each in found if each.remedies or not each.fits or each in by_figure.values()]
+def _each_once(found: Sequence[Option | None]) -> Iterable[Option | None]:
+    """Leaves out a cure with the figure of an earlier one, which is likely the same."""
+    return reversed({each.peak_bytes: each for each in reversed(found) if each}.values())

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 
@@ -25,10 +25,15 @@ Owner = int | str  # an argument's position or keyword
 
 @dataclasses.dataclass
 class Donation:
-    """The arguments to donate, and the problem once they are."""
+    """The arguments to donate, and the problem once they are.
+
+    Attributes:
+      rivals: other arguments that the same results could replace. Only the user knows which do.
+    """
 
     call: Call
     owners: list[Owner]
+    rivals: list[Owner]
     before: Problem
     after: Problem
 
@@ -41,7 +46,7 @@ class Donation:
         is_over = problem.unchanged_peak > problem.budget
         if not (is_over or train_steps.is_train_step(problem)):
             return None
-        owners = [*_coming_back(call, problem)]
+        owners = [*_coming_back(call, problem, call.owners)]
         donated = {*problem.donated, *(i for i, at in enumerate(call.owners) if at in owners)}
         if donated == {*problem.donated}:
             return None
@@ -50,24 +55,35 @@ class Donation:
         is_worthwhile = gain >= _WORTH_DONATING * problem.needs.peak_bytes and (
             is_over or gain >= MIB
         )
-        return cls(call, owners, problem, after) if is_worthwhile else None
+        rivals = [at for at in _coming_back(call, problem, call.owners[::-1]) if at not in owners]
+        return cls(call, owners, rivals, problem, after) if is_worthwhile else None
+
+    def _names_of(self, owners: Sequence[Owner]) -> list[str]:
+        names = dict(zip(self.call.owners, self.call.argument_names(), strict=True))
+        return [names[owner] for owner in owners]
 
     @property
     def _names(self) -> list[str]:
-        names = dict(zip(self.call.owners, self.call.argument_names(), strict=True))
-        return [names[owner] for owner in self.owners]
+        return self._names_of(self.owners)
+
+    @property
+    def _caveat(self) -> str:
+        rivals = " and ".join(self._names_of(self.rivals))
+        other = f" If it is {rivals} that the result replaces, donate that instead."
+        return f"What is donated cannot be used afterwards.{other * bool(rivals)}"
 
     def line(self, spelling: Spelling) -> str:
         """Returns the user's own `jit` of their function, with the donation."""
-        call, (args, _) = self.call, self.call.arguments
+        call, (args, kwargs) = self.call, self.call.arguments
         name = call.name if call.name.isidentifier() else spelling.name
         if type(call.fn).__module__.startswith("equinox"):
             return f'eqx.filter_jit({name}, donate="all")'
         how = f"donate_argnums={(*self.owners,)}"
         if any(isinstance(owner, str) for owner in self.owners):
             how = f"donate_argnames={(*self._names,)}"
-        static = [i for i, x in enumerate(args) if i not in call.owners and jax.tree.leaves(x)]
-        how = f"static_argnums={(*static,)}, {how}" if static else how
+        for option, given in ("argnames", kwargs.items()), ("argnums", enumerate(args)):
+            static = [at for at, x in given if at not in call.owners and _can_be_static(x)]
+            how = f"static_{option}={(*static,)}, {how}" if static else how
         return f"{'nnx' if any(map(_is_of_nnx, (call.fn, *args))) else 'jax'}.jit({name}, {how})"
 
     def finding(self, spelling: Spelling) -> Finding:
@@ -78,7 +94,7 @@ class Donation:
         message = (
             f"The old and the new {' and '.join(self._names)} are held at once. "
             f"{self.line(spelling)} saves {'about ' * (not after.confirmed)}{format_size(gain)}."
-            " The arrays that were passed in cannot be used afterwards."
+            f" {self._caveat}"
         )
         return Finding("missing-donation", message, gain)
 
@@ -86,26 +102,33 @@ class Donation:
         """Returns the option to donate if that fits, or else with `shrink` if that `is_needed`."""
         summary = f"donate {' and '.join(self._names)}"
         if options.fits_as_changed(self.after, confirm):
-            return options.by_hand(self.after, summary, self.line(spelling))
+            alone = options.by_hand(self.after, summary, self.line(spelling))
+            return dataclasses.replace(alone, reasons=(self._caveat,))
         if not is_needed or any(isinstance(owner, str) for owner in self.owners):
             return None
         donating = dataclasses.replace(spelling, donate_argnums=(*map(int, self.owners),))
         both = options.shrinking(self.after, donating, confirm)
-        return both and dataclasses.replace(both, summary=f"{summary}; {both.summary}")
+        return both and dataclasses.replace(
+            both, summary=f"{summary}; {both.summary}", reasons=(*both.reasons, self._caveat)
+        )
+
+
+def _can_be_static(value: object) -> bool:
+    return isinstance(value, Hashable) and bool(jax.tree.leaves(value))
 
 
 def _is_of_nnx(value: object) -> bool:
     return any(kind.__module__.startswith("flax.nnx") for kind in type(value).__mro__)
 
 
-def _coming_back(call: Call, problem: Problem) -> Iterator[Owner]:
+def _coming_back(call: Call, problem: Problem, in_turn: Sequence[Owner]) -> Iterator[Owner]:
     """Yields the arguments for most of whose bytes there are results of the same types.
 
     Each such result is computed from the argument, and is not a derivative.
     """
     jaxpr, numbers = (
         problem.program.jaxpr,
-        {at: n for n, at in enumerate(dict.fromkeys(call.owners))},
+        {at: n for n, at in enumerate(dict.fromkeys(in_turn))},
     )
     sources = collections.defaultdict[Var, int](int)  # for each variable, a bit for each argument
     sources.update(

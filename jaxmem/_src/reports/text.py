@@ -153,8 +153,9 @@ def _describe(holder: Holder, total: int, loop: Holder | None = None) -> Iterato
     has_site = holder.site is not None and not (loop and loop.site == holder.site)
     if holder.stack and is_elsewhere:
         line.append(_place(holder.stack[0], loop.stack if loop else ()), "cyan")
-        if not loop and holder.stack[1:]:
-            line.append(f" from {_place(holder.stack[1], holder.stack)}", "dim")
+        callers = [frame for frame in holder.stack if str(frame) != str(holder.stack[0])]
+        if callers and not loop:
+            line.append(f" from {_place(callers[0], holder.stack)}", "dim")
         line.append(", " if has_site else "  ")
     if has_site:
         line.append(f'site "{holder.site}"  ')

@@ -78,6 +78,7 @@ class ShrunkSVI(ShrunkMixin):
         steps = vars(self).setdefault("jaxmem_steps", {})
         compiled = steps.setdefault(method, wrapping.PerSignature(_compile, by_contents=True))
         name, loss = self.jaxmem_fitter.code.name, subjects.stock_twin(self).evaluate
+        optimiser = self.optim  # type: ignore[attr-defined]
         # NumPyro checks its distributions in each step that is not compiled.
         if not compat.is_tracing():
             run = functools.partial(loss, state, *args, **kwargs)
@@ -88,7 +89,7 @@ class ShrunkSVI(ShrunkMixin):
             # NumPyro's own step would see a change in what the model closes over. So we trace the
             # loss at each call, and look up the compiled step by that jaxpr.
             trace = hashing.exact(tracing.trace(of_loss).jaxpr) or object()
-            return functools.partial(compiled(call, trace), call)
+            return functools.partial(compiled(call, (trace, optimiser)), call)
 
         try:
             answer = prepared(lambda fn: fn, [state, *args], kwargs)

@@ -68,6 +68,16 @@ def merged(merge: str, so_far: PyTree, part: Array, ties: Array = None) -> PyTre
     return part if merge == "last" else _OPERATIONS[merge](so_far, widened(part))
 
 
+def across_devices(merge: str, parts: PyTree) -> Array:
+    """Merges the devices' results, which lie along the first axis."""
+    reduce = getattr(lax, f"reduce_{merge}")
+    if not isinstance(parts, Extreme):
+        return reduce(parts, [0])
+    best = reduce(lax.stop_gradient(parts.value), [0])
+    ties = jnp.where(parts.value == best[None], parts.ties, 0)
+    return best - _weighted_slope(-parts.value, ties / ties.sum(0, keepdims=True)).sum(0)
+
+
 def finished(partial: PyTree, aval: Aval) -> Array:
     value = partial.value if isinstance(partial, Extreme) else partial
     return value if value.dtype == aval.dtype else value.astype(aval.dtype)

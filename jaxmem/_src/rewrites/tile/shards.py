@@ -86,7 +86,7 @@ def _cut_shardings(
 def _can_sum_once(
     region: Region, code: Code, known: Mapping[Var, NamedSharding | None], names: meshes.MeshAxes
 ) -> bool:
-    """Whether the region only sums over the axis, and nothing else is split over its mesh axes.
+    """Whether the devices' results can be merged, and nothing else is split over its mesh axes.
 
     Weights that are, as under FSDP, would otherwise be whole on each device, with their gradients.
     """
@@ -100,4 +100,4 @@ def _can_sum_once(
         whole += [each for each in makers if each.aval.shape and each not in whole]
     summed = (var for var, axis in region.outputs if axis is None or axis < 0)
     shardings = *map(known.get, whole), *(var.aval.sharding for var in (*whole, *summed))
-    return {*region.merges.values()} <= {"sum"} and not any(map(uses_them, shardings))
+    return not {*region.merges.values()} & {"last", "prod"} and not any(map(uses_them, shardings))

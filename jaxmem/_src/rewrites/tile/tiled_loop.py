@@ -142,10 +142,10 @@ class TiledLoop:
         )
         results = jax.vmap(loop)(firsts, *(by_device(i, args[i]) for i in own))
 
-        def joined(k: int, parts: Array) -> Array:
+        def joined(k: int, parts: PyTree) -> Array:
             var, axis = region.outputs[k]
             if axis is None or k in self._merges:
-                return lax.reduce_sum(parts, [0])
+                return merging.across_devices(self._merges[k], parts)
             whole = meshes.joined_axes(jnp.moveaxis(parts, 0, axis), axis, 2)
             return meshes.sharded_as(whole, var.aval)
 
