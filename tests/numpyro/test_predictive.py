@@ -153,7 +153,10 @@ def test_results_are_reported_by_site_and_refused_before_they_are_made():
     report = inspect(stock, (x,), budget="1GiB")
     assert report.peak_bytes == pytest.approx(16e9, rel=0.01)
     assert (report.kind, report.fits, codes(report)) == ("predictive", False, ["stored-draws"])
-    assert (report.holders[0].site, report.options) == ("y", ())
+    assert report.holders[0].site == "y"
+    assert (
+        recommended(report).how == 'jaxmem.numpyro.shrink(predictive, "1GiB", draws="predictions")'
+    )
     assert report.holders[0].stack[0].line == line_of(line, '"y"')
     assert jaxmem.Report.from_dict(report.to_dict()) == report
     with pytest.raises(

@@ -145,8 +145,8 @@ def test_shrink_compiles_nothing_that_inspect_has_compiled(monkeypatch):
     def loss(w):
         return rollout(w, 417)
 
-    compiled, original = [], xla.compiled
-    monkeypatch.setattr(xla, "compiled", lambda *args: compiled.append(1) or original(*args))
+    compiled, original = [], xla.memory_analysis
+    monkeypatch.setattr(xla, "memory_analysis", lambda *args: compiled.append(1) or original(*args))
     jaxmem.inspect(loss, (W,), budget=MIB)
     count = len(compiled)
     assert jaxmem.shrink(loss, MIB).plan(W).confirmed

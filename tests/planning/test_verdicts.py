@@ -10,7 +10,7 @@ from jax.experimental import sparse
 from jax.sharding import AxisType, NamedSharding
 
 import jaxmem
-from jaxmem._src.cost import xla
+from jaxmem._src.cost import cards, xla
 from jaxmem._src.cost.device import MEMORY_SCHEDULER
 from jaxmem._src.reports import assembly
 
@@ -60,7 +60,8 @@ def test_a_long_unrolled_program_keeps_its_estimate_and_says_why(monkeypatch):
     assert jaxmem.inspect(unrolled, (W,), budget="100KiB", confirm=True).confirmed
 
 
-def test_automatic_axes_on_a_card_that_is_not_here_get_no_verdict():
+def test_automatic_axes_on_a_card_get_no_verdict_without_its_compiler(monkeypatch):
+    monkeypatch.setattr(cards, "compile_only_devices", lambda card, count=1: [])
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
     spread = NamedSharding(mesh, jax.P("rows"))
     args = (jax.ShapeDtypeStruct((4096, 4096), "float32", sharding=spread),)

@@ -32,7 +32,7 @@ def diffuse(field, steps):
 def descend(state, rate):
     ws, moments = state
     slope = jax.grad(lambda ws: coupled(ws[: len(W)]) + ws.sum())(ws)
-    return ws - rate * moments, 0.9 * moments + slope
+    return ws - rate * slope, 0.9 * moments
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,7 @@ def test_a_stored_report_of_schema_1_opens_whole():
     reports = [*map(jaxmem.Report.from_dict, data["reports"])]
     added = {"device": None, "unconfirmed_bytes": 0}
     for stored in data["reports"]:
+        stored["confirmed"] = stored["confirmed"] and stored["confirmed"] | {"host_bytes": 0}
         stored["options"] = [
             each | {"confirmed": False, "reasons": [], "seconds": None}
             for each in stored["options"]

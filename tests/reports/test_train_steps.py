@@ -169,7 +169,8 @@ def test_a_refusal_begins_with_the_state():
         jaxmem.shrink(step, "16GiB", remedies=[]).plan(*args)
 
 
-def test_the_default_budget_of_a_card_is_explained():
+def test_the_default_budget_of_a_card_is_explained(monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.75")
     words = "The budget is 80% of the 59 GiB that JAX takes of the card's 79 GiB"
     notes = (
         " ".join(jaxmem.inspect(*plain(), device="h100", budget=budget, confirm=False).notes)

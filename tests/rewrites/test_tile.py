@@ -218,3 +218,11 @@ def test_a_layer_is_tiled_along_its_rows_and_not_into_slivers():
     args = (jnp.ones((3, 256)), jnp.ones(256)), jnp.ones((20_000, 3)), jnp.ones(20_000)
     text = str(jax.make_jaxpr(jaxmem.shrink(loss, "4MiB", remedies=["tile"]))(*args))
     assert re.search(r"f32\[\d+,256\] = tanh", text) and "f32[20000,256]" not in text
+
+
+def test_an_axis_too_long_for_32_bits_is_not_tiled():
+    def loss(w):
+        return jnp.sin(jnp.cos(w * jnp.arange(2**31 + 8, dtype="float32"))).sum()
+
+    with pytest.raises(jaxmem.BudgetError):
+        jaxmem.shrink(loss, "1GiB", remedies=["tile"]).plan(1.0)

@@ -80,7 +80,7 @@ def test_growth_outside_jax():
 def process_growth(rises, steps=(7, 11, 15, 19)):
     """The findings for a process that rises by so many KiB from each sample to the next."""
     levels = zip(steps, itertools.accumulate(rises, initial=0), strict=True)
-    window = [samples.Sample(step, 0, level * KIB, 0, {}, {}) for step, level in levels]
+    window = [samples.Sample(step, 0, level * KIB, 0, {}, {}, {}) for step, level in levels]
     return [*samples.growing_process(window)]
 
 

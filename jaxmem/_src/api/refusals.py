@@ -10,6 +10,8 @@ from jaxmem._src.api import maps
 from jaxmem._src.calls import tracing
 from jaxmem._src.calls.arguments import Call
 from jaxmem._src.compat import Arrays, PyTree
+from jaxmem._src.cost.estimate import Estimate
+from jaxmem._src.cost.graph import Value
 from jaxmem._src.cost.holders import Titles, find_holders
 from jaxmem._src.cost.shares import at_peak
 from jaxmem._src.errors import BudgetError, JaxmemError
@@ -79,11 +81,21 @@ def _about_the_batch(problem: Problem, call: Call, name: str) -> Iterator[str]:
 
 
 def _is_to_blame(found: Coupling, problem: Problem) -> bool:
-    """Whether the smallest plan would fit without the arrays that have all the rows."""
-    smallest = choice.least(problem)[1]
-    needs = smallest.estimate
-    whole = (s.nbytes for s in at_peak(needs) if found.rows in getattr(s.value.aval, "shape", ()))
-    return needs.peak_bytes - sum(whole) <= problem.budget < needs.peak_bytes
+    """Whether it would fit without the temporaries that have all the rows.
+
+    The smallest plan may hold those as stacks of tiles, so the program as written is asked too.
+    """
+
+    def has_all_rows(value: Value) -> bool:
+        is_temporary = value.node is not None and not value.is_output
+        return is_temporary and found.rows in getattr(value.aval, "shape", ())
+
+    def would_fit(needs: Estimate) -> bool:
+        whole = sum(share.nbytes for share in at_peak(needs) if has_all_rows(share.value))
+        return needs.peak_bytes - whole <= problem.budget < needs.peak_bytes
+
+    smallest = choice.least(problem)[1].estimate
+    return would_fit(smallest) or (problem.is_runnable and would_fit(problem.needs))
 
 
 def _as_a_map(problem: Problem, call: Call, found: Coupling, name: str) -> Iterator[str]:

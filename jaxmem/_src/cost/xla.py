@@ -20,7 +20,7 @@ from jaxmem._src.jaxprs import avals, fingerprints, meshes, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, input_avals
 from jaxmem._src.sizes import format_size, parse_size
 
-_MOST_TO_COMPILE = 2**60  # XLA counts bytes in 64 bits, and ends the process if they overflow
+_MOST_TO_COMPILE = 2**50  # XLA ends the process if a count of bytes or of operations overflows
 _STATED_NEED = re.compile(r"temporaries \((?P<temp>[\d.]+[KMGT])\)|Used (?P<peak>[\d.]+[KMGT]) of")
 
 _asking = PerThread()

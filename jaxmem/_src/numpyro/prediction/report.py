@@ -30,7 +30,7 @@ from jaxmem._src.sizes import format_budget, format_size, plural
 _TITLES = Titles(
     {CLOSED_OVER: "the data", SAMPLES: "the samples in use"}, "the data", "the draws being made"
 )
-_FOLDER = Path("draws")
+_FOLDER = Path("predictions")
 _LARGE_SHARE = 0.2  # of the budget
 
 
@@ -105,25 +105,26 @@ def _about_batches(prediction: Prediction) -> Iterator[Finding]:
 def _options(
     prediction: Prediction, spelling: AlgorithmSpelling, confirm: bool | None
 ) -> Iterator[Option]:
-    """Yields the options that fit the budget. Those that keep all the results come first."""
+    """Yields the options that fit the budget. Those that hold all the results come first."""
     is_parallel = prediction.predictive.parallel
     if is_parallel and (own := _if_it_fits(_changed(prediction, parallel=False), confirm)):
         yield own(summary="one draw at a time", how="Predictive(..., parallel=False)")
     if shrunk := _shrinking(prediction, spelling, confirm):
         yield shrunk
-    elif on_disk := _shrinking(dataclasses.replace(prediction, folder=_FOLDER), spelling, confirm):
-        assert on_disk.how is not None
-        yield dataclasses.replace(on_disk, how=f'{on_disk.how[:-1]}, draws="{_FOLDER}")')
     for kept in _fewer_sites(prediction):
         fewer = _changed(prediction, return_sites=kept)
         line = f"Predictive(..., return_sites={json.dumps(kept, ensure_ascii=False)})"
         if own := _if_it_fits(fewer, confirm):
             yield own(summary="return fewer sites", how=line)
-            return
+            break
         around = dataclasses.replace(spelling, name=line)
         if not shrunk and (both := _shrinking(fewer, around, confirm)):
             yield dataclasses.replace(both, summary=f"return fewer sites; {both.summary}")
-            return
+            break
+    to_disk = dataclasses.replace(prediction, folder=_FOLDER)
+    if not shrunk and (on_disk := _shrinking(to_disk, spelling, confirm)):
+        assert on_disk.how is not None
+        yield dataclasses.replace(on_disk, how=f'{on_disk.how[:-1]}, draws="{_FOLDER}")')
 
 
 def _shrinking(

@@ -399,11 +399,11 @@ class _Growth:
                     seen.add(operand)
                     pending.append(operand)
         ordered = [steps[key] for key in sorted(steps, key=lambda key: key[0])]
-        units = math.gcd(*(n for step in ordered for n in lengths(*step)))
+        units = math.gcd(*(cut := [n for step in ordered for n in lengths(*step)]))
         seed = self._code.made_by(self._first)
         return (
             Region(seed, ordered, [*dict.fromkeys(inputs)], outputs, units, deferred)
-            if units > 1
+            if units > 1 and max(cut) < 2**31  # a tile's start is an int32
             else None
         )
 
