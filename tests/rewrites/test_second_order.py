@@ -10,6 +10,8 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 
 import jaxmem
+from jaxmem._src.jaxprs import source, walk
+from jaxmem._src.rewrites import inside
 
 K, V = jnp.linspace(-1, 1, 512), jnp.cos(jnp.arange(512.0))
 
@@ -88,6 +90,74 @@ def test_no_pass_of_a_loop_keeps_all_its_steps(order, f, budget):
     small = jaxmem.shrink(order(f), budget, grad=False)
     assert_close(small(K, V), jax.jit(order(f))(K, V), 1e-3)
     assert "checkpoint" in small.plan(K, V).changes[-1]
+
+
+@pytest.mark.slow
+def test_a_newton_step_by_lineax():
+    lineax = pytest.importorskip("lineax")
+
+    def step(k, v):
+        gradient = jax.grad(lambda k: last_state(k) + 9 * k @ k)
+        tag = lineax.positive_semidefinite_tag
+        hessian = lineax.JacobianLinearOperator(lambda k, _: gradient(k), k, tags=tag)
+        return lineax.linear_solve(hessian, v, lineax.CG(1e-3, 1e-3)).value
+
+    small = jaxmem.shrink(step, "700KiB", grad=False)
+    assert f"while_loop at test_second_order.py:{line_of(step, '.CG(')}" in str(small.plan(K, V))
+    assert_close(small(K, V), jax.jit(step)(K, V), 1e-3)
+    # A derivative of it is still by lineax's own rule.
+    slopes = (jax.jit(jax.grad(lambda v, f=f: f(K, v).sum()))(V) for f in (small, step))
+    assert_close(*slopes, 1e-3)
+
+
+def solved_beside(make):
+    """A loop that reads a large table, which `make` computes outside it."""
+
+    def program(k):
+        table = make(jnp.sin(jnp.outer(k, V)))
+        return lax.fori_loop(0, 3, lambda i, u: jnp.tanh(table @ u), k)
+
+    return program
+
+
+def test_an_array_that_is_compared_with_its_own_maximum_is_made_only_once():
+    program = solved_beside(lambda x: jnp.where(x == x.max(1, keepdims=True), x, 0))
+    jaxpr = jax.make_jaxpr(program)(K)
+    moved = inside._Mover(source.UserCode(), 100 * KIB).jaxpr(jaxpr)
+    assert "sin" in [eqn.primitive.name for eqn in moved.eqns]
+    plain = inside._Mover(source.UserCode(), 100 * KIB).jaxpr(
+        jax.make_jaxpr(solved_beside(jnp.cos))(K)
+    )
+    assert "sin" not in [eqn.primitive.name for eqn in plain.eqns]
+
+
+def test_a_sum_over_devices_is_not_moved_into_a_branch_that_only_some_take():
+    def own(k):
+        table = lax.psum(jnp.sin(jnp.outer(k, V)), "i")
+        return lax.cond(k[0] < 0, lambda: table @ V * k, lambda: k)
+
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    program = jax.shard_map(own, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    moved = inside._Mover(source.UserCode(), 100 * KIB).jaxpr(jax.make_jaxpr(program)(K))
+    (sum_over_devices,) = (e for e in walk.equations(moved) if "psum" in e.eqn.primitive.name)
+    assert "cond" not in [each.primitive.name for each in sum_over_devices.outwards()]
+
+
+def test_a_backward_rule_with_an_effect_is_not_planned_as_a_program():
+    calls = []
+
+    @jax.custom_vjp
+    def logged(k):
+        return last_state(k)
+
+    def backward(k, cotangent):
+        jax.debug.callback(calls.append, cotangent)
+        return (cotangent * jax.grad(last_state)(k),)
+
+    logged.defvjp(lambda k: (last_state(k), k), backward)
+    with pytest.raises(jaxmem.BudgetError):
+        jaxmem.shrink(logged, "700KiB").plan(K)
+    assert not calls
 
 
 def test_a_loss_with_a_gradient_penalty():

@@ -1,20 +1,27 @@
 """Open the iterative linear solves of a program that nobody will differentiate."""
 
+import functools
+
 from jaxmem._src import compat
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.compat import Array, Arrays, Equation, Jaxpr
-from jaxmem._src.jaxprs import primitives, walk
-from jaxmem._src.jaxprs.evaluate import evaluate
+from jaxmem._src.jaxprs import avals, primitives, walk
+from jaxmem._src.jaxprs.evaluate import evaluate, retrace
 from jaxmem._src.jaxprs.inlining import placed_at
 
 
 class _Opener(Rewriter):
     def is_target(self, eqn: Equation) -> bool:
         is_solve = eqn.primitive.name == "custom_linear_solve"
-        return is_solve and bool(walk.find(eqn.params["jaxprs"].solve, *primitives.LOOPS))
+        is_iterative = is_solve and walk.find(eqn.params["jaxprs"].solve, *primitives.LOOPS)
+        return bool(is_iterative) or compat.is_lineaxs_solve(eqn)
 
     def replace(self, eqn: Equation, *args: Array) -> Arrays:
-        solve, operands = compat.solve_of(eqn, args)
+        if compat.is_lineaxs_solve(eqn):
+            solve = retrace(functools.partial(eqn.primitive.impl, **eqn.params), avals.of(args))
+            operands = [*args]
+        else:
+            solve, operands = compat.solve_of(eqn, args)
         # The solver's own loop has no line of the user's, so it gets the line of the call.
         eqns = [
             placed_at(eqn, each) if each.primitive.name == "while" else each for each in solve.eqns

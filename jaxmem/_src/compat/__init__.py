@@ -132,6 +132,7 @@ from jaxmem._src.compat.rules import (
     is_jaxs_own_primitive,
     is_jaxs_own_rule,
     is_librarys_solver,
+    is_lineaxs_solve,
     is_normaliser,
     is_rule_of_smooth_function,
     is_while_reversal_error,

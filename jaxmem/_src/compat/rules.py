@@ -66,6 +66,12 @@ def file_that_calls(rule: Equation) -> str:
     return next((f for f in files if not (f.startswith(JAX_FOLDER) or f.endswith(wrapper))), "")
 
 
+def is_lineaxs_solve(eqn: Equation) -> bool:
+    """Whether it is the primitive of `lineax.linear_solve`, whose `impl` JAX can trace."""
+    is_equinoxs = any(map(is_equinox_side_channel, eqn.params.values()))
+    return eqn.primitive.name == "linear_solve" and is_equinoxs
+
+
 def is_equinox_side_channel(value: Any) -> bool:
     """Whether a parameter only hands the structure of a primitive's results to its caller."""
     return type(value).__module__ == "equinox.internal._primitive"

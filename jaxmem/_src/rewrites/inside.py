@@ -210,9 +210,14 @@ def apply(start: Stage, steps: Steps) -> Rewrite:
             scopes.loop_name(eqn) if eqn.primitive.name in ("scan", "while") else eqn.primitive.name
         )
 
+    # A library's loop has the user's line only from the calls around it, which have been inlined.
+    before = {id(e.eqn.source_info.traceback): e for e in walk.equations(start.program.jaxpr)}
+
+    def place(eqn: Equation) -> str:
+        return before.get(id(eqn.source_info.traceback), walk.Located(eqn, None)).place(user)
+
     details = dict.fromkeys(
-        f"{name(eqn)} at {walk.Located(eqn, None).place(user)}, its operands made again inside"
-        for eqn in mover.done
+        f"{name(eqn)} at {place(eqn)}, its operands made again inside" for eqn in mover.done
     )
     return Rewrite(
         fn, f"recompute inside the {name(mover.done[0])}" if details else "", (*details,)
