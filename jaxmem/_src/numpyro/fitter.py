@@ -97,9 +97,9 @@ class Fitter:
             plan, rewrite, _, problem = solve(self.set_for(problem))
         program = problem.program
         if not rewrite.remedies:
+            room = problem.budget // 3  # the rest is for NumPyro's checks, which no jaxpr shows
             fits_eagerly = (
-                is_loss
-                or eagerly(problem.unchanged.jaxpr, problem.device).peak_bytes <= problem.budget
+                is_loss or eagerly(problem.unchanged.jaxpr, problem.device).peak_bytes <= room
             )
             if fits_eagerly or not problem.is_rewritable:
                 return Fitted(plan, program, None)
