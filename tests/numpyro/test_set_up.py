@@ -238,3 +238,13 @@ def test_only_what_xla_has_compiled_is_called_its_figure():
     assert "XLA" not in str(inspect(NUTS(mixture), args, confirm=True))
     mcmc = shrink(MCMC(NUTS(mixture), num_warmup=1, num_samples=10**5), "1GiB")
     assert " MiB is XLA's own figure" in str(inspect(mcmc, (f32(4 * 10**5),), confirm=True))
+
+
+@pytest.mark.parametrize(("budget", "is_compiled"), [("2MiB", True), ("64MiB", False)])
+def test_a_first_gradient_is_compiled_where_numpyros_checks_may_not_fit(budget, is_compiled):
+    def loss(z):
+        return jnp.sin(z["rate"] * jnp.arange(2.0**16)).sum()
+
+    potential = shrink(NUTS(potential_fn=loss), budget, remedies=[]).jaxmem_potential
+    fitted, _ = potential.prepare(loss, {"rate": jnp.ones(())})
+    assert (fitted.plan.remedies, fitted.run is not None) == ((), is_compiled)

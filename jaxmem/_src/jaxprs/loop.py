@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
 from jax import lax
 
 from jaxmem._src import compat
@@ -85,3 +86,28 @@ class Loop:
     def row_at(self, step: Array) -> Array:
         """The index into `xs` and `ys` of a step."""
         return self.length - 1 - step if self.length and self.reverse else step
+
+
+def scan_in_blocks(
+    step: Callable[[int, PyTree, Array | None, PyTree], tuple[PyTree, PyTree]],
+    init: PyTree,
+    length: int,
+    size: int,
+    reverse: bool,
+    given: PyTree = (None, None),
+) -> tuple[PyTree, list[PyTree]]:
+    """Scans `step(size, state, index, own)` over whole blocks, and calls it for any steps left.
+
+    Those have the index None. `given` and the outputs are pairs: what is stacked for the whole
+    blocks, and what belongs to the steps left over.
+    """
+    (count, rest), state, outputs = divmod(length, size), init, [None, None]
+    for is_rest in (True, False) if reverse else (False, True):
+        if not is_rest:
+            items = lax.iota(np.int32, count), given[0]
+            state, outputs[0] = lax.scan(
+                lambda state, item: step(size, state, *item), state, items, reverse=reverse
+            )
+        elif rest:
+            state, outputs[1] = step(rest, state, None, given[1])
+    return state, outputs

@@ -12,7 +12,7 @@ from jaxmem._src import compat
 from jaxmem._src.compat import Array, Arrays, Equation, Jaxpr, PyTree
 from jaxmem._src.jaxprs import effects
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, function_of, input_avals, retrace
-from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.loop import Loop, scan_in_blocks
 from jaxmem._src.jaxprs.meshes import on_mesh_of
 from jaxmem._src.rewrites.checkpoint_loop.ladder import Binomial, Schedule
 from jaxmem._src.rewrites.checkpoint_loop.nested import EACH_STEP
@@ -175,7 +175,8 @@ def _in_blocks(
 
     Returns the last carry, the outputs, and the carry before each block as a pair of that form.
     """
-    assert loop.length is not None
+    length = loop.length
+    assert length is not None
     if size == 1:
 
         def one(carry: Arrays, item: PyTree) -> PyTree:
@@ -186,20 +187,12 @@ def _in_blocks(
         return carry, ys, (carries, None)
 
     # We slice and update, since a reshape would copy `xs` and `ys` unless the blocks divide them.
-    def run(size: int, state: PyTree, item: PyTree) -> PyTree:
-        (carry, ys), (start, own) = state, item
+    def run(size: int, state: PyTree, index: Array | None, own: PyTree) -> PyTree:
+        (carry, ys), start = state, np.int32(length - size) if index is None else size * index
         new, rows = block(size, carry, [lax.dynamic_slice_in_dim(x, start, size) for x in xs], own)
         pairs = ((on_mesh_of(y, row), on_mesh_of(row, y)) for y, row in zip(ys, rows, strict=True))
         return (new, [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs]), carry
 
-    count, rest = divmod(loop.length, size)
-    state, carries = (init, loop.empty_outputs()), [None, None]
-    for is_rest in (True, False) if loop.reverse else (False, True):
-        if not is_rest:
-            items = size * lax.iota(np.int32, count), given[0]
-            state, carries[0] = lax.scan(
-                functools.partial(run, size), state, items, reverse=loop.reverse
-            )
-        elif rest:
-            state, carries[1] = run(rest, state, (np.int32(count * size), given[1]))
+    first = init, loop.empty_outputs()
+    state, carries = scan_in_blocks(run, first, length, size, loop.reverse, given)
     return *state, carries

@@ -14,7 +14,7 @@ from jaxmem._src.autodiff.precision import widened
 from jaxmem._src.compat import Array, Arrays, Equation, PyTree, Var
 from jaxmem._src.jaxprs import effects
 from jaxmem._src.jaxprs.evaluate import as_function, context_of
-from jaxmem._src.jaxprs.loop import Loop
+from jaxmem._src.jaxprs.loop import Loop, scan_in_blocks
 from jaxmem._src.jaxprs.meshes import on_mesh_of
 from jaxmem._src.jaxprs.splits import Axis, Split
 from jaxmem._src.rewrites.checkpoint_loop.passes import read_rows
@@ -150,11 +150,10 @@ class InBlocks(NamedTuple):
     ) -> PyTree:
         """Runs `state = visit(block, state)`. Returns the last state, and its earlier carries."""
         along = [each for each in dict.fromkeys(_reruns(read)) if each.loop.reverse == reverse]
-        count, rest = divmod(self.length, self.size)
 
-        def step(size: int, state: PyTree, index: Array | None) -> PyTree:
+        def step(size: int, state: PyTree, index: Array | None, _: None) -> PyTree:
             def run() -> PyTree:
-                start = np.int32(count * self.size) if index is None else index * size
+                start = np.int32(self.length - size) if index is None else index * size
                 carries = dict(zip(along, state[1], strict=True))
                 block = Block(index, Window(start, size, self.length), carries)
                 return visit(block, state[0]), [*block.carries.values()]
@@ -164,15 +163,8 @@ class InBlocks(NamedTuple):
             )
             return new, (state[0][0],)
 
-        state, before = (init, [each.loop.split(each.operands)[1] for each in along]), [None, None]
-        for is_rest in (True, False) if reverse else (False, True):
-            if not is_rest:
-                whole = functools.partial(step, self.size)
-                state, before[0] = lax.scan(
-                    whole, state, lax.iota(np.int32, count), reverse=reverse
-                )
-            elif rest:
-                state, before[1] = step(rest, state, None)
+        first = init, [each.loop.split(each.operands)[1] for each in along]
+        state, before = scan_in_blocks(step, first, self.length, self.size, reverse)
         return state[0], before
 
 

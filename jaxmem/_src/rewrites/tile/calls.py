@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxmem._src import compat
-from jaxmem._src.autodiff.rewriter import with_rule
+from jaxmem._src.autodiff.new_rules import with_rule
 from jaxmem._src.compat import (
     Array,
     Arrays,

@@ -23,6 +23,7 @@ from jaxmem._src.rewrites.remedy import Goal, Proposal, Proposals, Remedy, Role
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 from jaxmem._src.rewrites.tile import merging
 from jaxmem._src.rewrites.tile.calls import Key, Splitter, read
+from jaxmem._src.rewrites.tile.growth import region_after
 from jaxmem._src.rewrites.tile.regions import Code, Region
 from jaxmem._src.rewrites.tile.tiler import flattened
 from jaxmem._src.rewrites.tile.window import Window
@@ -86,7 +87,7 @@ class RowReaderFuser(Rewriter):
         flat = flattened(jaxpr, self._user, self._is_large, self._is_differentiated)
         code = Code(flat.eqns, flat.outvars, self._is_large, self._splitter)
         for stack in [var for eqn in flat.eqns for var in self._stacks(eqn)]:
-            region = code.region_after(stack) if code.maker(stack) else None
+            region = region_after(code, stack) if code.maker(stack) else None
             if region and self._saves(region, stack, code):
                 self.done.append((region.seed, stack.aval))
                 code.insert(region, functools.partial(self._fused, region))

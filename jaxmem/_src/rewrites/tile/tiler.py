@@ -19,6 +19,7 @@ from jaxmem._src.rewrites import masks
 from jaxmem._src.rewrites.maps.batches import even_size
 from jaxmem._src.rewrites.tile import micro_batches, shards
 from jaxmem._src.rewrites.tile.calls import Splitter
+from jaxmem._src.rewrites.tile.growth import regions_around
 from jaxmem._src.rewrites.tile.regions import Code, Region
 from jaxmem._src.rewrites.tile.tiled_loop import TiledLoop
 from jaxmem._src.sizes import UNLIMITED
@@ -135,7 +136,7 @@ class Tiler(Rewriter):
             for seed in code.seeds():
                 if seed in failed or len(failed) > _MOST_ATTEMPTS:
                     continue
-                regions = [each for each in code.regions_around(seed) if self._suits(each, code)]
+                regions = [each for each in regions_around(code, seed) if self._suits(each, code)]
                 if regions := [each for each in regions if each.working_bytes >= least]:
                     yield (best := self._best(regions, code, has_tangent))
                     if self.takes_widest:
