@@ -194,5 +194,5 @@ def _in_blocks(
         return (new, [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs]), carry
 
     first = init, loop.empty_outputs()
-    state, carries = scan_in_blocks(run, first, length, size, loop.reverse, given)
-    return *state, carries
+    (carry, ys), carries = scan_in_blocks(run, first, length, size, loop.reverse, given)
+    return carry, ys, carries
