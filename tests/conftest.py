@@ -13,7 +13,8 @@ gc.set_threshold(100_000, 50, 100)
 # A bug in a remedy would otherwise show only as a remedy that does not apply.
 os.environ["JAXMEM_STRICT"] = "1"
 # Most of the time goes into polishing machine code, which changes no figure of memory.
-os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0"
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {QUICK}"
 
 # What JAX or XLA cannot do before 0.10, or only in more memory. docs/api.md lists it for users.
 NEEDS_JAX_0_10 = """

@@ -131,6 +131,7 @@ def rule_in_segments(w, x):
         (rule_in_segments, lambda: shrunk(rule_in_segments, [0.7, 1.0], ["checkpoint-segments"])),
     ],
 )
+@pytest.mark.slow
 def test_under_an_outer_vmap_it_sees_the_sum_over_the_lanes(plain, build):
     def gradient(fn):
         return jax.jit(jax.grad(lambda w: jax.vmap(fn, (None, 0))(w, ROWS).sum()))(0.7)

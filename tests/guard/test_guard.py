@@ -103,6 +103,7 @@ def test_a_block_guards_its_own_thread_alone(budget):
     assert ([each.result() for each in runs], jax.grad) == (["stopped", True, True], stock)
 
 
+@pytest.mark.slow
 def test_numpyro_is_stopped_by_site_or_shrunk(budget):
     def sample():
         mcmc = MCMC(
@@ -118,6 +119,7 @@ def test_numpyro_is_stopped_by_site_or_shrunk(budget):
         assert sample().shape == (2,)
 
 
+@pytest.mark.slow
 def test_an_mcmc_goes_on_from_its_warm_up_and_does_not_stay_shrunk(budget):
     def sample(mcmc):
         mcmc.warmup(jax.random.key(0), models.Y, width=4096)

@@ -118,6 +118,7 @@ def test_a_sampler_is_not_read_as_a_train_step():
     assert (report.roles, report.findings) == ((), ())
 
 
+@pytest.mark.slow
 def test_the_sum_over_an_enumerated_site_is_put_down_to_that_site():
     pytest.importorskip("funsor")
     args = jnp.zeros((500, 2)), 32
