@@ -187,7 +187,9 @@ def test_the_checkpoints_that_diffrax_is_told_to_keep_fit():
         gradient_peak(lambda *a: loss(*a, count), *args), 0.01
     )
     assert 48 * MIB < gradient_peak(lambda *args: loss(*args, count), *args) <= 96 * MIB
-    saving = jaxmem.inspect(loss, (*args, 2, True), budget="96MiB").findings[0].message
+    saving = (
+        jaxmem.inspect(loss, (*args, 2, True), budget="96MiB", confirm=False).findings[0].message
+    )
     assert "as many as SaveAt asks for" in saving
 
 

@@ -92,14 +92,17 @@ def least(problem: Problem) -> tuple[Search, Candidate]:
     """Returns the search for the least memory, and its smallest candidate by XLA's figure.
 
     Remedies size their proposals to the budget, so each budget leads to other rewrites. This search
-    has the size of the arguments for its budget, and so is the same whatever was asked for. A user
-    who passes the budget that a refusal names gets a plan.
+    has the size of the arguments or the results for its budget, and so is the same whatever was
+    asked for. A user who passes the budget that a refusal names gets a plan.
     """
 
     def search_for_it() -> tuple[Search, Candidate]:
         program = problem.program
-        arguments = sum(map(avals.nbytes, program.input_avals)) // program.automatic_devices
-        lowest = _shortened(problem.changing(allowance=Allowance(arguments), saves_anyway=False))
+        ends = (
+            sum(map(avals.nbytes, each)) for each in (program.input_avals, program.output_avals)
+        )
+        floor = Allowance(max(ends) // program.automatic_devices)
+        lowest = _shortened(problem.changing(allowance=floor, saves_anyway=False))
         if lowest.is_runnable:
             lowest.unchanged.confirm()
         (search := Search(lowest)).extend()
