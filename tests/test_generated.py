@@ -38,6 +38,11 @@ def test_a_fault_is_found_and_its_program_is_made_small(monkeypatch):
     assert (small.body, small.stack, outcome.kind) == ((loop,), (), "wrong")
 
 
+def test_products_inside_a_shard_map_over_explicit_axes_are_weighed():
+    case = on_meshes.Case(("scanned layers",), "shard_map, explicit", 600, use="step")
+    assert on_meshes.check(case) == ("agrees", "")
+
+
 @pytest.mark.parametrize("kind", [on_meshes, advice], ids=["on meshes", "advice"])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_program_of_another_family_is_clean(kind, seed):

@@ -138,7 +138,7 @@ def restricted(fn: Callable[..., T], inputs: Arrays, indices: Sequence[int]) -> 
 
 def jaxpr_of(eqn: Equation) -> Jaxpr:
     """Returns a jaxpr of this one equation, with its operands as inputs."""
-    with compat.at_source(eqn.source_info.traceback, compat.empty_name_stack()):
+    with compat.at_source(eqn.source_info.traceback, compat.empty_name_stack()), eqn.ctx.manager:
         return retrace(functools.partial(bind, eqn), [atom.aval for atom in eqn.invars])
 
 
