@@ -239,7 +239,7 @@ def test_results_that_do_not_fit_go_to_a_folder(batch_shape, tmp_path):
 def test_a_folder_is_advised_where_the_results_alone_are_over_the_budget():
     predictive = Predictive(line, {"a": jnp.zeros(500)}, return_sites=["y"])
     how = recommended(inspect(predictive, (f32(4000),), budget="1MiB")).how
-    assert how == 'jaxmem.numpyro.shrink(predictive, "1MiB", draws="draws")'
+    assert how == 'jaxmem.numpyro.shrink(predictive, "1MiB", draws="predictions")'
 
 
 def test_a_full_disk_keeps_the_draws_that_are_finished(tmp_path, monkeypatch):
