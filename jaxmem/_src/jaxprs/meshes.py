@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxmem._src import compat
-from jaxmem._src.compat import Array, Aval, Jaxpr
+from jaxmem._src.compat import Array, Aval, Jaxpr, Var
 from jaxmem._src.jaxprs import avals, walk
 
 MeshAxes = tuple[Hashable, ...]
@@ -44,6 +44,12 @@ def on_mesh_of(x: Array, other: Array) -> Array:
     if not (mesh.explicit_axes and jax.typeof(x).sharding.mesh.empty):
         return x
     return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
+
+
+def are_on_one(variables: Sequence[Var]) -> bool:
+    """Whether all whose types have a mesh have the same, with the same kinds of axis."""
+    own = (var.aval.sharding.mesh for var in variables if hasattr(var.aval, "sharding"))
+    return len({mesh for mesh in own if not mesh.empty}) <= 1
 
 
 def whole_along(x: Array, axis: int) -> Array:

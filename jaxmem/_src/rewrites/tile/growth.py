@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from jaxmem._src.compat import Equation, Var
+from jaxmem._src.jaxprs import meshes
 from jaxmem._src.jaxprs.avals import elements
 from jaxmem._src.jaxprs.effects import has_effects
 from jaxmem._src.jaxprs.evaluate import GROUP
@@ -218,11 +219,11 @@ class _Growth:
         ordered = [steps[key] for key in sorted(steps, key=lambda key: key[0])]
         units = math.gcd(*(cut := [n for step in ordered for n in lengths(*step)]))
         seed = self._code.made_by(self._first)
-        return (
-            Region(seed, ordered, [*dict.fromkeys(inputs)], outputs, units, deferred)
-            if units > 1 and max(cut) < 2**31  # a tile's start is an int32
-            else None
-        )
+        # A tile's start is an int32. And tiles are merged on one mesh, which `auto_axes` changes.
+        merged = (var for var, axis in outputs if axis in (None, SUMMED))
+        if units <= 1 or max(cut) >= 2**31 or not meshes.are_on_one([self._first, *merged]):
+            return None
+        return Region(seed, ordered, [*dict.fromkeys(inputs)], outputs, units, deferred)
 
 
 def _may_run_twice(eqn: Equation) -> bool:
