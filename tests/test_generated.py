@@ -43,6 +43,12 @@ def test_products_inside_a_shard_map_over_explicit_axes_are_weighed():
     assert on_meshes.check(case) == ("agrees", "")
 
 
+def test_a_step_whose_tiles_jax_cannot_map_over_explicit_axes_is_mapped_in_turn():
+    steps, options = ("checkpointed", "embedding"), {"use": "step, mapped", "call": "under jit"}
+    case = on_meshes.Case(steps, "explicit", 268, "tensor parallel", **options)
+    assert on_meshes.check(case) == ("agrees", "")
+
+
 @pytest.mark.parametrize("kind", [on_meshes, advice], ids=["on meshes", "advice"])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_program_of_another_family_is_clean(kind, seed):

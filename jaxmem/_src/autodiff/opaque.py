@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import ad
@@ -31,7 +32,7 @@ from jaxmem._src.compat import (
     Pushed,
 )
 from jaxmem._src.jaxprs import primitives, walk
-from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted
+from jaxmem._src.jaxprs.evaluate import as_function, evaluate, restricted, retrace
 from jaxmem._src.jaxprs.rules import jvp_of, perturbed_among
 
 
@@ -71,6 +72,19 @@ def _jvp(primals: Arrays, tangents: Arrays, *, jaxpr: Jaxpr, derivative: Any) ->
     return jvp_of(derivative.finish(fn) if derivative.finish else fn, primals, tangents, ad.Zero)
 
 
+def _in_turn(jaxpr: Jaxpr, args: Arrays, axes: compat.BatchAxes) -> Jaxpr:
+    """Maps the jaxpr by a loop. `vmap` makes a gather of a tile's slice, and cannot shard that."""
+
+    def mapped(*args: Array) -> Arrays:
+        def one(own: dict[int, Array]) -> Arrays:
+            return evaluate(jaxpr, *(own.get(i, x) for i, x in enumerate(args)))
+
+        places = ((i, at) for i, at in enumerate(axes) if at is not None)
+        return lax.map(one, {i: jnp.moveaxis(args[i], at, 0) for i, at in places})
+
+    return retrace(mapped, [*map(jax.typeof, args)])
+
+
 def _batched(
     args: Arrays,
     axes: compat.BatchAxes,
@@ -79,7 +93,12 @@ def _batched(
     jaxpr: Jaxpr,
     derivative: Any,
 ) -> compat.Batched:
-    mapped, out_axes = compat.batch_jaxpr(jaxpr, axes, axis)
+    try:
+        mapped, out_axes = compat.batch_jaxpr(jaxpr, axes, axis)
+    except Exception as error:
+        if not compat.is_sharding_type_error(error):
+            raise
+        mapped, out_axes = _in_turn(jaxpr, args, axes), [0] * len(jaxpr.outvars)
     if derivative.of_jaxpr and any(map(_has_batched_test, mapped.eqns)):
         # Rewrite first and map afterwards: our schedule itself masks the elements that have ended.
         fn = derivative.of_jaxpr(jaxpr)

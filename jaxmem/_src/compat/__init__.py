@@ -118,6 +118,7 @@ from jaxmem._src.compat.primitives import (
     batch_axis_first,
     batch_jaxpr,
     batched_aval,
+    is_sharding_type_error,
     new_primitive,
     threefry2x32,
 )

@@ -138,3 +138,7 @@ def _register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
         return rule(args, axes, BatchAxis(name, data.size, data), **params)
 
     batching.fancy_primitive_batchers[primitive] = adapted
+
+
+def is_sharding_type_error(error: Exception) -> bool:
+    return type(error).__name__ == "ShardingTypeError"
