@@ -75,12 +75,11 @@ def _jvp(primals: Arrays, tangents: Arrays, *, jaxpr: Jaxpr, derivative: Any) ->
 def _in_turn(jaxpr: Jaxpr, args: Arrays, axes: compat.BatchAxes) -> Jaxpr:
     """Maps the jaxpr by a loop. `vmap` makes a gather of a tile's slice, and cannot shard that."""
 
-    def mapped(*args: Array) -> Arrays:
-        def one(own: dict[int, Array]) -> Arrays:
-            return evaluate(jaxpr, *(own.get(i, x) for i, x in enumerate(args)))
+    places = {i: at for i, at in enumerate(axes) if at is not None}
 
-        places = ((i, at) for i, at in enumerate(axes) if at is not None)
-        return lax.map(one, {i: jnp.moveaxis(args[i], at, 0) for i, at in places})
+    def mapped(*args: Array) -> Arrays:
+        one = restricted(as_function(jaxpr), args, [*places])
+        return lax.map(lambda own: one(*own), [jnp.moveaxis(args[i], places[i], 0) for i in places])
 
     return retrace(mapped, [*map(jax.typeof, args)])
 

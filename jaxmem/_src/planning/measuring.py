@@ -41,11 +41,10 @@ def race(problem: Problem, favourite: Candidate, hosts: Hosts | None = None) -> 
 
     Several `hosts` have to run the same programs in the same order, so they decide all together.
     """
-    if hosts is None:
-        own = problem.program
-        hosts = Hosts.of(own.name, own.input_avals, own.shardings, time.monotonic())
-    gather = hosts.gather
     began, program = time.monotonic(), problem.program
+    # Each race is a new request, so that no earlier times are taken for its own.
+    hosts = hosts or Hosts.of(program.name, program.input_avals, program.shardings, object())
+    gather = hosts.gather
     given = [*(problem.call.arrays if problem.call else ()), *program.captured]
     inputs = clock.Inputs(favourite.jaxpr, given, program.shardings)
     if reason := next(filter(None, gather(_why_not(problem, favourite, inputs))), None):

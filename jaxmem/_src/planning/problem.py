@@ -173,8 +173,9 @@ class Problem:
         Args:
           confirm: whether to ask XLA first. None asks unless the candidate surely fits on a CPU.
         """
-        is_a_guess = confirm is None and candidate.needs_compiler
-        if confirm or is_a_guess or (confirm is None and not self.needs_no_compile(candidate)):
+        if confirm is None:
+            confirm = candidate.needs_compiler or not self.needs_no_compile(candidate)
+        if confirm:
             candidate.confirm()
         return candidate.peak_bytes <= self.budget and not candidate.out_of_memory
 
