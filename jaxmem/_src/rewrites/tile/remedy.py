@@ -8,7 +8,7 @@ from jaxmem._src.calls.tracing import CLOSED_OVER, Program
 from jaxmem._src.compat import FlatFunction
 from jaxmem._src.cost import shares
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.jaxprs import avals, primitives, source, walk
+from jaxmem._src.jaxprs import avals, limit, primitives, source, walk
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy
 from jaxmem._src.rewrites.sizes import share_that_fits
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
@@ -75,11 +75,12 @@ def propose(start: Stage, goal: Goal) -> Proposals:
     for choice in finest:
         for _ in range(_MOST_RESIZINGS):
             before = attempts.peak(choice)
-            yield from attempts.proposals(choice, attempts.tile_bytes_for(choice, goal.nbytes))
+            if attempts.may_gain(choice, goal.nbytes):
+                yield from attempts.proposals(choice, attempts.tile_bytes_for(choice, goal.nbytes))
             if attempts.peak(choice) > _PROGRESS * before:
                 break
     for choice in finest:
-        yield from attempts.proposals(choice, 0)
+        yield from attempts.proposals(choice, 0) if attempts.may_gain(choice, goal.nbytes) else ()
 
 
 class _Choice(NamedTuple):
@@ -100,6 +101,17 @@ class _Attempts:
 
     def peak(self, choice: _Choice) -> int:
         return self._start.apply(self.last[choice][0]).needs.peak_bytes
+
+    def may_gain(self, choice: _Choice, budget: int) -> bool:
+        """Whether smaller tiles are worth a trace.
+
+        They are tiled along further axes, so a long program becomes one that compiles for minutes.
+        That is tried only if it could fit the budget, or halve the peak.
+        """
+        stage = self._start.apply(steps := self.last[choice][0])
+        tiler, peak = self._start.once(_tiled, *steps[0].params)[1], stage.needs.peak_bytes
+        rest = peak - _held_by_tiles(stage.needs, tiler)
+        return rest <= max(budget, peak / 2) or not limit.is_long(stage.jaxpr)
 
     def tile_bytes_for(self, choice: _Choice, budget: int) -> int:
         """Returns the bytes of a tile with which `choice` should fit the budget.
@@ -164,18 +176,23 @@ def relax(start: Stage, steps: Steps, needs: Estimate, spare: int) -> Steps | No
     The estimate of a tile's work can be half of XLA's figure, and the last doubling gains little.
     """
     (*params, growth), (_, tiler) = steps[0].params, start.once(_tiled, *steps[0].params)
-    counts = {each.tiles - rest for each in tiler.done for rest in (0, 1)}
-    held = sum(
-        share.nbytes
-        for share in shares.at_peak(needs)
-        if any(loop.origin.eqn.params.get("length") in counts for loop in share.trail)
-    )
+    held = _held_by_tiles(needs, tiler)
     more = (1 + spare / held) / 2 if held else _BLIND_GROWTH
     if not start.device.is_accelerator:  # a CPU is slower with more than its working set
         more = min(more, start.device.working_set_bytes / (held or needs.temp_bytes or 1))
     if more < _WORTH_GROWING or all(each.tiles <= 2 for each in tiler.done):
         return None
     return (Step(NAME, (*params, round(growth * more, 2))),)
+
+
+def _held_by_tiles(needs: Estimate, tiler: Tiler) -> int:
+    """Returns the part of the peak that is inside the loops over tiles."""
+    counts = {each.tiles - rest for each in tiler.done for rest in (0, 1)}
+    return sum(
+        share.nbytes
+        for share in shares.at_peak(needs)
+        if any(loop.origin.eqn.params.get("length") in counts for loop in share.trail)
+    )
 
 
 def apply(start: Stage, steps: Steps) -> Rewrite:
