@@ -9,7 +9,8 @@ import sys
 import pytest
 
 SCRIPT = """
-import hashlib, json, sys
+import contextlib, hashlib, json, sys
+from unittest import mock
 import jax
 process, port = map(int, sys.argv[1:])
 jax.config.update("jax_num_cpu_devices", 2)
@@ -18,6 +19,7 @@ address = f"127.0.0.1:{port}"
 jax.distributed.initialize(address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate")
 import jax.numpy as jnp, numpy as np, jaxmem
 from jaxmem._src.cost import host
+from jaxmem._src.planning import choice
 host.capacity = lambda: [2**30, 5 * 2**20][process]
 
 mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
@@ -47,6 +49,15 @@ found["under jit"] = outcome(jax.grad(jaxmem.shrink(loss, "80%")))
 found["a map"] = outcome(jax.grad(in_batches))
 with jaxmem.guard(shrink=True):
     found["guarded"] = outcome(jax.grad(loss))
+try:  # only the second has a budget that is too small
+    jaxmem.shrink(jax.grad(loss, 1), [2**30, 2**10][process]).plan(w, x)
+except jaxmem.BudgetError as error:
+    found["refused"] = [True, error.budget_bytes]
+with mock.patch.object(choice, "choose", side_effect=MemoryError) if process else contextlib.nullcontext():
+    try:
+        jaxmem.shrink(jax.value_and_grad(in_batches, 1), "80%").plan(w, x)
+    except (MemoryError, jaxmem.JaxmemError) as error:
+        found["failed"] = ["MemoryError" in repr(error)]
 if process == 0:  # what it has asked before, and what is its own, it can plan alone
     jaxmem.shrink(jax.grad(loss), "80%").plan(w, x)
     jaxmem.shrink(loss, "80%").plan(np.ones((8, 512), "f"), np.ones((64, 8), "f"))
@@ -70,6 +81,7 @@ def test_hosts_with_different_memory_make_the_same_programs():
     first, second = (json.loads(output.splitlines()[-1]) for output in outputs)
     assert first == second
     assert all(is_right for is_right, *_ in first.values())
+    assert (first["refused"], first["failed"]) == ([True, 2**10], [True])
     assert first["replicated"][1] < first["replicated"][2]
     for measure in False, True:
         _, _, budget, changes, measured = first[f"measure={measure}"]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxmem._src import compat
-from jaxmem._src.calls import objects, trees
+from jaxmem._src.calls import numpyro_mistakes, objects, trees
 from jaxmem._src.calls.updates import Snapshot, Updates
 from jaxmem._src.compat import Array, Arrays
 from jaxmem._src.errors import UsageError
@@ -168,14 +168,7 @@ def is_count(value: object) -> bool:
 
 
 def check_callable(fn: object, caller: str) -> None:
-    if any(kind.__module__.startswith("numpyro.infer.") for kind in type(fn).__mro__[:-1]) and (
-        not callable(fn) or type(fn).__name__ == "Predictive"
-    ):
-        own = "shrink" if caller in ("shrink", "forward_mode") else "inspect"
-        raise UsageError(
-            f"jaxmem.{caller} takes a function. For a NumPyro {type(fn).__name__}, use "
-            f"jaxmem.numpyro.{own}."
-        )
+    numpyro_mistakes.refuse_algorithm(fn, caller)
     if not callable(fn):
         raise UsageError(
             f"jaxmem.{caller} takes the function itself, not a {type(fn).__name__}: "

@@ -7,14 +7,13 @@ import importlib
 import inspect
 import itertools
 import sys
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jaxmem._src import compat, progress
-from jaxmem._src.calls import aliases, arguments, trees
+from jaxmem._src.calls import aliases, arguments, numpyro_mistakes, trees
 from jaxmem._src.calls.updates import Updates
 from jaxmem._src.compat import Array, Arrays, Aval, FlatFunction, Jaxpr
 from jaxmem._src.errors import JaxmemError, optional
@@ -227,26 +226,13 @@ def explaining(failure: str, call: arguments.Call, user: source.UserCode) -> Ite
         raise JaxmemError(f"{failure}:{line}\n{words}") from error
 
 
-NUMPYRO_MODEL = (
-    "A NumPyro model is for jaxmem.numpyro: jaxmem.numpyro.inspect(model, args), or "
-    "jaxmem.numpyro.shrink(NUTS(model), budget)."
-)
-
-
 def _way_out(error: Exception) -> str | None:
     if "forward-mode autodiff (jvp) to a custom_vjp" in str(error):
         return (
             "A custom_vjp, such as odeint, has only reverse mode. Use jax.jacrev in the place of "
             "jax.jacfwd, and jax.jacrev(jax.jacrev(f)) in the place of jax.hessian(f)."
         )
-    modules = [
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
-    ]
-    lacks_key = isinstance(error, AssertionError) or "rng_key" in str(error)
-    is_seeded = any(str(name).startswith("numpyro.infer") for name in modules)
-    return (
-        NUMPYRO_MODEL if lacks_key and "numpyro.primitives" in modules and not is_seeded else None
-    )
+    return numpyro_mistakes.MODEL if numpyro_mistakes.is_unseeded_model(error) else None
 
 
 def _marking_sites() -> contextlib.AbstractContextManager[dict[str, scopes.Site]]:

@@ -145,8 +145,9 @@ class PerSignature:
         signature, mutables = call.signature()
         if mutables and self._by_contents:
             signature, mutables = (signature, statics.contents_of(mutables)), []
-        placement = _placement(call, self._prepared_for(signature, context))
-        variants, traced = self._prepared_for(signature, context, *placement), None
+        variants, traced = self._prepared_for(signature, context), None
+        if placement := _placement(call, variants):
+            variants = self._prepared_for(signature, context, *placement)
         if known := variants.settled.get(None) or variants.settled.get(call.ties):
             return known
 

@@ -112,7 +112,7 @@ from jaxmem._src.compat.jaxprs import (
     with_equations,
     without_dead_code,
 )
-from jaxmem._src.compat.placement import publish, published, shardings_of
+from jaxmem._src.compat.placement import shardings_of
 from jaxmem._src.compat.primitives import (
     BatchAxis,
     batch_axis_first,
@@ -123,6 +123,7 @@ from jaxmem._src.compat.primitives import (
     threefry2x32,
 )
 from jaxmem._src.compat.private import VERSION
+from jaxmem._src.compat.processes import publish, published
 from jaxmem._src.compat.rules import (
     can_rebuild_scans_in_jvp_rules,
     file_that_calls,
@@ -147,6 +148,7 @@ from jaxmem._src.compat.sources import (
     derivatives_in,
     empty_name_stack,
     is_backward,
+    is_in_jvp_rule,
     is_transposed,
     is_vmapped,
     scope_names,

@@ -8,8 +8,6 @@ from typing import Any
 
 import jax
 
-from jaxmem._src.compat.private import distributed
-
 _KEEP_SHARDING = "convert_element_type", "copy", "stop_gradient"
 
 
@@ -57,17 +55,3 @@ def _arguments_of(trace: Any) -> dict[int, tuple[Any, Any]]:
         elif known and not module.endswith(("partial_eval", "profiler", "util")):
             break
     return {}
-
-
-def publish(key: str, text: str) -> None:
-    """Gives the text to the other processes of `jax.distributed`, unless the key has one."""
-    try:
-        distributed.global_state.client.key_value_set(key, text)
-    except jax.errors.JaxRuntimeError as error:
-        if "ALREADY_EXISTS" not in str(error):
-            raise
-
-
-def published(key: str, seconds: int) -> str:
-    """Waits for the text of this key, and raises `JaxRuntimeError` after so many seconds."""
-    return distributed.global_state.client.blocking_key_value_get(key, 1000 * seconds)

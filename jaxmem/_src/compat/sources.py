@@ -31,6 +31,11 @@ def calling_line(traceback: Traceback) -> Any:
     return next((at for at in places if not at[0].co_filename.startswith(JAX_FOLDER)), None)
 
 
+def is_in_jvp_rule(traceback: Traceback) -> bool:
+    """Whether it comes from a call of a `custom_jvp`, or from its rule."""
+    return any(code.co_name == "process_custom_jvp_call" for code, _ in code_locations(traceback))
+
+
 def current_traceback() -> Traceback:
     return source_info_util.current().traceback
 

@@ -11,7 +11,6 @@ from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.planning.search import Search
 from jaxmem._src.rewrites.remedy import Goal, Proposal, Role
-from jaxmem._src.rewrites.steps import Stage
 
 _MOST_FOR_THE_LEAST = 3  # candidates that are compiled, from the smallest by the estimate
 _WORTH_A_COMPILE = 0.8  # of the least so far
@@ -95,38 +94,32 @@ def least(problem: Problem) -> tuple[Search, Candidate]:
     has the size of the arguments or the results for its budget, and so is the same whatever was
     asked for. A user who passes the budget that a refusal names gets a plan.
     """
-
-    def search_for_it() -> tuple[Search, Candidate]:
-        program = problem.program
-        ends = (
-            sum(map(avals.nbytes, each)) for each in (program.input_avals, program.output_avals)
-        )
-        floor = Allowance(max(ends) // program.automatic_devices)
-        lowest = _shortened(problem.changing(allowance=floor, saves_anyway=False))
-        if lowest.is_runnable:
-            lowest.unchanged.confirm()
-        (search := Search(lowest)).extend()
-        if not (known := sorted(search.known(), key=lambda each: each.estimate.peak_bytes)):
-            raise refusal.no_gradient(search)
-        judged = [lowest.unchanged] if lowest.is_runnable else []
-        for each in known[:_MOST_FOR_THE_LEAST]:
-            if each is known[0] or all(
-                each.expected_bytes < _WORTH_A_COMPILE * c.peak_bytes for c in judged
-            ):
-                each.confirm()
-                judged.append(each)
-        return search, min(judged, key=lambda candidate: candidate.peak_bytes)
-
-    found = problem.start.once(_least_by_remedies)
-    if (key := tuple(remedy.action for remedy in problem.remedies)) not in found:
-        found[key] = search_for_it()
+    found, key = problem.start.least_plans, tuple(remedy.action for remedy in problem.remedies)
+    if key not in found:
+        found[key] = _search_for_the_least(problem)
     search, smallest = copy.copy(found[key][0]), found[key][1]
     search.problem = search.problem.within(problem.allowance)
     return search, smallest
 
 
-def _least_by_remedies(start: Stage) -> dict[tuple[str, ...], tuple[Search, Candidate]]:
-    return {}
+def _search_for_the_least(problem: Problem) -> tuple[Search, Candidate]:
+    program = problem.program
+    ends = (sum(map(avals.nbytes, each)) for each in (program.input_avals, program.output_avals))
+    floor = Allowance(max(ends) // program.automatic_devices)
+    lowest = _shortened(problem.changing(allowance=floor, saves_anyway=False))
+    if lowest.is_runnable:
+        lowest.unchanged.confirm()
+    (search := Search(lowest)).extend()
+    if not (known := sorted(search.known(), key=lambda each: each.estimate.peak_bytes)):
+        raise refusal.no_gradient(search)
+    judged = [lowest.unchanged] if lowest.is_runnable else []
+    for each in known[:_MOST_FOR_THE_LEAST]:
+        if each is known[0] or all(
+            each.expected_bytes < _WORTH_A_COMPILE * c.peak_bytes for c in judged
+        ):
+            each.confirm()
+            judged.append(each)
+    return search, min(judged, key=lambda candidate: candidate.peak_bytes)
 
 
 def _shortened(problem: Problem) -> Problem:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax import export
 
-from jaxmem._src.calls import reading, tracing
+from jaxmem._src.calls import numpyro_mistakes, reading, tracing
 from jaxmem._src.calls.arguments import Argnums, Call
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.calls.transforms import Transform, ValueAndGrad
@@ -79,7 +79,7 @@ class Problem:
     ) -> "Problem":
         """Builds the problem from the options that `inspect` and `shrink` share."""
         if program.sites and not program.output_avals:
-            raise UsageError(f"{program.name} returns nothing. {tracing.NUMPYRO_MODEL}")
+            raise UsageError(f"{program.name} returns nothing. {numpyro_mistakes.MODEL}")
         device, donated = default_device(), call.arrays_of(donate_argnums, "donate_argnums")
         if reading.is_loss(call, program, argnums, has_aux) if grad is None else grad:
             transform: Transform = ValueAndGrad.of(call, program, argnums, has_aux)

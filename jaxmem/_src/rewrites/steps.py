@@ -95,6 +95,7 @@ class Stage:
 
     Attributes:
       remedies: those whose steps it can apply.
+      least_plans: for the planner, its search for the least memory from here with some remedies.
     """
 
     original: Program
@@ -103,6 +104,7 @@ class Stage:
     donated: Sequence[int]
     remedies: "Sequence[Remedy]"
     rewrite: Rewrite
+    least_plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
     _made: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def apply(self, steps: Steps) -> "Stage":
