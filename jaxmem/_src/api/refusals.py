@@ -22,6 +22,7 @@ from jaxmem._src.reports import cures, findings, hints, large_arguments
 from jaxmem._src.reports.spelling import Spelling
 from jaxmem._src.rewrites.tile import coupling
 from jaxmem._src.rewrites.tile.coupling import Cause, Coupling
+from jaxmem._src.rewrites.tile.remedy import TILE
 from jaxmem._src.sizes import format_size
 
 _REASONS = {
@@ -39,7 +40,8 @@ def explained(
     if finding := large_arguments.over_budget(problem):
         return BudgetError(f"{finding.message}\n{error}", error.budget_bytes, error.smallest_bytes)
     *lines, raising = str(error).splitlines()
-    lines += _about_the_batch(problem, call, spelling.name)
+    if TILE in problem.remedies:
+        lines += _about_the_batch(problem, call, spelling.name)
     if problem.transform.parameters:
         lines += hints.about_the_value(problem) if is_guess else []
     lines += _cures(problem, spelling)

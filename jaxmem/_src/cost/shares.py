@@ -110,15 +110,28 @@ def _live_in(computation: Computation, trail: tuple[Node, ...]) -> Iterator[Shar
 
 def of_value(value: Value, computation: Computation, trail: tuple[Node, ...], nbytes: int) -> Share:
     recomputing = any(node.origin.backward for node in trail)
-    is_twice = value.node is not None and order_of(value.node, trail) > 1
+    is_twice = value.node is not None and _order_of(value.node, trail) > 1
     for_backward = recomputing or all(_is_derivative(user, is_twice) for user in value.users)
+    for_backward = for_backward or any(_runs_again(value.node, user) for user in value.users)
     share = Share(nbytes, value, trail, (), for_backward, tuple(value.users))
     return _to_its_source(share, computation)
 
 
-def order_of(node: Node, trail: Sequence[Node]) -> int:
+def _order_of(node: Node, trail: Sequence[Node]) -> int:
     """How many derivatives have been taken of a node that stands in these loops and branches."""
     return sum(walk.order_of(each.origin.where) for each in (*trail, node))
+
+
+def forward_order_of(node: Node, trail: Sequence[Node]) -> int:
+    """How many derivatives the user has taken of a node, or 0 if it is in a backward pass.
+
+    A checkpoint or a custom rule may take one more, to supply the user's. That is not counted.
+    """
+    sources = [eqn.source_info for each in (*trail, node) for eqn in each.origin.where.outwards()]
+    if any(compat.is_transposed(each.name_stack) for each in sources):
+        return 0
+    order = _order_of(node, trail)
+    return order - (order > 1 and any(compat.is_in_jvp_rule(each.traceback) for each in sources))
 
 
 def _is_derivative(reader: Node, is_twice: bool) -> bool:
@@ -129,6 +142,17 @@ def _is_derivative(reader: Node, is_twice: bool) -> bool:
     return bool(reader.origin.backward) or (
         is_twice and (is_inner or reader.op in primitives.CONTROL_FLOW)
     )
+
+
+def _runs_again(loop: Node | None, reader: Node) -> bool:
+    """Whether `reader` holds a later pass of the loop, as a solver does after `jax.linearize`."""
+    if loop is None or loop.op != "scan" or not walk.order_of(loop.origin.where):
+        return False
+    if walk.order_of(reader.origin.where) >= walk.order_of(loop.origin.where):
+        return False
+    scans = (e for e, _ in walk.equations_of(reader.origin.eqn) if e.primitive.name == "scan")
+    sites = (compat.call_site(eqn.source_info.traceback) for eqn in scans)
+    return compat.call_site(loop.origin.eqn.source_info.traceback) in sites
 
 
 def _to_its_source(share: Share, computation: Computation) -> Share:
@@ -158,14 +182,13 @@ def _to_its_source(share: Share, computation: Computation) -> Share:
     return _to_its_source(share, step)
 
 
-def scans_in(computation: Computation) -> Iterator[tuple[Node, tuple[Node, ...]]]:
-    """Each scan at any depth, with the loops and branches around it. A body is entered once."""
+def nodes_in(computation: Computation) -> Iterator[tuple[Node, tuple[Node, ...]]]:
+    """Each node at any depth, with the loops and branches around it. A body is entered once."""
     pending: list[tuple[Computation, tuple[Node, ...]]] = [(computation, ())]
     seen = set()
     for current, trail in pending:
+        yield from ((node, trail) for node in current.graph.nodes)
         for node, inner in current.inner.items():
-            if node.op == "scan":
-                yield node, trail
             if id(inner) not in seen:
                 seen.add(id(inner))
                 pending += [(each, (*trail, node)) for each in inner]

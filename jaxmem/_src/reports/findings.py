@@ -9,7 +9,7 @@ from jaxmem._src import compat
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.cost import holders
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.cost.shares import Share, at_peak, of_results, order_of
+from jaxmem._src.cost.shares import Share, at_peak, forward_order_of, nodes_in, of_results
 from jaxmem._src.cost.xla import Confirmed
 from jaxmem._src.jaxprs import avals, scopes, walk
 from jaxmem._src.jaxprs.limit import MANY_EQUATIONS
@@ -103,16 +103,15 @@ def _loop_residuals(at: _Peak) -> Iterator[Finding]:
     if not at.matters(sum(share.nbytes for share in kept), times_the_data=2):
         return
     user = at.program.user
-    twice = {_line_of(share, user) for share in kept if _is_differentiated_twice(share)}
     loops = holders.group([_from_its_loop(share, user) for share in kept], user)
-    for line in [*dict.fromkeys(loop.stack[:1] for loop in loops if loop.stack[:1] in twice)][
-        :_MOST_OF_A_KIND
-    ]:
+    twice = _differentiated_again(at)
+    lines = dict.fromkeys(loop.stack[:1] for loop in loops if loop.stack[:1] in twice)
+    for line in [*lines][:_MOST_OF_A_KIND]:
         own = [loop for loop in loops if loop.stack[:1] == line]
         nbytes = holders.total_of(own)
         message = (
-            f"The loop at {place(line)} is differentiated twice. Each derivative keeps every step "
-            f"of it, and the second also keeps the first's: {format_size(nbytes)} in all."
+            f"The loop at {place(line)} is differentiated {twice[line]}. Each derivative keeps "
+            f"every step of it, and of the derivative before: {format_size(nbytes)} in all."
         )
         yield Finding("loop-residuals", message, nbytes, own[0].stack)
     for loop in loops[:_MOST_OF_A_KIND]:
@@ -133,15 +132,14 @@ def _from_its_loop(share: Share, user: UserCode) -> Share:
     return share
 
 
-def _line_of(share: Share, user: UserCode) -> Stack:
-    return holders.group([_from_its_loop(share, user)], user)[0].stack[:1]
-
-
-def _is_differentiated_twice(share: Share) -> bool:
-    loop = share.saved_by
-    return bool(
-        loop and loop in share.trail and order_of(loop, share.trail[: share.trail.index(loop)]) > 1
-    )
+def _differentiated_again(at: _Peak) -> dict[Stack, str]:
+    """Maps each line that is differentiated more than once to how often, in words."""
+    orders: dict[Stack, int] = {}
+    for node, trail in nodes_in(at.estimate.main):
+        if not node.is_implied and (order := forward_order_of(node, trail)) > 1:
+            line = holders.stack_of(node, trail, at.program.user)[:1]
+            orders[line] = max(order, orders.get(line, 0))
+    return {line: "twice" if order == 2 else f"{order} times" for line, order in orders.items()}
 
 
 def _unrolled_loops(at: _Peak) -> Iterator[Finding]:
@@ -176,17 +174,19 @@ def _large_intermediates(at: _Peak, explained: bool) -> Iterator[Finding]:
     size = format_size(own)
     if largest.nbytes > _MUCH_MORE * own:
         size += f", or {format_size(largest.nbytes)} with XLA's working copies"
-    alike = sum(share.nbytes == largest.nbytes for share in loose)
-    others = f", and {alike:,} arrays of that size are held at once" if alike > 1 else ""
+    alike = [share for share in loose if share.nbytes == largest.nbytes]
+    others = f", and {len(alike):,} arrays of that size are held at once" if alike[1:] else ""
+    times = _differentiated_again(at).get(stack[:1])
     sentences = (
         f"At {place(stack)}, {holders.describe(largest)} takes {size}{others}.",
         libraries.about(largest, loose)
         # XLA may give a loop's carry to the line that made its first value.
         or libraries.about(largest, at_peak(at.estimate))
         or _origin_of_shape(largest, at.program),
+        times and f"That line is differentiated {times}, and each derivative keeps its own arrays.",
     )
     message = " ".join(filter(None, sentences))
-    yield Finding("large-intermediate", message, alike * largest.nbytes, stack)
+    yield Finding("large-intermediate", message, len(alike) * largest.nbytes, stack)
 
 
 def _origin_of_shape(share: Share, program: Program) -> str:

@@ -50,7 +50,9 @@ def advise(
     options = [_option(problem, each, each is best, spelling, confirm) for each in shown]
     options = [*{each.how or id(each): each for each in reversed(options)}.values()][::-1]
     options += [Option((), "measure the times", why_not=note)] if note and not timed else []
-    options += [Option((o.remedy,), o.summary, why_not=o.reason) for o in search.obstacles]
+    enabled = best.rewrite.remedies[1:] if best else ()  # by the remedy that comes before them
+    obstacles = (each for each in search.obstacles if each.remedy not in enabled)
+    options += [Option((o.remedy,), o.summary, why_not=o.reason) for o in obstacles]
     options += itertools.islice(
         _by_hand(problem, search.candidates, confirm), 0 if only_best else 1
     )

@@ -118,7 +118,8 @@ def _saved_by_loop(needs: Estimate) -> dict[LoopKey, _Saved]:
 
 def _residuals_per_step(needs: Estimate) -> dict[LoopKey, int]:
     found: dict[LoopKey, int] = {}
-    for scan, trail in shares.scans_in(needs.main):
+    scans = (each for each in shares.nodes_in(needs.main) if each[0].op == "scan")
+    for scan, trail in scans:
         loop, key = Loop.of(scan.origin.eqn), identity.key_of_node(scan, trail)
         stacks = sum(value.nbytes for value in scan.outputs[loop.carries :])
         found[key] = max(found.get(key, 0), stacks // (loop.length or 1))

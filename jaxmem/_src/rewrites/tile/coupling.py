@@ -12,6 +12,8 @@ from jaxmem._src.jaxprs.inlining import inlined
 from jaxmem._src.rewrites.tile import bodies
 from jaxmem._src.rewrites.tile.calls import Splitter
 
+_STENCILS = primitives.names("slice split concatenate pad conv_general_dilated fft")
+
 
 class Cause(enum.Enum):
     WORKS_ACROSS_ROWS = enum.auto()
@@ -48,7 +50,7 @@ def find(program: Program, parameters: Indices, large_bytes: int) -> Coupling | 
     for rows, alike in batches.items():
         inputs, follower = [i for i in alike if i not in parameters] or alike, _Follower(rows)
         causes = [*follower.follow(jaxpr, {jaxpr.invars[i]: 0 for i in inputs}, None)]
-        causes = [each for each in causes if _is_a_reason(each[1], inputs, parameters, program)]
+        causes = [each for each in causes if _is_a_reason(*each, inputs, parameters, program)]
         # Tiles can often wait for a reduction, so any other cause is the likelier one.
         causes.sort(key=lambda cause: (cause[0] is Cause.REDUCES_ROWS, -_largest_array(cause[1])))
         is_data = inputs[0] not in parameters
@@ -59,15 +61,21 @@ def find(program: Program, parameters: Indices, large_bytes: int) -> Coupling | 
 
 
 def _is_a_reason(
-    at: walk.Located, inputs: list[int], parameters: Indices, program: Program
+    cause: Cause, at: walk.Located, inputs: list[int], parameters: Indices, program: Program
 ) -> bool:
-    """The points of a grid are no batch. Tiles also pass a segment sum, and a table of pairs."""
-    gradients = program.output_avals if reading.holds_backward_pass(program) else ()
-    results = {aval.shape for aval in gradients}
-    is_grid = any(map(primitives.is_loop, at.outwards())) and all(
-        i in parameters or program.input_avals[i].shape in results for i in inputs
+    """Whether it keeps a batch whole. The points of a grid that a loop steps are no batch.
+
+    Tiles pass a segment sum and a table of pairs. They also pass the sum of an inner gradient, with
+    one loop before it and one after.
+    """
+    name, gradients = at.eqn.primitive.name, reading.holds_backward_pass(program)
+    results = {aval.shape for aval in program.output_avals if gradients}
+    is_grid = any(map(primitives.is_loop, at.outwards())) and (
+        name in _STENCILS
+        or all(i in parameters or program.input_avals[i].shape in results for i in inputs)
     )
-    return not is_grid and at.eqn.primitive.name not in primitives.ELEMENTWISE | {"scatter-add"}
+    is_gradient = cause is Cause.REDUCES_ROWS and any(map(reading.is_backward, at.outwards()))
+    return not (is_grid or is_gradient or name in primitives.ELEMENTWISE | {"scatter-add"})
 
 
 def _largest_array(at: walk.Located) -> int:
