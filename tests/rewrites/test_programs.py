@@ -315,6 +315,25 @@ def test_a_derivative_taken_after_all_passes_a_ref_that_starts_from_a_constant()
     assert_close(*(jax.jit(jax.grad(of_lanes(each)))(x) for each in (small, fn)))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="vjp has no with_refs")
+@pytest.mark.parametrize(("budget", "words"), [("1MiB", "in blocks"), ("150KiB", "checkpoints")])
+def test_a_gradient_that_is_added_to_a_ref_a_layer_at_a_time(budget, words):
+    def loss(layers):
+        start = jnp.linspace(0, 1, 2048).reshape(-1, 4)
+        return lax.scan(lambda u, w: (u + 0.01 * jnp.sin(u * w), None), start, layers)[0].sum()
+
+    def step(layers):
+        total = jax.new_ref(jnp.cos(layers))
+        jax.vjp(loss, layers)[1].with_refs(total)(1.0)
+        first = total[...]
+        jax.vjp(loss, 2 * layers)[1].with_refs(total)(1.0)
+        return first, total[...]
+
+    layers, small = jnp.sin(jnp.arange(1612.0)).reshape(-1, 4), jaxmem.shrink(step, budget)
+    assert words in str(small.plan(layers))
+    assert_close(small(layers), jax.jit(step)(layers))
+
+
 def residuals(w):
     """One array with a derivative in it, as a step has. It could as well be a batch of losses."""
     return jax.grad(lambda x: jnp.sin(x * rollout(w)).sum())(w[:3]) ** 2

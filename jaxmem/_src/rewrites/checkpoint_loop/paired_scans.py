@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -79,7 +80,9 @@ class Backward:
     def __init__(
         self, loop: Loop, links: Mapping[int, tuple[int, Sequence[int]]], forward: Forward
     ) -> None:
+        loop, refs = _without_rows_of_refs(loop)
         self._forward, self._loop = forward, loop
+        self._refs = [i - sum(link < i for link in links) for i in refs]
         stacks = sorted({k for k, _ in links.values()})
         self._again = again = forward.again(stacks)
 
@@ -107,6 +110,14 @@ class Backward:
         self._again = dataclasses.replace(self._again, body=forward.tidy(self._again.body))
 
     def run(self, checkpoints: Checkpoints, *args: Array) -> Arrays:
+        values = (x[...] if i in self._refs else x for i, x in enumerate(args))
+        results = self._run(checkpoints, *values)
+        count = len(results) - len(self._refs)
+        for i, value in zip(self._refs, results[count:], strict=True):
+            args[i][...] = value
+        return results[:count]
+
+    def _run(self, checkpoints: Checkpoints, *args: Array) -> Arrays:
         loop, again, schedule = self._loop, self._again, self._forward.schedule
         (consts, init, xs), (its_consts, _, its_xs) = (
             loop.split(args),
@@ -141,6 +152,22 @@ class Backward:
             rows = [*its_xs, *xs]
             carry, ys, _ = _in_blocks(loop, schedule.block, block, init, rows, checkpoints.carries)
         return [*carry, *ys]
+
+
+def _without_rows_of_refs(loop: Loop) -> tuple[Loop, list[int]]:
+    """Returns the scan with arrays for the refs among its `xs`, and the indices of those.
+
+    It stacks their new values after its `ys`. A ref, as of `vjp.with_refs`, has no blocks of rows.
+    """
+    types = input_avals(loop.body)
+    refs = [i for i in loop.split(range(len(types)))[2] if compat.is_ref(types[i])]
+
+    def body(*args: Array) -> Arrays:
+        own = [jax.new_ref(x) if i in refs else x for i, x in enumerate(args)]
+        return [*evaluate(loop.body, *own), *(own[i][...] for i in refs)]
+
+    values = [aval.inner_aval if i in refs else aval for i, aval in enumerate(types)]
+    return dataclasses.replace(loop, body=retrace(body, values)) if refs else loop, refs
 
 
 def _saving(body: Jaxpr, saved: Sequence[Equation]) -> tuple[Jaxpr, Jaxpr]:
