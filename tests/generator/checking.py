@@ -104,6 +104,9 @@ def _compare(case, script):
         return Outcome("agrees")
     detail = f"plain JAX gives {want.ravel()[:8]}, and jaxmem {got.ravel()[:8]}"
     if not np.isfinite(got).all():
+        is_old = jax.__version_info__ < (0, 11)
+        if is_old and not np.isfinite(_with_scans_unrolled(reference, p, s)).all():
+            return Outcome("skipped", "plain JAX disagrees with itself")
         return Outcome("not finite", detail)
     if case.precision != "float64":
         exact = script["transformed"](script["program"](prelude.reference_loops(), "float64"))
@@ -111,10 +114,15 @@ def _compare(case, script):
     nearby = (reference(p * (1 + nudge), s * (1 + nudge)) for nudge in (2**-48, -(2**-48)))
     if not all(is_close(np.asarray(each), want) for each in nearby):
         return Outcome("skipped", "rounding decides plain JAX's result")
-    with jax.disable_jit():  # which unrolls its scans: those of JAX 0.10 can drop a custom rule
-        if not is_close(np.asarray(reference(p, s)), want):
-            return Outcome("skipped", "plain JAX disagrees with itself")
+    if not is_close(_with_scans_unrolled(reference, p, s), want):
+        return Outcome("skipped", "plain JAX disagrees with itself")
     return Outcome("wrong", detail)
+
+
+def _with_scans_unrolled(fn, *args):
+    """Up to JAX 0.10, a scan can drop a custom rule."""
+    with jax.disable_jit():
+        return np.asarray(fn(*args))
 
 
 def _can_be_jitted(fn, *args):
