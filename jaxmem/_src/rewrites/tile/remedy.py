@@ -8,7 +8,7 @@ from jaxmem._src.calls.tracing import CLOSED_OVER, Program
 from jaxmem._src.compat import FlatFunction
 from jaxmem._src.cost import shares
 from jaxmem._src.cost.estimate import Estimate
-from jaxmem._src.jaxprs import avals, limit, primitives, source, walk
+from jaxmem._src.jaxprs import avals, primitives, source, walk
 from jaxmem._src.rewrites.remedy import Goal, Obstacle, Proposal, Proposals, Remedy
 from jaxmem._src.rewrites.sizes import share_that_fits
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
@@ -22,6 +22,7 @@ _SMALLEST = 2 * KIB  # the smallest tile, and the smallest array that is worth t
 _NEGLIGIBLE = 64  # an array this many times smaller than the budget is left whole
 _MOST_THRESHOLDS = 3  # each costs a trace of the gradient
 _MOST_RESIZINGS = 2  # each of these costs a trace too
+_MANY_REGIONS = 32
 _MARGIN = 0.8
 _SLOW = 1.05  # micro-batches that take this many times as long are compared with other tiles
 _WORTH_GROWING = 1.5
@@ -105,13 +106,13 @@ class _Attempts:
     def may_gain(self, choice: _Choice, budget: int) -> bool:
         """Whether smaller tiles are worth a trace.
 
-        They are tiled along further axes, so a long program becomes one that compiles for minutes.
-        That is tried only if it could fit the budget, or halve the peak.
+        Each region is then tiled along further axes, and many of them take minutes to compile. That
+        is tried only if it could fit the budget, or halve the peak.
         """
         stage = self._start.apply(steps := self.last[choice][0])
         tiler, peak = self._start.once(_tiled, *steps[0].params)[1], stage.needs.peak_bytes
         rest = peak - _held_by_tiles(stage.needs, tiler)
-        return rest <= max(budget, peak / 2) or not limit.is_long(stage.jaxpr)
+        return rest <= max(budget, peak / 2) or len(tiler.done) < _MANY_REGIONS
 
     def tile_bytes_for(self, choice: _Choice, budget: int) -> int:
         """Returns the bytes of a tile with which `choice` should fit the budget.
