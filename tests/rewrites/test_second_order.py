@@ -1,5 +1,7 @@
 """Second derivatives as they are written: of loops, inside solvers, and of graphs."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -237,18 +239,32 @@ def with_a_forward_rule(f):
     return own
 
 
+def with_its_own_pullback(f):
+    own = jax.custom_vjp(lambda k: f(k))
+    own.defvjp(lambda k: jax.vjp(f, k), lambda pull, cotangent: pull(cotangent))
+    return own
+
+
+def running_products(k):
+    return jnp.cumprod(k[:, None] * k[:64], 1).sum()
+
+
 def table(k):
     return jnp.sin(jnp.tanh(k[:, None] * k) @ jnp.cos(k[:, None] + k)).sum()
 
 
-@pytest.mark.parametrize("f", [last_state, table])
-@pytest.mark.parametrize("wrap", [jax.checkpoint, with_a_reverse_rule, with_a_forward_rule])
+WRAPPERS = jax.checkpoint, with_a_reverse_rule, with_a_forward_rule, with_its_own_pullback
+
+
+@pytest.mark.parametrize(
+    ("wrap", "f"), [*itertools.product(WRAPPERS, [last_state, table]), (jax.jit, running_products)]
+)
 def test_a_checkpoint_or_a_custom_rule_is_no_second_derivative(wrap, f):
     def loss(k):
         return wrap(f)(k) ** 2
 
     for fn in loss, jax.grad(loss):
-        report = jaxmem.inspect(fn, (K,), budget="700KiB", confirm=False)
+        report = jaxmem.inspect(fn, (K,), budget="100KiB", confirm=False)
         assert report.findings
         assert "differentiated" not in str(report)
 

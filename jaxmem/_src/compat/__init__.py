@@ -148,7 +148,7 @@ from jaxmem._src.compat.sources import (
     derivatives_in,
     empty_name_stack,
     is_backward,
-    is_in_jvp_rule,
+    is_in_custom_rule,
     is_transposed,
     is_vmapped,
     scope_names,

@@ -31,9 +31,10 @@ def calling_line(traceback: Traceback) -> Any:
     return next((at for at in places if not at[0].co_filename.startswith(JAX_FOLDER)), None)
 
 
-def is_in_jvp_rule(traceback: Traceback) -> bool:
-    """Whether it comes from a call of a `custom_jvp`, or from its rule."""
-    return any(code.co_name == "process_custom_jvp_call" for code, _ in code_locations(traceback))
+def is_in_custom_rule(traceback: Traceback) -> bool:
+    """Whether it comes from a call of a `custom_jvp` or a `custom_vjp`, or from its rule."""
+    names = "process_custom_jvp_call", "process_custom_vjp_call"
+    return any(code.co_name in names for code, _ in code_locations(traceback))
 
 
 def current_traceback() -> Traceback:

@@ -131,7 +131,7 @@ def forward_order_of(node: Node, trail: Sequence[Node]) -> int:
     if any(compat.is_transposed(each.name_stack) for each in sources):
         return 0
     order = _order_of(node, trail)
-    return order - (order > 1 and any(compat.is_in_jvp_rule(each.traceback) for each in sources))
+    return order - (order > 1 and any(compat.is_in_custom_rule(each.traceback) for each in sources))
 
 
 def _is_derivative(reader: Node, is_twice: bool) -> bool:

@@ -11,7 +11,7 @@ from jaxmem._src.cost import holders
 from jaxmem._src.cost.estimate import Estimate
 from jaxmem._src.cost.shares import Share, at_peak, forward_order_of, nodes_in, of_results
 from jaxmem._src.cost.xla import Confirmed
-from jaxmem._src.jaxprs import avals, scopes, walk
+from jaxmem._src.jaxprs import avals, primitives, scopes, walk
 from jaxmem._src.jaxprs.limit import MANY_EQUATIONS
 from jaxmem._src.jaxprs.source import Stack, UserCode, place
 from jaxmem._src.reports import broadcasts, libraries, unrolled
@@ -133,10 +133,16 @@ def _from_its_loop(share: Share, user: UserCode) -> Share:
 
 
 def _differentiated_again(at: _Peak) -> dict[Stack, str]:
-    """Maps each line that is differentiated more than once to how often, in words."""
+    """Maps each line that is differentiated more than once to how often, in words.
+
+    It goes by loops and products, since JAX's rules for others, such as `cumprod`, call `jax.jvp`.
+    """
     orders: dict[Stack, int] = {}
     for node, trail in nodes_in(at.estimate.main):
-        if not node.is_implied and (order := forward_order_of(node, trail)) > 1:
+        if (
+            node.op in {"scan", *primitives.PRODUCTS}
+            and (order := forward_order_of(node, trail)) > 1
+        ):
             line = holders.stack_of(node, trail, at.program.user)[:1]
             orders[line] = max(order, orders.get(line, 0))
     return {line: "twice" if order == 2 else f"{order} times" for line, order in orders.items()}
