@@ -197,13 +197,13 @@ def like(x, model):
 
 
 @contextlib.contextmanager
-def flags(*names):
-    """Turn on those that this JAX has."""
+def flags(*names, are_on=True):
+    """Set those that this JAX has."""
     known = [f"jax_{name}" for name in names if f"jax_{name}" in jax.config.values]
     before = {name: jax.config.values[name] for name in known}
     try:
         for name in known:
-            jax.config.update(name, True)
+            jax.config.update(name, are_on)
         yield
     finally:
         for name, value in before.items():
