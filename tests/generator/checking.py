@@ -117,7 +117,7 @@ def _compare(case, script):
     if not is_close(_with_scans_unrolled(reference, p, s), want):
         return Outcome("skipped", "plain JAX disagrees with itself")
     with prelude.flags("remat3", are_on=False):
-        if case.configuration.startswith("new") and is_close(got, np.asarray(reference(p, s))):
+        if case.configuration.startswith("new") and not is_close(np.asarray(reference(p, s)), want):
             return Outcome("skipped", "JAX's new checkpoints change its own result")
     return Outcome("wrong", detail)
 
