@@ -289,6 +289,22 @@ def test_what_a_linearised_loop_keeps_for_a_solver_is_called_its_residuals():
     assert "stacked as its output" not in str(report)
 
 
+def test_a_remedy_that_the_advice_uses_is_not_also_said_not_to_apply():
+    def misfit(w):
+        return jnp.tanh(jnp.outer(V, w) @ jnp.cos(jnp.outer(w, K))).mean()
+
+    def descend(w):
+        return lax.while_loop(lambda w: w[0] > 0, lambda w: w - jax.grad(misfit)(w), w)
+
+    solution = jax.custom_vjp(descend)
+    solution.defvjp(lambda w: (descend(w), w), lambda w, slope: (newton(misfit)(w, slope),))
+    report = jaxmem.inspect(lambda w: solution(w).sum(), (K[:8],), budget="700KiB")
+    best, *others = report.options
+    assert best.recommended
+    assert "tile" in best.remedies[1:]
+    assert not [each for each in others if each.remedies == ("tile",) and not each.peak_bytes]
+
+
 def test_a_line_search_is_not_blamed_for_the_users_loop():
     def step(k, value, slope):
         lbfgs = optax.lbfgs()

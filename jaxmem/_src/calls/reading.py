@@ -52,7 +52,7 @@ def _updates_by_gradient(program: Program) -> bool:
     """Whether the program stores in its arguments an array that depends on a backward pass."""
     if not (updated := program.jaxpr.outvars[program.outputs.size :]):
         return False
-    backward_equations, reached = walk.Tally(is_backward), set[int]()
+    backward_equations, reached = walk.Tally(_is_backward), set[int]()
     for eqn in program.jaxpr.eqns:
         if backward_equations.within(eqn) or not reached.isdisjoint(map(id, eqn.invars)):
             reached.update(map(id, eqn.outvars))
@@ -60,10 +60,10 @@ def _updates_by_gradient(program: Program) -> bool:
 
 
 def holds_backward_pass(program: Program) -> bool:
-    return any(is_backward(found.eqn) for found in walk.equations(program.jaxpr))
+    return any(_is_backward(found.eqn) for found in walk.equations(program.jaxpr))
 
 
-def is_backward(eqn: Equation) -> bool:
+def _is_backward(eqn: Equation) -> bool:
     return compat.is_transposed(eqn.source_info.name_stack)
 
 
@@ -73,7 +73,7 @@ def ends_with_derivative(jaxpr: Jaxpr, index: int) -> bool:
     for eqn in reversed(jaxpr.eqns):
         if isinstance(output, Literal) or output not in eqn.outvars:
             continue
-        if is_backward(eqn) or compat.is_part_of_jacobian(eqn):
+        if _is_backward(eqn) or compat.is_part_of_jacobian(eqn):
             return True
         if eqn.primitive.name == "jit":
             return ends_with_derivative(walk.inner_jaxprs(eqn)[0], eqn.outvars.index(output))

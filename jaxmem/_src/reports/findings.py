@@ -139,10 +139,8 @@ def _differentiated_again(at: _Peak) -> dict[Stack, str]:
     """
     orders: dict[Stack, int] = {}
     for node, trail in nodes_in(at.estimate.main):
-        if (
-            node.op in {"scan", *primitives.PRODUCTS}
-            and (order := forward_order_of(node, trail)) > 1
-        ):
+        is_telling = node.op == "scan" or node.op in primitives.PRODUCTS
+        if is_telling and (order := forward_order_of(node, trail)) > 1:
             line = holders.stack_of(node, trail, at.program.user)[:1]
             orders[line] = max(order, orders.get(line, 0))
     return {line: "twice" if order == 2 else f"{order} times" for line, order in orders.items()}
@@ -180,8 +178,8 @@ def _large_intermediates(at: _Peak, explained: bool) -> Iterator[Finding]:
     size = format_size(own)
     if largest.nbytes > _MUCH_MORE * own:
         size += f", or {format_size(largest.nbytes)} with XLA's working copies"
-    alike = [share for share in loose if share.nbytes == largest.nbytes]
-    others = f", and {len(alike):,} arrays of that size are held at once" if alike[1:] else ""
+    alike = sum(share.nbytes == largest.nbytes for share in loose)
+    others = f", and {alike:,} arrays of that size are held at once" if alike > 1 else ""
     times = _differentiated_again(at).get(stack[:1])
     sentences = (
         f"At {place(stack)}, {holders.describe(largest)} takes {size}{others}.",
@@ -192,7 +190,7 @@ def _large_intermediates(at: _Peak, explained: bool) -> Iterator[Finding]:
         times and f"That line is differentiated {times}, and each derivative keeps its own arrays.",
     )
     message = " ".join(filter(None, sentences))
-    yield Finding("large-intermediate", message, len(alike) * largest.nbytes, stack)
+    yield Finding("large-intermediate", message, alike * largest.nbytes, stack)
 
 
 def _origin_of_shape(share: Share, program: Program) -> str:

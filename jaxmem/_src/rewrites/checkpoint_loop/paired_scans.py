@@ -82,7 +82,7 @@ class Backward:
     ) -> None:
         loop, refs = _without_rows_of_refs(loop)
         self._forward, self._loop = forward, loop
-        self._refs = [i - sum(link < i for link in links) for i in refs]
+        self._refs = [i - sum(link < i for link in links) for i in refs]  # `run` gets no links
         stacks = sorted({k for k, _ in links.values()})
         self._again = again = forward.again(stacks)
 

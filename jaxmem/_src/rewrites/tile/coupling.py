@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from jaxmem._src import compat
 from jaxmem._src.calls import reading
 from jaxmem._src.calls.tracing import Program
 from jaxmem._src.compat import Equation, Indices, Jaxpr, Var
@@ -74,7 +75,8 @@ def _is_a_reason(
         name in _STENCILS
         or all(i in parameters or program.input_avals[i].shape in results for i in inputs)
     )
-    is_gradient = cause is Cause.REDUCES_ROWS and any(map(reading.is_backward, at.outwards()))
+    names = (eqn.source_info.name_stack for eqn in at.outwards())
+    is_gradient = cause is Cause.REDUCES_ROWS and any(map(compat.is_transposed, names))
     return not (is_grid or is_gradient or name in primitives.ELEMENTWISE | {"scatter-add"})
 
 
