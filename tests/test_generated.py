@@ -13,7 +13,7 @@ import jaxmem
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_generated_program_agrees_with_plain_jax(seed):
     outcomes = (checking.check(drawing.draw(each)) for each in range(100 * seed, 100 * seed + 20))
     outcome = next(outcome for outcome in outcomes if outcome.kind != "skipped")

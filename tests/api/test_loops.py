@@ -347,6 +347,7 @@ def test_shrink_reverses_a_while_loop_with_many_parameters_also_under_vmap():
     assert gradient_peak(small, W) <= 300 * KIB
 
 
+@pytest.mark.slow
 @seeded(10)
 @given(
     length=st.integers(0, 40),

@@ -199,6 +199,7 @@ def svi_of(model, guide=autoguide.AutoNormal, **options):
     return SVI(model, guide(model), optax.adam(0.01), Trace_ELBO(**options))
 
 
+@pytest.mark.slow
 def test_svi_counts_particles_and_the_optimiser():
     one, eight = (inspect(svi_of(models.looped, num_particles=n), WIDE) for n in (1, 8))
     assert (eight.kind, eight.peak_bytes) == ("svi", pytest.approx(8 * one.peak_bytes, rel=0.02))
@@ -278,6 +279,7 @@ def test_a_table_of_log_likelihoods_that_would_not_fit_is_named():
     assert not inspect(jaxmem.numpyro.shrink(mcmc, "32MiB"), (Y,)).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["kernel", "mcmc", "svi"])
 def test_a_shrunk_algorithm_shows_its_plan(kind):
     stock = svi_of(models.looped) if kind == "svi" else NUTS(models.looped)

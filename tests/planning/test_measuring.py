@@ -138,6 +138,7 @@ def test_a_report_gives_the_measured_times(times):
     assert "77 ms" in report.to_html() and jaxmem.Report.from_dict(report.to_dict()) == report
 
 
+@pytest.mark.slow
 def test_a_kernel_is_timed_once_and_says_so(caplog):
     def model(x):
         w = numpyro.sample("w", dist.Normal(W, 0.01).to_event(2))

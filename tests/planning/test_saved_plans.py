@@ -66,6 +66,7 @@ def results(small, x):
     return jax.jit(jax.grad(small) if small.plan(x).grad else small)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_saved_plan_is_the_same_plan_and_gives_the_same_bits(name, folder, monkeypatch):
     fn, x, budget = PROGRAMS[name]

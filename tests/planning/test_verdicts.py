@@ -85,6 +85,7 @@ def loops_in_turn(rates):
     return sum(map(run, rates))
 
 
+@pytest.mark.slow
 def test_a_functions_own_compiler_options_count():
     step, rates = jax.grad(loops_in_turn), jnp.full(6, 0.1)
     tuned = jax.jit(step, compiler_options=dict([MEMORY_SCHEDULER]))

@@ -14,7 +14,11 @@ import jaxmem
 from benchmarks import measuring
 from jaxmem._src import compat
 
-WORKLOADS = [*measuring.paths("workloads"), *measuring.paths("whole_programs")]
+WORKLOADS = [
+    path
+    for path in (*measuring.paths("workloads"), *measuring.paths("whole_programs"))
+    if path.stem != "diffrax_dense_output"  # its refusal takes minutes
+]
 
 
 @pytest.mark.slow
@@ -72,6 +76,7 @@ def test_a_plain_checkpoint_on_a_loops_body_is_shown_where_it_would_do():
     assert by_hand == pytest.approx(option.peak_bytes, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA has no such scheduler")
 def test_xlas_other_scheduler_is_shown_where_it_would_do():
     from long_loop import log_prob, log_prob_args

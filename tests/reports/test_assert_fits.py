@@ -27,6 +27,7 @@ def misjudge(monkeypatch):
     return by
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [rollout, jax.grad(rollout)])
 def test_a_low_estimate_passes_only_with_confirm_false(fn, misjudge):
     misjudge(10)

@@ -157,6 +157,7 @@ def test_as_many_run_at_once_as_fit_with_checkpoints(rows, is_whole, monkeypatch
     assert_close(jax.jit(small if is_whole else jax.value_and_grad(small))(theta), plain(theta))
 
 
+@pytest.mark.slow
 def test_loops_of_unknown_length_get_a_gradient():
     def loss(theta, lengths):
         return sum(walker(theta[row], lengths[row]) for row in range(ROWS))
@@ -177,6 +178,7 @@ def halvings(rates):
     return jax.vmap(halve)(lax.stop_gradient(rates)) @ rates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("one", [solved, halvings])
 def test_solvers_in_a_python_loop_run_as_one(one):
     def loss(theta):

@@ -200,6 +200,7 @@ def test_a_convolution_of_one_feature_keeps_its_order():
     assert "[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]" in lowered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "IOHW", "CWNH")])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_convolutions_have_their_features_last_inside_a_rewrite(layout, groups):

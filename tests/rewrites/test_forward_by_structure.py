@@ -57,6 +57,7 @@ def in_each_step_of_a_map(theta):
     return lax.map(lambda row: jnp.log(walk(*row, width=1024)[510]), theta).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "words"),
     [

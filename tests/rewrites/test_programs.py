@@ -123,6 +123,7 @@ def sampler(w):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "saving"),
     [
@@ -149,12 +150,14 @@ def test_a_batch_is_tiled_through_both_passes_with_nothing_computed_twice():
     assert products[0] == products[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saving", [0.6, 0.35])
 def test_a_coupled_batch_is_recomputed_in_segments(saving):
     plan = checked(sgd(batch_normed), (WEIGHTS, X), saving, ["checkpoint-segments"])
     assert plan.remedies == ("checkpoint-segments",)
 
 
+@pytest.mark.slow
 def test_segments_are_cut_inside_a_loop_and_for_each_of_two_gradients():
     def two_players(weights, x):
         def step(weights, _):

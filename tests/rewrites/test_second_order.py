@@ -162,6 +162,7 @@ def test_a_backward_rule_with_an_effect_is_not_planned_as_a_program():
     assert not calls
 
 
+@pytest.mark.slow
 def test_a_loss_with_a_gradient_penalty():
     def loss(k):
         return jnp.sum(jax.grad(last_state)(k) ** 2)
@@ -181,6 +182,7 @@ def test_a_batch_that_is_linearised_outside_a_solver_is_tiled_inside():
     assert_close(small(K, V), step(K, V), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_step", [False, True])
 def test_a_graph_that_is_trained_on_its_forces(is_step):
     rng = np.random.default_rng(0)
@@ -209,6 +211,7 @@ def with_our_loop(k):
     ).var()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [reverse_twice, reverse_over_forward])
 @pytest.mark.parametrize(
     "small", [jaxmem.shrink(last_state, "300KiB"), with_our_loop], ids=["shrunk", "ours"]
@@ -269,6 +272,7 @@ def test_a_checkpoint_or_a_custom_rule_is_no_second_derivative(wrap, f):
         assert "differentiated" not in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("f", "words"), [(table, "twice"), (jax.jacfwd(last_state), "3 times")])
 def test_the_report_counts_the_derivatives_of_a_line(f, words):
     def loss(x):
@@ -289,6 +293,7 @@ def test_what_a_linearised_loop_keeps_for_a_solver_is_called_its_residuals():
     assert "stacked as its output" not in str(report)
 
 
+@pytest.mark.slow
 def test_a_remedy_that_the_advice_uses_is_not_also_said_not_to_apply():
     def misfit(w):
         return jnp.tanh(jnp.outer(V, w) @ jnp.cos(jnp.outer(w, K))).mean()

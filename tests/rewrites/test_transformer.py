@@ -46,6 +46,7 @@ def equations(fn, *args):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "words"), [(8, "8 micro-batches of 1"), (11, "micro-batches of")])
 def test_micro_batches_run_through_the_flattened_logits_and_recompute_nothing(rows, words):
     args, small = (PARAMS, tokens_of(rows, 256)), jaxmem.shrink(step, "14MiB")
@@ -63,6 +64,7 @@ def test_accumulation_is_listed_even_if_the_first_tiles_would_fit():
     assert any("micro-batches of" in each.summary and each.how for each in report.options)
 
 
+@pytest.mark.slow
 def test_one_long_sequence_makes_its_scores_and_its_mask_in_tiles():
     args, small = (PARAMS, tokens_of(1, 1024)), jaxmem.shrink(step, "12MiB")
     assert small.plan(*args).remedies == ("checkpoint-loop", "tile")

@@ -138,6 +138,7 @@ def test_warm_up_a_steady_loop_and_a_list_of_losses_raise_nothing():
     assert (report.findings, warned) == ((), [])
 
 
+@pytest.mark.slow
 def test_it_keeps_no_array_and_no_listener():
     listeners = jax._src.monitoring.get_event_duration_listeners()
     with pytest.raises(KeyError), jaxmem.watch() as watcher:
