@@ -64,6 +64,12 @@ def format_size(count: float) -> str:
     return f"{number:.1f} {unit}" if number < 9.95 and unit != "B" else f"{number:,.0f} {unit}"
 
 
+def format_need(count: int, limit: int) -> str:
+    """Formats `count`, and says how far it is over `limit` if the two would read the same."""
+    is_hidden = count > limit and format_size(count) == format_size(limit)
+    return format_size(count) + (f", {format_size(count - limit)} too much" if is_hidden else "")
+
+
 def format_budget(count: float, round_up: bool = True) -> str:
     """Formats `count` bytes as a budget to type, such as "512MiB", rounded up or down."""
     number, unit = _scaled(count)

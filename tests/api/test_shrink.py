@@ -263,6 +263,21 @@ def test_every_refusal_names_the_same_budget_and_that_one_is_met():
     assert gradient_peak(jaxmem.shrink(loss, least), x) <= least
 
 
+def test_a_near_miss_says_how_near_it_is():
+    def loss(x):
+        return jnp.sin(x).sum()
+
+    x = jnp.ones(25_000)
+    peak = jaxmem.inspect(loss, (x,), confirm=True).confirmed.peak_bytes
+    report = jaxmem.inspect(loss, (x,), budget=peak - 3)
+    assert "195 KiB, 3 B too much" in str(report)
+    assert "195 KiB, 3 B too much" in report._repr_html_()
+    with pytest.raises(jaxmem.BudgetError, match="195 KiB, 3 B too much"):
+        jaxmem.shrink(loss, peak - 3).plan(x)
+    for budget in peak, peak // 2:
+        assert "too much" not in str(jaxmem.inspect(loss, (x,), budget=budget))
+
+
 def test_a_terabyte_is_refused_before_it_is_allocated():
     def loss(x):
         return jnp.linalg.norm(jnp.sin(jnp.outer(x, x)) @ jnp.cos(jnp.outer(x, x)))

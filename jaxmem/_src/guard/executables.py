@@ -14,7 +14,7 @@ from jaxmem._src.errors import BudgetError
 from jaxmem._src.guard import live
 from jaxmem._src.guard.guard import Entry, Guard
 from jaxmem._src.hooks import replaced
-from jaxmem._src.sizes import format_size
+from jaxmem._src.sizes import format_need, format_size
 
 
 def installed(current: Callable[[], "Executables | None"]) -> AbstractContextManager[None]:
@@ -44,7 +44,7 @@ class Executables:
         if not guard.has_room_for(own, device):
             peak, budget = own + live.total(live.on(device)), guard.budget_on(device)
             message = (
-                f"It needs {format_size(peak)} with the live arrays, and the budget is "
+                f"With the live arrays it needs {format_need(peak, budget)}. The budget is "
                 f"{format_size(budget)}. For a report or a cure, call the jitted function itself."
             )
             refusal = BudgetError(message, budget, peak)

@@ -7,7 +7,7 @@ from jaxmem._src.errors import BudgetError, JaxmemError
 from jaxmem._src.jaxprs import source
 from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.search import Search
-from jaxmem._src.sizes import format_budget, format_size
+from jaxmem._src.sizes import format_budget, format_need, format_size
 
 
 class NoGradient(JaxmemError):
@@ -30,7 +30,8 @@ def over_budget(search: Search, smallest: Candidate) -> BudgetError:
     subject = f"The {whole} of" if whole else "One call of"
     lines = [
         f"{subject} {program.name} does not fit in {format_size(allowance.total)}. The least that "
-        f"it can be brought to is {format_size(least)} ({smallest.rewrite.summary}), held by:"
+        f"it can be brought to is {format_need(least, allowance.total)} "
+        f"({smallest.rewrite.summary}), held by:"
     ]
     holders = find_holders(
         smallest.estimate, smallest.shares(), smallest.peak_bytes, program, Titles()

@@ -13,7 +13,7 @@ from jaxmem._src.planning.candidate import Candidate
 from jaxmem._src.planning.hosts import least_budget
 from jaxmem._src.planning.problem import Problem
 from jaxmem._src.rewrites.sizes import Sizes
-from jaxmem._src.sizes import Budget, format_budget, format_size
+from jaxmem._src.sizes import Budget, format_budget, format_need, format_size
 
 
 def size_that_fits(
@@ -50,7 +50,7 @@ def size_that_fits(
     least = at(size).peak_bytes
     message = (
         f"{subject} does not fit in {format_size(limit)}. With {smallest}, its arguments and its "
-        f'results, it needs {format_size(least)}. Raise the budget to "{format_budget(least)}" at '
-        "least."
+        f"results, it needs {format_need(least, limit)}. "
+        f'Raise the budget to "{format_budget(least)}" at least.'
     )
     raise BudgetError(message, limit, least)

@@ -34,6 +34,7 @@ def _template() -> jinja2.Template:
         "decisive_bytes": decisive_bytes,
         "lack_of_cure": text.lack_of_cure,
         "lack_of_figure": text.lack_of_figure,
+        "need_of": text.need_of,
         "source_of": text.source_of,
         "time_of": text.time_of,
         "style": (folder / "page.css").read_text(encoding="utf-8"),

@@ -14,7 +14,7 @@ from rich.text import Text
 from jaxmem._src.cost.holders import Holder, total_of
 from jaxmem._src.jaxprs.source import Frame, Stack
 from jaxmem._src.reports.contents import Contents, Option, decisive_bytes
-from jaxmem._src.sizes import format_seconds, format_size
+from jaxmem._src.sizes import format_need, format_seconds, format_size
 
 WIDTH = 80
 
@@ -78,6 +78,10 @@ def lack_of_figure(report: Contents) -> str:
     return "reverse mode cannot take the gradient" if report.findings else "it was not judged"
 
 
+def need_of(report: Contents, peak: int) -> str:
+    return format_need(peak, report.budget_bytes or peak)
+
+
 def size_of(option: Option) -> str:
     return "~" * (not option.confirmed) + format_size(option.peak_bytes or 0)
 
@@ -94,7 +98,7 @@ def _verdict(report: Contents) -> Iterator[RenderableType]:
     if (peak := decisive_bytes(report)) is None:
         line.append(lack_of_figure(report), "bold red")
     else:
-        line.append(claim_of(report)).append(format_size(peak), "bold")
+        line.append(claim_of(report)).append(need_of(report, peak), "bold")
     if report.value_peak_bytes is not None:
         line.append(f"; the value alone, about {format_size(report.value_peak_bytes)}")
     yield line.append(".")
