@@ -94,6 +94,36 @@ def test_no_pass_of_a_loop_keeps_all_its_steps(order, f, budget):
     assert "checkpoint" in small.plan(K, V).changes[-1]
 
 
+def descent(k):
+    return k - jax.grad(last_state)(k)
+
+
+def advance(k):
+    return reaction(k)[0]
+
+
+def on_even_steps(f):
+    return lambda i, k: lax.cond(i % 2 == 0, f, jnp.sin, k)
+
+
+@pytest.mark.parametrize(
+    ("step", "count"),
+    [
+        (lambda i, k: advance(k), 1),
+        (on_even_steps(advance), 3),
+        (lambda i, k: descent(k), 3),
+        pytest.param(lambda i, k: descent(k), 1, marks=pytest.mark.slow),
+        pytest.param(on_even_steps(descent), 3, marks=pytest.mark.slow),
+    ],
+    ids=["one step", "a branch", "meta-learning", "one step of that", "a branch of that"],
+)
+def test_a_scan_within_a_step_of_another_is_checkpointed(step, count):
+    program = jax.grad(lambda k: lax.fori_loop(0, count, step, k) @ V)
+    small = jax.jit(jaxmem.shrink(program, 700 * KIB, grad=False)).lower(K).compile()
+    assert small.memory_analysis().temp_size_in_bytes < 700 * KIB < 403 * K.nbytes
+    assert_close(small(K), jax.jit(program)(K), 1e-3)
+
+
 @pytest.mark.slow
 def test_a_newton_step_by_lineax():
     lineax = pytest.importorskip("lineax")

@@ -30,6 +30,8 @@ from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.rewrites.remedy import Goal, Proposal, Proposals, Remedy, Role
 from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 
+RUN_ONCE = "cond", "shard_map"
+
 _ACTION = "make-inside"
 _LARGE = 64  # an array this many times smaller than the goal is passed in as it is
 
@@ -130,18 +132,22 @@ _RUNNERS = {"scan": _in_loop, "while": _in_loop, "cond": _in_branches, "shard_ma
 
 
 class _Mover(Rewriter):
-    def __init__(self, user: UserCode, goal: int) -> None:
+    def __init__(self, user: UserCode, goal: int, kinds: Collection[str] = (*_RUNNERS,)) -> None:
         super().__init__()
         self.done: list[Equation] = []
-        self._user, self._goal = user, goal
-        self._readers = walk.Tally(functools.partial(_is_given_much, goal))
+        self._user, self._goal, self._kinds = user, goal, kinds
+        self._readers = walk.Tally(self._is_given_much)
+
+    def _is_given_much(self, eqn: Equation) -> bool:
+        given = constants_of(eqn) if eqn.primitive.name in self._kinds else ()
+        return 2 * sum(avals.nbytes(atom.aval) for atom in given) >= self._goal
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
         if not self._readers(jaxpr):
             return None
         flat = inlined(jaxpr, self._user, is_only_for_derivatives)
         once = compared_with_own_elements(flat.eqns)
-        readers = (eqn for eqn in flat.eqns if _is_given_much(self._goal, eqn))
+        readers = filter(self._is_given_much, flat.eqns)
         makers = {id(eqn): own for eqn in readers if (own := self._makers(eqn, flat.eqns, once))}
         self.done += [eqn for eqn in flat.eqns if id(eqn) in makers]
         moved = with_makers_inside(flat, makers)
@@ -191,8 +197,9 @@ def _earlier_passes(reader: Equation, makers: Sequence[Equation]) -> list[Equati
     return walk.live_equations(found[:-1], reader.invars)
 
 
-def _is_given_much(goal: int, eqn: Equation) -> bool:
-    return 2 * sum(avals.nbytes(atom.aval) for atom in constants_of(eqn)) >= goal
+def with_passes_joined(jaxpr: Jaxpr, user: UserCode, goal: int) -> Jaxpr:
+    """Returns code in which a branch or a `shard_map` makes its large residuals itself."""
+    return _Mover(user, goal, RUN_ONCE).jaxpr(jaxpr)
 
 
 def propose(start: Stage, goal: Goal) -> Proposals:

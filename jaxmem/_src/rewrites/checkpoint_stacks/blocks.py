@@ -39,12 +39,15 @@ class Block:
     Attributes:
       index: its number among the whole blocks, or None for the steps that are left over.
       carries: those of the scans that run along with the reader, and so need no checkpoints.
+      rows: in a block of one step, the row in each stack that has been made, by the stack's id.
+        A later pass reads that very array, so it can be seen to take the same branches.
     """
 
     index: Array | None
     window: Window
     carries: "dict[Rerun, Arrays]"
     made: "dict[Rerun | ByRows, Arrays]" = dataclasses.field(default_factory=dict)
+    rows: dict[int, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
 
     def of(self, x: Any, axis: Axis = 0) -> Array:
         if not isinstance(x, Stack):
@@ -57,8 +60,11 @@ class Block:
         step, rows = loop.stepping(as_function(loop.body), consts), [*map(self.of, xs)]
         if self.window.size > 1:
             return loop.scan(step, self.window.size, carry, rows)
-        carry, ys = step(carry, [lax.squeeze(x, [0]) for x in rows])
-        return carry, [lax.expand_dims(y, [0]) for y in ys]
+        own = [self.rows[id(x)][1] if id(x) in self.rows else lax.squeeze(x, [0]) for x in rows]
+        carry, ys = step(carry, own)
+        stacks = [lax.expand_dims(y, [0]) for y in ys]
+        self.rows |= {id(stack): (stack, y) for stack, y in zip(stacks, ys, strict=True)}
+        return carry, stacks
 
 
 @dataclasses.dataclass(eq=False)

@@ -14,6 +14,7 @@ from jaxmem._src.jaxprs.loop import Loop
 from jaxmem._src.jaxprs.selections import compared_with_own_elements
 from jaxmem._src.jaxprs.source import UserCode
 from jaxmem._src.jaxprs.splits import Split, of_primitive
+from jaxmem._src.rewrites import inside
 from jaxmem._src.rewrites.tile.axes import SameAxes
 from jaxmem._src.rewrites.tile.recipes import lengths
 
@@ -39,6 +40,21 @@ class Network:
         """Whether it is only a forward and a backward scan, which `checkpoint_loop` is for."""
         others = {eqn.primitive.name for eqn, split in self.members if split}
         return len(self.scans) <= 2 and others <= {"transpose", "broadcast_in_dim"}
+
+    @property
+    def hides_a_scan(self) -> bool:
+        """Whether its step holds a scan whose passes `checkpoint_loop` would not pair.
+
+        That is one in a branch or a `shard_map`, one that the step itself differentiates, as in
+        meta-learning, or any if there is only one step.
+        """
+        outer = self.scans[0].params
+        return any(
+            outer["length"] == 1
+            or walk.order_of(inner)
+            or any(eqn.primitive.name in inside.RUN_ONCE for eqn in inner.outwards())
+            for inner in walk.find(outer["jaxpr"], "scan")
+        )
 
     def sizes(self) -> tuple[int, int, int]:
         """Returns the number of steps, and the bytes of all the carries and of all the rows."""
@@ -109,6 +125,8 @@ def _by_rows(eqn: Equation, axes: dict[Var, int], steps: set[int]) -> Iterator[S
 
 
 def _is_plain_scan(eqn: Equation) -> bool:
-    if eqn.primitive.name != "scan" or eqn.params["length"] < 2:
+    if eqn.primitive.name != "scan":
+        return False
+    if eqn.params["length"] < (1 if walk.find(eqn.params["jaxpr"], "scan") else 2):
         return False
     return not effects.describe_first(eqn.params["jaxpr"], UserCode(), but_prints=True)

@@ -14,6 +14,7 @@ from jaxmem._src.jaxprs import scopes, walk
 from jaxmem._src.jaxprs.evaluate import as_function, evaluate, group_equation
 from jaxmem._src.jaxprs.inlining import inlined, is_only_for_derivatives
 from jaxmem._src.jaxprs.source import UserCode
+from jaxmem._src.rewrites import inside
 from jaxmem._src.rewrites.checkpoint_loop.nested import best_nesting
 from jaxmem._src.rewrites.checkpoint_stacks.blocks import InBlocks
 from jaxmem._src.rewrites.checkpoint_stacks.networks import Network, networks
@@ -103,7 +104,8 @@ class _NetworkRewriter(Rewriter):
         replaced: dict[int, Equation] = {}
         for network in networks(flat) if context != () else ():
             length, _, rows = sizes = network.sizes()
-            is_worth_it = not network.is_a_pair and length * rows >= self._least_bytes
+            is_large = length * rows >= self._least_bytes
+            is_worth_it = is_large and (network.hides_a_scan or not network.is_a_pair)
             if context or (is_worth_it and len(network.scans) <= _MOST_SCANS):
                 first, *inner = blocks = context or self._rung(*sizes)
                 self.done += [] if context else [(network, blocks)]
@@ -120,6 +122,8 @@ class _NetworkRewriter(Rewriter):
     def _refined(self, context: Blocks | None, run: Callable[[], PyTree]) -> PyTree:
         with compat.tracing_openly():
             jaxpr, shapes = compat.make_jaxpr(run)
+        if context is None:
+            jaxpr = inside.with_passes_joined(jaxpr, self._user, _NEGLIGIBLE * self._least_bytes)
         results = (self.function(jaxpr, context) or as_function(jaxpr))()
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
