@@ -28,6 +28,7 @@ BLOCKS |= grammar.PENALTIES
 BLOCKS |= (
     grammar.INDEPENDENT_RUNS | grammar.INDEPENDENT_LOOPS | grammar.RUNS_OVER_RATES | grammar.WAISTS
 )
+TRANSFORMATIONS = grammar.TRANSFORMATIONS | grammar.SOLVERS | {"whole": "whole(f)"}
 
 _SCRIPT = """\
 N = {size}
@@ -107,7 +108,7 @@ class Case:
 
     def script(self):
         extra, read, change, after = grammar.FORMS[self.form]
-        stack = (f"    f = {grammar.TRANSFORMATIONS.get(name, 'whole(f)')}" for name in self.stack)
+        stack = (f"    f = {TRANSFORMATIONS[name]}" for name in self.stack)
         text = _SCRIPT.format(
             **vars(self)
             | {

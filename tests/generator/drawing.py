@@ -43,9 +43,8 @@ def _rarely(rng, table, chance):
 
 def _stack(rng):
     """Up to three, and at most two derivatives: a third takes minutes to compile."""
-    names = [name for name in grammar.TRANSFORMATIONS if "Newton" not in name]
-    derivatives = [name for name in names if name.startswith(("grad", "jvp"))]
-    others = [name for name in names if name not in derivatives]
+    derivatives = [name for name in grammar.TRANSFORMATIONS if name.startswith(("grad", "jvp"))]
+    others = [name for name in grammar.TRANSFORMATIONS if name not in derivatives]
     order = rng.choices([0, 1, 2], [1, 26, 3])[0]
     stack = rng.choices(derivatives, [4, 3, 1, 2, 2], k=order)
     stack += rng.sample(others, rng.randint(0, 3 - order) % 3)
@@ -61,6 +60,12 @@ def _second_order(rng, is_whole):
     if rng.random() < 0.35:
         other = rng.choice(["jit", "vmap", "vmap over s", "checkpoint", "shard_map"])
         stack.insert(rng.randrange(len(stack) + 1), other)
+    elif (chance := rng.random()) < 0.3:
+        stack.insert(rng.randint(1, len(stack)), rng.choice(["in a branch", "in a scan"]))
+    elif chance < 0.45:
+        stack.append("in a while_loop")
+    if "grad" in stack and rng.random() < 0.15:
+        stack[rng.choice([i for i, name in enumerate(stack) if name == "grad"])] += " into a ref"
     return (*stack, *["whole"] * is_whole)
 
 
@@ -111,6 +116,15 @@ class _Nodes:
 
     def long_scan(self, inside=None):
         return self.block(self.scans, range(40, 90), inside)
+
+    def hidden_scan(self):
+        """A long scan within a step of a short one, in a call or under a gradient of its own."""
+        inner = self.long_scan((self.step(),))
+        if self.rng.random() < 0.35:
+            inner = self.block(grammar.PENALTIES, [0], (inner,))
+        if self.rng.random() < 0.5:
+            inner = Node(self.rng.choice(["cond", "cond by lane"]), 0, (inner,))
+        return self.block(self.scans, [1, 2, 3], (self.maybe_called(inner),))
 
     def scored_scan(self):
         return self.block(["scan that is scored afterwards"], range(40, 90))
@@ -372,6 +386,10 @@ REWRITES = {
             size=16,
             saving=0.2,
         ),
+    ),
+    "whole, hidden scans": (
+        1,
+        _shrunk(lambda n: (n.hidden_scan(),), "checkpoint-loop", size=16, saving=0.2),
     ),
     "whole, second: graph": (
         0.7,

@@ -415,7 +415,6 @@ TRANSFORMATIONS = {
     "grad": "grad(f, 0)",
     "grad of both": "grad(f, (0, 1))",
     "grad of s": "grad(f, 1)",
-    "grad by Newton's method": "newton(f)",
     "jvp": "jvp_of_p(f)",
     "jvp of s": "jvp_of_s(f)",
     "vmap": "vmap_over_p(f)",
@@ -423,6 +422,14 @@ TRANSFORMATIONS = {
     "vmap over s": "vmap_over_s(f)",
     "shard_map": "shard_map(f, 2)",
     "shard_map on one device": "shard_map(f, 1)",
+}
+# Only second derivatives are drawn with these.
+SOLVERS = {
+    "grad by Newton's method": "newton(f)",
+    "grad into a ref": "grad_into_ref(f)",
+    "in a branch": "in_a_branch(f)",
+    "in a scan": "iterated(f, is_while=False)",
+    "in a while_loop": "iterated(f, is_while=True)",
 }
 
 CONFIGURATIONS = {

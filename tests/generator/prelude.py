@@ -159,6 +159,38 @@ def newton(f):
     return step
 
 
+def grad_into_ref(f):
+    def added(p, s):
+        total = jax.new_ref(jnp.cos(p))
+        value, pull_back = jax.vjp(lambda p: weighted_sum(f(p, s)), p)
+        pull_back.with_refs(total)(jnp.ones_like(value))
+        return joined(value, total[...])
+
+    return added
+
+
+def _zeros_like_result(f, *args):
+    result = jax.eval_shape(f, *args)
+    return jnp.zeros(result.shape, result.dtype)
+
+
+def in_a_branch(f):
+    return lambda p, s: lax.cond(p[0] > 0.1, f, functools.partial(_zeros_like_result, f), p, s)
+
+
+def iterated(f, is_while):
+    """Two steps, the second from a point that the first has moved."""
+
+    def run(p, s):
+        def step(_, last):
+            return f(p + jnp.sin(weighted_sum(last)) / 8, s)
+
+        steps = 2 + (p[0] > 9) if is_while else 2
+        return lax.fori_loop(0, steps, step, _zeros_like_result(f, p, s))
+
+    return run
+
+
 def jvp_of_p(f):
     return lambda p, s: joined(jax.jvp(lambda p: f(p, s), (p,), (jnp.cos(p),)))
 
