@@ -124,6 +124,17 @@ def test_a_scan_within_a_step_of_another_is_checkpointed(step, count):
     assert_close(small(K), jax.jit(program)(K), 1e-3)
 
 
+def test_a_loop_is_not_said_to_hold_only_its_steps_if_one_step_holds_more():
+    def label(step):
+        def loss(k):
+            return lax.fori_loop(0, 3, step, k) @ V
+
+        return jaxmem.inspect(loss, (K,), confirm=False).holders[0].label
+
+    assert label(lambda i, k: advance(k)).endswith("kept for the backward pass")
+    assert label(jax.checkpoint(lambda i, k: advance(k))).endswith("and the work of one step")
+
+
 @pytest.mark.slow
 def test_a_newton_step_by_lineax():
     lineax = pytest.importorskip("lineax")

@@ -142,6 +142,8 @@ def _loop(stack: Stack, shares: list[Share], user: UserCode, depth: int) -> Hold
         per_step = sum(share.nbytes / _steps_down_to(loop, share) for share, loop in stacks) / count
         copies = f" x {count}" if count > 1 else ""
         purpose = "kept for the backward pass" if kept else "stacked as its output"
+        if 2 * sum(share.nbytes for share, _ in stacks) < _total(shares):
+            purpose += ", and the work of one step"
         each = f"{plural(steps or 0, 'step')} x {format_size(per_step)}"
         label = Label(name + copies, f"{each}, {purpose}")
     else:
