@@ -343,6 +343,7 @@ WAISTS = {
     "rows and a shared number": "u = jax.vmap(lambda a: {f}(d + a, jnp.full(N, a), s, d, t))(w[:6] + u[0]).mean(0)",
 }
 PENALTIES = {
+    "a root of a gradient": "u = stationary(lambda y: weighted_sum({f}(y, w, s, d, t)), like(u, w))",
     "a gradient penalty": "u = jnp.sin(u + jax.grad(lambda w: weighted_sum({f}(like(u, w), w, s, d, t)))(w))",
     "a force beside its energy": "v, slope = jax.value_and_grad(lambda u: weighted_sum({f}(u, w, s, d, t)))(like(u, w)); u = jnp.sin(v + slope)",
 }

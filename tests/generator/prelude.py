@@ -159,6 +159,20 @@ def newton(f):
     return step
 
 
+def stationary(f, start):
+    """It stops short of the root, so a derivative through its steps differs from its rule's."""
+
+    def iterate(g, y):
+        return lax.fori_loop(0, 2, lambda _, y: y - g(y) / 4, y)
+
+    def solve(g, b):
+        return lax.custom_linear_solve(
+            g, b, lambda g, b: iterate(lambda y: g(y) - b, b), symmetric=True
+        )
+
+    return lax.custom_root(lambda y: 3 * (y - start) + jax.grad(f)(y) / 8, start, iterate, solve)
+
+
 def grad_into_ref(f):
     def added(p, s):
         total = jax.new_ref(jnp.cos(p))

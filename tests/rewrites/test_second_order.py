@@ -153,6 +153,38 @@ def test_a_newton_step_by_lineax():
     assert_close(*slopes, 1e-3)
 
 
+def at_the_minimum(rate, k):
+    """A value whose gradient comes from the implicit function theorem."""
+
+    def iterate(f, x):
+        return lax.fori_loop(0, 3, lambda i, x: x - f(x) / 18, x)
+
+    def solve(g, y):
+        return lax.custom_linear_solve(
+            g, y, lambda g, y: iterate(lambda x: g(x) - y, y / 18), symmetric=True
+        )
+
+    slope = jax.grad(lambda x: last_state(x) + (9 + rate) @ (x - k) ** 2)
+    return lax.custom_root(slope, k, iterate, solve) @ V
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_loss", [True, False])
+def test_loops_within_a_root_finder_are_checkpointed(is_loss):
+    plain = jax.grad(at_the_minimum)
+    small = jaxmem.shrink(at_the_minimum if is_loss else plain, 700 * KIB, grad=is_loss)
+    small = jax.jit(jax.grad(small) if is_loss else small).lower(V, K).compile()
+    assert small.memory_analysis().temp_size_in_bytes < 700 * KIB < 403 * K.nbytes
+    assert_close(small(V, K), jax.jit(plain)(V, K), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_rewritten_root_finder_is_still_differentiated_by_its_rule():
+    small = jaxmem.shrink(at_the_minimum, 700 * KIB, grad=False)
+    assert "checkpoint-loop" in small.plan(V, K).remedies
+    assert_close(*(jax.jit(jax.grad(f))(V, K) for f in (small, at_the_minimum)), 1e-4)
+
+
 def solved_beside(make):
     """A loop that reads a large table, which `make` computes outside it."""
 

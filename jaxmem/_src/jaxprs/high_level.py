@@ -11,6 +11,7 @@ from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Jaxpr, Pus
 from jaxmem._src.jaxprs import rules
 from jaxmem._src.jaxprs.evaluate import bind, retrace
 
+ROOT_FINDING = "CustomRoot", "_RootLinearMap"
 ELEMENTWISE: dict[str | None, FlatFunction] = {
     "Ldexp": lambda x, exponent: [jnp.ldexp(x, exponent)],
     "Frexp": jnp.frexp,
@@ -36,7 +37,7 @@ def as_call(eqn: Equation) -> Equation:
     Returns `eqn` itself if there is no such call.
     """
     name = compat.high_level_name(eqn)
-    if name not in ("SearchSorted", "CustomRoot", "_RootLinearMap") or not (body := expansion(eqn)):
+    if name not in ("SearchSorted", *ROOT_FINDING) or not (body := expansion(eqn)):
         return eqn
 
     def expanded(*args: Array) -> Arrays:

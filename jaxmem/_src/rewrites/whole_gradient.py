@@ -1,7 +1,7 @@
 """Plan the backward pass of a loss as a program of its own, at the price of a second forward pass.
 
 In that program custom rules and inner derivatives are ordinary equations. So the remedies for
-differentiated programs reach a loop in a `custom_vjp`, and the loops of a gradient penalty.
+differentiated programs reach a loop in a `custom_vjp` or a solver, and those of a gradient penalty.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.opaque import Derivative, call_opaquely, mapped_first
 from jaxmem._src.autodiff.recompute import as_differentiated
 from jaxmem._src.autodiff.rewriter import is_users_rule
+from jaxmem._src.autodiff.solvers import has_scan_in_solver
 from jaxmem._src.autodiff.substitute import substituted
 from jaxmem._src.autodiff.transpose import custom_transpose
 from jaxmem._src.calls import reading
@@ -31,7 +32,11 @@ def propose(start: Stage, goal: Goal) -> Proposals:
     program, transform = start.program, start.transform
     if not transform.parameters or transform.values != 1 or not goal.steps_for:
         return
-    is_hidden = walk.find(program.jaxpr, "custom_vjp_call") or reading.holds_backward_pass(program)
+    is_hidden = (
+        walk.find(program.jaxpr, "custom_vjp_call")
+        or reading.holds_backward_pass(program)
+        or has_scan_in_solver(program.jaxpr)
+    )
     if is_hidden and not effects.describe_first(program.jaxpr, program.user):
         whole = start.once(_as_a_program)
         if not effects.describe_first(whole.original.jaxpr, program.user):  # in a backward rule
