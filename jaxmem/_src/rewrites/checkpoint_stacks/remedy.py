@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,7 @@ from jaxmem._src.rewrites.steps import Rewrite, Stage, Step, Steps
 
 _ACTION = "checkpoint-stacks"
 _MOST_SCANS = 16  # each may run again for every later one, so the code grows with their square
-_RUNGS, _WORTH_A_RUNG = 4, 0.7
+_RUNGS, _WORTH_A_RUNG, _PROGRESS = 4, 0.7, 0.97
 _MOST_EQUATIONS = 10_000  # each further level of blocks makes the code several times as long
 _NEGLIGIBLE = 32  # a network that holds this many times less than the goal is left
 
@@ -53,11 +54,15 @@ def propose(start: Stage, goal: Goal) -> Proposals:
     if start.transform.parameters or len(walk.find(start.program.jaxpr, "scan")) < 2:
         return
     seen: set[tuple[str, ...]] = {()}
+    peak = math.inf
     for rung in range(_RUNGS):
         steps = (Step(_ACTION, (rung, goal.nbytes // _NEGLIGIBLE)),)
         if (details := start.once(apply, steps).details) not in seen:
             seen.add(details)
-            yield Proposal(steps)
+            before, peak = peak, start.apply(steps).needs.peak_bytes
+            # If smaller blocks gain nothing, the peak may be that of a pair, which is left here.
+            is_elsewhere = peak > max(_PROGRESS * before, goal.nbytes)
+            yield Proposal(steps, followed_by="checkpoint-loop" if is_elsewhere else None)
         if not details or walk.Tally()(start.apply(steps).jaxpr) > _MOST_EQUATIONS:
             return
 
