@@ -39,8 +39,9 @@ class Block:
     Attributes:
       index: its number among the whole blocks, or None for the steps that are left over.
       carries: those of the scans that run along with the reader, and so need no checkpoints.
-      rows: in a block of one step, the row in each stack that has been made, by the stack's id.
-        A later pass reads that very array, so it can be seen to take the same branches.
+      rows: in a block of one step, each stack that has been made and its row, by the stack's id,
+        which holding the stack keeps unique. A later pass reads that very row, so it can be seen
+        to take the same branches.
     """
 
     index: Array | None

@@ -127,6 +127,6 @@ def _by_rows(eqn: Equation, axes: dict[Var, int], steps: set[int]) -> Iterator[S
 def _is_plain_scan(eqn: Equation) -> bool:
     if eqn.primitive.name != "scan":
         return False
-    if eqn.params["length"] < (1 if walk.find(eqn.params["jaxpr"], "scan") else 2):
-        return False
-    return not effects.describe_first(eqn.params["jaxpr"], UserCode(), but_prints=True)
+    length, body = eqn.params["length"], eqn.params["jaxpr"]
+    has_steps = length > 1 or (length == 1 and bool(walk.find(body, "scan")))
+    return has_steps and not effects.describe_first(body, UserCode(), but_prints=True)

@@ -56,7 +56,7 @@ def propose(start: Stage, goal: Goal) -> Proposals:
     seen: set[tuple[str, ...]] = {()}
     peak = math.inf
     for rung in range(_RUNGS):
-        steps = (Step(_ACTION, (rung, goal.nbytes // _NEGLIGIBLE)),)
+        steps = (Step(_ACTION, (rung, goal.nbytes)),)
         if (details := start.once(apply, steps).details) not in seen:
             seen.add(details)
             before, peak = peak, start.apply(steps).needs.peak_bytes
@@ -68,8 +68,8 @@ def propose(start: Stage, goal: Goal) -> Proposals:
 
 
 def apply(start: Stage, steps: Steps) -> Rewrite:
-    user, (rung, least_bytes) = start.program.user, steps[0].params
-    rewriter = _NetworkRewriter(user, functools.partial(_blocks_at, rung), least_bytes)
+    user, (rung, goal) = start.program.user, steps[0].params
+    rewriter = _NetworkRewriter(user, functools.partial(_blocks_at, rung), goal)
     fn, details, how = as_function(rewriter.jaxpr(start.program.jaxpr)), dict[str, None](), ""
     for network, blocks in rewriter.done:
         first, how = network.scans[0], _in_words(blocks)
@@ -96,10 +96,10 @@ class _NetworkRewriter(Rewriter):
     blocks to cut that into, and () leaves it whole.
     """
 
-    def __init__(self, user: UserCode, rung: Callable[..., Blocks], least_bytes: int) -> None:
+    def __init__(self, user: UserCode, rung: Callable[..., Blocks], goal: int) -> None:
         super().__init__()
         self.done: list[tuple[Network, Blocks]] = []
-        self._user, self._rung, self._least_bytes = user, rung, least_bytes
+        self._user, self._rung, self._goal = user, rung, goal
         self._scans = walk.Tally(lambda eqn: eqn.primitive.name == "scan")
 
     def function(self, jaxpr: Jaxpr, context: Any = None) -> FlatFunction | None:
@@ -109,7 +109,7 @@ class _NetworkRewriter(Rewriter):
         replaced: dict[int, Equation] = {}
         for network in networks(flat) if context != () else ():
             length, _, rows = sizes = network.sizes()
-            is_large = length * rows >= self._least_bytes
+            is_large = _NEGLIGIBLE * length * rows >= self._goal
             is_worth_it = is_large and (network.hides_a_scan or not network.is_a_pair)
             if context or (is_worth_it and len(network.scans) <= _MOST_SCANS):
                 first, *inner = blocks = context or self._rung(*sizes)
@@ -128,7 +128,7 @@ class _NetworkRewriter(Rewriter):
         with compat.tracing_openly():
             jaxpr, shapes = compat.make_jaxpr(run)
         if context is None:
-            jaxpr = inside.with_passes_joined(jaxpr, self._user, _NEGLIGIBLE * self._least_bytes)
+            jaxpr = inside.with_passes_joined(jaxpr, self._user, self._goal)
         results = (self.function(jaxpr, context) or as_function(jaxpr))()
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
