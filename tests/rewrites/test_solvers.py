@@ -1,0 +1,108 @@
+"""Rewrites within solvers, and arrays that are made again where they are read."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import KIB, assert_close, line_of
+from jax import lax
+from second_order import (
+    K,
+    V,
+    last_state,
+    newton,
+)
+
+import jaxmem
+from jaxmem._src.jaxprs import source, walk
+from jaxmem._src.rewrites import inside
+
+
+@pytest.mark.slow
+def test_a_newton_step_by_lineax():
+    lineax = pytest.importorskip("lineax")
+
+    def step(k, v):
+        gradient = jax.grad(lambda k: last_state(k) + 9 * k @ k)
+        tag = lineax.positive_semidefinite_tag
+        hessian = lineax.JacobianLinearOperator(lambda k, _: gradient(k), k, tags=tag)
+        return lineax.linear_solve(hessian, v, lineax.CG(1e-3, 1e-3)).value
+
+    small = jaxmem.shrink(step, "700KiB", grad=False)
+    assert f"while_loop at test_solvers.py:{line_of(step, '.CG(')}" in str(small.plan(K, V))
+    assert_close(small(K, V), jax.jit(step)(K, V), 1e-3)
+    # A derivative of it is still by lineax's own rule.
+    slopes = (jax.jit(jax.grad(lambda v, f=f: f(K, v).sum()))(V) for f in (small, step))
+    assert_close(*slopes, 1e-3)
+
+
+def at_the_minimum(rate, k):
+    """A value whose gradient comes from the implicit function theorem."""
+
+    def iterate(f, x):
+        return lax.fori_loop(0, 3, lambda i, x: x - f(x) / 18, x)
+
+    def solve(g, y):
+        return lax.custom_linear_solve(
+            g, y, lambda g, y: iterate(lambda x: g(x) - y, y / 18), symmetric=True
+        )
+
+    slope = jax.grad(lambda x: last_state(x) + (9 + rate) @ (x - k) ** 2)
+    return lax.custom_root(slope, k, iterate, solve) @ V
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_loss", [True, False])
+def test_loops_within_a_root_finder_are_checkpointed(is_loss):
+    plain = jax.grad(at_the_minimum)
+    small = jaxmem.shrink(at_the_minimum if is_loss else plain, 700 * KIB, grad=is_loss)
+    small = jax.jit(jax.grad(small) if is_loss else small).lower(V, K).compile()
+    assert small.memory_analysis().temp_size_in_bytes < 700 * KIB < 403 * K.nbytes
+    assert_close(small(V, K), jax.jit(plain)(V, K), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_rewritten_root_finder_is_still_differentiated_by_its_rule():
+    small = jaxmem.shrink(at_the_minimum, 700 * KIB, grad=False)
+    assert "checkpoint-loop" in small.plan(V, K).remedies
+    assert_close(*(jax.jit(jax.grad(f))(V, K) for f in (small, at_the_minimum)), 1e-4)
+
+
+def solved_beside(make):
+    """A loop that reads a large table, which `make` computes outside it."""
+
+    def program(k):
+        table = make(jnp.sin(jnp.outer(k, V)))
+        return lax.fori_loop(0, 3, lambda i, u: jnp.tanh(table @ u), k)
+
+    return program
+
+
+def test_an_array_that_is_compared_with_its_own_maximum_is_made_only_once():
+    program = solved_beside(lambda x: jnp.where(x == x.max(1, keepdims=True), x, 0))
+    jaxpr = jax.make_jaxpr(program)(K)
+    moved = inside._Mover(source.UserCode(), 100 * KIB).jaxpr(jaxpr)
+    assert "sin" in [eqn.primitive.name for eqn in moved.eqns]
+    plain = inside._Mover(source.UserCode(), 100 * KIB).jaxpr(
+        jax.make_jaxpr(solved_beside(jnp.cos))(K)
+    )
+    assert "sin" not in [eqn.primitive.name for eqn in plain.eqns]
+
+
+def test_a_sum_over_devices_is_not_moved_into_a_branch_that_only_some_take():
+    def own(k):
+        table = lax.psum(jnp.sin(jnp.outer(k, V)), "i")
+        return lax.cond(k[0] < 0, lambda: table @ V * k, lambda: k)
+
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    program = jax.shard_map(own, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    moved = inside._Mover(source.UserCode(), 100 * KIB).jaxpr(jax.make_jaxpr(program)(K))
+    (sum_over_devices,) = (e for e in walk.equations(moved) if "psum" in e.eqn.primitive.name)
+    assert "cond" not in [each.primitive.name for each in sum_over_devices.outwards()]
+
+
+def test_a_batch_that_is_linearised_outside_a_solver_is_tiled_inside():
+    xs = jnp.sin(jnp.arange(8192 * 4.0)).reshape(-1, 4)
+    step = newton(lambda w: jnp.mean(jnp.tanh(jnp.tanh(xs @ w.reshape(4, -1))) ** 2))
+    small = jaxmem.shrink(step, "3MiB", grad=False)
+    assert f"while_loop at second_order.py:{line_of(newton, 'cg(')}" in str(small.plan(K, V))
+    assert_close(small(K, V), step(K, V), 1e-3)
