@@ -5,12 +5,8 @@ import jax.numpy as jnp
 import pytest
 from helpers import KIB, assert_close, line_of
 from jax import lax
-from second_order import (
-    K,
-    V,
-    last_state,
-    newton,
-)
+from jax.scipy.sparse.linalg import cg
+from second_order import K, V, last_state, newton
 
 import jaxmem
 from jaxmem._src.jaxprs import source, walk
@@ -33,6 +29,23 @@ def test_a_newton_step_by_lineax():
     # A derivative of it is still by lineax's own rule.
     slopes = (jax.jit(jax.grad(lambda v, f=f: f(K, v).sum()))(V) for f in (small, step))
     assert_close(*slopes, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_solver_for_several_right_hand_sides_stops_each_at_its_own_step():
+    def solve(k, vs):
+        product = jax.linearize(jax.grad(last_state), k)[1]
+
+        def damped(x):
+            return product(x) + (9 + 8 * V) * x
+
+        return jax.vmap(lambda v: cg(damped, v, atol=1.0, maxiter=4)[0])(vs)
+
+    vs = jnp.stack([V, V / 6, V / 99])  # the last is within the tolerance from the start
+    small = jaxmem.shrink(solve, "1MiB", grad=False)
+    assert "made again inside" in str(small.plan(K, vs))
+    assert_close(got := small(K, vs), jax.jit(solve)(K, vs), 1e-3)
+    assert not got[2].any()
 
 
 def at_the_minimum(rate, k):

@@ -3,6 +3,7 @@
 Nothing then ties them to the code outside, so other remedies can tile or checkpoint them there.
 """
 
+import dataclasses
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -16,10 +17,12 @@ from jaxmem._src.compat import Array, Arrays, Atom, Equation, FlatFunction, Jaxp
 from jaxmem._src.jaxprs import avals, effects, scopes, walk
 from jaxmem._src.jaxprs.evaluate import (
     as_function,
+    bind,
     context_of,
     evaluate,
     function_of,
     group_equation,
+    in_place_of,
     input_avals,
     retrace,
 )
@@ -39,7 +42,7 @@ _LARGE = 64  # an array this many times smaller than the goal is passed in as it
 def constants_of(eqn: Equation) -> Sequence[Atom]:
     """Returns the operands that `eqn` only reads, if it is one in which they can be made."""
     name = eqn.primitive.name
-    if name == "scan" or (name == "while" and not eqn.params["cond_jaxpr"].outvars[0].aval.shape):
+    if name in ("scan", "while"):
         return eqn.invars[: Loop.of(eqn).consts]
     is_branch = name == "cond" and eqn.params.get("branches_platforms") is None
     return eqn.invars if is_branch or name == "shard_map" else ()
@@ -52,7 +55,7 @@ def with_makers_inside(jaxpr: Jaxpr, makers: dict[int, list[Equation]]) -> Jaxpr
 
     def moved(eqn: Equation) -> Equation:
         own, count = makers[id(eqn)], len(constants_of(eqn))
-        sources = walk.free_variables([*own, group_equation(list, eqn.invars[:count], [], eqn)])
+        sources = _read_for(eqn.invars[:count], own, eqn)
         run = functools.partial(_RUNNERS[eqn.primitive.name], eqn, own, sources)
         others = eqn.invars[:1] if eqn.primitive.name == "cond" else eqn.invars[count:]
         group = group_equation(run, [*sources, *others], eqn.outvars, eqn)
@@ -64,25 +67,42 @@ def with_makers_inside(jaxpr: Jaxpr, makers: dict[int, list[Equation]]) -> Jaxpr
     )
 
 
-def _in_loop(eqn: Equation, makers: list[Equation], sources: list[Var], *args: Array) -> Arrays:
-    loop, count = Loop.of(eqn), len(sources)
-    consts = functools.partial(
-        function_of(makers, sources, eqn.invars[: loop.consts]), *args[:count]
-    )
-    init, xs = [*args[count : count + loop.carries]], [*args[count + loop.carries :]]
+def _read_for(atoms: Sequence[Atom], makers: list[Equation], reader: Equation) -> list[Var]:
+    """Returns what must be passed in for `reader` to have these `atoms`."""
+    return walk.free_variables([*makers, group_equation(list, atoms, [], reader)])
 
-    def body(*own: Array) -> Arrays:
-        return evaluate(loop.body, *consts()[loop.test_consts :], *own)
 
+def _after_making(
+    body: Jaxpr, consts: Sequence[Atom], makers: list[Equation], sources: list[Var], *args: Array
+) -> Arrays:
+    """Runs the `body` of a loop, and is given `sources` in place of its constants."""
+    count = len(sources)
+    return evaluate(body, *function_of(makers, sources, consts)(*args[:count]), *args[count:])
+
+
+def _in_scan(eqn: Equation, makers: list[Equation], sources: list[Var], *args: Array) -> Arrays:
+    loop = dataclasses.replace(whole := Loop.of(eqn), consts=len(sources))
+    given, init, xs = loop.split(args)
+    body = functools.partial(_after_making, loop.body, eqn.invars[: whole.consts], makers, sources)
     with context_of(eqn):
-        if (test := loop.test) is None:
-            carry, ys = loop.scan(loop.stepping(body, []), loop.length, init, xs)
-            return [*carry, *ys]
-        return lax.while_loop(
-            lambda carry: evaluate(test, *consts()[: loop.test_consts], *carry)[0],
-            lambda carry: body(*carry),
-            init,
-        )
+        carry, ys = loop.scan(loop.stepping(body, given), loop.length, init, xs)
+    return [*carry, *ys]
+
+
+def _in_while(eqn: Equation, makers: list[Equation], sources: list[Var], *args: Array) -> Arrays:
+    """Binds the primitive, because `lax.while_loop` takes no condition that `vmap` has batched."""
+    loop, params, operands = Loop.of(eqn), dict(eqn.params), []
+    given, all_consts = dict(zip(sources, args, strict=False)), eqn.invars[: loop.consts]
+    parts = {"cond": all_consts[: loop.test_consts], "body": all_consts[loop.test_consts :]}
+    with context_of(eqn):
+        for part, consts in parts.items():
+            old, own = params[f"{part}_jaxpr"], walk.live_equations(makers, consts)
+            read = _read_for(consts, own, eqn)
+            types = [*(var.aval for var in read), *input_avals(old)[len(consts) :]]
+            new = retrace(functools.partial(_after_making, old, consts, own, read), types)
+            params |= {f"{part}_jaxpr": in_place_of(old, new), f"{part}_nconsts": len(read)}
+            operands += [given[var] for var in read]
+        return bind(eqn.replace(params=params), *operands, *args[len(sources) :])
 
 
 def _in_branches(eqn: Equation, makers: list[Equation], sources: list[Var], *args: Array) -> Arrays:
@@ -128,7 +148,12 @@ def _on_each_device(
         return jax.shard_map(all_passes, **options)(*function_of([], sources, outer)(*args))
 
 
-_RUNNERS = {"scan": _in_loop, "while": _in_loop, "cond": _in_branches, "shard_map": _on_each_device}
+_RUNNERS = {
+    "scan": _in_scan,
+    "while": _in_while,
+    "cond": _in_branches,
+    "shard_map": _on_each_device,
+}
 
 
 class _Mover(Rewriter):
