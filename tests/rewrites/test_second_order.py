@@ -127,3 +127,17 @@ def with_our_loop(k):
 def test_what_is_small_stays_small_when_it_is_differentiated_twice(small, order):
     assert xla_memory(order(small), K, V).temp_size_in_bytes < MIB
     assert_close(jax.jit(order(small))(K, V), jax.jit(forward_over_reverse(small))(K, V), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_second_reverse_pass_keeps_the_residuals_of_only_one_step():
+    def loss(k):
+        def step(i, u):
+            for _ in range(12):
+                u = jnp.sin(u * k) + u / 2
+            return u
+
+        return jaxmem.fori_loop(0, 400, step, k).sum()
+
+    block_of_residuals = 20 * 12 * 4 * K.nbytes
+    assert xla_memory(reverse_twice(loss), K, V).temp_size_in_bytes < block_of_residuals

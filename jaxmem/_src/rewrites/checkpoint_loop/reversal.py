@@ -13,7 +13,7 @@ from jaxmem._src import compat
 from jaxmem._src.autodiff.batching import max_over_devices, where_rows
 from jaxmem._src.autodiff.hoisting import shielded
 from jaxmem._src.autodiff.opaque import mapped_first
-from jaxmem._src.autodiff.recompute import as_differentiated, recomputed
+from jaxmem._src.autodiff.recompute import as_differentiated, checkpoint_in_loop, recomputed
 from jaxmem._src.autodiff.rewriter import Rewriter
 from jaxmem._src.autodiff.transpose import custom_transpose
 from jaxmem._src.compat import Array, Arrays, Equation, FlatFunction, Indices, Jaxpr, PyTree
@@ -92,7 +92,8 @@ def _scheduled(eqn: Equation, slots: int | Callable[[Indices], int]) -> FlatFunc
             def in_blocks(*args: Array) -> Arrays:
                 """Reversing `run` itself would keep many copies of all its checkpoints."""
                 blocks = Nesting(math.isqrt(loop.length or 1))
-                fn = functools.partial(nested_scan, loop, as_function(loop.body), blocks, Keep())
+                step = checkpoint_in_loop(as_function(loop.body))
+                fn = functools.partial(nested_scan, loop, step, blocks, Keep())
                 seeds = dict(zip(given, args[first:], strict=True))
                 return pull_back(fn, args[: len(eqn.invars)], tuple(active), seeds)
 
