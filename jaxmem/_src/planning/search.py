@@ -219,13 +219,8 @@ class Search:
 
     # One remedy
 
-    def _propose(
-        self, remedy: Remedy, start: Stage, later: Sequence[Remedy] = ()
-    ) -> Iterator[Candidate | Obstacle]:
-        """Yields a remedy's candidates. A failure becomes an obstacle, so the search goes on.
-
-        `later` are the remedies that will be tried on them anyway.
-        """
+    def _propose(self, remedy: Remedy, start: Stage) -> Iterator[Candidate | Obstacle]:
+        """Yields a remedy's candidates. A failure becomes an obstacle, so the search goes on."""
         peaks: list[int] = []
         try:
             if not self.problem.is_rewritable:
@@ -244,8 +239,7 @@ class Search:
                     < _LONGEST_CHAIN
                 ):
                     named = (r for r in self._alone if r.name == each.followed_by)
-                    followers = [r for r in named if r.is_usual and r not in later]
-                    yield from self._chain(candidate, followers)
+                    yield from self._chain(candidate, [r for r in named if r.is_usual])
                 if _has_stalled(peaks := [*peaks, candidate.estimate.peak_bytes]):
                     break
         except Exception as error:
@@ -335,11 +329,11 @@ class Search:
 
     def _chain(self, last: Candidate, order: Sequence[Remedy]) -> Iterator[Candidate]:
         """Tries each remedy in turn, starting from `last`, on the best candidate so far."""
-        for index, remedy in enumerate(order):
+        for remedy in order:
             if remedy.is_slow_to_try and not self._promises(remedy, last.stage):
                 continue
             found = []
-            for proposal in self._propose(remedy, last.stage, order[index + 1 :]):
+            for proposal in self._propose(remedy, last.stage):
                 if isinstance(proposal, Candidate):
                     found.append(proposal)
                     yield proposal
