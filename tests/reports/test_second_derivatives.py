@@ -137,7 +137,13 @@ def adapted(k, v):
     return loss(k - jax.grad(loss)(k))
 
 
-@pytest.mark.parametrize(("fn", "k", "kib"), [(penalty, K, 30), (adapted, K[:64], 5)])
+def along_a_unit_vector(k, v):
+    return forward_over_reverse(last_state)(k, v / jnp.linalg.norm(v)) @ v
+
+
+@pytest.mark.parametrize(
+    ("fn", "k", "kib"), [(penalty, K, 30), (adapted, K[:64], 5), (along_a_unit_vector, K, 300)]
+)
 def test_a_refusal_blames_no_batch_for_a_grid_or_for_an_inner_gradient(fn, k, kib):
     with pytest.raises(jaxmem.BudgetError) as refusal:
         jaxmem.shrink(fn, kib * KIB, remedies="tile", grad=False).plan(k, V)

@@ -51,6 +51,8 @@ def find(program: Program, parameters: Indices, large_bytes: int) -> Coupling | 
     for rows, alike in batches.items():
         inputs, follower = [i for i in alike if i not in parameters] or alike, _Follower(rows)
         causes = [*follower.follow(jaxpr, {jaxpr.invars[i]: 0 for i in inputs}, None)]
+        if any(at.eqn.primitive.name in _STENCILS and _is_in_a_loop(at) for _, at in causes):
+            causes = []  # these are the points of a grid, whatever else works across them
         causes = [each for each in causes if _is_a_reason(*each, inputs, parameters, program)]
         # Tiles can often wait for a reduction, so any other cause is the likelier one.
         causes.sort(key=lambda cause: (cause[0] is Cause.REDUCES_ROWS, -_largest_array(cause[1])))
@@ -71,13 +73,16 @@ def _is_a_reason(
     """
     name, gradients = at.eqn.primitive.name, reading.holds_backward_pass(program)
     results = {aval.shape for aval in program.output_avals if gradients}
-    is_grid = any(map(primitives.is_loop, at.outwards())) and (
-        name in _STENCILS
-        or all(i in parameters or program.input_avals[i].shape in results for i in inputs)
+    is_grid = _is_in_a_loop(at) and all(
+        i in parameters or program.input_avals[i].shape in results for i in inputs
     )
     names = (eqn.source_info.name_stack for eqn in at.outwards())
     is_gradient = cause is Cause.REDUCES_ROWS and any(map(compat.is_transposed, names))
     return not (is_grid or is_gradient or name in primitives.ELEMENTWISE | {"scatter-add"})
+
+
+def _is_in_a_loop(at: walk.Located) -> bool:
+    return any(map(primitives.is_loop, at.outwards()))
 
 
 def _largest_array(at: walk.Located) -> int:
