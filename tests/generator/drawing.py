@@ -66,6 +66,8 @@ def _second_order(rng, is_whole):
         stack.insert(rng.randint(1, len(stack)), rng.choice(["in a branch", "in a scan"]))
     elif chance < 0.45:
         stack.append("in a while_loop")
+    elif chance < 0.6:
+        stack.append("under a rule")
     if "grad" in stack and rng.random() < 0.15:
         stack[rng.choice([i for i, name in enumerate(stack) if name == "grad"])] += " into a ref"
     return (*stack, *["whole"] * is_whole)

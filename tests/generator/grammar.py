@@ -431,6 +431,7 @@ SOLVERS = {
     "in a branch": "in_a_branch(f)",
     "in a scan": "iterated(f, is_while=False)",
     "in a while_loop": "iterated(f, is_while=True)",
+    "under a rule": "under_a_rule(f)",
 }
 
 CONFIGURATIONS = {

@@ -159,6 +159,13 @@ def newton(f):
     return step
 
 
+def under_a_rule(f):
+    """As a library of solvers wraps its own."""
+    with_rule = jax.custom_jvp(lambda p, s: f(p, s))
+    with_rule.defjvp(lambda primals, tangents: jax.jvp(f, primals, tangents))
+    return with_rule
+
+
 def stationary(f, start):
     """It stops short of the root, so a derivative through its steps differs from its rule's."""
 

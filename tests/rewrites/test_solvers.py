@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import KIB, assert_close, line_of
+from helpers import KIB, assert_close, codes, line_of, xla_memory
 from jax import lax
 from jax.scipy.sparse.linalg import cg
-from second_order import K, V, last_state, newton
+from second_order import K, V, forward_over_reverse, last_state, newton
 
 import jaxmem
 from jaxmem._src.jaxprs import source, walk
@@ -29,6 +29,61 @@ def test_a_newton_step_by_lineax():
     # A derivative of it is still by lineax's own rule.
     slopes = (jax.jit(jax.grad(lambda v, f=f: f(K, v).sum()))(V) for f in (small, step))
     assert_close(*slopes, 1e-3)
+
+
+def solved_by_lineax(k, v):
+    lineax = pytest.importorskip("lineax")
+    product = jax.linearize(jax.grad(lambda k: last_state(k) + 9 * k @ k), k)[1]
+    hessian = lineax.FunctionLinearOperator(product, k, lineax.positive_semidefinite_tag)
+    return lineax.linear_solve(hessian, v, lineax.CG(0, 0, max_steps=3), throw=False).value
+
+
+def root_by_optimistix(k, v):
+    lineax, optimistix = pytest.importorskip("lineax"), pytest.importorskip("optimistix")
+    gmres = lineax.GMRES(1e-2, 1e-2, restart=3, max_steps=2)
+    solver = optimistix.Newton(1e-3, 1e-3, linear_solver=gmres)
+
+    def slope(x, _):
+        return jax.grad(last_state)(x) + 9 * (x - v)
+
+    return optimistix.root_find(slope, solver, k, max_steps=2, throw=False).value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "v"),
+    [(jax.vmap(solved_by_lineax, (None, 0)), jnp.stack([V, K])), (root_by_optimistix, V)],
+    ids=["under vmap", "under a custom rule"],
+)
+def test_a_solve_by_lineax_is_opened_wherever_it_stands(fn, v):
+    small = jax.jit(jaxmem.shrink(fn, "1500KiB", grad=False)).lower(K, v).compile()
+    assert small.memory_analysis().temp_size_in_bytes < 1500 * KIB
+    assert_close(small(K, v), jax.jit(fn)(K, v), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_report_sees_the_residuals_that_lineax_reads():
+    report = jaxmem.inspect(solved_by_lineax, (K, V), budget="1MiB", grad=False, confirm=False)
+    assert codes(report)[0] == "loop-residuals"
+    assert report.peak_bytes > 0.9 * xla_memory(solved_by_lineax, K, V).temp_size_in_bytes
+
+
+@pytest.mark.slow
+def test_lineaxs_solve_may_sum_over_the_devices_of_a_shard_map():
+    lineax = pytest.importorskip("lineax")
+
+    def own(k, v):
+        def product(x):
+            return forward_over_reverse(last_state)(k, x) + 9 * x + lax.psum(x, "i") / 99
+
+        matrix = lineax.FunctionLinearOperator(product, k, lineax.positive_semidefinite_tag)
+        return lineax.linear_solve(matrix, v, lineax.CG(0, 0, max_steps=3), throw=False).value
+
+    mesh, rows = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,)), jax.P("i")
+    program = jax.shard_map(own, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    small = jaxmem.shrink(program, "700KiB", grad=False)
+    assert small.plan(K, V).remedies == ("checkpoint-loop",)
+    assert_close(small(K, V), jax.jit(program)(K, V), 1e-3)
 
 
 @pytest.mark.slow

@@ -164,6 +164,7 @@ from jaxmem._src.compat.tracing import (
     is_eager,
     is_tracing,
     leaves_of,
+    naming_manual_axes,
     observing_equations,
     outer_axes,
     set_current_trace,

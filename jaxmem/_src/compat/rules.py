@@ -68,8 +68,10 @@ def file_that_calls(rule: Equation) -> str:
 
 def is_lineaxs_solve(eqn: Equation) -> bool:
     """Whether it is the primitive of `lineax.linear_solve`, whose `impl` JAX can trace."""
-    is_equinoxs = any(map(is_equinox_side_channel, eqn.params.values()))
-    return eqn.primitive.name == "linear_solve" and is_equinoxs
+    primitive, params = eqn.primitive, eqn.params
+    while primitive.name == "vprim":  # Equinox wraps it in one of these for each `vmap`
+        primitive, params = params["prim"], dict(params["params"])
+    return primitive.name == "linear_solve" and any(map(is_equinox_side_channel, params.values()))
 
 
 def is_equinox_side_channel(value: Any) -> bool:

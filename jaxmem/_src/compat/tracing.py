@@ -82,6 +82,12 @@ def outer_axes() -> set[Hashable]:
     return set(core.get_axis_env().axis_sizes)
 
 
+def naming_manual_axes() -> AbstractContextManager[Any]:
+    """Lets code from the body of a `shard_map` be traced again outside it, with its collectives."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return core.extend_axis_env_nd([(axis, mesh.shape[axis]) for axis in mesh.manual_axes])
+
+
 def devices_of_old_pmap() -> int:
     """Returns the number of devices of the enclosing unnamed `pmap`s. From JAX 0.8 it is 1."""
     sizes = core.get_axis_env().axis_sizes.items() if OPAQUE_PMAP else ()

@@ -19,16 +19,22 @@ ELEMENTWISE: dict[str | None, FlatFunction] = {
 
 
 def expansion(eqn: Equation) -> Jaxpr | None:
-    """Returns the jaxpr that a high-level primitive expands to before XLA compiles it.
+    """Returns the jaxpr that a high-level primitive, or lineax's solve, expands to for XLA.
 
     Returns None for any other equation, and for one with effects or with operands that vary over
     the axes of a `shard_map`.
     """
-    types = [atom.aval for atom in eqn.invars]
-    if not compat.high_level_name(eqn) or eqn.effects or any(map(compat.varying_axes, types)):
+    if compat.is_lineaxs_solve(eqn):
+        expand = functools.partial(eqn.primitive.impl, **eqn.params)
+    elif compat.high_level_name(eqn):
+        expand = functools.partial(compat.expand, eqn)
+    else:
         return None
-    with eqn.ctx.manager:
-        return retrace(functools.partial(compat.expand, eqn), types)
+    types = [atom.aval for atom in eqn.invars]
+    if eqn.effects or any(map(compat.varying_axes, types)):
+        return None
+    with eqn.ctx.manager, compat.naming_manual_axes():
+        return retrace(expand, types)
 
 
 def as_call(eqn: Equation) -> Equation:
