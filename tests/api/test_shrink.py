@@ -273,7 +273,7 @@ def test_a_near_miss_says_how_near_it_is():
     assert " KiB, 3 B too much" in str(report)
     assert " KiB, 3 B too much" in report._repr_html_()
     with pytest.raises(jaxmem.BudgetError, match=" KiB, 3 B too much"):
-        jaxmem.shrink(loss, peak - 3).plan(x)
+        jaxmem.shrink(loss, peak - 3, remedies="checkpoint-loop").plan(x)
     for budget in peak, peak // 2:
         assert "too much" not in str(jaxmem.inspect(loss, (x,), budget=budget))
 
