@@ -219,8 +219,13 @@ class Search:
 
     # One remedy
 
-    def _propose(self, remedy: Remedy, start: Stage) -> Iterator[Candidate | Obstacle]:
-        """Yields a remedy's candidates. A failure becomes an obstacle, so the search goes on."""
+    def _propose(
+        self, remedy: Remedy, start: Stage, later: Sequence[Remedy] = ()
+    ) -> Iterator[Candidate | Obstacle]:
+        """Yields a remedy's candidates. A failure becomes an obstacle, so the search goes on.
+
+        `later` are remedies that may not follow a proposal at once, since others go before them.
+        """
         peaks: list[int] = []
         try:
             if not self.problem.is_rewritable:
@@ -239,7 +244,8 @@ class Search:
                     < _LONGEST_CHAIN
                 ):
                     named = (r for r in self._alone if r.name == each.followed_by)
-                    yield from self._chain(candidate, [r for r in named if r.is_usual])
+                    followers = [r for r in named if r.is_usual and r not in later]
+                    yield from self._chain(candidate, followers)
                 if _has_stalled(peaks := [*peaks, candidate.estimate.peak_bytes]):
                     break
         except Exception as error:
@@ -329,11 +335,11 @@ class Search:
 
     def _chain(self, last: Candidate, order: Sequence[Remedy]) -> Iterator[Candidate]:
         """Tries each remedy in turn, starting from `last`, on the best candidate so far."""
-        for remedy in order:
+        for index, remedy in enumerate(order):
             if remedy.is_slow_to_try and not self._promises(remedy, last.stage):
                 continue
-            found = []
-            for proposal in self._propose(remedy, last.stage):
+            found, after_the_next = [], order[index + 2 :]
+            for proposal in self._propose(remedy, last.stage, after_the_next):
                 if isinstance(proposal, Candidate):
                     found.append(proposal)
                     yield proposal
