@@ -3,7 +3,6 @@
 Nothing then ties them to the code outside, so other remedies can tile or checkpoint them there.
 """
 
-import dataclasses
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -81,9 +80,9 @@ def _after_making(
 
 
 def _in_scan(eqn: Equation, makers: list[Equation], sources: list[Var], *args: Array) -> Arrays:
-    loop = dataclasses.replace(whole := Loop.of(eqn), consts=len(sources))
-    given, init, xs = loop.split(args)
-    body = functools.partial(_after_making, loop.body, eqn.invars[: whole.consts], makers, sources)
+    loop, count = Loop.of(eqn), len(sources)
+    given, init, xs = args[:count], [*args[count:][: loop.carries]], [*args[count:][loop.carries :]]
+    body = functools.partial(_after_making, loop.body, eqn.invars[: loop.consts], makers, sources)
     with context_of(eqn):
         carry, ys = loop.scan(loop.stepping(body, given), loop.length, init, xs)
     return [*carry, *ys]
