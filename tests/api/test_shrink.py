@@ -270,9 +270,10 @@ def test_a_near_miss_says_how_near_it_is():
     x = jnp.ones(25_000)
     peak = jaxmem.inspect(loss, (x,), confirm=True).confirmed.peak_bytes
     report = jaxmem.inspect(loss, (x,), budget=peak - 3)
-    assert " KiB, 3 B too much" in str(report)
-    assert " KiB, 3 B too much" in report._repr_html_()
-    with pytest.raises(jaxmem.BudgetError, match=" KiB, 3 B too much"):
+    words = f"{round(peak / 1024)} KiB, 3 B too much"
+    assert words in str(report)
+    assert words in report._repr_html_()
+    with pytest.raises(jaxmem.BudgetError, match=words):
         jaxmem.shrink(loss, peak - 3, remedies="checkpoint-loop").plan(x)
     for budget in peak, peak // 2:
         assert "too much" not in str(jaxmem.inspect(loss, (x,), budget=budget))
